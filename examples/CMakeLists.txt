@@ -1,0 +1,18 @@
+etude_add_precompiled(example_base)
+target_compile_options(example_base PUBLIC "$<$<CONFIG:Release>:-O2>") # -O3 only takes longer to compile
+target_include_directories(example_base PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
+target_link_libraries(example_base PUBLIC yaml-cpp::yaml-cpp CLI11::CLI11)
+
+etude_add_program(etude-quickstart example_base quickstart/quickstart.cpp)
+
+if(TARGET SndFile::sndfile)
+  etude_add_program(etude-asr example_base asr/main.cpp asr/audio.cpp asr/decode.cpp asr/prepare.cpp asr/train.cpp)
+  target_link_libraries(etude-asr PRIVATE SndFile::sndfile)
+
+  add_custom_target(demo
+    COMMAND "${CMAKE_COMMAND}" "-DASR=$<TARGET_FILE:etude-asr>" "-DWORK=${PROJECT_BINARY_DIR}/demo"
+      -P "${CMAKE_CURRENT_SOURCE_DIR}/asr/demo/Demo.cmake"
+    WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
+    DEPENDS etude-asr
+    USES_TERMINAL VERBATIM)
+endif()

@@ -1,0 +1,30 @@
+// etude-asr's commands. Each returns the exit status, or throws.
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <limits>
+#include <string>
+#include <vector>
+
+namespace asr {
+
+/// Writes train.jsonl, dev.jsonl and test.jsonl for a copy of AN4.
+int prepare_an4(const std::filesystem::path& source, const std::filesystem::path& out);
+
+struct TrainArguments {
+  std::filesystem::path config{};
+  std::vector<std::string> overrides{};
+};
+int train(const TrainArguments& arguments);
+
+struct DecodeArguments {
+  std::filesystem::path model_dir{};
+  std::filesystem::path weights{};
+  std::vector<std::string> inputs{};
+  bool json = false;
+  std::size_t show = std::numeric_limits<std::size_t>::max();
+};
+int decode(const DecodeArguments& arguments);
+
+}  // namespace asr

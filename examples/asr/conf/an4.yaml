@@ -1,0 +1,57 @@
+# A small Conformer-CTC for AN4, sized for a few minutes on two CPU cores. The paths are where the demo puts things.
+train_data_set_list: build/release/demo/data/train.jsonl
+valid_data_set_list: build/release/demo/data/dev.jsonl
+output_dir: exp/an4
+seed: 0
+ncpu: 2
+
+frontend_conf:
+  fs: 16000
+  n_mels: 80
+
+specaug_conf:
+  time_stretch: 0.15
+  mel_scale: 0.1
+  offset: 0.4
+  num_freq_mask: 2
+  max_freq_mask: 15
+  num_time_mask: 2
+  max_time_mask: 20
+
+encoder_conf:
+  output_size: 64
+  attention_heads: 4
+  linear_units: 256
+  num_blocks: 4
+  cnn_module_kernel: 15
+  subsampling_channels: 16
+  dropout_rate: 0.0
+  macaron_style: false
+  positional_encoding: false
+
+model_conf:
+  interctc_weight: 0.3
+
+dataset_conf:
+  batch_type: length
+  batch_size: 1600
+  sort_size: 256
+  num_workers: 1
+
+optim: adamw
+optim_conf:
+  lr: 0.004
+  betas: [0.9, 0.98]
+  weight_decay: 0.05
+
+scheduler: custom_lambdalr
+scheduler_conf:
+  warmup_steps: 1200
+  total_steps: 8200
+  min_lr_ratio: 0.02
+
+train_conf:
+  max_epoch: 50
+  grad_clip: 5
+  log_interval: 100
+  validate_interval: 0

@@ -1,0 +1,187 @@
+// The parts of a Conformer encoder (Gulati et al., 2020). Activations are [batch, time, width].
+#pragma once
+
+#include <torch/torch.h>
+
+#include <cmath>
+#include <cstdint>
+#include <optional>
+
+#include "etude/config/section.hpp"
+#include "etude/core/autocast.hpp"
+
+namespace asr {
+
+/// `encoder_conf`.
+struct EncoderOptions {
+  std::int64_t output_size = 256;
+  std::int64_t attention_heads = 4;
+  std::int64_t linear_units = 2048;
+  std::int64_t num_blocks = 12;
+  std::int64_t cnn_module_kernel = 15;
+  std::int64_t subsampling_channels = 256;
+  double dropout_rate = 0.1;
+  /// A second, half-step feed-forward layer at the start of each block.
+  bool macaron_style = true;
+  /// Sinusoidal positions. The convolutions alone are enough for short utterances.
+  bool positional_encoding = true;
+};
+
+inline void read_options(etude::Section& section, EncoderOptions& options) {
+  section.read_within("output_size", options.output_size, 2, 65536);
+  section.read_within("attention_heads", options.attention_heads, 1, 1024);
+  section.read_within("linear_units", options.linear_units, 1, 262144);
+  section.read_within("num_blocks", options.num_blocks, 1, 1024);
+  section.read_within("cnn_module_kernel", options.cnn_module_kernel, 1, 1023);
+  section.read_within("subsampling_channels", options.subsampling_channels, 1, 65536);
+  section.read_within("dropout_rate", options.dropout_rate, 0.0, 0.99);
+  section.read("macaron_style", options.macaron_style);
+  section.read("positional_encoding", options.positional_encoding);
+  if (options.output_size % options.attention_heads != 0 || options.output_size % 2 != 0) {
+    section.fail("output_size", "must be even, and a multiple of attention_heads");
+  }
+  if (options.cnn_module_kernel % 2 == 0) {
+    section.fail("cnn_module_kernel", "must be odd");
+  }
+}
+
+/// [batch, time]: true where a frame is not padding.
+inline torch::Tensor real_frames(const torch::Tensor& lengths, std::int64_t time) {
+  return torch::arange(time, lengths.options()) < lengths.unsqueeze(1);
+}
+
+/// Two strided convolutions, which leave a quarter of the frames.
+struct SubsamplingImpl : torch::nn::Module {
+  SubsamplingImpl(std::int64_t n_mels, const EncoderOptions& o)
+      : first(register_module("first", halving(1, o.subsampling_channels))),
+        second(register_module("second", halving(o.subsampling_channels, o.subsampling_channels))),
+        out(register_module("out", torch::nn::Linear(o.subsampling_channels * ((n_mels - 3) / 4), o.output_size))),
+        norm(register_module("norm", torch::nn::LayerNorm(torch::nn::LayerNormOptions({o.output_size})))) {}
+
+  static std::int64_t frames_after(std::int64_t frames) { return (frames + 3) / 4; }
+
+  torch::Tensor forward(const torch::Tensor& speech, const torch::Tensor& lengths) {
+    torch::Tensor x = first(speech.unsqueeze(3).permute({0, 3, 1, 2}));
+    // With the padding zeroed, an utterance's result does not depend on what it is batched with.
+    x = x.relu_() * real_frames((lengths + 1).floor_divide(2), x.size(2)).view({-1, 1, x.size(2), 1});
+    return norm(out(second(x).relu_().permute({0, 2, 3, 1}).flatten(2)));
+  }
+
+  static torch::nn::Conv2d halving(std::int64_t in, std::int64_t channels) {
+    return torch::nn::Conv2d(torch::nn::Conv2dOptions(in, channels, 3).stride(2).padding({1, 0}));
+  }
+
+  torch::nn::Conv2d first, second;
+  torch::nn::Linear out;
+  torch::nn::LayerNorm norm;
+};
+TORCH_MODULE(Subsampling);
+
+/// [time, width], for the sinusoidal encoding.
+inline torch::Tensor positions(std::int64_t time, std::int64_t width, torch::Device device) {
+  const torch::Tensor rates =
+      (torch::arange(0, width, 2, device) * (-std::log(1e4) / static_cast<double>(width))).exp();
+  const torch::Tensor angles = torch::arange(time, device).unsqueeze(1) * rates;
+  return torch::stack({angles.sin(), angles.cos()}, 2).flatten(1);
+}
+
+struct FeedForwardImpl : torch::nn::Module {
+  explicit FeedForwardImpl(const EncoderOptions& o)
+      : norm(register_module("norm", torch::nn::LayerNorm(torch::nn::LayerNormOptions({o.output_size})))),
+        in(register_module("in", torch::nn::Linear(o.output_size, o.linear_units))),
+        out(register_module("out", torch::nn::Linear(o.linear_units, o.output_size))) {}
+
+  torch::Tensor forward(const torch::Tensor& x) { return out(torch::silu(in(norm(x)))); }
+
+  torch::nn::LayerNorm norm;
+  torch::nn::Linear in, out;
+};
+TORCH_MODULE(FeedForward);
+
+struct AttentionImpl : torch::nn::Module {
+  explicit AttentionImpl(const EncoderOptions& o)
+      : heads(o.attention_heads),
+        norm(register_module("norm", torch::nn::LayerNorm(torch::nn::LayerNormOptions({o.output_size})))),
+        in(register_module("in", torch::nn::Linear(o.output_size, 3 * o.output_size))),
+        out(register_module("out", torch::nn::Linear(o.output_size, o.output_size))) {}
+
+  torch::Tensor forward(const torch::Tensor& x, const torch::Tensor& real) {
+    const torch::Tensor packed = in(norm(x)).view({x.size(0), x.size(1), 3, heads, -1}).permute({2, 0, 3, 1, 4});
+    return out(attend(packed, real.view({x.size(0), 1, 1, -1})).transpose(1, 2).flatten(2));
+  }
+
+  static torch::Tensor attend(torch::Tensor packed, const torch::Tensor& mask) {
+    std::optional<etude::Autocast> full_precision;
+    if (packed.is_cpu()) {  // the CPU kernel's backward is several times slower in 16 bits
+      full_precision.emplace(packed.device(), torch::kFloat);
+      packed = packed.to(torch::kFloat);
+    }
+    const std::vector<torch::Tensor> parts = packed.unbind();
+    return torch::scaled_dot_product_attention(parts[0], parts[1], parts[2], mask);
+  }
+
+  std::int64_t heads;
+  torch::nn::LayerNorm norm;
+  torch::nn::Linear in, out;
+};
+TORCH_MODULE(Attention);
+
+struct ConvolutionImpl : torch::nn::Module {
+  explicit ConvolutionImpl(const EncoderOptions& o)
+      : norm(register_module("norm", torch::nn::LayerNorm(torch::nn::LayerNormOptions({o.output_size})))),
+        in(register_module("in", torch::nn::Linear(o.output_size, 2 * o.output_size))),
+        depthwise(register_module("depthwise", torch::nn::Conv2d(torch::nn::Conv2dOptions(o.output_size, o.output_size,
+                                                                                          {o.cnn_module_kernel, 1})
+                                                                     .padding({o.cnn_module_kernel / 2, 0})
+                                                                     .groups(o.output_size)
+                                                                     .bias(false)))),
+        batch_norm(register_module("batch_norm", torch::nn::BatchNorm1d(o.output_size))),
+        out(register_module("out", torch::nn::Linear(o.output_size, o.output_size))) {}
+
+  torch::Tensor forward(const torch::Tensor& x, const torch::Tensor& real) {
+    const torch::Tensor gated = torch::glu(in(norm(x)), -1) * real.unsqueeze(2);
+    // Seen as a channels-last image one pixel wide, it needs no copy, and takes a faster kernel than Conv1d's.
+    const torch::Tensor mixed = depthwise(gated.unsqueeze(2).permute({0, 3, 1, 2})).permute({0, 2, 3, 1});
+    return out(torch::silu(batch_norm(mixed.reshape({-1, x.size(2)})))).view(x.sizes());
+  }
+
+  torch::nn::LayerNorm norm;
+  torch::nn::Linear in;
+  torch::nn::Conv2d depthwise;
+  torch::nn::BatchNorm1d batch_norm;
+  torch::nn::Linear out;
+};
+TORCH_MODULE(Convolution);
+
+struct BlockImpl : torch::nn::Module {
+  explicit BlockImpl(const EncoderOptions& o)
+      : dropout_rate(o.dropout_rate),
+        macaron(o.macaron_style ? register_module("macaron", FeedForward(o)) : nullptr),
+        attention(register_module("attention", Attention(o))),
+        convolution(register_module("convolution", Convolution(o))),
+        feed_forward(register_module("feed_forward", FeedForward(o))),
+        norm(register_module("norm", torch::nn::LayerNorm(torch::nn::LayerNormOptions({o.output_size})))) {}
+
+  torch::Tensor forward(torch::Tensor x, const torch::Tensor& real) {
+    const auto add = [&](const torch::Tensor& branch, double share) {
+      x = x.add(torch::dropout(branch, dropout_rate, is_training()), share);
+    };
+    if (macaron) {
+      add(macaron(x), 0.5);
+    }
+    add(attention(x, real), 1);
+    add(convolution(x, real), 1);
+    add(feed_forward(x), macaron ? 0.5 : 1);
+    return norm(x);
+  }
+
+  double dropout_rate;
+  FeedForward macaron;
+  Attention attention;
+  Convolution convolution;
+  FeedForward feed_forward;
+  torch::nn::LayerNorm norm;
+};
+TORCH_MODULE(Block);
+
+}  // namespace asr

@@ -1,0 +1,123 @@
+// A Conformer with a CTC head over characters.
+#pragma once
+
+#include <torch/torch.h>
+
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "asr/conformer.hpp"
+#include "asr/tokens.hpp"
+#include "etude/core/step_output.hpp"
+#include "etude/data/speech_batch.hpp"
+
+namespace asr {
+
+struct ModelOptions {
+  std::int64_t n_mels = 80;
+  EncoderOptions encoder{};
+  /// The share of the loss that is taken half-way up the encoder, through the same head.
+  double interctc_weight = 0;
+};
+
+class CtcModelImpl : public torch::nn::Module {
+ public:
+  CtcModelImpl(const ModelOptions& options, Tokens tokens)
+      : options_(options),
+        tokens_(std::move(tokens)),
+        subsampling_(register_module("subsampling", Subsampling(options.n_mels, options.encoder))),
+        blocks_(register_module("blocks", torch::nn::ModuleList())),
+        head_(register_module("head", torch::nn::Linear(options.encoder.output_size, tokens_.size()))) {
+    for (std::int64_t i = 0; i < options.encoder.num_blocks; ++i) {
+      blocks_->push_back(Block(options.encoder));
+    }
+  }
+
+  /// The fewest input frames in which CTC can spell these tokens: one output frame each, and a blank between doubles.
+  static std::int64_t min_frames(const std::vector<std::int64_t>& ids) {
+    std::int64_t needed = std::ssize(ids);
+    for (std::size_t i = 1; i < ids.size(); ++i) {
+      needed += ids[i] == ids[i - 1] ? 1 : 0;
+    }
+    return std::max<std::int64_t>(1, (4 * needed) - 3);
+  }
+
+  etude::StepOutput forward(const etude::SpeechBatch& batch) {
+    const auto [middle, top] = encode(batch.speech);
+    torch::Tensor loss = ctc(head_(top), batch);
+    if (options_.interctc_weight > 0) {
+      loss = torch::lerp(loss, ctc(head_(middle), batch), options_.interctc_weight);
+    }
+    return {.loss = loss, .weight = batch.size()};
+  }
+
+  etude::StepOutput validation_step(const etude::SpeechBatch& batch) {
+    const torch::Tensor logits = head_(encode(batch.speech).second);
+    const std::vector<std::string> hypotheses = greedy(logits, batch.speech);
+    const torch::Tensor references = batch.text.values.cpu();
+    Errors errors;
+    for (std::int64_t i = 0; i < batch.size(); ++i) {
+      errors.add(tokens_.decode(row(references, i, batch.text.sizes[i])), hypotheses[i]);
+    }
+    return {.loss = ctc(logits, batch),
+            .weight = batch.size(),
+            .stats = {{"cer", etude::Ratio{100 * errors.character_errors, errors.characters}},
+                      {"wer", etude::Ratio{100 * errors.word_errors, errors.words}}}};
+  }
+
+  /// The likeliest token of each frame, as text.
+  std::vector<std::string> transcribe(const etude::Padded& speech) {
+    return greedy(head_(encode(speech).second), speech);
+  }
+
+ private:
+  /// The encoder's output half-way up, and at the top.
+  std::pair<torch::Tensor, torch::Tensor> encode(const etude::Padded& speech) {
+    torch::Tensor x = subsampling_(speech.values, speech.lengths);
+    if (options_.encoder.positional_encoding) {
+      x = x + positions(x.size(1), x.size(2), x.device());
+    }
+    const torch::Tensor real = real_frames((speech.lengths + 3).floor_divide(4), x.size(1));
+    torch::Tensor middle = x;
+    for (std::size_t i = 0; i < blocks_->size(); ++i) {
+      x = blocks_->at<BlockImpl>(i).forward(x, real);
+      middle = i + 1 == blocks_->size() / 2 ? x : middle;
+    }
+    return {middle, x};
+  }
+
+  /// The mean over utterances, in fp32 whatever the logits are: sums over paths overflow 16 bits.
+  torch::Tensor ctc(const torch::Tensor& logits, const etude::SpeechBatch& batch) const {
+    std::vector<std::int64_t> frames(batch.size());
+    std::ranges::transform(batch.speech.sizes, frames.begin(), SubsamplingImpl::frames_after);
+    // Validation keeps utterances that are too short to spell, for the error rates, and takes no loss from them.
+    return torch::ctc_loss(logits.log_softmax(-1, torch::kFloat).transpose(0, 1), batch.text.values, frames,
+                           batch.text.sizes, Tokens::kBlank, at::Reduction::Sum, /*zero_infinity=*/!is_training()) /
+           batch.size();
+  }
+
+  std::vector<std::string> greedy(const torch::Tensor& logits, const etude::Padded& speech) const {
+    const torch::Tensor paths = logits.argmax(-1).cpu();
+    std::vector<std::string> texts;
+    texts.reserve(paths.size(0));
+    for (std::int64_t i = 0; i < paths.size(0); ++i) {
+      texts.push_back(tokens_.decode_path(row(paths, i, SubsamplingImpl::frames_after(speech.sizes[i]))));
+    }
+    return texts;
+  }
+
+  static std::span<const std::int64_t> row(const torch::Tensor& ids, std::int64_t index, std::int64_t length) {
+    return {ids[index].const_data_ptr<std::int64_t>(), static_cast<std::size_t>(length)};
+  }
+
+  ModelOptions options_;
+  Tokens tokens_;
+  Subsampling subsampling_;
+  torch::nn::ModuleList blocks_;
+  torch::nn::Linear head_;
+};
+TORCH_MODULE(CtcModel);
+
+}  // namespace asr

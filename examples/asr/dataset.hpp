@@ -1,0 +1,69 @@
+// A manifest as a loader of SpeechBatch.
+#pragma once
+
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "asr/recipe.hpp"
+#include "etude/data/read_manifest.hpp"
+
+namespace asr {
+
+class Dataset {
+ public:
+  Dataset(etude::Manifest manifest, const Recipe& recipe)
+      : recipe_(recipe),
+        manifest_(std::move(manifest)),
+        features_(manifest_, Fbank(recipe.architecture.fbank), recipe.data.loader.num_workers,
+                  recipe.feature_cache_gb * 0x1p30) {}
+
+  DataProfile profile() const { return {Tokens::from(manifest_), features_.cmvn()}; }
+
+  /// Filtered, shuffled and augmented. The data set and the profile must outlive the loader.
+  etude::Loader<etude::SpeechBatch> for_training(const DataProfile& profile) {
+    for (etude::Utterance& utterance : manifest_.utterances) {
+      utterance.target_len = std::ssize(profile.tokens.encode(utterance.target));
+    }
+    manifest_.limit_lengths(recipe_.data.limits);
+    manifest_.reject_if("too short for its transcript", [&](const etude::Utterance& utterance) {
+      return utterance.source_len < CtcModelImpl::min_frames(profile.tokens.encode(utterance.target));
+    });
+    return loader(profile, recipe_.data.sampler, recipe_.augment);
+  }
+
+  /// Every utterance, as it is.
+  etude::Loader<etude::SpeechBatch> for_validation(const DataProfile& profile) const {
+    return loader(profile, recipe_.data.validation_sampler(), AugmentOptions{});
+  }
+
+ private:
+  etude::Loader<etude::SpeechBatch> loader(const DataProfile& profile, const etude::SamplerOptions& sampler,
+                                           const AugmentOptions& augment) const {
+    const auto make = [this, &profile, augment](const etude::Indices& indices, etude::Rng& rng) {
+      std::vector<std::string> keys;
+      std::vector<torch::Tensor> speech;
+      std::vector<torch::Tensor> text;
+      for (const std::size_t index : indices) {
+        const etude::Utterance& utterance = manifest_[index];
+        const std::vector<std::int64_t> ids = profile.tokens.encode(utterance.target);
+        keys.push_back(utterance.key);
+        speech.push_back(augmented(profile.cmvn(features_[utterance]), CtcModelImpl::min_frames(ids), augment, rng));
+        text.push_back(torch::tensor(ids, torch::kLong));
+      }
+      // ctc_loss cannot take a tensor without elements, which a batch of empty transcripts would be.
+      etude::Padded padded_text = etude::pad(text, Tokens::kBlank);
+      if (padded_text.values.size(1) == 0) {
+        padded_text.values = torch::zeros({std::ssize(text), 1}, torch::kLong);
+      }
+      return etude::SpeechBatch{keys, etude::pad(speech, 0, recipe_.pad_multiple), padded_text};
+    };
+    return {etude::BatchSampler(manifest_, sampler), make, recipe_.data.loader};
+  }
+
+  const Recipe& recipe_;
+  etude::Manifest manifest_;
+  FeatureStore features_;
+};
+
+}  // namespace asr

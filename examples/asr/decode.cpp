@@ -1,0 +1,124 @@
+// `etude-asr decode`
+#include <algorithm>
+#include <fstream>
+#include <iomanip>
+#include <iostream>
+#include <iterator>
+#include <set>
+
+#include "asr/commands.hpp"
+#include "asr/settings.hpp"
+#include "etude/config/yaml.hpp"
+#include "etude/core/module_view.hpp"
+#include "etude/data/read_manifest.hpp"
+#include "etude/report/json.hpp"
+
+namespace asr {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// A recording that is named directly has its path as its key.
+std::vector<etude::Utterance> read_inputs(const std::vector<std::string>& inputs) {
+  std::vector<etude::Utterance> utterances;
+  for (const std::string& input : inputs) {
+    if (input.ends_with(".jsonl") || input.ends_with(".json")) {
+      const etude::Manifest manifest = etude::read_manifest(input, {.require_target = false});
+      utterances.insert(utterances.end(), manifest.utterances.begin(), manifest.utterances.end());
+    } else {
+      utterances.push_back({.key = input, .source = input, .has_target = false});
+    }
+  }
+  std::set<std::string> keys;
+  for (const etude::Utterance& utterance : utterances) {
+    if (!keys.insert(utterance.key).second) {
+      throw etude::InputError(utterance.where() + ": an earlier input has the key '" + utterance.key +
+                              "' too: decode them apart");
+    }
+  }
+  return utterances;
+}
+
+fs::path weights_path(const DecodeArguments& arguments) {
+  if (!arguments.weights.empty() && fs::exists(arguments.weights)) {
+    return arguments.weights;
+  }
+  return arguments.model_dir / (arguments.weights.empty() ? "model.pt" : arguments.weights);
+}
+
+void load_weights(const CtcModel& model, const fs::path& path) {
+  const torch::NoGradGuard no_grad;
+  try {
+    std::ifstream in(path, std::ios::binary);
+    const auto saved = torch::pickle_load({std::istreambuf_iterator<char>(in), {}}).toGenericDict().at("state_dict");
+    for (const auto& [name, tensor] : etude::ModuleView(model).state_dict()) {
+      const torch::Tensor value = saved.toGenericDict().at(name).toTensor();
+      if (value.sizes() != tensor.sizes()) {
+        throw std::runtime_error(name + " has another shape");
+      }
+      tensor.copy_(value);
+    }
+  } catch (const std::exception& error) {
+    throw etude::InputError("cannot load " + path.string() + ": name weights that this model's training wrote (" +
+                            etude::detail::message_of(error) + ")");
+  }
+}
+
+void print_json(const std::vector<etude::Utterance>& utterances, const std::vector<std::string>& hypotheses,
+                const Errors& errors) {
+  nlohmann::json by_key = nlohmann::json::object();
+  for (std::size_t i = 0; i < utterances.size(); ++i) {
+    by_key[utterances[i].key] = hypotheses[i];
+  }
+  // With no references the rates are not finite, which JSON writes as null.
+  std::cout << etude::detail::json_text({{"cer", errors.cer()}, {"wer", errors.wer()}, {"hypotheses", by_key}});
+}
+
+void print_text(const std::vector<etude::Utterance>& utterances, const std::vector<std::string>& hypotheses,
+                const Errors& errors, std::size_t show) {
+  show = std::min(show, utterances.size());
+  for (std::size_t turn = 0; turn < show; ++turn) {
+    const std::size_t i = turn * utterances.size() / show;
+    std::cout << utterances[i].key << '\n';
+    if (utterances[i].has_target) {
+      std::cout << "  reference   " << normalised(utterances[i].target) << '\n';
+    }
+    std::cout << "  hypothesis  " << hypotheses[i] << '\n';
+  }
+  if (errors.characters > 0) {
+    std::cout << std::fixed << std::setprecision(2) << "CER " << errors.cer() << "% (" << errors.character_errors
+              << " of " << errors.characters << ")  WER " << errors.wer() << "% (" << errors.word_errors << " of "
+              << errors.words << ")\n";
+  }
+}
+
+}  // namespace
+
+int decode(const DecodeArguments& arguments) {
+  etude::Section config(etude::load_yaml(arguments.model_dir / "config.yaml"));
+  const Architecture architecture(config);
+  const DataProfile profile = DataProfile::load(arguments.model_dir);
+  const std::vector<etude::Utterance> utterances = read_inputs(arguments.inputs);
+  const torch::Device device = etude::World().device();
+  CtcModel model(architecture.model, profile.tokens);
+  load_weights(model, weights_path(arguments));
+  model->to(device);
+  model->eval();
+
+  const torch::NoGradGuard no_grad;
+  const Fbank fbank(architecture.fbank);
+  std::vector<std::string> hypotheses;
+  Errors errors;
+  for (const etude::Utterance& utterance : utterances) {
+    const etude::Padded speech = etude::pad({profile.cmvn(compute_features(utterance, fbank))}, 0, 16);
+    hypotheses.push_back(model->transcribe(speech.to(device)).front());
+    if (utterance.has_target) {
+      errors.add(utterance.target, hypotheses.back());
+    }
+  }
+  arguments.json ? print_json(utterances, hypotheses, errors)
+                 : print_text(utterances, hypotheses, errors, arguments.show);
+  return 0;
+}
+
+}  // namespace asr

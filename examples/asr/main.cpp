@@ -1,0 +1,62 @@
+// etude-asr: prepares data for, trains and decodes a Conformer-CTC speech recogniser.
+#include <CLI/CLI.hpp>
+#include <exception>
+#include <iostream>
+#include <string>
+
+#include "asr/commands.hpp"
+#include "etude/core/error.hpp"
+
+namespace {
+
+constexpr int kFailed = 1;
+constexpr int kBadInput = 2;
+
+int run(int argc, char** argv) {
+  CLI::App app("Trains and runs a Conformer-CTC speech recogniser.", "etude-asr");
+  app.set_version_flag("--version", etude::kVersion);
+  app.require_subcommand(1);
+
+  std::string corpus;
+  std::string source;
+  std::string out;
+  CLI::App* prepare = app.add_subcommand("prepare", "Write train.jsonl, dev.jsonl and test.jsonl for a corpus");
+  prepare->add_option("CORPUS", corpus, "The corpus's name")->required()->check(CLI::IsMember({"an4"}));
+  prepare->add_option("SOURCE_DIR", source, "The corpus's folder")->required();
+  prepare->add_option("OUT_DIR", out, "Where to write the manifests")->required();
+
+  asr::TrainArguments training;
+  CLI::App* train = app.add_subcommand("train", "Train a model from a recipe");
+  train->add_option("--config", training.config, "The recipe, in YAML")->required();
+  train->add_option("OVERRIDES", training.overrides, "Changes to the recipe, such as ++train_conf.max_epoch=5");
+
+  asr::DecodeArguments decoding;
+  CLI::App* decode = app.add_subcommand("decode", "Transcribe recordings, and score those that have a transcript");
+  decode->add_option("--model-dir", decoding.model_dir, "The output_dir of a training run")->required();
+  decode->add_option("--weights", decoding.weights, "A weights file, or its name in the model's folder [model.pt]");
+  decode->add_flag("--json", decoding.json, "Print one JSON object with cer, wer and hypotheses");
+  decode->add_option("--show", decoding.show, "Print only this many transcripts, evenly spaced");
+  decode->add_option("MANIFEST_OR_AUDIO", decoding.inputs, "JSON Lines manifests, or audio files")->required();
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : kBadInput;
+  }
+  if (*prepare) {
+    return asr::prepare_an4(source, out);
+  }
+  return *train ? asr::train(training) : asr::decode(decoding);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  try {
+    return run(argc, argv);
+  } catch (const std::exception& error) {
+    std::cout.flush();
+    std::cerr << "etude-asr: " << etude::detail::message_of(error) << '\n';
+    return dynamic_cast<const etude::InputError*>(&error) != nullptr ? kBadInput : kFailed;
+  }
+}

@@ -1,0 +1,71 @@
+// A training config, read whole before any work starts.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <thread>
+
+#include "asr/augment.hpp"
+#include "asr/settings.hpp"
+#include "etude/config/recipe.hpp"
+
+namespace asr {
+
+struct Recipe {
+  explicit Recipe(etude::Section config)
+      : architecture(config),
+        augment(etude::options_from<AugmentOptions>(config.section("specaug_conf"))),
+        optimizer(etude::optimizer_from(config)),
+        scheduler(etude::scheduler_from(config)),
+        train_list(config.require<std::filesystem::path>("train_data_set_list")) {
+    config.read("valid_data_set_list", valid_list);
+    config.read("output_dir", output_dir);
+    config.read_within("ncpu", threads, 1, 4096);
+    if (config.has("device")) {
+      world = read_world(config);
+    }
+
+    etude::Section train_conf = config.section("train_conf");
+    fit = etude::fit_options_from(train_conf, config.get<std::uint64_t>("seed", 0));
+    amp = etude::amp_from(train_conf);
+    train_conf.finish();
+
+    etude::Section dataset_conf = config.section("dataset_conf");
+    dataset_conf.read_within("pad_multiple", pad_multiple, 1, 4096);
+    dataset_conf.read_within("feature_cache_gb", feature_cache_gb, 0.0, 1e6);
+    data = etude::options_from<etude::DataOptions>(dataset_conf);
+    config.finish();
+  }
+
+  static etude::World read_world(etude::Section& config) {
+    const auto name = config.get<std::string>("device", "");
+    try {
+      return etude::World(torch::Device(name));
+    } catch (const c10::Error&) {
+      config.fail("device", "cannot be '" + name + "': choose from cpu, cuda and cuda:N");
+    } catch (const etude::InputError& error) {
+      config.fail("device", std::string("cannot be used: ") + error.what());
+    }
+  }
+
+  Architecture architecture;
+  AugmentOptions augment;
+  etude::AnyOptimizer optimizer;
+  etude::AnyScheduler scheduler;
+  std::filesystem::path train_list;
+  std::optional<std::filesystem::path> valid_list;
+  std::filesystem::path output_dir = "exp";
+  int threads = static_cast<int>(std::clamp(std::thread::hardware_concurrency(), 1U, 4U));
+  etude::World world;
+  etude::FitOptions fit;
+  etude::AmpPolicy amp;
+  etude::DataOptions data;
+  /// Fewer distinct shapes let LibTorch reuse its convolution plans.
+  std::int64_t pad_multiple = 16;
+  double feature_cache_gb = 4;
+};
+
+}  // namespace asr

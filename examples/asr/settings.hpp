@@ -1,0 +1,54 @@
+// The part of a recipe that decoding needs too: the features, the model, and the files that describe them.
+#pragma once
+
+#include <filesystem>
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <string>
+#include <vector>
+
+#include "asr/ctc_model.hpp"
+#include "asr/features.hpp"
+#include "etude/config/options.hpp"
+#include "etude/formats/files.hpp"
+
+namespace asr {
+
+struct Architecture {
+  explicit Architecture(etude::Section& config)
+      : fbank(etude::options_from<FbankOptions>(config.section("frontend_conf"))),
+        model{.n_mels = fbank.n_mels, .encoder = etude::options_from<EncoderOptions>(config.section("encoder_conf"))} {
+    etude::Section model_conf = config.section("model_conf");
+    model_conf.read_within("interctc_weight", model.interctc_weight, 0.0, 1.0);
+    model_conf.finish();
+  }
+
+  FbankOptions fbank;
+  ModelOptions model;
+};
+
+/// What training learns from the data apart from the weights: tokens.json and cmvn.json.
+struct DataProfile {
+  Tokens tokens;
+  Cmvn cmvn;
+
+  void save(const std::filesystem::path& dir) const {
+    etude::detail::write_text(dir / "tokens.json", nlohmann::json(tokens.symbols()).dump() + "\n");
+    etude::detail::write_text(dir / "cmvn.json",
+                              nlohmann::json{{"mean", cmvn.mean}, {"std", cmvn.deviation}}.dump() + "\n");
+  }
+
+  static DataProfile load(const std::filesystem::path& dir) {
+    std::filesystem::path path = dir / "tokens.json";
+    try {
+      Tokens tokens(nlohmann::json::parse(std::ifstream(path)).get<std::vector<std::string>>());
+      path = dir / "cmvn.json";
+      const nlohmann::json cmvn = nlohmann::json::parse(std::ifstream(path));
+      return {std::move(tokens), {cmvn.at("mean").get<std::vector<float>>(), cmvn.at("std").get<std::vector<float>>()}};
+    } catch (const nlohmann::json::exception&) {
+      throw etude::InputError(path.string() + " is missing or damaged: name the output_dir of a training run");
+    }
+  }
+};
+
+}  // namespace asr

@@ -1,0 +1,146 @@
+// The option structs from JSON. Each key is a field's name.
+#pragma once
+
+#include <nlohmann/json.hpp>
+#include <string>
+#include <vector>
+
+#include "etude/amp/amp_policy.hpp"
+#include "etude/config/section.hpp"
+#include "etude/core/fit_options.hpp"
+#include "etude/data/loader.hpp"
+#include "etude/optim/adam.hpp"
+#include "etude/optim/schedulers.hpp"
+#include "etude/optim/sgd.hpp"
+#include "etude/report/json_reporter.hpp"
+
+namespace etude {
+
+// Each `read_options` sets the fields whose keys are there, and leaves the section open for other readers.
+
+/// Reads a whole section, over the given defaults.
+template <class Options>
+Options options_from(Section section, Options options = {}) {
+  read_options(section, options);
+  section.finish();
+  return options;
+}
+
+inline void read_options(Section& section, EarlyStopping& options) {
+  section.read("patience", options.patience);
+  section.read("metric", options.metric);
+  section.choose("better", options.better, {{"lower", Better::lower}, {"higher", Better::higher}});
+  section.read("min_delta", options.min_delta);
+}
+
+inline void read_options(Section& section, FitOptions& options) {
+  section.read("max_epoch", options.max_epoch);
+  section.read("accum_grad", options.accum_grad);
+  section.read("grad_clip", options.grad_clip);
+  section.read("max_update", options.max_update);
+  section.read("grad_clip_type", options.grad_clip_type);
+  section.read("seed", options.seed);
+  section.read("validate_interval", options.validate_interval);
+  section.read("log_interval", options.log_interval);
+  options.early_stopping = options_from(section.section("early_stopping"), options.early_stopping);
+  section.read("max_skipped_in_a_row", options.max_skipped_in_a_row);
+  section.read("deterministic", options.deterministic);
+  section.read("reset_gpu_cache", options.reset_gpu_cache);
+  section.read("gpu_cache_limit", options.gpu_cache_limit);
+}
+
+inline void read_options(Section& section, ParamGroup& options) {
+  options.match = section.require<std::vector<std::string>>("match");
+  section.read("lr", options.lr);
+  section.read("weight_decay", options.weight_decay);
+}
+
+namespace detail {
+
+template <class Options>
+void read_rates(Section& section, Options& options) {
+  section.read("lr", options.lr);
+  section.read("weight_decay", options.weight_decay);
+  for (const Section& group : section.sections("groups")) {
+    options.groups.push_back(options_from<ParamGroup>(group));
+  }
+}
+
+template <class Options>
+void read_adam(Section& section, Options& options) {
+  read_rates(section, options);
+  section.read("betas", options.betas);
+  section.read("eps", options.eps);
+  section.read("amsgrad", options.amsgrad);
+}
+
+}  // namespace detail
+
+inline void read_options(Section& section, AdamOptions& options) { detail::read_adam(section, options); }
+inline void read_options(Section& section, AdamWOptions& options) { detail::read_adam(section, options); }
+
+inline void read_options(Section& section, SgdOptions& options) {
+  detail::read_rates(section, options);
+  section.read("momentum", options.momentum);
+  section.read("dampening", options.dampening);
+  section.read("nesterov", options.nesterov);
+}
+
+inline void read_options(Section& section, WarmupLrOptions& options) {
+  section.read("warmup_steps", options.warmup_steps);
+}
+
+inline void read_options(Section& section, LinearLrOptions& options) {
+  section.read("warmup_steps", options.warmup_steps);
+  section.read("total_steps", options.total_steps);
+  section.read("min_lr_ratio", options.min_lr_ratio);
+}
+
+inline void read_options(Section& section, LossScalerOptions& options) {
+  section.read("init_scale", options.init_scale);
+  section.read("growth_interval", options.growth_interval);
+  section.read("min_scale", options.min_scale);
+  section.read("growth_factor", options.growth_factor);
+  section.read("backoff_factor", options.backoff_factor);
+}
+
+inline void read_options(Section& section, AmpOptions& options) {
+  section.choose("dtype", options.dtype, {{"bf16", at::kBFloat16}, {"fp16", at::kHalf}, {"fp32", at::kFloat}});
+  options.scaler = options_from(section.section("scaler"), options.scaler);
+}
+
+inline void read_options(Section& section, SamplerOptions& options) {
+  // FunASR's usual samplers treat "token" as "length".
+  section.choose("batch_type", options.batch_type,
+                 {{"example", BatchType::example}, {"length", BatchType::length}, {"token", BatchType::length}});
+  section.read("batch_size", options.batch_size);
+  section.read("sort_size", options.sort_size);
+  section.read("shuffle", options.shuffle);
+  section.read("batch_size_sample_max", options.batch_size_sample_max);
+  section.read("keep_oversized", options.keep_oversized);
+}
+
+inline void read_options(Section& section, LengthLimits& options) {
+  section.read("min_source_length", options.min_source_length);
+  section.read("max_source_length", options.max_source_length);
+  section.read("min_target_length", options.min_target_length);
+  section.read("max_target_length", options.max_target_length);
+  section.read("max_token_length", options.max_token_length);
+}
+
+inline void read_options(Section& section, LoaderOptions& options) {
+  section.read("num_workers", options.num_workers);
+  section.read("prefetch_factor", options.prefetch_factor);
+  section.read("pin_memory", options.pin_memory);
+}
+
+inline void read_options(Section& section, JsonReporterOptions& options) { section.read("dir", options.dir); }
+
+/// Lets `json.get<etude::FitOptions>()` and the like work.
+template <class Options>
+  requires requires(Section& section, Options& options) { read_options(section, options); }
+void from_json(const nlohmann::json& values, Options& options) {
+  options = options_from(Section({.values = values}), options);
+}
+
+}  // namespace etude

@@ -1,0 +1,208 @@
+// Configs from YAML, with command-line overrides. Not part of etude.hpp, since it needs yaml-cpp.
+#pragma once
+
+#include <yaml-cpp/yaml.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <filesystem>
+#include <nlohmann/json.hpp>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "etude/config/section.hpp"
+#include "etude/formats/text_file.hpp"
+
+namespace etude {
+namespace detail {
+
+/// The value of a scalar that has no quotes.
+inline nlohmann::json plain_scalar(const std::string& text) {
+  const YAML::Node node(text);
+  // "y" and "n" are text to Python's YAML readers, but not to yaml-cpp.
+  if (bool flag = false; text.size() > 1 && YAML::convert<bool>::decode(node, flag)) {
+    return flag;
+  }
+  if (nlohmann::json exact = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false); exact.is_number()) {
+    return exact;
+  }
+  if (double number = 0; YAML::convert<double>::decode(node, number) && std::isfinite(number)) {
+    return number;
+  }
+  return text;
+}
+
+/// Turns YAML into JSON, and notes the place of each key.
+class YamlReader {
+ public:
+  /// `name` is a file's if `has_lines`.
+  YamlReader(Config& config, std::string name, bool has_lines)
+      : config_(config), name_(std::move(name)), has_lines_(has_lines) {}
+
+  nlohmann::json parse(const std::string& text, const std::string& path) {
+    try {
+      const std::vector<YAML::Node> documents = YAML::LoadAll(text);
+      if (documents.size() > 1 && !documents[1].IsNull()) {
+        fail(documents[1].Mark(), "a second YAML document starts here: keep one");
+      }
+      config_.origins[path] = name_;
+      return documents.empty() ? nlohmann::json() : convert(documents[0], path, 0);
+    } catch (const YAML::Exception& error) {
+      fail(error.mark, "not valid YAML (" + error.msg + "): check the indentation, quotes and brackets");
+    }
+  }
+
+ private:
+  // Aliases can multiply a small file, or refer to themselves.
+  static constexpr int kMaxDepth = 64;
+  static constexpr int kMaxValues = 1000000;
+
+  std::string place(const YAML::Mark& mark) const { return has_lines_ ? concat(name_, ":", mark.line + 1) : name_; }
+  [[noreturn]] void fail(const YAML::Mark& mark, const std::string& problem) const {
+    throw InputError(place(mark) + ": " + problem);
+  }
+
+  nlohmann::json convert(const YAML::Node& node, const std::string& path, int depth) {
+    if (depth > kMaxDepth || ++values_ > kMaxValues) {
+      fail(node.Mark(), concat("more than ", kMaxDepth, " levels or ", kMaxValues, " values: check the aliases"));
+    }
+    if (node.IsMap()) {
+      return convert_map(node, path.empty() ? "" : path + ".", depth);
+    }
+    if (node.IsSequence()) {
+      nlohmann::json list = nlohmann::json::array();
+      for (const YAML::Node& item : node) {
+        list.push_back(convert(item, concat(path, ".", list.size()), depth + 1));
+      }
+      return list;
+    }
+    if (!node.IsScalar()) {
+      return nullptr;
+    }
+    const bool is_text = node.Tag() == "!" || node.Tag() == "tag:yaml.org,2002:str";
+    return is_text ? nlohmann::json(node.Scalar()) : plain_scalar(node.Scalar());
+  }
+
+  nlohmann::json convert_map(const YAML::Node& node, const std::string& prefix, int depth) {
+    nlohmann::json object = nlohmann::json::object();
+    for (const auto& entry : node) {
+      const std::string key = entry.first.Scalar();
+      if (!entry.first.IsScalar() || object.contains(key)) {
+        fail(entry.first.Mark(),
+             entry.first.IsScalar() ? prefix + key + " appears twice: keep one" : "a key must be text");
+      }
+      config_.origins[prefix + key] = place(entry.first.Mark());
+      object[key] = convert(entry.second, prefix + key, depth + 1);
+    }
+    // A merge key supplies what the map does not set itself.
+    if (object.contains("<<")) {
+      const nlohmann::json merged = object["<<"].is_array() ? object["<<"] : nlohmann::json::array({object["<<"]});
+      object.erase("<<");
+      for (const nlohmann::json& base : merged) {
+        if (!base.is_object()) {
+          fail(node.Mark(), "<< must name a section");
+        }
+        object.insert(base.begin(), base.end());
+      }
+    }
+    return object;
+  }
+
+  Config& config_;
+  std::string name_;
+  bool has_lines_;
+  int values_ = 0;
+};
+
+inline void emit(YAML::Emitter& out, const nlohmann::json& value) {
+  if (value.is_object()) {
+    out << YAML::BeginMap;
+    for (const auto& item : value.items()) {
+      out << YAML::Key << item.key() << YAML::Value;
+      emit(out, item.value());
+    }
+    out << YAML::EndMap;
+  } else if (value.is_array()) {
+    out << YAML::Flow << YAML::BeginSeq;
+    for (const nlohmann::json& item : value) {
+      emit(out, item);
+    }
+    out << YAML::EndSeq;
+  } else if (value.is_string()) {
+    const auto text = value.get<std::string>();
+    out << (plain_scalar(text).is_string() ? YAML::Auto : YAML::DoubleQuoted) << text;
+  } else if (value.is_null()) {
+    out << YAML::Null;
+  } else {
+    out << value.dump();
+  }
+}
+
+}  // namespace detail
+
+/// Reads a YAML file, or a JSON one.
+inline Config load_yaml(const std::filesystem::path& path) {
+  std::string text;
+  detail::LineReader reader(path);
+  for (std::string line; reader.next(line);) {
+    text += line + "\n";
+    if (text.size() > detail::LineReader::kMaxLineBytes) {
+      reader.fail("the file is longer than 16 MiB: check that it is a config");
+    }
+  }
+  Config config;
+  config.values = detail::YamlReader(config, path.string(), /*has_lines=*/true).parse(text, "");
+  if (!config.values.is_object()) {
+    throw InputError(path.string() + " holds no settings: write them as `key: value` lines");
+  }
+  return config;
+}
+
+/// Applies one override as Hydra does: `++a.b=value` sets a key, `+a.b=value` only adds one, and `a.b=value` only
+/// changes one. The value is YAML.
+inline void apply_override(Config& config, const std::string& argument) {
+  const std::string name = "the override " + argument;
+  const std::size_t pluses = argument.find_first_not_of('+');
+  const std::size_t equals = argument.find('=');
+  const std::string path = equals == std::string::npos ? "" : argument.substr(pluses, equals - pluses);
+  if (pluses > 2 || ("." + path + ".").find("..") != std::string::npos || !detail::is_utf8_text(argument)) {
+    throw InputError(name + " is not understood: write it as ++section.key=value");
+  }
+  nlohmann::json* target = &config.values;
+  bool existed = true;
+  for (std::size_t start = 0, dot = 0; dot != std::string::npos; start = dot + 1) {
+    dot = path.find('.', start);
+    if (!target->is_object() && !target->is_null()) {
+      throw InputError(name + ": " + path.substr(0, start - 1) + " is a value, not a section: set it whole");
+    }
+    const std::string key = path.substr(start, dot - start);
+    existed = target->contains(key);
+    if (!existed) {
+      config.origins[path.substr(0, dot)] = name;
+    }
+    target = &(*target)[key];
+  }
+  if (pluses < 2 && existed == (pluses == 1)) {
+    throw InputError(name + ": the config " + (existed ? "already has " : "has no ") + path + "; write ++" +
+                     argument.substr(pluses) + " to set it anyway");
+  }
+  // Only brackets and quotes are read as YAML, so that a path may hold '#', ':' or '*'.
+  const std::string text = argument.substr(equals + 1);
+  std::erase_if(config.origins, [&](const auto& origin) { return origin.first.starts_with(path + "."); });
+  config.origins[path] = name;
+  if (text == "null" || text.find_first_of("[{\"'") == 0) {
+    *target = detail::YamlReader(config, name, /*has_lines=*/false).parse(text, path);
+  } else {
+    *target = detail::plain_scalar(text);
+  }
+}
+
+/// YAML that `load_yaml` reads back as the same values.
+inline std::string to_yaml(const nlohmann::json& values) {
+  YAML::Emitter out;
+  detail::emit(out, values);
+  return std::string(out.c_str()) + "\n";
+}
+
+}  // namespace etude

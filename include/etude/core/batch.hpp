@@ -1,0 +1,187 @@
+// What the trainer needs from a batch of any type: to move it to a device, count it, and name it in a message.
+#pragma once
+
+#include <torch/data/example.h>
+#include <torch/types.h>
+
+#include <array>
+#include <concepts>
+#include <cstdint>
+#include <optional>
+#include <ranges>
+#include <string>
+#include <string_view>
+#include <tuple>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "etude/core/text.hpp"
+
+namespace etude {
+namespace detail {
+namespace adl {
+
+// Hides etude::to_device, so that only an overload beside the batch's type is found.
+void to_device() = delete;
+
+template <class T>
+concept HasOverload = requires(const T& batch, at::Device device) {
+  { to_device(batch, device) } -> std::convertible_to<T>;
+};
+
+template <class T>
+T call_overload(const T& batch, at::Device device) {
+  return to_device(batch, device);
+}
+
+}  // namespace adl
+
+template <class T>
+concept HasTo = requires(T& batch, at::Device device) { batch.to(device); };
+
+template <class T>
+concept HoldsNoTensor = std::is_arithmetic_v<T> || std::is_enum_v<T> || std::convertible_to<T, std::string_view> ||
+                        std::same_as<T, torch::data::example::NoTarget>;
+
+template <class T>
+concept TupleLike = requires { std::tuple_size<T>::value; };
+
+template <class T>
+inline constexpr bool is_optional = false;
+template <class T>
+inline constexpr bool is_optional<std::optional<T>> = true;
+
+template <class T>
+inline constexpr bool is_example = false;
+template <class Data, class Target>
+inline constexpr bool is_example<torch::data::Example<Data, Target>> = true;
+
+/// Calls `visit` on each part of a standard container that is neither a container itself nor a plain value.
+template <class T, class Visit>
+void for_each_leaf(T& value, const Visit& visit) {
+  using Plain = std::remove_const_t<T>;
+  if constexpr (HoldsNoTensor<Plain>) {
+    return;
+  } else if constexpr (HasTo<Plain> || adl::HasOverload<Plain>) {
+    visit(value);
+  } else if constexpr (is_optional<Plain>) {
+    if (value) {
+      for_each_leaf(*value, visit);
+    }
+  } else if constexpr (is_example<Plain>) {
+    for_each_leaf(value.data, visit);
+    if constexpr (requires { value.target; }) {
+      for_each_leaf(value.target, visit);
+    }
+  } else if constexpr (std::ranges::range<Plain>) {
+    if constexpr (!HoldsNoTensor<std::ranges::range_value_t<Plain>>) {
+      for (auto& item : value) {
+        for_each_leaf(item, visit);
+      }
+    }
+  } else if constexpr (TupleLike<Plain>) {
+    std::apply([&](auto&... items) { (for_each_leaf(items, visit), ...); }, value);
+  } else {
+    static_assert(
+        sizeof(T) == 0,
+        "etude: the trainer cannot move this batch to a device. Give its type a member "
+        "`Batch to(torch::Device) const`, or declare `Batch to_device(const Batch&, torch::Device)` beside it");
+  }
+}
+
+/// Page-locked memory is what lets a copy to a GPU run while the host goes on.
+inline at::Tensor pinned(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.is_cpu() && tensor.layout() == at::kStrided ? tensor.contiguous().pin_memory()
+                                                                                : tensor;
+}
+
+struct ToDevice {
+  template <class T>
+  T operator()(T batch, at::Device device) const {
+    for_each_leaf(batch, [device]<class Leaf>(Leaf& leaf) {
+      if constexpr (std::same_as<Leaf, at::Tensor>) {
+        if (leaf.defined() && leaf.device() != device) {
+          leaf = device.is_cuda() ? pinned(leaf).to(device, /*non_blocking=*/true) : leaf.to(device);
+        }
+      } else if constexpr (!HasTo<Leaf>) {
+        leaf = adl::call_overload(leaf, device);
+      } else if constexpr (std::same_as<decltype(leaf.to(device)), Leaf>) {
+        leaf = leaf.to(device);
+      } else {
+        leaf.to(device);
+      }
+    });
+    return batch;
+  }
+};
+
+/// What is remembered of a batch until its update has a verdict.
+struct BatchNote {
+  std::int64_t index = 0;  // its place in the epoch's order
+  std::vector<std::string> keys{};
+  std::vector<std::vector<std::int64_t>> shapes{};
+  std::optional<std::int64_t> utterances{};
+  std::int64_t frames = 0;
+
+  std::string describe() const {
+    std::vector<std::string> sizes;
+    sizes.reserve(shapes.size());
+    for (const auto& shape : shapes) {
+      sizes.push_back(concat(at::IntArrayRef(shape)));
+    }
+    return concat("batch ", index + 1, keys.empty() ? "" : " (" + list_of(keys) + ")",
+                  sizes.empty() ? "" : " of shapes " + list_of(sizes, 4));
+  }
+};
+
+template <class T>
+concept Strings = std::ranges::range<T> && std::convertible_to<std::ranges::range_value_t<T>, std::string_view>;
+
+template <class Batch>
+void note_shapes(const Batch& batch, BatchNote& note) {
+  if constexpr (requires { note.shapes = batch.shapes(); }) {
+    note.shapes = batch.shapes();
+  } else {
+    for_each_leaf(batch, [&]<class Leaf>(const Leaf& leaf) {
+      if constexpr (std::same_as<Leaf, at::Tensor>) {
+        if (leaf.defined()) {
+          note.shapes.push_back(leaf.sizes().vec());
+        }
+      }
+    });
+  }
+}
+
+/// Reads whichever of `keys`, `size()`, `frames()` and `shapes()` the batch has.
+template <class Batch>
+BatchNote note_of(const Batch& batch, std::int64_t index) {
+  BatchNote note{.index = index};
+  note_shapes(batch, note);
+  if constexpr (requires { requires Strings<decltype(batch.keys)>; }) {
+    note.keys = {batch.keys.begin(), batch.keys.end()};
+    if (!note.keys.empty()) {
+      note.utterances = std::ssize(note.keys);
+    }
+  }
+  // A container's size() counts its tensors, which need not be utterances.
+  if constexpr (!std::ranges::range<Batch> && requires { note.utterances = batch.size(); }) {
+    note.utterances = static_cast<std::int64_t>(batch.size());
+  } else if constexpr (std::same_as<Batch, at::Tensor> || is_example<Batch> || TupleLike<Batch>) {
+    if (!note.shapes.empty() && !note.shapes[0].empty()) {
+      note.utterances = note.shapes[0][0];
+    }
+  }
+  if constexpr (requires { note.frames = batch.frames(); }) {
+    note.frames = static_cast<std::int64_t>(batch.frames());
+  }
+  return note;
+}
+
+}  // namespace detail
+
+/// `to_device(batch, device)` gives the batch on a device, as the trainer moves it. Tensors go to a GPU through pinned
+/// memory and without waiting, so it is also what a batch's own `to` should call.
+inline constexpr detail::ToDevice to_device{};
+
+}  // namespace etude

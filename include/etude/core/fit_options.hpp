@@ -1,0 +1,73 @@
+// The settings of one call to Trainer::fit.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <string>
+
+#include "etude/core/error.hpp"
+
+namespace etude {
+
+/// Which way a metric improves.
+enum class Better : std::uint8_t { lower, higher };
+
+/// Ends a run once a validation metric has stopped improving.
+struct EarlyStopping {
+  /// Stop after this many validations in a row without improvement; 0 never stops.
+  std::int64_t patience = 0;
+  /// "loss", or the name of a stat.
+  std::string metric = "loss";
+  Better better = Better::lower;
+  /// A change of this much or less is no improvement.
+  double min_delta = 0;
+};
+
+/// The settings of a run. Intervals and limits count optimizer updates that were applied.
+struct FitOptions {
+  /// Passes over the training data.
+  std::int64_t max_epoch = 100;
+  /// Batches per update, on each rank.
+  std::int64_t accum_grad = 1;
+  /// The largest gradient norm; 0 turns clipping off. Non-finite updates are skipped either way.
+  double grad_clip = 10;
+  /// Stop after this many updates; 0 sets no limit.
+  std::int64_t max_update = 0;
+  /// The p of the gradient's p-norm; infinity takes the largest element.
+  double grad_clip_type = 2;
+  /// Decides the order of batches, augmentation and dropout. The initial weights are the caller's.
+  std::uint64_t seed = 0;
+  /// Validate this often, as well as at each epoch's end; 0 validates only there.
+  std::int64_t validate_interval = 0;
+  /// Report this often, as well as at each epoch's end; 0 reports only there.
+  std::int64_t log_interval = 50;
+  EarlyStopping early_stopping{};
+  /// This many skipped updates in a row end the run with an Error.
+  std::int64_t max_skipped_in_a_row = 25;
+  /// Allow only LibTorch's deterministic kernels; an operation without one throws, and is named.
+  bool deterministic = false;
+  /// Empty the CUDA allocator's cache after an update that leaves more than `gpu_cache_limit` reserved.
+  bool reset_gpu_cache = false;
+  /// A share of the device's memory.
+  double gpu_cache_limit = 0.875;
+};
+
+namespace detail {
+
+inline FitOptions check(const FitOptions& o) {
+  require_option(o.max_epoch >= 1, "max_epoch", o.max_epoch, "at least 1");
+  require_option(o.accum_grad >= 1, "accum_grad", o.accum_grad, "at least 1");
+  require_option(o.grad_clip >= 0, "grad_clip", o.grad_clip, "positive, or 0 for no clipping");
+  require_option(o.max_update >= 0, "max_update", o.max_update, "positive, or 0 for no limit");
+  require_option(o.grad_clip_type > 0, "grad_clip_type", o.grad_clip_type, "positive or infinite");
+  require_option(o.validate_interval >= 0, "validate_interval", o.validate_interval, "0 or more");
+  require_option(o.log_interval >= 0, "log_interval", o.log_interval, "0 or more");
+  require_option(o.early_stopping.patience >= 0, "early_stopping.patience", o.early_stopping.patience, "0 or more");
+  require_option(o.early_stopping.min_delta >= 0, "early_stopping.min_delta", o.early_stopping.min_delta, "0 or more");
+  require_option(o.max_skipped_in_a_row >= 1, "max_skipped_in_a_row", o.max_skipped_in_a_row, "at least 1");
+  require_option(o.gpu_cache_limit >= 0 && o.gpu_cache_limit <= 1, "gpu_cache_limit", o.gpu_cache_limit, "from 0 to 1");
+  return o;
+}
+
+}  // namespace detail
+}  // namespace etude

@@ -1,0 +1,141 @@
+// One view of a torch::nn module or a TorchScript module, for the code that need not know which it has.
+#pragma once
+
+#include <torch/csrc/jit/api/module.h>
+#include <torch/nn/module.h>
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <unordered_set>
+#include <utility>
+#include <vector>
+
+#include "etude/core/error.hpp"
+#include "etude/core/state.hpp"
+
+namespace etude {
+
+/// The user's module, of either kind. Copies share the module.
+class ModuleView {
+ public:
+  template <class Impl>
+  explicit ModuleView(const torch::nn::ModuleHolder<Impl>& holder)
+      : ModuleView(holder.is_empty() ? nullptr : holder.ptr()) {}
+  explicit ModuleView(std::shared_ptr<torch::nn::Module> module) : native_(std::move(module)) {
+    if (!native_) {
+      throw Error("the model is an empty holder or a null pointer: construct the module before the trainer");
+    }
+  }
+  explicit ModuleView(const torch::jit::Module& module) : script_(module) {}
+
+  /// Every parameter, frozen ones too. A tied weight appears once, under its first name.
+  NamedTensors parameters() const { return without_repeats(all_parameters()); }
+
+  /// Every buffer, once.
+  NamedTensors buffers() const { return without_repeats(all_buffers()); }
+
+  /// What Python's `state_dict()` holds: parameters and buffers, a tied weight under each of its names.
+  NamedTensors state_dict() const {
+    NamedTensors all = all_parameters();
+    for (auto& buffer : all_buffers()) {
+      all.push_back(std::move(buffer));
+    }
+    return all;
+  }
+
+  /// Moves the module, unless it is there already.
+  void to(at::Device device) {
+    if (std::ranges::all_of(state_dict(), [&](const auto& entry) { return entry.second.device() == device; })) {
+      return;
+    }
+    script_ ? script_->to(device) : native_->to(device);
+  }
+
+  /// Puts the whole module in training or in evaluation mode.
+  void train(bool on) { script_ ? script_->train(on) : native_->train(on); }
+
+  /// Whether each module is in training mode: the root, then the others, parents first.
+  std::vector<bool> modes() const {
+    std::vector<bool> modes;
+    for_each_module([&](auto& module) { modes.push_back(module.is_training()); });
+    return modes;
+  }
+
+  /// Puts back what `modes` gave.
+  void set_modes(const std::vector<bool>& modes) {
+    std::size_t next = 0;
+    for_each_module([&](auto& module) {
+      if (next < modes.size() && module.is_training() != modes[next]) {
+        module.train(modes[next]);
+      }
+      ++next;
+    });
+  }
+
+ private:
+  template <class Visit>
+  void for_each_module(const Visit& visit) const {
+    if (script_) {
+      for (torch::jit::Module module : script_->modules()) {
+        visit(module);
+      }
+    } else {
+      native_->apply([&](torch::nn::Module& module) { visit(module); });
+    }
+  }
+
+  NamedTensors all_parameters() const {
+    return script_ ? listed(script_->named_parameters()) : listed(native_->named_parameters());
+  }
+
+  NamedTensors all_buffers() const {
+    return script_ ? listed(script_->named_buffers()) : listed(native_->named_buffers());
+  }
+
+  template <class Entries>
+  static NamedTensors listed(const Entries& entries) {
+    NamedTensors tensors;
+    for (const auto& entry : entries) {
+      if constexpr (requires { entry.key(); }) {
+        tensors.emplace_back(entry.key(), entry.value());
+      } else {
+        tensors.emplace_back(entry.name, entry.value);
+      }
+    }
+    std::erase_if(tensors, [](const auto& entry) { return !entry.second.defined(); });
+    return tensors;
+  }
+
+  static NamedTensors without_repeats(NamedTensors tensors) {
+    std::unordered_set<const void*> seen;
+    std::erase_if(tensors, [&](const auto& entry) { return !seen.insert(entry.second.unsafeGetTensorImpl()).second; });
+    return tensors;
+  }
+
+  std::shared_ptr<torch::nn::Module> native_;
+  std::optional<torch::jit::Module> script_;
+};
+
+namespace detail {
+
+/// Holds a module in training or evaluation mode for a scope.
+class ModeScope {
+ public:
+  ModeScope(ModuleView module, bool training) : module_(std::move(module)), before_(module_.modes()) {
+    // A module that is in training mode already keeps the parts that its owner has put in evaluation mode.
+    if (!training || !before_.front()) {
+      module_.train(training);
+    }
+  }
+  ModeScope(const ModeScope&) = delete;
+  ModeScope& operator=(const ModeScope&) = delete;
+  ~ModeScope() { module_.set_modes(before_); }
+
+ private:
+  ModuleView module_;
+  std::vector<bool> before_;
+};
+
+}  // namespace detail
+}  // namespace etude

@@ -1,0 +1,54 @@
+// The categories of policy, and what each must provide.
+#pragma once
+
+#include <concepts>
+#include <memory>
+#include <utility>
+
+#include "etude/core/engine.hpp"
+#include "etude/core/world.hpp"
+
+namespace etude {
+
+/// A policy names its category with `using category = ...`. A trainer takes at most one of each.
+struct ParallelCategory {};
+struct PrecisionCategory {};
+
+/// Decides where the model lives, and who holds its weights and gradients.
+template <class T>
+concept ParallelPolicy = requires(T& policy, const ModuleView& module) {
+  requires std::same_as<typename T::category, ParallelCategory>;
+  { policy.world() } -> std::convertible_to<World>;
+  { policy.make_engine(module) } -> std::same_as<std::unique_ptr<detail::Engine>>;
+};
+
+/// Decides the precision of forward, and scales the loss.
+template <class T>
+concept PrecisionPolicy = requires(T& policy, at::Device device, const at::Tensor& overflow) {
+  requires std::same_as<typename T::category, PrecisionCategory>;
+  policy.start(device);                                        // at the start of a fit
+  policy.autocast(device);                                     // returns a guard, held around each forward
+  { policy.loss_scale() } -> std::convertible_to<at::Tensor>;  // a scalar on the device, or undefined
+  { policy.min_loss_scale() } -> std::convertible_to<double>;
+  policy.update_scale(overflow);  // an fp32 scalar on the device: 1 after a non-finite update, else 0
+};
+
+/// Trains on one device. A trainer with no parallel policy behaves as if it had `OneDevicePolicy{}`.
+class OneDevicePolicy {
+ public:
+  using category = ParallelCategory;
+
+  /// The current CUDA device where there is one, else the CPU.
+  OneDevicePolicy() = default;
+  explicit OneDevicePolicy(at::Device device) : world_(device) {}
+
+  const World& world() const { return world_; }
+  static std::unique_ptr<detail::Engine> make_engine(const ModuleView& module) {
+    return std::make_unique<detail::Engine>(module);
+  }
+
+ private:
+  World world_;
+};
+
+}  // namespace etude

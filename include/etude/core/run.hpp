@@ -1,0 +1,83 @@
+// What a callback sees of the run, and may ask of it.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "etude/core/fit_options.hpp"
+#include "etude/core/module_view.hpp"
+#include "etude/core/report.hpp"
+#include "etude/core/world.hpp"
+
+namespace etude {
+namespace detail {
+class Session;
+}
+
+/// How far the run has come, as known without waiting for the device: the last update may be missing.
+struct Progress {
+  /// Epochs finished.
+  std::int64_t epochs = 0;
+  /// Batches taken from the present epoch, and how many it has, where the source says.
+  std::int64_t batches = 0;
+  std::optional<std::int64_t> batches_in_epoch{};
+  std::int64_t updates = 0;
+  std::int64_t skipped_updates = 0;
+  std::int64_t utterances = 0;
+};
+
+/// What became of one update.
+struct Update {
+  /// False if it was skipped, which left the model, the optimizer and the schedule as they were.
+  bool applied = false;
+  /// The weighted mean over its batches.
+  double loss = 0;
+  /// Before clipping.
+  double grad_norm = 0;
+  /// The default group's learning rate.
+  double rate = 0;
+  /// What its loss was multiplied by; 1 without a loss scaler.
+  double loss_scale = 1;
+};
+
+/// The run in progress, as handed to each hook. Only the trainer makes one.
+class Run {
+ public:
+  Run(const Run&) = delete;
+  Run& operator=(const Run&) = delete;
+  virtual ~Run() = default;
+
+  virtual const FitOptions& options() const = 0;
+  virtual const World& world() const = 0;
+  virtual ModuleView module() const = 0;
+
+  /// The epoch, from 1. It moves on after `on_epoch_end`.
+  virtual std::int64_t epoch() const = 0;
+  /// The counters, without waiting for the device.
+  virtual const Progress& progress() const = 0;
+  /// The present epoch's mean loss on this rank so far, and the last learning rate, without waiting for the device.
+  virtual double running_loss() const = 0;
+  virtual double rate() const = 0;
+
+  /// The number of updates applied. This waits for the last one's verdict.
+  virtual std::int64_t updates() const = 0;
+  /// The last update. This waits for its verdict.
+  virtual Update last_update() const = 0;
+  /// Whether the last update was applied and its number divides by `interval`. This waits only if it might.
+  virtual bool every(std::int64_t interval) const = 0;
+  /// The last validation, if there has been one.
+  virtual const std::optional<Report>& validation() const = 0;
+  /// The outcome so far; final in `on_fit_end`. This waits for the last update's verdict.
+  virtual Summary summary() const = 0;
+
+  /// Ends the run before the next update, with the status `early_stopped`.
+  virtual void request_stop() = 0;
+  /// Passes a notice to the reporters.
+  virtual void tell(const Notice& notice) = 0;
+
+ private:
+  friend class detail::Session;
+  Run() = default;
+};
+
+}  // namespace etude

@@ -1,0 +1,91 @@
+// The Scheduler slot.
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <type_traits>
+#include <utility>
+
+#include "etude/core/error.hpp"
+#include "etude/core/state.hpp"
+
+namespace etude {
+
+/// When a schedule moves on.
+enum class Cadence : std::uint8_t {
+  update,  ///< with each update that is applied
+  epoch,   ///< with each epoch
+  metric,  ///< with each epoch, after `observe` has been given the validation metric that `metric()` names
+};
+
+/// What the Scheduler slot takes. `rate(base, step)` is a group's learning rate for update or epoch number `step`,
+/// from 1. The trainer does the counting, so a skipped update cannot move a schedule.
+template <class T>
+concept Scheduler = requires(const T& scheduler, double base, std::int64_t step) {
+  { scheduler.cadence() } -> std::same_as<Cadence>;
+  { scheduler.rate(base, step) } -> std::convertible_to<double>;
+};
+
+/// What a scheduler adds for `Cadence::metric`.
+template <class T>
+concept MetricScheduler = Scheduler<T> && requires(T& scheduler, double value) {
+  { scheduler.metric() } -> std::convertible_to<std::string>;
+  scheduler.observe(value);
+};
+
+/// A scheduler chosen at run time. It owns the one that it is given, or refers to one given by `std::ref`.
+class AnyScheduler {
+ public:
+  template <class T>
+    requires(!std::same_as<T, AnyScheduler> && Scheduler<std::remove_reference_t<std::unwrap_reference_t<T>>>)
+  AnyScheduler(T scheduler) : held_(std::make_unique<Holder<std::unwrap_reference_t<T>>>(std::move(scheduler))) {}
+
+  Cadence cadence() const { return held_->cadence(); }
+  double rate(double base, std::int64_t step) const { return held_->rate(base, step); }
+  std::string metric() const { return held_->metric(); }
+  void observe(double value) { held_->observe(value); }
+  State save_state() const { return held_->save_state(); }
+  void load_state(const State& state) { held_->load_state(state); }
+
+ private:
+  struct Interface {
+    virtual ~Interface() = default;
+    virtual Cadence cadence() const = 0;
+    virtual double rate(double base, std::int64_t step) const = 0;
+    virtual std::string metric() = 0;
+    virtual void observe(double value) = 0;
+    virtual State save_state() const = 0;
+    virtual void load_state(const State& state) = 0;
+  };
+
+  template <class T>
+  struct Holder final : Interface {
+    static constexpr bool watches = MetricScheduler<std::remove_reference_t<T>>;
+
+    explicit Holder(T given) : scheduler(std::forward<T>(given)) {}
+    Cadence cadence() const override { return scheduler.cadence(); }
+    double rate(double base, std::int64_t step) const override { return scheduler.rate(base, step); }
+    std::string metric() override {
+      if constexpr (watches) {
+        return scheduler.metric();
+      } else {
+        throw Error("a scheduler with Cadence::metric needs `std::string metric() const` and `void observe(double)`");
+      }
+    }
+    void observe([[maybe_unused]] double value) override {
+      if constexpr (watches) {
+        scheduler.observe(value);
+      }
+    }
+    State save_state() const override { return detail::state_of(scheduler); }
+    void load_state(const State& state) override { detail::restore(scheduler, state); }
+    T scheduler;
+  };
+
+  std::unique_ptr<Interface> held_;
+};
+
+}  // namespace etude

@@ -1,0 +1,70 @@
+// What a model returns for one batch.
+#pragma once
+
+#include <torch/types.h>
+
+#include <concepts>
+#include <map>
+#include <optional>
+#include <string>
+#include <type_traits>
+#include <utility>
+
+namespace etude {
+
+/// One number: any arithmetic value, or a tensor of one element, which may stay on its device.
+class Number {
+ public:
+  template <class T>
+    requires std::is_arithmetic_v<T>
+  Number(T value) : value_(static_cast<double>(value)) {}
+  Number(at::Tensor tensor) : tensor_(std::move(tensor)), is_tensor_(true) {}
+
+  /// Whether it was given as a tensor.
+  bool is_tensor() const { return is_tensor_; }
+  /// The tensor, where it was given as one.
+  const at::Tensor& tensor() const { return tensor_; }
+  /// The value. For a tensor on a GPU, this waits for the device.
+  double value() const { return is_tensor_ ? tensor_.item<double>() : value_; }
+
+ private:
+  double value_ = 0;
+  at::Tensor tensor_;
+  bool is_tensor_ = false;
+};
+
+/// A stat whose two parts are summed apart and divided at the end, such as errors over reference words.
+struct Ratio {
+  Number numerator = 0;
+  Number denominator = 0;
+};
+
+/// A figure to report: a Number, which is averaged by the step's weight, or a Ratio.
+class Stat {
+ public:
+  Stat() = default;
+  template <std::convertible_to<Number> T>
+  Stat(T value) : value_(std::move(value)) {}
+  Stat(Ratio ratio) : value_(std::move(ratio.numerator)), denominator_(std::move(ratio.denominator)) {}
+
+  /// The number, or a Ratio's numerator.
+  const Number& value() const { return value_; }
+  /// A Ratio's denominator.
+  const std::optional<Number>& denominator() const { return denominator_; }
+
+ private:
+  Number value_ = 0;
+  std::optional<Number> denominator_;
+};
+
+/// A model's result for one batch.
+struct StepOutput {
+  /// The batch's mean loss: a tensor of one element. A validation step may leave it out.
+  at::Tensor loss{};
+  /// What `loss` is a mean over: the batch's utterances, tokens or frames. Zero leaves the batch out.
+  Number weight = 1;
+  /// Other figures to report, by name. An undefined tensor stands for "not measured in this batch".
+  std::map<std::string, Stat> stats{};
+};
+
+}  // namespace etude

@@ -1,0 +1,72 @@
+// The CUDA allocator's figures and cache. Against a CPU-only LibTorch there are none.
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <cstddef>
+#include <optional>
+
+#include "etude/core/report.hpp"
+#include "etude/core/version.hpp"
+
+#if ETUDE_HAS_CUDA
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <cuda_runtime_api.h>
+#endif
+
+namespace etude::detail {
+
+inline std::optional<GpuMemory> gpu_memory([[maybe_unused]] at::Device device) {
+#if ETUDE_HAS_CUDA
+  if (device.is_cuda()) {
+    // Entry 0 of each figure is the sum over the allocator's pools.
+    const auto stats = c10::cuda::CUDACachingAllocator::getDeviceStats(device.index());
+    return GpuMemory{.allocated = stats.allocated_bytes[0].current,
+                     .peak_allocated = stats.allocated_bytes[0].peak,
+                     .reserved = stats.reserved_bytes[0].current,
+                     .peak_reserved = stats.reserved_bytes[0].peak};
+  }
+#endif
+  return std::nullopt;
+}
+
+/// Empties the cache when it has grown past a share of the device's memory.
+class GpuCache {
+ public:
+  GpuCache(at::Device device, double share) : device_(device), limit_(share * total_bytes(device)) {}
+
+  void trim() const {
+    if (const auto memory = gpu_memory(device_); memory && static_cast<double>(memory->reserved) > limit_) {
+      release();
+    }
+  }
+
+  void release() const {
+#if ETUDE_HAS_CUDA
+    if (device_.is_cuda()) {
+      // Without the guard, a rank on another device would open a context on device 0 and take memory there.
+      const c10::cuda::CUDAGuard guard(device_);
+      c10::cuda::CUDACachingAllocator::emptyCache();
+    }
+#endif
+  }
+
+ private:
+  static double total_bytes([[maybe_unused]] at::Device device) {
+    std::size_t total = 0;  // NOLINT(misc-const-correctness): written only in a CUDA build
+#if ETUDE_HAS_CUDA
+    if (device.is_cuda()) {
+      const c10::cuda::CUDAGuard guard(device);
+      std::size_t available = 0;
+      C10_CUDA_CHECK(cudaMemGetInfo(&available, &total));
+    }
+#endif
+    return static_cast<double>(total);
+  }
+
+  at::Device device_;
+  double limit_;
+};
+
+}  // namespace etude::detail

@@ -1,0 +1,152 @@
+// Builds a sampler's batches ahead of time, on worker threads.
+#pragma once
+
+#include <c10/core/DeviceGuard.h>
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <iterator>
+#include <memory>
+#include <optional>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "etude/core/batch.hpp"
+#include "etude/data/ordered_pool.hpp"
+#include "etude/data/sampler.hpp"
+
+namespace etude {
+
+/// The options of Loader.
+struct LoaderOptions {
+  /// Threads that build batches; with 0 the caller's thread does. The batches are the same either way.
+  std::int64_t num_workers = 0;
+  /// How many batches each worker may be ahead.
+  std::int64_t prefetch_factor = 2;
+  /// When the batches are bound for a GPU, pin their tensors on the workers. A batch type of the user's own takes
+  /// part by having `Batch pin_memory() const`.
+  bool pin_memory = true;
+};
+
+namespace detail {
+
+inline LoaderOptions check(const LoaderOptions& o) {
+  require_option(o.num_workers >= 0 && o.num_workers <= 1024, "num_workers", o.num_workers, "from 0 to 1024");
+  require_option(o.prefetch_factor >= 1 && o.prefetch_factor <= 1024, "prefetch_factor", o.prefetch_factor,
+                 "from 1 to 1024");
+  return o;
+}
+
+}  // namespace detail
+
+/// A range of batches, each built by `make(indices, rng)`. With workers, `make` runs on several threads at once. It
+/// must take all its randomness from `rng`, which follows from the seed, the epoch and the batch's place alone.
+template <class Batch>
+class Loader {
+ public:
+  using Make = std::function<Batch(const Indices&, Rng&)>;
+
+  Loader(BatchSampler sampler, Make make, const LoaderOptions& options = {})
+      : sampler_(std::move(sampler)), make_(std::move(make)), options_(detail::check(options)) {
+    plan();
+  }
+
+  /// Chooses the order and the randomness of the passes that follow. The trainer calls both; epochs count from 0.
+  void set_seed(std::uint64_t seed) {
+    if (std::exchange(seed_, seed) != seed) {
+      plan();
+    }
+  }
+  void set_epoch(std::int64_t epoch) {
+    if (std::exchange(epoch_, epoch) != epoch) {
+      plan();
+    }
+  }
+
+  /// The number of batches in the present epoch.
+  std::size_t size() const { return batches_->size(); }
+  /// The utterances that are in no batch.
+  const std::vector<Reject>& rejects() const { return sampler_.rejects(); }
+
+  /// One pass. `next()` gives a batch, or nothing at the end; dropping the stream stops its workers.
+  class Stream {
+   public:
+    std::optional<Batch> next() { return pool_->next(); }
+
+   private:
+    friend class Loader;
+    std::shared_ptr<detail::OrderedPool<Batch>> pool_;
+  };
+
+  /// A pass over batches `first`, `first + stride`, ..., bound for `device`. The others are not built.
+  Stream stream(std::int64_t first = 0, std::int64_t stride = 1, at::Device device = at::kCPU) const {
+    detail::require_option(first >= 0 && stride >= 1, "a stream's stride", stride, "at least 1, from batch 0 or later");
+    const std::int64_t left = std::max<std::int64_t>(0, std::ssize(*batches_) - first);
+    const bool pin = options_.pin_memory && device.is_cuda();
+    const auto build = [=, make = make_, batches = batches_, seed = seed_, epoch = epoch_](std::size_t turn) {
+      const std::int64_t index = first + (static_cast<std::int64_t>(turn) * stride);
+      Rng rng(detail::derive_seed(seed, detail::Draw::augmentation, epoch, index));
+      Batch batch = make((*batches)[index], rng);
+      return pin ? pinned(std::move(batch), device) : std::move(batch);
+    };
+    Stream stream;
+    stream.pool_ = std::make_shared<detail::OrderedPool<Batch>>(
+        (left + stride - 1) / stride, build, options_.num_workers, options_.num_workers * options_.prefetch_factor);
+    return stream;
+  }
+
+  /// A single-pass iterator, for a range-based `for`.
+  class Iterator {
+   public:
+    using value_type = Batch;
+    using difference_type = std::ptrdiff_t;
+
+    explicit Iterator(Stream stream) : stream_(std::move(stream)), batch_(stream_.next()) {}
+    const Batch& operator*() const { return batch_.value(); }
+    Iterator& operator++() {
+      batch_ = stream_.next();
+      return *this;
+    }
+    void operator++(int) { ++*this; }
+    bool operator==(std::default_sentinel_t /*end*/) const { return !batch_; }
+
+   private:
+    Stream stream_;
+    std::optional<Batch> batch_;
+  };
+
+  Iterator begin() const { return Iterator(stream()); }
+  std::default_sentinel_t end() const { return {}; }
+
+ private:
+  void plan() { batches_ = std::make_shared<const std::vector<Indices>>(sampler_.batches(seed_, epoch_)); }
+
+  static Batch pinned(Batch batch, at::Device device) {
+    const c10::DeviceGuard guard(device);  // or a worker would open a context on device 0
+    if constexpr (requires { batch = batch.pin_memory(); }) {
+      batch = batch.pin_memory();
+    } else if constexpr (std::ranges::range<Batch> || detail::TupleLike<Batch> || detail::is_example<Batch>) {
+      detail::for_each_leaf(batch, []<class Leaf>(Leaf& leaf) {
+        if constexpr (std::same_as<Leaf, at::Tensor>) {
+          leaf = detail::pinned(leaf);
+        }
+      });
+    }
+    return batch;
+  }
+
+  BatchSampler sampler_;
+  Make make_;
+  LoaderOptions options_;
+  std::uint64_t seed_ = 0;
+  std::int64_t epoch_ = 0;
+  std::shared_ptr<const std::vector<Indices>> batches_;
+};
+
+template <class Make>
+Loader(BatchSampler, Make, const LoaderOptions& = {}) -> Loader<std::invoke_result_t<Make&, const Indices&, Rng&>>;
+
+}  // namespace etude

@@ -1,0 +1,83 @@
+// A list of utterances, and an account of those that were left out of it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "etude/core/report.hpp"
+
+namespace etude {
+
+/// One recording and its transcript, under FunASR's field names.
+struct Utterance {
+  std::string key{};
+  /// The path of the audio.
+  std::string source{};
+  /// The transcript.
+  std::string target{};
+  /// In frames of 10 ms; 0 where the manifest does not say.
+  std::int64_t source_len = 0;
+  /// In tokens; 0 where the manifest does not say.
+  std::int64_t target_len = 0;
+  /// False where the manifest gives no transcript, as opposed to an empty one.
+  bool has_target = true;
+  /// The manifest and the line that it came from.
+  std::shared_ptr<const std::string> file{};
+  std::int64_t line = 0;
+
+  /// "train.jsonl:12", or the key, to start a message with.
+  std::string where() const { return file ? detail::concat(*file, ":", line) : "utterance '" + key + "'"; }
+};
+
+/// The lengths to keep, limits included.
+struct LengthLimits {
+  std::int64_t min_source_length = 0;
+  std::int64_t max_source_length = std::numeric_limits<std::int64_t>::max();
+  std::int64_t min_target_length = 0;
+  std::int64_t max_target_length = std::numeric_limits<std::int64_t>::max();
+  /// The most that source and target may add up to.
+  std::int64_t max_token_length = std::numeric_limits<std::int64_t>::max();
+};
+
+/// A data set. Its rejects travel through the sampler and the loader to the trainer, which reports them.
+struct Manifest {
+  std::vector<Utterance> utterances{};
+  std::vector<Reject> rejects{};
+
+  std::size_t size() const { return utterances.size(); }
+  const Utterance& operator[](std::size_t index) const { return utterances[index]; }
+
+  /// Leaves out each utterance for which `unfit` is true, and records `reason`.
+  template <class Predicate>
+  void reject_if(const std::string& reason, const Predicate& unfit) {
+    std::erase_if(utterances, [&](const Utterance& utterance) {
+      const bool out = unfit(utterance);
+      if (out) {
+        rejects.push_back({.key = utterance.key, .reason = reason});
+      }
+      return out;
+    });
+  }
+
+  /// Leaves out what is outside the limits.
+  void limit_lengths(const LengthLimits& limits) {
+    using detail::concat;
+    reject_if(concat("shorter than min_source_length ", limits.min_source_length),
+              [&](const Utterance& u) { return u.source_len < limits.min_source_length; });
+    reject_if(concat("longer than max_source_length ", limits.max_source_length),
+              [&](const Utterance& u) { return u.source_len > limits.max_source_length; });
+    reject_if(concat("shorter than min_target_length ", limits.min_target_length),
+              [&](const Utterance& u) { return u.target_len < limits.min_target_length; });
+    reject_if(concat("longer than max_target_length ", limits.max_target_length),
+              [&](const Utterance& u) { return u.target_len > limits.max_target_length; });
+    reject_if(concat("longer than max_token_length ", limits.max_token_length),
+              [&](const Utterance& u) { return u.source_len > limits.max_token_length - u.target_len; });
+  }
+};
+
+}  // namespace etude

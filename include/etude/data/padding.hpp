@@ -1,0 +1,55 @@
+// Stacks sequences of different lengths.
+#pragma once
+
+#include <torch/types.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "etude/core/batch.hpp"
+#include "etude/core/error.hpp"
+
+namespace etude {
+
+/// Sequences in one tensor, batch first.
+struct Padded {
+  /// [sequences, longest, ...]
+  at::Tensor values{};
+  /// Each sequence's length, as int64, on the same device as `values`.
+  at::Tensor lengths{};
+  /// The same lengths on the host, where `ctc_loss` and slicing can use them without waiting for a GPU.
+  std::vector<std::int64_t> sizes{};
+
+  Padded to(at::Device device) const { return {to_device(values, device), to_device(lengths, device), sizes}; }
+  Padded pin_memory() const { return {detail::pinned(values), detail::pinned(lengths), sizes}; }
+};
+
+/// Pads along the first dimension with `value`, up to the longest sequence's length rounded up to `multiple`.
+inline Padded pad(const std::vector<at::Tensor>& sequences, double value = 0, std::int64_t multiple = 1) {
+  detail::require_option(!sequences.empty(), "the list to pad", "empty", "one sequence or more");
+  detail::require_option(multiple >= 1, "the multiple to pad to", multiple, "at least 1");
+  Padded padded;
+  const at::Tensor& first = sequences.front();
+  for (const at::Tensor& sequence : sequences) {
+    if (sequence.dim() == 0 || sequence.sizes().slice(1) != first.sizes().slice(1) ||
+        sequence.dtype() != first.dtype()) {
+      throw InputError(detail::concat("cannot pad sequence ", padded.sizes.size(), ", ", sequence.dtype(), " ",
+                                      sequence.sizes(), ", beside ", first.dtype(), " ", first.sizes(),
+                                      ": put time first, and make the dtype and the other dimensions agree"));
+    }
+    padded.sizes.push_back(sequence.size(0));
+  }
+  std::vector<std::int64_t> shape = first.sizes().vec();
+  shape[0] = (std::ranges::max(padded.sizes) + multiple - 1) / multiple * multiple;
+  shape.insert(shape.begin(), std::ssize(sequences));
+  padded.values = at::full(shape, value, first.options());
+  for (std::int64_t i = 0; i < shape[0]; ++i) {
+    padded.values[i].narrow(0, 0, padded.sizes[i]).copy_(sequences[i]);
+  }
+  padded.lengths = at::tensor(padded.sizes, at::kLong).to(first.device());
+  return padded;
+}
+
+}  // namespace etude

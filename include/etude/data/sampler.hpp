@@ -1,0 +1,137 @@
+// Groups utterances into batches of similar length, in one order that all ranks share.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "etude/core/error.hpp"
+#include "etude/core/random.hpp"
+#include "etude/data/manifest.hpp"
+
+namespace etude {
+
+/// What `batch_size` counts.
+enum class BatchType : std::uint8_t {
+  example,  ///< utterances
+  length,   ///< padded frames: the longest utterance's length times the number of utterances
+};
+
+/// The options of BatchSampler.
+struct SamplerOptions {
+  BatchType batch_type = BatchType::example;
+  std::int64_t batch_size = 16;
+  /// Each epoch's shuffled utterances are sorted by length in buckets of this many. Larger buckets pad less and mix
+  /// less. 0 does not sort.
+  std::int64_t sort_size = 1024;
+  /// Whether utterances and batches come in a new order each epoch.
+  bool shuffle = true;
+  /// The most utterances in a batch by length; 0 sets no limit.
+  std::int64_t batch_size_sample_max = 0;
+  /// Gives an utterance that is longer than `batch_size` a batch of its own instead of rejecting it, as validation
+  /// needs.
+  bool keep_oversized = false;
+};
+
+namespace detail {
+
+inline SamplerOptions check(const SamplerOptions& o) {
+  require_option(o.batch_size >= 1, "batch_size", o.batch_size, "at least 1");
+  require_option(o.sort_size >= 0, "sort_size", o.sort_size, "0 or more");
+  require_option(o.batch_size_sample_max >= 0, "batch_size_sample_max", o.batch_size_sample_max, "0 or more");
+  return o;
+}
+
+}  // namespace detail
+
+/// The positions in the data set of one batch's utterances.
+using Indices = std::vector<std::size_t>;
+
+/// Every utterance that is not rejected appears exactly once in each epoch.
+class BatchSampler {
+ public:
+  /// Batches a manifest by `source_len`, and carries its rejects on.
+  BatchSampler(const Manifest& manifest, const SamplerOptions& options)
+      : options_(detail::check(options)), rejects_(manifest.rejects) {
+    for (const Utterance& utterance : manifest.utterances) {
+      if (utterance.source_len <= 0 && options.batch_type == BatchType::length) {
+        throw InputError(utterance.where() + ": no \"source_len\": add it, in frames of 10 ms, or batch by example");
+      }
+      admit(utterance.source_len, utterance.key);
+    }
+  }
+
+  /// Batches any data set by its lengths. A rejected item's key is its position.
+  BatchSampler(const std::vector<std::int64_t>& lengths, const SamplerOptions& options)
+      : options_(detail::check(options)) {
+    for (const std::int64_t length : lengths) {
+      detail::require_option(length >= 0, "a length", length, "0 or more");
+      admit(length, std::to_string(lengths_.size()));
+    }
+  }
+
+  /// The batches of an epoch, counted from 0. They depend on the seed, the epoch and the options alone.
+  std::vector<Indices> batches(std::uint64_t seed, std::int64_t epoch) const {
+    Rng rng(detail::derive_seed(seed, detail::Draw::order, epoch, 0));
+    Indices order = kept_;
+    if (options_.shuffle) {
+      rng.shuffle(order);
+    }
+    for (std::int64_t start = 0; options_.sort_size > 0 && start < std::ssize(order); start += options_.sort_size) {
+      const auto first = order.begin() + start;
+      std::stable_sort(first, first + std::min(options_.sort_size, std::ssize(order) - start),
+                       [&](std::size_t a, std::size_t b) { return lengths_[a] < lengths_[b]; });
+    }
+    std::vector<Indices> batches = pack(order);
+    if (options_.shuffle) {
+      rng.shuffle(batches);
+    }
+    return batches;
+  }
+
+  /// The utterances that are in no batch.
+  const std::vector<Reject>& rejects() const { return rejects_; }
+
+ private:
+  void admit(std::int64_t length, const std::string& key) {
+    if (fits(1, length) || options_.keep_oversized) {
+      kept_.push_back(lengths_.size());
+    } else {
+      rejects_.push_back({.key = key, .reason = detail::concat("longer than batch_size ", options_.batch_size)});
+    }
+    lengths_.push_back(length);
+  }
+
+  bool fits(std::int64_t count, std::int64_t longest) const {
+    if (options_.batch_type == BatchType::example) {
+      return count <= options_.batch_size;
+    }
+    return longest <= options_.batch_size / count &&
+           (options_.batch_size_sample_max == 0 || count <= options_.batch_size_sample_max);
+  }
+
+  std::vector<Indices> pack(const Indices& order) const {
+    std::vector<Indices> batches;
+    std::int64_t longest = 0;
+    for (const std::size_t index : order) {
+      longest = std::max(longest, lengths_[index]);
+      if (batches.empty() || !fits(std::ssize(batches.back()) + 1, longest)) {
+        batches.emplace_back();
+        longest = lengths_[index];
+      }
+      batches.back().push_back(index);
+    }
+    return batches;
+  }
+
+  SamplerOptions options_;
+  std::vector<Reject> rejects_;
+  std::vector<std::int64_t> lengths_;
+  Indices kept_;
+};
+
+}  // namespace etude

@@ -1,0 +1,33 @@
+// A ready-made batch type for speech recognition.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "etude/data/padding.hpp"
+
+namespace etude {
+
+/// Padded features and tokens, with all that the trainer can use to count and to name a batch.
+struct SpeechBatch {
+  std::vector<std::string> keys{};
+  /// [utterances, frames, features]
+  Padded speech{};
+  /// [utterances, tokens]
+  Padded text{};
+
+  /// The number of utterances.
+  std::int64_t size() const { return std::ssize(speech.sizes); }
+  /// The number of frames that are not padding.
+  std::int64_t frames() const { return c10::sum_integers(speech.sizes); }
+  /// For messages about this batch.
+  std::vector<std::vector<std::int64_t>> shapes() const {
+    return {speech.values.sizes().vec(), text.values.sizes().vec()};
+  }
+
+  SpeechBatch to(at::Device device) const { return {keys, speech.to(device), text.to(device)}; }
+  SpeechBatch pin_memory() const { return {keys, speech.pin_memory(), text.pin_memory()}; }
+};
+
+}  // namespace etude

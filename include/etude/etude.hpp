@@ -1,0 +1,20 @@
+// All of etude but config/yaml.hpp, which needs yaml-cpp.
+#pragma once
+
+#include "etude/core/version.hpp"
+// The version checks come first, so that their message is the first error.
+#include <torch/torch.h>
+
+#include "etude/amp/amp_policy.hpp"
+#include "etude/config/recipe.hpp"
+#include "etude/data/loader.hpp"
+#include "etude/data/read_manifest.hpp"
+#include "etude/data/speech_batch.hpp"
+#include "etude/formats/pt_writer.hpp"
+#include "etude/optim/adam.hpp"
+#include "etude/optim/schedulers.hpp"
+#include "etude/optim/sgd.hpp"
+#include "etude/optim/stock.hpp"
+#include "etude/report/console_reporter.hpp"
+#include "etude/report/json_reporter.hpp"
+#include "etude/trainer.hpp"

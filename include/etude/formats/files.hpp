@@ -1,0 +1,89 @@
+// Writes files so that a reader sees the old one or the new one, never a part.
+#pragma once
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstddef>
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <system_error>
+#include <utility>
+
+#include "etude/core/error.hpp"
+
+namespace etude::detail {
+
+[[noreturn]] inline void fail_to(const std::string& action, const std::filesystem::path& path, int code = errno) {
+  throw Error(concat("cannot ", action, " ", path.string(), ": ", std::generic_category().message(code),
+                     "; check the folder's permissions and free space"));
+}
+
+inline void make_folder(const std::filesystem::path& path) {
+  std::error_code code;
+  if (!path.empty() && !std::filesystem::create_directories(path, code) && code) {
+    fail_to("create", path, code.value());
+  }
+}
+
+/// An open file whose every failure is an Error that names it.
+class File {
+ public:
+  File(std::filesystem::path path, int flags)
+      : path_(std::move(path)), descriptor_(::open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
+    if (descriptor_ < 0) {
+      fail_to("open", path_);
+    }
+  }
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+  ~File() { ::close(descriptor_); }
+
+  void write(std::string_view bytes) const {
+    while (!bytes.empty()) {
+      const ssize_t written = ::write(descriptor_, bytes.data(), bytes.size());
+      if (written < 0 && errno != EINTR) {
+        fail_to("write", path_);
+      }
+      bytes.remove_prefix(written < 0 ? 0 : static_cast<std::size_t>(written));
+    }
+  }
+
+  /// Waits until the content is on the disk. Some file systems cannot do that for a folder.
+  void sync() const {
+    if (::fsync(descriptor_) != 0 && errno != EINVAL) {
+      fail_to("write", path_);
+    }
+  }
+
+ private:
+  std::filesystem::path path_;
+  int descriptor_;
+};
+
+/// Calls `fill(file)` on a file beside `path`, then puts that in its place.
+template <class Fill>
+void replace_file(const std::filesystem::path& path, const Fill& fill) {
+  const std::filesystem::path aside = path.string() + ".tmp";
+  std::error_code code;
+  try {
+    const File file(aside, O_WRONLY | O_CREAT | O_TRUNC);
+    fill(file);
+    file.sync();
+  } catch (...) {
+    std::filesystem::remove(aside, code);
+    throw;
+  }
+  std::filesystem::rename(aside, path, code);
+  if (code) {
+    fail_to("replace", path, code.value());
+  }
+}
+
+inline void write_text(const std::filesystem::path& path, std::string_view text) {
+  replace_file(path, [&](const File& file) { file.write(text); });
+}
+
+}  // namespace etude::detail

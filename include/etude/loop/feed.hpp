@@ -1,0 +1,150 @@
+// One pass over a data source, with each batch delivered on the device.
+#pragma once
+
+#include <c10/core/Event.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <cstdint>
+#include <exception>
+#include <functional>
+#include <optional>
+#include <utility>
+
+#include "etude/core/batch.hpp"
+#include "etude/core/error.hpp"
+#include "etude/loop/cursor.hpp"
+#include "etude/loop/phase_clock.hpp"
+
+namespace etude::detail {
+
+/// Which batches a pass delivers, and where.
+struct FeedPlan {
+  at::Device device = at::kCPU;
+  std::uint64_t seed = 0;
+  std::optional<std::int64_t> epoch{};  // from 0; validation has none, so its source keeps one order
+  std::int64_t first = 0;
+  std::int64_t stride = 1;
+  std::function<void(std::int64_t)> before_draw{};
+  PhaseClock* clock = nullptr;
+};
+
+/// A second stream, on which the next batch is copied to a GPU while this one is trained on.
+class CopyStream {
+ public:
+  explicit CopyStream(at::Device device)
+      : main_(c10::impl::VirtualGuardImpl(device.type()).getStream(device)),
+        side_(c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, /*isHighPriority=*/false)) {}
+
+  /// The copy may be given memory that an earlier batch has freed, so it waits for the work queued until now.
+  c10::Stream after_queued_work() const {
+    wait(side_, main_);
+    return side_;
+  }
+
+  /// Makes the work queued from now on wait for the copies.
+  void join() const { wait(main_, side_); }
+
+ private:
+  static void wait(const c10::Stream& waiter, const c10::Stream& other) {
+    c10::Event event(other.device_type());
+    event.record(other);
+    event.block(waiter);
+  }
+
+  c10::Stream main_;
+  c10::Stream side_;
+};
+
+/// A batch on the device, or the failure to find room for it there.
+template <class Batch>
+struct Delivery {
+  BatchNote note{};
+  std::optional<Batch> moved{};
+  std::exception_ptr failure{};
+
+  Batch& batch() {
+    if (!moved) {
+      std::rethrow_exception(failure);
+    }
+    return *moved;
+  }
+};
+
+template <class Source>
+class Feed {
+ public:
+  using Batch = BatchOf<Source>;
+
+  Feed(Source& source, FeedPlan plan) : plan_(std::move(plan)), index_(plan_.first) {
+    const Stopwatch watch;
+    if (plan_.epoch) {
+      if constexpr (requires { source.set_seed(plan_.seed); }) {
+        source.set_seed(plan_.seed);
+      }
+      if constexpr (requires { source.set_epoch(*plan_.epoch); }) {
+        plan_.before_draw(-1);
+        source.set_epoch(*plan_.epoch);
+      }
+    }
+    size_ = size_of(source);
+    cursor_ = open_cursor(source, plan_.first, plan_.stride, plan_.device, plan_.before_draw);
+    if (plan_.device.is_cuda()) {
+      copies_.emplace(plan_.device);
+    }
+    plan_.clock->add_data_wait(watch.seconds());
+  }
+
+  /// The number of batches in the whole pass, where the source says.
+  std::optional<std::int64_t> size() const { return size_; }
+
+  bool more() {
+    if (!next_ && !ended_) {
+      const Stopwatch watch;
+      fetch();
+      plan_.clock->add_data_wait(watch.seconds());
+    }
+    return next_.has_value();
+  }
+
+  /// Call only after `more()` has said yes.
+  Delivery<Batch> take() {
+    Delivery<Batch> delivery = std::move(next_).value();
+    next_.reset();
+    if (copies_) {
+      copies_->join();
+      more();
+    }
+    return delivery;
+  }
+
+ private:
+  void fetch() {
+    std::optional<Batch> batch = cursor_();
+    if (!batch) {
+      ended_ = true;
+      return;
+    }
+    Delivery<Batch>& delivery = next_.emplace();
+    delivery.note = note_of(*batch, std::exchange(index_, index_ + plan_.stride));
+    try {
+      const c10::OptionalStreamGuard guard(copies_ ? std::optional(copies_->after_queued_work()) : std::nullopt);
+      delivery.moved.emplace(etude::to_device(std::move(*batch), plan_.device));
+    } catch (const std::exception& error) {
+      if (!is_out_of_memory(error)) {
+        throw;
+      }
+      delivery.failure = std::current_exception();
+    }
+  }
+
+  FeedPlan plan_;
+  std::int64_t index_;
+  std::optional<std::int64_t> size_;
+  Cursor<Batch> cursor_;
+  std::optional<CopyStream> copies_;
+  std::optional<Delivery<Batch>> next_;
+  bool ended_ = false;
+};
+
+}  // namespace etude::detail

@@ -1,0 +1,125 @@
+// Checks a trainer's template arguments, and turns them into plain values, so that the loop is compiled only once.
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <concepts>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <tuple>
+#include <type_traits>
+
+#include "etude/core/model.hpp"
+#include "etude/core/optimizer.hpp"
+#include "etude/core/policy.hpp"
+#include "etude/core/scheduler.hpp"
+#include "etude/loop/hooks.hpp"
+
+namespace etude::detail {
+
+/// Runs the model on one batch.
+using Step = c10::function_ref<StepOutput()>;
+
+/// A precision policy. The defaults are fp32.
+struct Precision {
+  std::function<void(at::Device)> start = [](at::Device) {};
+  std::function<StepOutput(at::Device, Step)> forward = [](at::Device, Step step) { return step(); };
+  std::function<at::Tensor()> loss_scale = [] { return at::Tensor(); };
+  std::function<void(const at::Tensor&)> update_scale{};
+  double min_loss_scale = 1;
+};
+
+/// Refers to a trainer's members, for the length of one call.
+struct Parts {
+  ModuleView module;
+  AnyOptimizer optimizer;
+  AnyScheduler scheduler;
+  World world{at::kCPU};
+  std::function<std::unique_ptr<Engine>(const ModuleView&)> make_engine{};
+  Precision precision{};
+  Hooks hooks{};
+};
+
+/// A policy may be given by `std::ref`.
+template <class T>
+using Bare = std::remove_reference_t<std::unwrap_reference_t<T>>;
+
+template <class T, class Category>
+concept InCategory = std::same_as<typename Bare<T>::category, Category>;
+
+template <class Category, class... Policies>
+inline constexpr int count_in = (0 + ... + (InCategory<Policies, Category> ? 1 : 0));
+
+template <class T>
+constexpr bool check_policy() {
+  if constexpr (InCategory<T, ParallelCategory>) {
+    static_assert(ParallelPolicy<Bare<T>>, "etude: a parallel policy must meet the concept etude::ParallelPolicy");
+  } else if constexpr (InCategory<T, PrecisionCategory>) {
+    static_assert(PrecisionPolicy<Bare<T>>,
+                  "etude: a precision policy needs start, autocast, loss_scale, min_loss_scale and update_scale");
+  } else {
+    static_assert(names_a_hook<Bare<T>>,
+                  "etude: an argument after the scheduler is neither a policy nor a callback. A callback needs a hook "
+                  "such as `void on_update_end(etude::Run&)`: check the spelling");
+  }
+  return true;
+}
+
+/// Gives one message for the first slot that is wrong, and says whether all are right.
+template <class M, class O, class S, class... Policies>
+constexpr bool check_slots() {
+  if constexpr (!Model<M>) {
+    static_assert(Model<M>,
+                  "etude: the trainer's first argument must be a torch::nn module holder, a std::shared_ptr to a "
+                  "module, or etude::with_loss(module, fn), which is also how to pass a TorchScript module");
+  } else if constexpr (!Optimizer<O>) {
+    static_assert(Optimizer<O>,
+                  "etude: the trainer's second argument must be an optimizer, such as etude::AdamW{}. Pass one of "
+                  "LibTorch's as etude::stock<torch::optim::X>(options)");
+  } else if constexpr (!Scheduler<S>) {
+    static_assert(Scheduler<S>,
+                  "etude: the trainer's third argument must be a scheduler: etude::ConstantLr{}, or a type with "
+                  "`Cadence cadence() const` and `double rate(double base, int64_t step) const`");
+  } else {
+    static_assert(count_in<ParallelCategory, Policies...> <= 1, "etude: a trainer takes one parallel policy: drop one");
+    static_assert(count_in<PrecisionCategory, Policies...> <= 1,
+                  "etude: a trainer takes one precision policy: drop one");
+    return (check_policy<Policies>() && ...);
+  }
+  return false;
+}
+
+template <class T>
+void add_policy(Parts& parts, T& policy) {
+  if constexpr (ParallelPolicy<T>) {
+    parts.world = policy.world();
+    parts.make_engine = [&policy](const ModuleView& module) { return policy.make_engine(module); };
+  } else if constexpr (PrecisionPolicy<T>) {
+    parts.precision = {.start = [&policy](at::Device device) { policy.start(device); },
+                       .forward =
+                           [&policy](at::Device device, Step step) {
+                             [[maybe_unused]] const auto guard = policy.autocast(device);
+                             return step();
+                           },
+                       .loss_scale = [&policy]() -> at::Tensor { return policy.loss_scale(); },
+                       .update_scale = [&policy](const at::Tensor& overflow) { policy.update_scale(overflow); },
+                       .min_loss_scale = policy.min_loss_scale()};
+  }
+  parts.hooks.add(policy);
+}
+
+template <class M, class O, class S, class... Policies>
+Parts parts_of(M& model, O& optimizer, S& scheduler, std::tuple<Policies...>& policies) {
+  Parts parts{.module = view_of(model),
+              .optimizer = AnyOptimizer(std::ref(optimizer)),
+              .scheduler = AnyScheduler(std::ref(scheduler))};
+  if constexpr (count_in<ParallelCategory, Policies...> == 0) {
+    parts.world = World();
+    parts.make_engine = OneDevicePolicy::make_engine;
+  }
+  std::apply([&](Policies&... each) { (add_policy<Bare<Policies>>(parts, each), ...); }, policies);
+  return parts;
+}
+
+}  // namespace etude::detail

@@ -1,0 +1,111 @@
+// What became of an update: decided on the device, and read by the host later.
+#pragma once
+
+#include <cmath>
+#include <cstddef>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "etude/core/fit_options.hpp"
+#include "etude/core/state.hpp"
+#include "etude/loop/tally.hpp"
+#include "etude/optim/grad_norm.hpp"
+
+namespace etude::detail {
+
+/// One window of batches, from its first forward until the host has read its outcome.
+class Verdict {
+ public:
+  /// The device's decision, for the optimizer, the scaler and the buffers.
+  struct Decision {
+    at::Tensor grad_scale;
+    at::Tensor overflow;
+    at::Tensor skip;
+  };
+
+  explicit Verdict(at::Device device) : tally_(device) {}
+
+  Tally& tally() { return tally_; }
+  const Tally& tally() const { return tally_; }
+
+  /// Gives the update up on the host, for the first reason given.
+  void cancel(std::string reason) {
+    if (!cancelled()) {
+      cancelled_ = std::move(reason);
+    }
+  }
+  bool cancelled() const { return !cancelled_.empty(); }
+
+  /// `grads` hold the gradient times `divisor`. `losses` is not finite if any batch's loss was not.
+  Decision decide(std::span<const at::Tensor> grads, const at::Tensor& divisor, const at::Tensor& losses,
+                  const FitOptions& options) {
+    std::vector<at::Tensor> used;
+    for (std::size_t i = 0; i < grads.size(); ++i) {
+      if (grads[i].defined() && grads[i].numel() > 0) {
+        used.push_back(grads[i]);
+        used_.push_back(i);
+      }
+    }
+    if (used.empty()) {
+      throw Error(concat("the loss of ", tally_.describe(),
+                         " gave no parameter of the model a gradient: register the modules that compute it"));
+    }
+    norms_ = norms_of(used, options.grad_clip_type);
+    const at::Tensor scaled_norm = at::linalg_vector_norm(norms_, options.grad_clip_type);
+    const at::Tensor norm = scaled_norm / divisor;
+    // x - x is 0 for a finite x, and NaN for any other.
+    const at::Tensor poison = losses - losses;
+    const at::Tensor clip = options.grad_clip > 0 ? ((norm + 1e-6) / options.grad_clip).clamp_min(1) : at::Tensor();
+    Decision decision{.grad_scale = (clip.defined() ? divisor * clip : divisor).to(at::kFloat),
+                      .overflow = (scaled_norm * poison).isnan().to(at::kFloat),
+                      .skip = (norm * poison).isnan().to(at::kFloat)};
+    norm_ = tally_.numbers().add(norm);
+    losses_ = tally_.numbers().add(losses);
+    divisor_ = tally_.numbers().add(divisor);
+    return decision;
+  }
+
+  void note_loss_scale(const at::Tensor& scale) { loss_scale_ = tally_.numbers().add(scale); }
+
+  // The rest may be called once the tally's numbers have arrived.
+
+  bool applied() const { return !cancelled() && std::isfinite(grad_norm()) && std::isfinite(read(losses_)); }
+  double grad_norm() const { return cancelled() ? NAN : read(norm_); }
+
+  std::optional<double> loss_scale() const { return loss_scale_ ? std::optional(read(*loss_scale_)) : std::nullopt; }
+
+  /// Whether it was skipped for values that are not finite.
+  bool overflowed() const { return !applied() && !cancelled() && read(divisor_) != 0; }
+
+  /// Why it was skipped.
+  std::string reason(const NamedTensors& parameters) const {
+    if (!overflowed()) {
+      return cancelled() ? cancelled_ : "its weight is zero";
+    }
+    std::string reason = std::isfinite(read(losses_)) ? "" : concat("the loss is ", read(losses_));
+    const at::Tensor bad = at::nonzero(~norms_.cpu().isfinite());
+    if (bad.numel() > 0) {
+      reason += concat(reason.empty() ? "" : " and ", "the gradient of '",
+                       parameters[used_[bad[0].item<std::int64_t>()]].first, "' is not finite",
+                       bad.numel() > 1 ? concat(" (nor are ", bad.numel() - 1, " more)") : "");
+    }
+    return reason.empty() ? "the gradient's norm is not finite" : reason;
+  }
+
+ private:
+  double read(Readback::Slot slot) const { return tally_.numbers()[slot]; }
+
+  Tally tally_;
+  std::string cancelled_;
+  at::Tensor norms_;
+  std::vector<std::size_t> used_;  // which parameter each norm belongs to
+  Readback::Slot norm_ = 0;
+  Readback::Slot losses_ = 0;
+  Readback::Slot divisor_ = 0;
+  std::optional<Readback::Slot> loss_scale_;
+};
+
+}  // namespace etude::detail

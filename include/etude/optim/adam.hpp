@@ -1,0 +1,93 @@
+// Adam and AdamW on LibTorch's fused kernels.
+#pragma once
+
+#include <array>
+#include <string>
+#include <vector>
+
+#include "etude/optim/fused.hpp"
+
+namespace etude {
+
+/// The options of `torch.optim.Adam`, with its defaults.
+struct AdamOptions {
+  double lr = 1e-3;
+  std::array<double, 2> betas = {0.9, 0.999};
+  double eps = 1e-8;
+  double weight_decay = 0;
+  bool amsgrad = false;
+  std::vector<ParamGroup> groups{};
+};
+
+/// The options of `torch.optim.AdamW`, with its defaults.
+struct AdamWOptions {
+  double lr = 1e-3;
+  std::array<double, 2> betas = {0.9, 0.999};
+  double eps = 1e-8;
+  double weight_decay = 1e-2;
+  bool amsgrad = false;
+  std::vector<ParamGroup> groups{};
+};
+
+namespace detail {
+
+class FusedAdam : public FusedOptimizer {
+ public:
+  /// Applies one update.
+  void step(const OptimizerStep& step) {
+    run(step, [&](const FusedList& list, double rate, double decay) {
+      const at::TensorList maxima = amsgrad_ ? at::TensorList(list.slots[2]) : at::TensorList();
+      if (decoupled_) {
+        at::_fused_adamw_(list.weights, list.grads, list.slots[0], list.slots[1], maxima, list.steps, rate, betas_[0],
+                          betas_[1], decay, eps_, amsgrad_, /*maximize=*/false, step.grad_scale, step.skip);
+      } else {
+        at::_fused_adam_(list.weights, list.grads, list.slots[0], list.slots[1], maxima, list.steps, rate, betas_[0],
+                         betas_[1], decay, eps_, amsgrad_, /*maximize=*/false, step.grad_scale, step.skip);
+      }
+    });
+  }
+
+ protected:
+  template <class Options>
+  FusedAdam(const Options& options, bool decoupled)
+      : FusedOptimizer({options.lr, options.weight_decay, options.groups}, slot_names(options.amsgrad)),
+        betas_(options.betas),
+        eps_(options.eps),
+        amsgrad_(options.amsgrad),
+        decoupled_(decoupled) {
+    for (const double beta : betas_) {
+      require_option(beta >= 0 && beta < 1, "one of betas", beta, "at least 0 and below 1");
+    }
+    require_non_negative("eps", eps_);
+  }
+
+ private:
+  static std::vector<std::string> slot_names(bool amsgrad) {
+    std::vector<std::string> names{"exp_avg", "exp_avg_sq", "max_exp_avg_sq"};
+    names.resize(amsgrad ? 3 : 2);
+    return names;
+  }
+
+  std::array<double, 2> betas_;
+  double eps_;
+  bool amsgrad_;
+  bool decoupled_;
+};
+
+}  // namespace detail
+
+/// Adam, with weight decay added to the gradient.
+class Adam : public detail::FusedAdam {
+ public:
+  Adam() : Adam(AdamOptions{}) {}
+  explicit Adam(const AdamOptions& options) : FusedAdam(options, /*decoupled=*/false) {}
+};
+
+/// Adam with decoupled weight decay.
+class AdamW : public detail::FusedAdam {
+ public:
+  AdamW() : AdamW(AdamWOptions{}) {}
+  explicit AdamW(const AdamWOptions& options) : FusedAdam(options, /*decoupled=*/true) {}
+};
+
+}  // namespace etude

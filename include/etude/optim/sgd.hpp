@@ -1,0 +1,64 @@
+// Stochastic gradient descent on LibTorch's fused kernel.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+#include "etude/optim/fused.hpp"
+
+namespace etude {
+
+/// The options of `torch.optim.SGD`.
+struct SgdOptions {
+  double lr = 0.1;
+  double momentum = 0;
+  double dampening = 0;
+  double weight_decay = 0;
+  bool nesterov = false;
+  std::vector<ParamGroup> groups{};
+};
+
+/// Stochastic gradient descent, with optional momentum.
+class Sgd : public detail::FusedOptimizer {
+ public:
+  Sgd() : Sgd(SgdOptions{}) {}
+  explicit Sgd(const SgdOptions& options)
+      : FusedOptimizer({options.lr, options.weight_decay, options.groups},
+                       std::vector<std::string>(options.momentum == 0 ? 0 : 1, "momentum_buffer")),
+        options_(options) {
+    detail::require_non_negative("momentum", options.momentum);
+    detail::require_option(options.dampening >= 0 && options.dampening <= 1, "dampening", options.dampening,
+                           "from 0 to 1");
+    detail::require_option(!options.nesterov || (options.momentum > 0 && options.dampening == 0), "nesterov", "on",
+                           "off, unless momentum is positive and dampening is 0");
+  }
+
+  /// Applies one update.
+  void step(const OptimizerStep& step) {
+    run(step, [&](const detail::FusedList& list, double rate, double decay) {
+      const at::TensorList buffers = list.slots.empty() ? at::TensorList() : at::TensorList(list.slots[0]);
+      if (options_.momentum != 0 && options_.dampening != 0) {
+        undo_first_dampening(list, step, decay);
+      }
+      at::_fused_sgd_(list.weights, list.grads, buffers, decay, options_.momentum, rate, options_.dampening,
+                      options_.nesterov, /*maximize=*/false, /*is_first_step=*/false, step.grad_scale, step.skip);
+    });
+  }
+
+ private:
+  // PyTorch does not dampen a parameter's first gradient. Only the device knows which step is the first to be applied,
+  // so on that step the buffer is given what the kernel is about to take away.
+  void undo_first_dampening(const detail::FusedList& list, const OptimizerStep& step, double decay) const {
+    for (std::size_t i = 0; i < list.weights.size(); ++i) {
+      const at::Tensor& buffer = list.slots[0][i];
+      const at::Tensor gradient = (list.grads[i] / step.grad_scale).add_(list.weights[i], decay);
+      const at::Tensor first = list.steps[i].eq(1) & step.skip.eq(0);
+      buffer.copy_(at::where(first, gradient * (options_.dampening / options_.momentum), buffer));
+    }
+  }
+
+  SgdOptions options_;
+};
+
+}  // namespace etude

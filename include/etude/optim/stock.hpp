@@ -1,0 +1,81 @@
+// LibTorch's own optimizers, and those written on torch::optim::Optimizer, in the Optim slot.
+#pragma once
+
+#include <torch/optim/optimizer.h>
+
+#include <algorithm>
+#include <concepts>
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "etude/core/error.hpp"
+#include "etude/core/optimizer.hpp"
+
+namespace etude {
+
+/// Drives a `torch::optim` optimizer; `stock` makes one. Unlike the fused optimizers, it waits for each verdict.
+class StockOptimizer {
+ public:
+  /// Builds the optimizer once the parameters are on their device.
+  using Factory = std::function<std::unique_ptr<torch::optim::Optimizer>(std::vector<at::Tensor>)>;
+
+  explicit StockOptimizer(Factory factory) : factory_(std::move(factory)) {}
+
+  /// Starts afresh on these parameters.
+  void bind(const NamedTensors& parameters) {
+    parameters_ = parameters;
+    std::vector<at::Tensor> tensors;
+    for (const auto& [name, tensor] : parameters) {
+      tensors.push_back(tensor);
+    }
+    optimizer_ = factory_(std::move(tensors));
+    rates_.clear();
+    for (auto& group : optimizer_->param_groups()) {
+      try {
+        rates_.push_back(group.options().get_lr());
+      } catch (const c10::Error&) {
+        throw Error("this optimizer has no learning rate to schedule: override get_lr and set_lr in its options");
+      }
+    }
+  }
+
+  /// The learning rate that each of the optimizer's groups was built with.
+  std::vector<double> base_rates() const { return rates_; }
+
+  /// Applies one update.
+  void step(const OptimizerStep& step) {
+    if (step.skip.item<float>() != 0) {
+      return;
+    }
+    for (std::size_t i = 0; i < parameters_.size(); ++i) {
+      const at::Tensor& grad = step.grads[i];
+      parameters_[i].second.mutable_grad() = grad.defined() ? grad.div_(step.grad_scale) : grad;
+    }
+    for (std::size_t group = 0; group < rates_.size(); ++group) {
+      optimizer_->param_groups()[group].options().set_lr(step.rates[group]);
+    }
+    optimizer_->step();
+  }
+
+ private:
+  Factory factory_;
+  NamedTensors parameters_;
+  std::unique_ptr<torch::optim::Optimizer> optimizer_;
+  std::vector<double> rates_;
+};
+
+/// `stock<torch::optim::RMSprop>(torch::optim::RMSpropOptions(1e-3))` builds that optimizer from the model's parameters
+/// and the given arguments when a run starts.
+template <class Optim, class... Args>
+StockOptimizer stock(Args... args) {
+  static_assert(std::derived_from<Optim, torch::optim::Optimizer>,
+                "etude: stock<> takes an optimizer derived from torch::optim::Optimizer; pass etude's own as they are");
+  return StockOptimizer([args...](std::vector<at::Tensor> parameters) -> std::unique_ptr<torch::optim::Optimizer> {
+    return std::make_unique<Optim>(std::move(parameters), args...);
+  });
+}
+
+}  // namespace etude
