@@ -1,12 +1,12 @@
 # Defines the target `torch` from the LibTorch inside Python's torch package, if there is a usable one.
 # The package's own TorchConfig.cmake is not used: in the usual CUDA wheel it fails where there is no CUDA compiler.
 function(etude_use_python_torch)
-  find_program(ETUDE_PYTHON NAMES python3 python DOC "The Python whose torch to use, and that runs the peer checks")
-  if(NOT ETUDE_PYTHON)
+  find_program(ETUDE_TORCH_PYTHON NAMES python3 python DOC "The Python whose torch to use; OFF uses none")
+  if(NOT ETUDE_TORCH_PYTHON)
     return()
   endif()
   execute_process(
-    COMMAND "${ETUDE_PYTHON}" -c
+    COMMAND "${ETUDE_TORCH_PYTHON}" -c
       "import torch; print(torch.__path__[0], torch.__version__, torch.compiled_with_cxx11_abi(), sep=';')"
     RESULT_VARIABLE failed OUTPUT_VARIABLE facts OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
   if(failed)

@@ -17,17 +17,21 @@ namespace asr {
 struct FbankOptions {
   int fs = 16000;
   std::int64_t n_mels = 80;
+  /// Takes each utterance's own mean out of each bin, and with it much of the microphone and the voice.
+  bool subtract_mean = false;
 };
 
 inline void read_options(etude::Section& section, FbankOptions& options) {
   section.read_within("fs", options.fs, 4000, 192000);
   section.read_within("n_mels", options.n_mels, 8, 512);
+  section.read("subtract_mean", options.subtract_mean);
 }
 
 class Fbank {
  public:
   explicit Fbank(const FbankOptions& options)
       : rate_(options.fs),
+        subtract_mean_(options.subtract_mean),
         length_(options.fs * 25 / 1000),
         shift_(options.fs / 100),
         fft_size_(static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(length_)))),
@@ -45,7 +49,8 @@ class Fbank {
     const torch::Tensor delayed = torch::cat({frames.narrow(1, 0, 1), frames.narrow(1, 0, length_ - 1)}, 1);
     const torch::Tensor spectrum = torch::fft::rfft(frames.sub(delayed, kPreemphasis) * window_, fft_size_);
     const torch::Tensor power = torch::real(spectrum).square() + torch::imag(spectrum).square();
-    return power.matmul(filters_).clamp_min(std::numeric_limits<float>::epsilon()).log();
+    const torch::Tensor features = power.matmul(filters_).clamp_min(std::numeric_limits<float>::epsilon()).log();
+    return subtract_mean_ ? features - features.mean(0) : features;
   }
 
  private:
@@ -63,6 +68,7 @@ class Fbank {
   }
 
   int rate_;
+  bool subtract_mean_;
   std::int64_t length_;
   std::int64_t shift_;
   std::int64_t fft_size_;

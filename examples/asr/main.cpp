@@ -6,6 +6,7 @@
 
 #include "asr/commands.hpp"
 #include "etude/core/error.hpp"
+#include "support/heap.hpp"
 
 namespace {
 
@@ -52,6 +53,7 @@ int run(int argc, char** argv) {
 }  // namespace
 
 int main(int argc, char** argv) {
+  support::keep_freed_memory();
   try {
     return run(argc, argv);
   } catch (const std::exception& error) {

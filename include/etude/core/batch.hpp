@@ -83,10 +83,7 @@ void for_each_leaf(T& value, const Visit& visit) {
   } else if constexpr (TupleLike<Plain>) {
     std::apply([&](auto&... items) { (for_each_leaf(items, visit), ...); }, value);
   } else {
-    static_assert(
-        sizeof(T) == 0,
-        "etude: the trainer cannot move this batch to a device. Give its type a member "
-        "`Batch to(torch::Device) const`, or declare `Batch to_device(const Batch&, torch::Device)` beside it");
+    visit(value);
   }
 }
 
@@ -104,6 +101,10 @@ struct ToDevice {
         if (leaf.defined() && leaf.device() != device) {
           leaf = device.is_cuda() ? pinned(leaf).to(device, /*non_blocking=*/true) : leaf.to(device);
         }
+      } else if constexpr (!HasTo<Leaf> && !adl::HasOverload<Leaf>) {
+        static_assert(sizeof(Leaf) == 0,
+                      "etude: the trainer cannot move this batch to a device. Give its type a member `Batch "
+                      "to(torch::Device) const`, or declare `Batch to_device(const Batch&, torch::Device)` beside it");
       } else if constexpr (!HasTo<Leaf>) {
         leaf = adl::call_overload(leaf, device);
       } else if constexpr (std::same_as<decltype(leaf.to(device)), Leaf>) {

@@ -33,6 +33,7 @@ class Ledger {
   void post(std::unique_ptr<Verdict> verdict, std::vector<double> rates) {
     unsettled_ = std::move(verdict);
     rates_ = std::move(rates);
+    last_epoch_ = progress_.epochs + 1;
     // The end of the run may hang on this verdict.
     if (streak_.length > 0 || options_.max_skipped_in_a_row == 1 || progress_.updates + 1 == options_.max_update) {
       settle();
@@ -107,7 +108,7 @@ class Ledger {
 
   /// Adds the run's position to a report.
   Report stamped(Report report) const {
-    report.epoch = progress_.epochs + 1;
+    report.epoch = last_epoch_;
     report.updates = progress_.updates;
     report.skipped_updates = progress_.skipped_updates;
     return report;
@@ -149,6 +150,7 @@ class Ledger {
 
   Progress progress_;
   Update last_;
+  std::int64_t last_epoch_ = 1;  // that of the last update
   std::vector<double> rates_;
   std::optional<double> loss_scale_;
   SkipStreak streak_;

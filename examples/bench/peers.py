@@ -1,0 +1,68 @@
+"""The Python side of etude-bench, which starts it.
+
+It sets a workload up, prints a JSON line, and then answers each line on its input with one round's figures.
+"""
+
+import json
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from funasr.train_utils.trainer_ds import Trainer
+
+Figures = dict[str, float]
+
+
+class Batches(list[dict[str, Any]]):
+    """A list with the one attribute of a DataLoader that FunASR's trainer touches."""
+
+    batch_sampler = SimpleNamespace(set_epoch=lambda epoch: None)
+
+
+class Chain(torch.nn.Module):
+    """The model of overhead.cpp."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = torch.nn.Sequential(*(torch.nn.Linear(16, 16) for _ in range(100)))
+        with torch.no_grad():
+            for i, layer in enumerate(self.layers):
+                layer.weight.copy_(torch.eye(16) + 0.01 * (torch.arange(256).square() + i).sin().view(16, 16))
+                layer.bias.zero_()
+
+    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, dict[str, torch.Tensor], torch.Tensor]:
+        return self.layers(x).square().mean(), {}, torch.tensor(len(x))
+
+
+def overhead(folder: str) -> Figures:
+    torch.set_num_threads(1)
+    model = Chain()
+    batches = Batches([{"x": torch.arange(8 * 16).cos().view(8, 16)}] * 200)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    scheduler = torch.optim.lr_scheduler.ConstantLR(optimizer, factor=1.0)
+    trainer = Trainer(output_dir=folder, grad_clip=5.0)
+    trainer.device = "cpu"
+    start = time.perf_counter()
+    trainer.train_epoch(model, optimizer, scheduler, None, batches, None, 0)
+    ms = 1000 * (time.perf_counter() - start) / len(batches)
+    return {"ms": ms, "final_loss": model(**batches[0])[0].item()}
+
+
+WORKLOADS: dict[str, Callable[[str], Figures]] = {"overhead": overhead}
+
+
+def main() -> None:
+    workload = WORKLOADS[sys.argv[1]]
+    print(json.dumps({"ready": True}), flush=True)
+    for _ in sys.stdin:
+        with tempfile.TemporaryDirectory() as folder:
+            figures = workload(folder)
+        print(json.dumps(figures), flush=True)
+
+
+if __name__ == "__main__":
+    main()

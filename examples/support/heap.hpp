@@ -1,0 +1,19 @@
+// A setting of the C library's allocator that suits training on the CPU. It is a program's to make, not a library's.
+#pragma once
+
+#if __has_include(<malloc.h>)
+#include <malloc.h>
+#endif
+
+namespace support {
+
+/// Each step frees its activations and the next allocates them again. By default glibc hands that memory back to the
+/// kernel in between, and pays for it in page faults.
+inline void keep_freed_memory() {
+#ifdef M_TRIM_THRESHOLD
+  mallopt(M_TRIM_THRESHOLD, 256 << 20);
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+#endif
+}
+
+}  // namespace support

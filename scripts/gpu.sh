@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# Builds, tests and benchmarks on a machine with a GPU and a CUDA LibTorch, such as the one in Python's torch.
+# With ETUDE_AN4_DIR set, it also trains the demo's recipe in fp32, bf16 and fp16.
+# Usage: scripts/gpu.sh [CMAKE_OPTION...], such as -DETUDE_WITH_AUDIO=OFF where there is no libsndfile.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+build=build/gpu
+
+cmake -S . -B $build -DCMAKE_BUILD_TYPE=Release "$@"
+cmake --build $build --parallel "$(nproc)"
+$build/bin/etude-tests '[gpu]' # fails if every test is skipped for want of a GPU
+ctest --test-dir $build --parallel 4 --output-on-failure
+$build/bin/etude-bench
+
+if [[ -n ${ETUDE_AN4_DIR:-} ]]; then
+  $build/bin/etude-asr prepare an4 "$ETUDE_AN4_DIR" $build/an4
+  for precision in use_bf16=false use_bf16=true use_fp16=true; do
+    out=$build/an4/$precision
+    rm -rf "$out"
+    $build/bin/etude-asr train --config examples/asr/conf/an4.yaml ++device=cuda "++train_conf.$precision" \
+      "++output_dir=$out" ++train_data_set_list=$build/an4/train.jsonl ++valid_data_set_list=$build/an4/dev.jsonl | tail -n 3
+    $build/bin/etude-asr decode --model-dir "$out" --show 0 $build/an4/test.jsonl
+  done
+fi

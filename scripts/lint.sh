@@ -1,0 +1,28 @@
+#!/usr/bin/env bash
+# Checks the format and the lint of all code. Needs clang-format and clang-tidy 22, ruff, mypy and a configured build.
+# Usage: scripts/lint.sh [BUILD_DIR]
+set -euo pipefail
+cd "$(dirname "$0")/.."
+build=${1:-build/release}
+
+git ls-files -z '*.hpp' '*.cpp' | xargs -0 clang-format --dry-run -Werror
+ruff check .
+ruff format --check .
+mypy
+
+# Parsing LibTorch takes most of clang-tidy's time, so each program is checked as one file.
+rm -rf "$build/lint"
+mkdir -p "$build/lint"
+while read -r source; do
+  case $source in
+    examples/*) unit=$(cut -d/ -f2 <<<"$source") ;;
+    tests/*_test.cpp | tests/main.cpp) unit=tests ;;
+    *) unit=$(basename "$source" .cpp) ;;
+  esac
+  echo "#include \"$PWD/$source\"  // NOLINT(bugprone-suspicious-include)" >>"$build/lint/$unit.cpp"
+done < <(git ls-files '*.cpp')
+
+mapfile -t system < <(grep -oE -- '-isystem [^ ]+' "$build/compile_commands.json" | sort -u | tr ' ' '\n')
+find "$build/lint" -name '*.cpp' -print0 | xargs -0 -P "$(nproc)" -I{} clang-tidy --quiet --config-file=.clang-tidy {} -- \
+  -std=c++20 -Wall -Wextra "-I$PWD/include" "-I$PWD/examples" "-I$PWD/tests" "${system[@]}" \
+  '-DETUDE_SOURCE_DIR=""' '-DETUDE_PROGRAM_DIR=""' '-DETUDE_PEERS_SCRIPT=""'

@@ -1,0 +1,95 @@
+// etude-asr as its users run it.
+#include "support/tones.hpp"
+
+namespace testing {
+namespace {
+
+const std::string kAsr = ETUDE_PROGRAM_DIR "/etude-asr";
+
+TEST_CASE("etude-asr learns to read tones, and decodes manifests and recordings") {
+  const TempDir dir;
+  output_of(tone_training(dir));
+  const auto summary = nlohmann::json::parse(read_file(dir / "exp/summary.json"));
+  CHECK(summary["utterances"] == 800);
+
+  const fs::path test = write_tones(dir, "test", 9);
+  const auto result = nlohmann::json::parse(output_of({kAsr, "decode", "--model-dir", dir / "exp", "--json", test}));
+  CHECK(result["cer"] < 5);
+  CHECK(result["hypotheses"].size() == 9);
+  CHECK(result["hypotheses"]["test1"] == read_rows(test)[1]["target"]);
+  CHECK_THAT(output_of({kAsr, "decode", "--model-dir", dir / "exp", "--weights", "model.pt", dir / "audio/test1.wav"}),
+             ContainsSubstring(read_rows(test)[1]["target"]) && !ContainsSubstring("CER"));
+
+  dir.write("broken.pt", "not weights");
+  CHECK_THAT(output_of({kAsr, "decode", "--model-dir", dir / "exp", "--weights", dir / "broken.pt", test}, 2),
+             ContainsSubstring("broken.pt"));
+  CHECK_THAT(output_of({kAsr, "decode", "--model-dir", dir / "audio", test}, 2), ContainsSubstring("config.yaml"));
+}
+
+TEST_CASE("etude-asr's saved config reproduces its run, with or without the feature cache") {
+  const TempDir dir;
+  output_of(tone_training(dir, {"++train_conf.max_update=7", "++seed=4", "++train_conf.use_bf16=true"}));
+  output_of({kAsr, "train", "--config", dir / "exp/config.yaml", "++output_dir=" + (dir / "again").string(),
+             "++dataset_conf.feature_cache_gb=0", "++dataset_conf.num_workers=0"});
+  const auto loss = [&](const std::string& run) {
+    return nlohmann::json::parse(read_file(dir / run / "summary.json")).at("valid").at("loss");
+  };
+  CHECK(loss("exp") == loss("again"));
+}
+
+TEST_CASE("etude-asr refuses bad input before it trains, with status 2") {
+  const TempDir dir;
+  const auto refusal = [&](const std::string& change) {
+    const std::string output = output_of(tone_training(dir, {change}), 2);
+    CHECK(!fs::exists(dir / "exp"));
+    return output;
+  };
+  CHECK_THAT(refusal("++train_conf.max_epochs=3"), ContainsSubstring("did you mean 'max_epoch'?"));
+  CHECK_THAT(refusal("++encoder_conf.output_size=25"), ContainsSubstring("multiple of attention_heads"));
+  CHECK_THAT(refusal("++device=gpu"), ContainsSubstring("cpu, cuda"));
+  CHECK_THAT(refusal("++dataset_conf.batch_size=5"), ContainsSubstring("left 40 utterances out"));
+  CHECK_THAT(refusal("++valid_data_set_list=" + dir.write("empty.jsonl", "").string()),
+             ContainsSubstring("no utterances"));
+  fs::resize_file(dir / "audio/train4.wav", 3000);
+  CHECK_THAT(refusal("++seed=0"), ContainsSubstring("train.jsonl:5: ") && ContainsSubstring("ends before"));
+  fs::remove(dir / "audio/dev1.wav");
+  CHECK_THAT(refusal("++seed=0"), ContainsSubstring("dev.jsonl:2: ") && ContainsSubstring("no such file"));
+  CHECK_THAT(output_of({kAsr, "train"}, 2), ContainsSubstring("--config"));
+}
+
+TEST_CASE("etude-asr reports a recording that is too short for its transcript") {
+  const TempDir dir;
+  const std::vector<std::string> command = tone_training(dir, {"++train_conf.max_epoch=1"});
+  write_audio(dir / "audio/train1.wav", tone(400, 16000, 0.01), 16000);
+  write_audio(dir / "audio/dev1.wav", {}, 16000);
+  CHECK_THAT(output_of(command), ContainsSubstring("(too short for its transcript): train1"));
+  const auto summary = nlohmann::json::parse(read_file(dir / "exp/summary.json"));
+  CHECK(summary["utterances"] == 39);
+  CHECK(summary["rejected_utterances"] == 1);
+  CHECK(summary["valid"]["utterances"] == 7);
+}
+
+TEST_CASE("etude-asr prepares a corpus in AN4's layout") {
+  const TempDir dir;
+  dir.write("an4/etc/an4_train.fileids", "z/c\r\ny/b\r\ny/a\r\n");
+  dir.write("an4/etc/an4_train.transcription", "<s> NO </s> (c)\n<s> YES  SIR </s> (a)\n<s> GO </s> (b)\n");
+  dir.write("an4/etc/an4_test.fileids", "t\n");
+  dir.write("an4/etc/an4_test.transcription", "STOP (t)\n");
+  for (const std::string file : {"wav/z/c.wav", "flac/y/b.flac", "wav/y/a.wav", "wav/t.wav"}) {
+    write_audio(dir / "an4" / file, tone(300, 16000, 0.5), 16000);
+  }
+  const std::vector<std::string> command{kAsr, "prepare", "an4", dir / "an4", dir / "out"};
+  output_of(command);
+  CHECK(read_rows(dir / "out/dev.jsonl") == std::vector<nlohmann::json>{{{"key", "a"},
+                                                                         {"source", dir / "an4/wav/y/a.wav"},
+                                                                         {"source_len", 50},
+                                                                         {"target", "YES SIR"},
+                                                                         {"target_len", 7}}});
+  CHECK(read_rows(dir / "out/train.jsonl").size() == 2);
+  CHECK(read_rows(dir / "out/test.jsonl").at(0)["target"] == "STOP");
+  dir.write("an4/etc/an4_test.fileids", "t\nu\n");
+  CHECK_THAT(output_of(command, 2), ContainsSubstring("an4_test.fileids:2: u has no transcript"));
+}
+
+}  // namespace
+}  // namespace testing

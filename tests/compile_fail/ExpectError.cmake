@@ -1,0 +1,10 @@
+# Builds TARGET in BUILD, and fails unless the compiler gives one error, which holds MESSAGE.
+set(ENV{LC_ALL} C)
+execute_process(COMMAND "${CMAKE_COMMAND}" --build "${BUILD}" --target "${TARGET}" OUTPUT_VARIABLE log ERROR_VARIABLE log)
+string(REPLACE ";" "," log "${log}")
+string(REGEX MATCHALL ": error: [^\n]*" errors "${log}")
+list(LENGTH errors count)
+string(FIND "${errors}" "${MESSAGE}" found)
+if(NOT count EQUAL 1 OR found EQUAL -1)
+  message(FATAL_ERROR "Expected one error with \"${MESSAGE}\", but got ${count}:\n${log}")
+endif()

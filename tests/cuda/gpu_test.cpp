@@ -1,0 +1,59 @@
+// The CUDA path, against the CPU's results. These are skipped where there is no GPU.
+#include "support/ctc.hpp"
+
+namespace testing {
+namespace {
+
+torch::Device gpu() {
+  if (!torch::cuda::is_available()) {
+    SKIP("this test needs a CUDA device");
+  }
+  return torch::kCUDA;
+}
+
+TEST_CASE("a GPU trains, skips and rolls back as the CPU does", "[gpu]") {
+  std::vector<Batch> batches = make_batches({4, 9, 6, 3, 2, 7, 4});
+  batches[3].x = batches[3].x * kNan;
+  const auto train = [&](torch::Device device) {
+    const auto net = make_net({.batch_norm = true});
+    net->tamper = [&](const Batch& batch, etude::StepOutput& output) {
+      output.weight = torch::ones_like(batch.y).sum();
+    };
+    Rig rig{.optimizer = etude::Sgd{{.momentum = 0.9}}, .device = device};
+    const auto summary = rig.fit(net, {.max_epoch = 3, .accum_grad = 2, .grad_clip = 0.5}, batches);
+    CHECK(summary.skipped_updates == 3);
+    return snapshot(net);
+  };
+  const torch::Device device = gpu();
+  CHECK(gap(train(device), train(torch::kCPU)) < 1e-5);
+}
+
+TEST_CASE("a GPU trains the CTC model in each precision, and reports its memory", "[gpu]") {
+  const at::ScalarType dtype = GENERATE(torch::kFloat, torch::kBFloat16, torch::kHalf);
+  Rig rig{
+      .optimizer = etude::AdamW{{.lr = 0.01}}, .amp = {.dtype = dtype, .scaler = {.init_scale = 64}}, .device = gpu()};
+  const auto summary = rig.fit(make_ctc(), {.max_epoch = 20, .reset_gpu_cache = true, .gpu_cache_limit = 0},
+                               speech_loader(20, 2), speech_loader(20));
+  CHECK(summary.train.metrics.at("loss") < rig.log.of(etude::Span::epoch).at(0).metrics.at("loss") / 2);
+  CHECK(summary.train.timing.backward > 0);
+  const etude::GpuMemory memory = summary.train.gpu_memory.value();
+  CHECK(memory.allocated > 0);
+  CHECK(memory.peak_allocated > memory.allocated);
+  CHECK(memory.peak_reserved >= memory.reserved);
+}
+
+TEST_CASE("deterministic mode on a GPU repeats, or names the operation that cannot", "[gpu]") {
+  const auto train = [device = gpu()] {
+    const auto net = make_net({.batch_norm = true, .dropout = 0.2});
+    Rig{.device = device}.fit(net, {.max_epoch = 3, .deterministic = true}, make_batches({5, 8}));
+    return snapshot(net);
+  };
+  CHECK(gap(train(), train()) == 0);
+  CHECK_THAT(error_of<c10::Error>([] {
+               Rig{.device = gpu()}.fit(make_ctc(), {.max_epoch = 1, .deterministic = true}, speech_loader(4));
+             }),
+             ContainsSubstring("ctc_loss"));
+}
+
+}  // namespace
+}  // namespace testing

@@ -1,0 +1,34 @@
+// Runs the scripts in tests/peers, with the Python that ETUDE_PYTHON names, or else python3.
+#pragma once
+
+#include "support/process.hpp"
+#include "support/testing.hpp"
+
+namespace testing {
+
+inline std::string python() {
+  const char* given = std::getenv("ETUDE_PYTHON");
+  return given != nullptr ? given : "python3";
+}
+
+/// Runs a script, and gives the JSON on its last line. The test is skipped if Python lacks one of `modules`, unless
+/// ETUDE_PYTHON was set: whoever names a Python means the checks to run.
+inline nlohmann::json run_peer(const std::string& script, const std::string& modules,
+                               const std::vector<std::string>& arguments) {
+  const std::string probe = "import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, sys.argv[1].split())))";
+  bool found = false;
+  const std::string failure = error_of([&] { found = support::Process({python(), "-c", probe, modules}).wait() == 0; });
+  if (!found && std::getenv("ETUDE_PYTHON") == nullptr) {
+    SKIP("this peer check needs a Python with " << modules << ": name one in ETUDE_PYTHON");
+  }
+  std::vector<std::string> command{python(), ETUDE_SOURCE_DIR "/tests/peers/" + script};
+  command.insert(command.end(), arguments.begin(), arguments.end());
+  support::Process process(command);
+  const int status = process.wait(240);
+  const std::string& output = process.output();
+  INFO(output);
+  REQUIRE(status == 0);
+  return nlohmann::json::parse(output.substr(output.rfind('\n', output.size() - 2) + 1));
+}
+
+}  // namespace testing
