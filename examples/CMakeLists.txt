@@ -5,11 +5,11 @@ target_link_libraries(example_base PUBLIC yaml-cpp::yaml-cpp CLI11::CLI11)
 
 etude_add_program(etude-quickstart example_base quickstart/quickstart.cpp)
 
-etude_add_program(etude-bench example_base bench/main.cpp bench/overhead.cpp)
+etude_add_program(etude-bench example_base bench/main.cpp bench/overhead.cpp bench/saves.cpp)
 set_property(SOURCE bench/main.cpp PROPERTY COMPILE_DEFINITIONS "ETUDE_PEERS_SCRIPT=\"${CMAKE_CURRENT_SOURCE_DIR}/bench/peers.py\"")
 
 if(TARGET SndFile::sndfile)
-  etude_add_program(etude-asr example_base asr/main.cpp asr/audio.cpp asr/decode.cpp asr/prepare.cpp asr/train.cpp)
+  etude_add_program(etude-asr example_base asr/main.cpp asr/audio.cpp asr/decode.cpp asr/inspect.cpp asr/prepare.cpp asr/train.cpp)
   target_link_libraries(etude-asr PRIVATE SndFile::sndfile)
 
   add_custom_target(demo

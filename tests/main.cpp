@@ -1,8 +1,29 @@
 #include <torch/torch.h>
 
 #include <catch2/catch_session.hpp>
+#include <iostream>
+
+#include "support/child.hpp"
+
+namespace {
+
+int run_child(const std::string& name, const std::string& argument) {
+  nlohmann::json outcome;
+  try {
+    outcome["result"] = testing::ChildProgram::all().at(name)(nlohmann::json::parse(argument));
+  } catch (const std::exception& error) {
+    outcome["error"] = etude::detail::message_of(error);
+  }
+  std::cout << etude::detail::concat(testing::ChildProgram::kMark, outcome.dump(), "\n") << std::flush;
+  return outcome.contains("error") ? 1 : 0;
+}
+
+}  // namespace
 
 int main(int argc, char** argv) {
   torch::set_num_threads(1);  // tests run side by side, on tensors too small to gain from more
+  if (argc == 4 && std::string_view(argv[1]) == "--child") {
+    return run_child(argv[2], argv[3]);
+  }
   return Catch::Session().run(argc, argv);
 }

@@ -9,6 +9,11 @@
 
 namespace asr {
 
+inline constexpr int kFailed = 1;
+inline constexpr int kBadInput = 2;
+/// sysexits' EX_TEMPFAIL: the run was saved, and wants to be started again.
+inline constexpr int kPreempted = 75;
+
 /// Writes train.jsonl, dev.jsonl and test.jsonl for a copy of AN4.
 int prepare_an4(const std::filesystem::path& source, const std::filesystem::path& out);
 
@@ -26,5 +31,8 @@ struct DecodeArguments {
   std::size_t show = std::numeric_limits<std::size_t>::max();
 };
 int decode(const DecodeArguments& arguments);
+
+/// Lists and verifies the checkpoints of a run.
+int inspect(const std::filesystem::path& dir, bool json);
 
 }  // namespace asr

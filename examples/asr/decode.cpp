@@ -1,15 +1,13 @@
 // `etude-asr decode`
 #include <algorithm>
-#include <fstream>
 #include <iomanip>
 #include <iostream>
-#include <iterator>
 #include <set>
 
 #include "asr/commands.hpp"
 #include "asr/settings.hpp"
+#include "etude/checkpoint/pretrained.hpp"
 #include "etude/config/yaml.hpp"
-#include "etude/core/module_view.hpp"
 #include "etude/data/read_manifest.hpp"
 #include "etude/report/json.hpp"
 
@@ -44,24 +42,6 @@ fs::path weights_path(const DecodeArguments& arguments) {
     return arguments.weights;
   }
   return arguments.model_dir / (arguments.weights.empty() ? "model.pt" : arguments.weights);
-}
-
-void load_weights(const CtcModel& model, const fs::path& path) {
-  const torch::NoGradGuard no_grad;
-  try {
-    std::ifstream in(path, std::ios::binary);
-    const auto saved = torch::pickle_load({std::istreambuf_iterator<char>(in), {}}).toGenericDict().at("state_dict");
-    for (const auto& [name, tensor] : etude::ModuleView(model).state_dict()) {
-      const torch::Tensor value = saved.toGenericDict().at(name).toTensor();
-      if (value.sizes() != tensor.sizes()) {
-        throw std::runtime_error(name + " has another shape");
-      }
-      tensor.copy_(value);
-    }
-  } catch (const std::exception& error) {
-    throw etude::InputError("cannot load " + path.string() + ": name weights that this model's training wrote (" +
-                            etude::detail::message_of(error) + ")");
-  }
 }
 
 void print_json(const std::vector<etude::Utterance>& utterances, const std::vector<std::string>& hypotheses,
@@ -101,7 +81,7 @@ int decode(const DecodeArguments& arguments) {
   const std::vector<etude::Utterance> utterances = read_inputs(arguments.inputs);
   const torch::Device device = etude::World().device();
   CtcModel model(architecture.model, profile.tokens);
-  load_weights(model, weights_path(arguments));
+  etude::load_pretrained(model, {.path = weights_path(arguments), .strict = true});
   model->to(device);
   model->eval();
 

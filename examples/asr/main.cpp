@@ -10,9 +10,6 @@
 
 namespace {
 
-constexpr int kFailed = 1;
-constexpr int kBadInput = 2;
-
 int run(int argc, char** argv) {
   CLI::App app("Trains and runs a Conformer-CTC speech recogniser.", "etude-asr");
   app.set_version_flag("--version", etude::kVersion);
@@ -39,13 +36,22 @@ int run(int argc, char** argv) {
   decode->add_option("--show", decoding.show, "Print only this many transcripts, evenly spaced");
   decode->add_option("MANIFEST_OR_AUDIO", decoding.inputs, "JSON Lines manifests, or audio files")->required();
 
+  std::string run_dir;
+  bool json = false;
+  CLI::App* inspect = app.add_subcommand("inspect", "List a run's checkpoints with their scores, and verify them");
+  inspect->add_option("DIR", run_dir, "The output_dir of a training run")->required();
+  inspect->add_flag("--json", json, "Print one JSON list");
+
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : kBadInput;
+    return app.exit(error) == 0 ? 0 : asr::kBadInput;
   }
   if (*prepare) {
     return asr::prepare_an4(source, out);
+  }
+  if (*inspect) {
+    return asr::inspect(run_dir, json);
   }
   return *train ? asr::train(training) : asr::decode(decoding);
 }
@@ -59,6 +65,6 @@ int main(int argc, char** argv) {
   } catch (const std::exception& error) {
     std::cout.flush();
     std::cerr << "etude-asr: " << etude::detail::message_of(error) << '\n';
-    return dynamic_cast<const etude::InputError*>(&error) != nullptr ? kBadInput : kFailed;
+    return dynamic_cast<const etude::InputError*>(&error) != nullptr ? asr::kBadInput : asr::kFailed;
   }
 }

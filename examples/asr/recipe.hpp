@@ -7,10 +7,11 @@
 #include <optional>
 #include <string>
 #include <thread>
+#include <vector>
 
 #include "asr/augment.hpp"
 #include "asr/settings.hpp"
-#include "etude/config/recipe.hpp"
+#include "etude/config/checkpoints.hpp"
 
 namespace asr {
 
@@ -31,7 +32,11 @@ struct Recipe {
     etude::Section train_conf = config.section("train_conf");
     fit = etude::fit_options_from(train_conf, config.get<std::uint64_t>("seed", 0));
     amp = etude::amp_from(train_conf);
+    checkpoints = etude::checkpoint_options_from(train_conf, output_dir, fit, valid_list.has_value());
+    checkpoints.handle_signals = true;
     train_conf.finish();
+    pretrained = etude::pretrained_from(config);
+    read_options(config, freeze);
 
     etude::Section dataset_conf = config.section("dataset_conf");
     dataset_conf.read_within("pad_multiple", pad_multiple, 1, 4096);
@@ -62,6 +67,9 @@ struct Recipe {
   etude::World world;
   etude::FitOptions fit;
   etude::AmpPolicy amp;
+  etude::CheckpointOptions checkpoints;
+  std::vector<etude::PretrainedOptions> pretrained;
+  etude::FreezeOptions freeze;
   etude::DataOptions data;
   /// Fewer distinct shapes let LibTorch reuse its convolution plans.
   std::int64_t pad_multiple = 16;

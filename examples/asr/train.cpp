@@ -5,30 +5,24 @@
 
 #include "asr/commands.hpp"
 #include "asr/dataset.hpp"
+#include "asr/model_folder.hpp"
 
 namespace asr {
 namespace {
 
-/// Fills the output folder with what decoding needs, once the trainer has accepted the run.
-struct ModelFolder {
-  std::filesystem::path dir;
-  const etude::Config* config;
-  const DataProfile* profile;
-
-  void on_fit_begin(etude::Run& run) const {
-    etude::detail::make_folder(dir);
-    etude::detail::write_text(dir / "config.yaml", etude::to_yaml(config->values));
-    profile->save(dir);
-    std::int64_t count = 0;
-    for (const auto& [name, weight] : run.module().parameters()) {
-      count += weight.numel();
+/// Loads the pretrained weights, unless a checkpoint is about to replace them, and freezes what is not to be trained.
+std::vector<etude::Notice> prepare_model(const CtcModel& model, const Recipe& recipe) {
+  const etude::CheckpointOptions& saving = recipe.checkpoints;
+  std::vector<etude::Notice> notices;
+  if (!saving.resume || (saving.resume_from.empty() && !etude::has_checkpoint(saving.dir))) {
+    for (const etude::PretrainedOptions& options : recipe.pretrained) {
+      notices.push_back(etude::load_pretrained(model, options).notice());
     }
-    run.tell({.message = etude::detail::concat("training ", count, " parameters on ", run.world().device(), " into ",
-                                               dir.string())});
   }
-
-  void on_fit_end(const etude::Run& run) const { etude::save_pt(dir / "model.pt", run.module().state_dict()); }
-};
+  etude::freeze(model, recipe.freeze);
+  notices.push_back({.message = "the model has " + to_string(etude::summarize(model))});
+  return notices;
+}
 
 }  // namespace
 
@@ -46,23 +40,23 @@ int train(const TrainArguments& arguments) {
     valid_set.emplace(etude::read_manifest(*recipe.valid_list), recipe);
   }
   Dataset train_set(std::move(train_manifest), recipe);
-  const DataProfile profile = train_set.profile();
+  DataProfile profile = train_set.profile();
 
   torch::manual_seed(recipe.fit.seed);
-  etude::Trainer trainer{CtcModel(recipe.architecture.model, profile.tokens),
+  const CtcModel model(recipe.architecture.model, profile.tokens);
+  etude::Trainer trainer{model,
                          std::move(recipe.optimizer),
                          std::move(recipe.scheduler),
                          etude::OneDevicePolicy{recipe.world.device()},
                          recipe.amp,
+                         etude::CheckpointPolicy{recipe.checkpoints},
                          etude::JsonReporter{{.dir = recipe.output_dir}},
-                         ModelFolder{recipe.output_dir, &config, &profile},
-                         etude::ConsoleReporter{}};
-  if (valid_set) {
-    trainer.fit(train_set.for_training(profile), valid_set->for_validation(profile), recipe.fit);
-  } else {
-    trainer.fit(train_set.for_training(profile), recipe.fit);
-  }
-  return 0;
+                         etude::ConsoleReporter{},
+                         ModelFolder(recipe.output_dir, config.values, profile, prepare_model(model, recipe))};
+  const etude::Summary summary =
+      valid_set ? trainer.fit(train_set.for_training(profile), valid_set->for_validation(profile), recipe.fit)
+                : trainer.fit(train_set.for_training(profile), recipe.fit);
+  return summary.status == etude::Status::preempted ? kPreempted : 0;
 }
 
 }  // namespace asr

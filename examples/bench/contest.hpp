@@ -72,4 +72,7 @@ inline nlohmann::ordered_json contest(const std::vector<Contender>& contenders, 
 /// The loop's own cost, on a model whose arithmetic is next to nothing.
 nlohmann::ordered_json overhead(const Settings& settings);
 
+/// How long a save holds training up.
+nlohmann::ordered_json saves(const Settings& settings);
+
 }  // namespace bench

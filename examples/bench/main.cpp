@@ -26,7 +26,7 @@ void print_table(const std::string& workload, const nlohmann::ordered_json& resu
 
 int run(int argc, char** argv) {
   const std::map<std::string, nlohmann::ordered_json (*)(const bench::Settings&)> workloads{
-      {"overhead", bench::overhead}};
+      {"overhead", bench::overhead}, {"saves", bench::saves}};
   bench::Settings settings{.peers_script = ETUDE_PEERS_SCRIPT};
   std::vector<std::string> chosen = etude::detail::names_of(workloads);
   bool json = false;

@@ -4,10 +4,13 @@ It sets a workload up, prints a JSON line, and then answers each line on its inp
 """
 
 import json
+import logging
+import os
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -52,10 +55,27 @@ def overhead(folder: str) -> Figures:
     return {"ms": ms, "final_loss": model(**batches[0])[0].item()}
 
 
-WORKLOADS: dict[str, Callable[[str], Figures]] = {"overhead": overhead}
+def saves(folder: str) -> Figures:
+    """The model of saves.cpp. The save is not a new best, which would write a third copy."""
+    torch.set_num_threads(os.cpu_count() or 1)
+    model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(32)))
+    optimizer = torch.optim.Adam(model.parameters())
+    scheduler = torch.optim.lr_scheduler.ConstantLR(optimizer, factor=1.0)
+    model(torch.ones(1, 1024)).sum().backward()
+    optimizer.step()
+    trainer = Trainer(output_dir=folder)
+    trainer.device = "cpu"
+    start = time.perf_counter()
+    trainer.save_checkpoint(0, step=1, model=model, optim=optimizer, scheduler=scheduler, step_in_epoch=1)
+    ms = 1000 * (time.perf_counter() - start)
+    return {"ms": ms, "written_mb": sum(file.stat().st_size for file in Path(folder).iterdir()) / 1e6}
+
+
+WORKLOADS: dict[str, Callable[[str], Figures]] = {"overhead": overhead, "saves": saves}
 
 
 def main() -> None:
+    logging.disable(logging.INFO)
     workload = WORKLOADS[sys.argv[1]]
     print(json.dumps({"ready": True}), flush=True)
     for _ in sys.stdin:

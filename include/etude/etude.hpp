@@ -6,6 +6,11 @@
 #include <torch/torch.h>
 
 #include "etude/amp/amp_policy.hpp"
+#include "etude/checkpoint/checkpoint_policy.hpp"
+#include "etude/checkpoint/freeze.hpp"
+#include "etude/checkpoint/inspect.hpp"
+#include "etude/checkpoint/pretrained.hpp"
+#include "etude/config/checkpoints.hpp"
 #include "etude/config/recipe.hpp"
 #include "etude/data/loader.hpp"
 #include "etude/data/read_manifest.hpp"

@@ -26,7 +26,8 @@ class Trainer {
         scheduler_(std::move(scheduler)),
         policies_(std::move(policies)...) {}
 
-  /// Trains from the model's present weights, with a fresh optimizer state, and validates on `valid`.
+  /// Trains, and validates on `valid`. Unless it resumes a checkpoint, it starts from the model's present weights with
+  /// a fresh optimizer state.
   template <class Train, class Valid>
     requires(!std::same_as<std::remove_cvref_t<Valid>, FitOptions>)
   Summary fit(Train&& train, Valid&& valid, const FitOptions& options = {}) {
@@ -76,6 +77,7 @@ class Trainer {
         if (run.validation_due() && feed.more()) {  // the epoch's end has a validation of its own
           validate_in(run, valid);
         }
+        run.reach(feed.more() ? detail::Moment::update : detail::Moment::last_update);
       }
       if (run.interrupted() || feed.more()) {
         break;
@@ -85,7 +87,7 @@ class Trainer {
       run.end_epoch();
     }
     if (run.needs_last_validation()) {
-      validate_in(run, valid);
+      validate_in(run, valid, /*scheduled=*/false);
     }
     return run.finish();
   }
@@ -102,10 +104,10 @@ class Trainer {
   }
 
   template <class Valid>
-  void validate_in(detail::Session& run, Valid& valid) {
+  void validate_in(detail::Session& run, Valid& valid, bool scheduled = true) {
     if constexpr (!std::same_as<Valid, detail::NoData>) {
       run.begin_validation();
-      run.end_validation(evaluate(run.parts(), valid, run.options().seed));
+      run.end_validation(evaluate(run.parts(), valid, run.options().seed), scheduled);
     }
   }
 

@@ -1,4 +1,5 @@
 // etude-asr as its users run it.
+#include "support/saving.hpp"
 #include "support/tones.hpp"
 
 namespace testing {
@@ -67,6 +68,48 @@ TEST_CASE("etude-asr reports a recording that is too short for its transcript") 
   CHECK(summary["utterances"] == 39);
   CHECK(summary["rejected_utterances"] == 1);
   CHECK(summary["valid"]["utterances"] == 7);
+}
+
+TEST_CASE("etude-asr saves on a signal, exits with 75, and goes on as if nothing had happened") {
+  const TempDir dir;
+  const std::string epochs = "++train_conf.max_epoch=8";
+  output_of(tone_training(dir, {epochs, "++output_dir=" + (dir / "unbroken").string()}));
+  for (const int signal : {SIGTERM, SIGINT, SIGUSR1}) {
+    support::Process process(tone_training(dir, {epochs}));
+    while (!process.read_line().value().starts_with("training on")) {
+    }
+    process.signal(signal);
+    CHECK(process.wait() == 75);
+    CHECK(nlohmann::json::parse(read_file(dir / "exp/summary.json"))["status"] == "preempted");
+  }
+  CHECK_THAT(output_of(tone_training(dir, {epochs, "++encoder_conf.attention_heads=3"}), 2),
+             ContainsSubstring("encoder_conf.attention_heads was 2 and is 3"));
+  CHECK_THAT(output_of(tone_training(dir, {epochs})), ContainsSubstring("resuming from"));
+  check_same_run(dir / "exp", dir / "unbroken");
+  CHECK(gap(weights_in(dir / "exp/model.pt.avg8"), weights_in(dir / "unbroken/model.pt.avg8")) == 0);
+}
+
+TEST_CASE("etude-asr inspects a run, and fine-tunes from it") {
+  const TempDir dir;
+  output_of(tone_training(dir, {"++train_conf.max_epoch=2"}));
+  CHECK_THAT(output_of({kAsr, "inspect", dir / "exp"}),
+             ContainsSubstring("ok  2 epochs") && ContainsSubstring("best by loss"));
+  const std::string tuned = "++output_dir=" + (dir / "tuned").string();
+  CHECK_THAT(output_of(tone_training(dir, {tuned, "++init_param=nowhere.pt"}), 2), ContainsSubstring("nowhere.pt"));
+  CHECK_THAT(output_of(tone_training(dir, {tuned, "++train_conf.max_epoch=1", "++init_param=" + (dir / "exp").string(),
+                                           "++excludes=head", "++freeze_param=subsampling"})),
+             ContainsSubstring("2 excluded: head.weight") && ContainsSubstring("trainable"));
+  const auto weight = [&](const std::string& run, const std::string& name) {
+    return etude::WeightsFile(dir / run / "model.pt").read(name);
+  };
+  CHECK(weight("tuned", "subsampling.out.weight").equal(weight("exp", "subsampling.out.weight")));
+  CHECK(!weight("tuned", "blocks.0.norm.weight").equal(weight("exp", "blocks.0.norm.weight")));
+
+  fs::resize_file(etude::inspect_checkpoints(dir / "exp").at(0).path / "optimizer.0.safetensors", 100);
+  const auto listed = nlohmann::json::parse(output_of({kAsr, "inspect", "--json", dir / "exp"}, 1));
+  CHECK(listed.at(0)["whole"] == false);
+  CHECK(listed.at(1)["scores"].contains("cer"));
+  CHECK_THAT(output_of({kAsr, "inspect", dir / "audio"}, 2), ContainsSubstring("no checkpoints"));
 }
 
 TEST_CASE("etude-asr prepares a corpus in AN4's layout") {

@@ -29,6 +29,11 @@ struct WrongResult final {
   static bool on_update_end(etude::Run& /*run*/) { return true; }
 };
 
+struct HalfStateful {
+  void on_update_end(etude::Run& /*run*/) {}
+  static int save_state() { return 0; }
+};
+
 etude::Summary train(const std::shared_ptr<Net>& net, [[maybe_unused]] const std::vector<torch::Tensor>& data) {
   const etude::Sgd sgd;
   const etude::ConstantLr constant;
@@ -44,6 +49,12 @@ etude::Summary train(const std::shared_ptr<Net>& net, [[maybe_unused]] const std
 #elif defined(TWO_PRECISION_POLICIES)
   // error: a trainer takes one precision policy
   return etude::Trainer{net, sgd, constant, etude::AmpPolicy{}, etude::AmpPolicy{}}.fit(data);
+#elif defined(TWO_CHECKPOINT_POLICIES)
+  // error: a trainer takes one checkpoint policy
+  return etude::Trainer{net, sgd, constant, etude::CheckpointPolicy{}, etude::CheckpointPolicy{}}.fit(data);
+#elif defined(STATE_THAT_CANNOT_BE_LOADED)
+  // error: to keep its state, a part needs both
+  return etude::Trainer{net, sgd, constant, HalfStateful{}}.fit(data);
 #elif defined(MISSPELT_HOOK)
   // error: neither a policy nor a callback
   return etude::Trainer{net, sgd, constant, Misspelt{}}.fit(data);

@@ -1,5 +1,6 @@
 // The CUDA path, against the CPU's results. These are skipped where there is no GPU.
 #include "support/ctc.hpp"
+#include "support/saving.hpp"
 
 namespace testing {
 namespace {
@@ -53,6 +54,23 @@ TEST_CASE("deterministic mode on a GPU repeats, or names the operation that cann
                Rig{.device = gpu()}.fit(make_ctc(), {.max_epoch = 1, .deterministic = true}, speech_loader(4));
              }),
              ContainsSubstring("ctc_loss"));
+}
+
+TEST_CASE("a run saved on a GPU resumes on the CPU, and the reverse", "[gpu]") {
+  const torch::Device device = gpu();
+  const auto train = [](torch::Device first, torch::Device second) {
+    const TempDir dir;
+    const auto net = make_net({.batch_norm = true});
+    SavingRig{.saving = {.dir = dir.path()}, .optimizer = etude::Sgd{{.momentum = 0.9}}, .device = first}.fit(
+        make_net({.batch_norm = true}), {.max_update = 3}, noisy_loader(30));
+    SavingRig rig{.saving = {.dir = dir.path()}, .optimizer = etude::Sgd{{.momentum = 0.9}}, .device = second};
+    CHECK(rig.fit(net, {.max_update = 6}, noisy_loader(30)).updates == 6);
+    CHECK(rig.optimizer.save_state().tensors.at("first.weight/momentum_buffer").device().type() == second.type());
+    return snapshot(net);
+  };
+  const etude::NamedTensors truth = train(torch::kCPU, torch::kCPU);
+  CHECK(gap(train(device, torch::kCPU), truth) < 1e-5);
+  CHECK(gap(train(torch::kCPU, device), truth) < 1e-5);
 }
 
 }  // namespace

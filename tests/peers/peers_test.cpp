@@ -2,6 +2,7 @@
 #include "asr/fbank.hpp"
 #include "asr/text.hpp"
 #include "support/python.hpp"
+#include "support/saving.hpp"
 
 namespace testing {
 namespace {
@@ -36,6 +37,24 @@ TEST_CASE("20 updates with accumulation, clipping and warm-up match PyTorch", "[
     CHECK(result["moved"] > 0.05);
     CHECK(result["clipped"] > 0);
   }
+}
+
+TEST_CASE("Python and FunASR open a run's files, and etude opens FunASR's checkpoint", "[peer]") {
+  const TempDir dir;
+  const auto net = make_net({.batch_norm = true});
+  SavingRig{.saving = {.dir = dir.path(), .average_best = 1}}.fit(net, {.max_epoch = 1}, noisy_loader(9),
+                                                                  noisy_loader(3));
+  net->eval();
+  const Tensor x = make_batches({5})[0].x;
+  etude::save_safetensors(dir / "probe.safetensors", {{"x", x}, {"y", net->predict(x)}});
+  const std::string dtypes = ETUDE_SOURCE_DIR "/tests/formats/fixtures/dtypes.pt";
+  etude::save_pt(dir / "dtypes.pt", weights_in(dtypes));
+
+  nlohmann::json gaps = run_peer("weights.py", "torch funasr safetensors", {dir.path(), dtypes});
+  CHECK(gaps["output"] < 1e-6);
+  gaps.erase("output");
+  CHECK(gaps == nlohmann::json{{"funasr", 0}, {"best", 0}, {"safetensors", 0}, {"dtypes", 0}, {"steps", 3}});
+  CHECK(gap(weights_in(dir / "funasr/model.pt"), by_name(snapshot(net))) == 0);
 }
 
 TEST_CASE("the features match kaldi-native-fbank", "[peer]") {

@@ -9,6 +9,8 @@
 #include <functional>
 #include <iterator>
 
+#include "support/scratch.hpp"
+
 namespace testing {
 
 namespace fs = std::filesystem;
@@ -35,32 +37,12 @@ std::string error_of(const std::function<void()>& action) {
 
 inline std::string refusal_of(const std::function<void()>& action) { return error_of<etude::InputError>(action); }
 
-/// A folder that is removed with all that is in it.
-class TempDir {
- public:
-  TempDir() {
-    std::string name = (fs::temp_directory_path() / "etude-test-XXXXXX").string();
-    REQUIRE(::mkdtemp(name.data()) != nullptr);
-    path_ = name;
-  }
-  TempDir(const TempDir&) = delete;
-  TempDir& operator=(const TempDir&) = delete;
-  ~TempDir() {
-    std::error_code ignored;
-    fs::remove_all(path_, ignored);
-  }
-
-  const fs::path& path() const { return path_; }
-  fs::path operator/(const std::string& name) const { return path_ / name; }
-
+struct TempDir : support::Scratch {
   fs::path write(const std::string& name, const std::string& content) const {
-    fs::create_directories((path_ / name).parent_path());
-    std::ofstream(path_ / name, std::ios::binary) << content;
-    return path_ / name;
+    fs::create_directories((path() / name).parent_path());
+    std::ofstream(path() / name, std::ios::binary) << content;
+    return path() / name;
   }
-
- private:
-  fs::path path_;
 };
 
 inline std::string read_file(const fs::path& path) {

@@ -55,6 +55,6 @@ execute_process(
   COMMAND "${ASR}" train --config "${CMAKE_CURRENT_LIST_DIR}/../conf/an4.yaml" "++output_dir=${WORK}/exp"
     "++train_data_set_list=${WORK}/data/train.jsonl" "++valid_data_set_list=${WORK}/data/dev.jsonl"
   COMMAND_ERROR_IS_FATAL ANY)
-message("\nDecoding ${label}:")
-execute_process(COMMAND "${ASR}" decode --model-dir "${WORK}/exp" --show 6 "${WORK}/data/test.jsonl"
+message("\nDecoding ${label}, with the average of the five best checkpoints:")
+execute_process(COMMAND "${ASR}" decode --model-dir "${WORK}/exp" --weights model.pt.avg5 --show 6 "${WORK}/data/test.jsonl"
   COMMAND_ERROR_IS_FATAL ANY)

@@ -33,6 +33,11 @@ inline void read_options(Section& section, EarlyStopping& options) {
   section.read("min_delta", options.min_delta);
 }
 
+inline void read_options(Section& section, RunningAverage& options) {
+  section.read("ema_decay", options.ema_decay);
+  section.read("interval", options.interval);
+}
+
 inline void read_options(Section& section, FitOptions& options) {
   section.read("max_epoch", options.max_epoch);
   section.read("accum_grad", options.accum_grad);
@@ -47,6 +52,7 @@ inline void read_options(Section& section, FitOptions& options) {
   section.read("deterministic", options.deterministic);
   section.read("reset_gpu_cache", options.reset_gpu_cache);
   section.read("gpu_cache_limit", options.gpu_cache_limit);
+  options.running_average = options_from(section.section("running_average"), options.running_average);
 }
 
 inline void read_options(Section& section, ParamGroup& options) {

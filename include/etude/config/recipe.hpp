@@ -25,6 +25,11 @@ inline AnyScheduler build_constant(Section section) {  // NOLINT(performance-unn
   return ConstantLr{};
 }
 
+/// An interval that FunASR counts in batches, rounded up to whole updates. Zero or less turns it off.
+inline std::int64_t in_updates(std::int64_t batches, const FitOptions& options) {
+  return batches <= 0 ? 0 : ((batches - 1) / options.accum_grad) + 1;
+}
+
 }  // namespace detail
 
 /// The optimizer that `optim` names, with `optim_conf`.
@@ -55,9 +60,8 @@ inline FitOptions fit_options_from(Section& train_conf, std::uint64_t seed) {
   options.grad_clip = std::max(options.grad_clip, 0.0);
   options.validate_interval = std::max<std::int64_t>(options.validate_interval, 0);
   train_conf.checked([&] { detail::check(options); });
-  for (std::int64_t* interval : {&options.validate_interval, &options.log_interval}) {
-    *interval = *interval == 0 ? 0 : ((*interval - 1) / options.accum_grad) + 1;
-  }
+  options.validate_interval = detail::in_updates(options.validate_interval, options);
+  options.log_interval = detail::in_updates(options.log_interval, options);
   return options;
 }
 

@@ -43,6 +43,9 @@ class Section {
     return values_ != nullptr && values_->contains(key) && !values_->at(key).is_null();
   }
 
+  /// Whether the key is there and holds text, for a key that takes more than one type.
+  bool is_text(const std::string& key) { return has(key) && values_->at(key).is_string(); }
+
   /// Sets `value` from the key, if that is there.
   template <class T>
   void read(const std::string& key, T& value) {

@@ -8,6 +8,7 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "etude/core/text.hpp"
 #include "etude/core/version.hpp"
@@ -33,6 +34,17 @@ template <class T>
 void require_option(bool ok, std::string_view name, const T& value, std::string_view rule) {
   if (!ok) {
     throw InputError(concat(name, " is ", value, ", but it must be ", rule));
+  }
+}
+
+/// Refuses a pattern that names nothing in the model, since that is a slip.
+inline void require_matches(std::string_view option, const std::vector<std::string>& patterns,
+                            const std::vector<std::string>& names) {
+  for (const std::string& pattern : patterns) {
+    if (std::ranges::none_of(names, [&](const std::string& name) { return name_matches(pattern, name); })) {
+      throw InputError(concat(option, " has '", pattern, "', which names nothing in the model: choose from ",
+                              list_of(names), ", or their modules"));
+    }
   }
 }
 

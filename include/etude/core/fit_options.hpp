@@ -23,6 +23,15 @@ struct EarlyStopping {
   double min_delta = 0;
 };
 
+/// A running average of the weights, which validation and the exported files then use, and which `fit` leaves in the
+/// module. It is off while both fields are 0.
+struct RunningAverage {
+  /// Each sample keeps this share of an exponential moving average; with 0, all samples count alike.
+  double ema_decay = 0;
+  /// Take a sample after every so many updates; with 0, after each.
+  std::int64_t interval = 0;
+};
+
 /// The settings of a run. Intervals and limits count optimizer updates that were applied.
 struct FitOptions {
   /// Passes over the training data.
@@ -50,6 +59,7 @@ struct FitOptions {
   bool reset_gpu_cache = false;
   /// A share of the device's memory.
   double gpu_cache_limit = 0.875;
+  RunningAverage running_average{};
 };
 
 namespace detail {
@@ -66,6 +76,10 @@ inline FitOptions check(const FitOptions& o) {
   require_option(o.early_stopping.min_delta >= 0, "early_stopping.min_delta", o.early_stopping.min_delta, "0 or more");
   require_option(o.max_skipped_in_a_row >= 1, "max_skipped_in_a_row", o.max_skipped_in_a_row, "at least 1");
   require_option(o.gpu_cache_limit >= 0 && o.gpu_cache_limit <= 1, "gpu_cache_limit", o.gpu_cache_limit, "from 0 to 1");
+  const RunningAverage& average = o.running_average;
+  require_option(average.ema_decay >= 0 && average.ema_decay < 1, "running_average.ema_decay", average.ema_decay,
+                 "at least 0 and below 1");
+  require_option(average.interval >= 0, "running_average.interval", average.interval, "0 or more");
   return o;
 }
 

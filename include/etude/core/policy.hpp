@@ -5,6 +5,7 @@
 #include <memory>
 #include <utility>
 
+#include "etude/core/checkpointing.hpp"
 #include "etude/core/engine.hpp"
 #include "etude/core/world.hpp"
 
@@ -13,6 +14,7 @@ namespace etude {
 /// A policy names its category with `using category = ...`. A trainer takes at most one of each.
 struct ParallelCategory {};
 struct PrecisionCategory {};
+struct CheckpointCategory {};
 
 /// Decides where the model lives, and who holds its weights and gradients.
 template <class T>
@@ -31,6 +33,13 @@ concept PrecisionPolicy = requires(T& policy, at::Device device, const at::Tenso
   { policy.loss_scale() } -> std::convertible_to<at::Tensor>;  // a scalar on the device, or undefined
   { policy.min_loss_scale() } -> std::convertible_to<double>;
   policy.update_scale(overflow);  // an fp32 scalar on the device: 1 after a non-finite update, else 0
+};
+
+/// Decides when a run is saved, and where it goes on from.
+template <class T>
+concept SavingPolicy = requires(T& policy, detail::Resumable& run) {
+  requires std::same_as<typename T::category, CheckpointCategory>;
+  { policy.make_checkpointer(run) } -> std::same_as<std::unique_ptr<detail::Checkpointer>>;
 };
 
 /// Trains on one device. A trainer with no parallel policy behaves as if it had `OneDevicePolicy{}`.

@@ -11,7 +11,7 @@
 
 namespace etude {
 namespace detail {
-class Session;
+class Resumable;
 }
 
 /// How far the run has come, as known without waiting for the device: the last update may be missing.
@@ -51,6 +51,9 @@ class Run {
   virtual const World& world() const = 0;
   virtual ModuleView module() const = 0;
 
+  /// Whether this call to `fit` went on from a checkpoint.
+  virtual bool resumed() const = 0;
+
   /// The epoch, from 1. It moves on after `on_epoch_end`.
   virtual std::int64_t epoch() const = 0;
   /// The counters, without waiting for the device.
@@ -72,11 +75,15 @@ class Run {
 
   /// Ends the run before the next update, with the status `early_stopped`.
   virtual void request_stop() = 0;
+  /// Saves a checkpoint before the next update. It needs a checkpoint policy.
+  virtual void request_save() = 0;
+  /// Saves and ends the run before the next update, with the status `preempted`. It needs a checkpoint policy.
+  virtual void request_preemption() = 0;
   /// Passes a notice to the reporters.
   virtual void tell(const Notice& notice) = 0;
 
  private:
-  friend class detail::Session;
+  friend class detail::Resumable;
   Run() = default;
 };
 

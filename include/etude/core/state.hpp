@@ -1,9 +1,11 @@
 // Named tensors and values: how the parts of a run hand over what they hold.
 #pragma once
 
+#include <c10/util/Type.h>
 #include <torch/types.h>
 
 #include <concepts>
+#include <cstdint>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <string>
@@ -23,7 +25,10 @@ struct State {
   std::map<std::string, at::Tensor> tensors{};
 };
 
-/// A part that has state to keep.
+/// Settings by name, in words, for telling whether two runs are alike.
+using Facts = std::map<std::string, std::string>;
+
+/// A part that has state to keep. Tensors come back to `load_state` on the CPU.
 template <class T>
 concept Stateful = requires(T& part, const State& state) {
   { std::as_const(part).save_state() } -> std::same_as<State>;
@@ -32,8 +37,36 @@ concept Stateful = requires(T& part, const State& state) {
 
 namespace detail {
 
+using Shape = std::vector<std::int64_t>;
+
+/// Where a flat piece lies in a tensor of this shape, counting elements in row-major order.
+struct Slice {
+  Shape shape{};
+  std::int64_t begin = 0;
+};
+
+/// What a part's state is stored under: its `state_name`, or else the name of its type.
+template <class T>
+std::string name_of_type() {
+  if constexpr (requires { std::string(T::state_name); }) {
+    return std::string(T::state_name);
+  } else {
+    return c10::demangle(typeid(T).name());
+  }
+}
+
+/// State that is silently not saved would spoil a resume, so a near miss does not compile.
+template <class T>
+constexpr void check_stateful() {
+  static_assert(Stateful<T> || !(
+                                   requires { &T::save_state; } || requires { &T::load_state; }),
+                "etude: to keep its state, a part needs both `etude::State save_state() const` and `void "
+                "load_state(const etude::State&)`");
+}
+
 template <class T>
 State state_of(const T& part) {
+  check_stateful<T>();
   if constexpr (Stateful<T>) {
     return part.save_state();
   } else {

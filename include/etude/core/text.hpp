@@ -72,7 +72,8 @@ inline std::string suggest(const std::string& name, const std::vector<std::strin
 inline bool name_matches(std::string_view pattern, std::string_view name) {
   const std::size_t star = pattern.find('*');
   if (star == std::string_view::npos) {
-    return name.starts_with(pattern) && (name.size() == pattern.size() || name[pattern.size()] == '.');
+    return name.starts_with(pattern) &&
+           (name.size() == pattern.size() || name[pattern.size()] == '.' || pattern.ends_with('.'));
   }
   if (!name.starts_with(pattern.substr(0, star))) {
     return false;
@@ -83,6 +84,19 @@ inline bool name_matches(std::string_view pattern, std::string_view name) {
     }
   }
   return false;
+}
+
+inline bool any_matches(const std::vector<std::string>& patterns, std::string_view name) {
+  return std::ranges::any_of(patterns, [&](const std::string& pattern) { return name_matches(pattern, name); });
+}
+
+/// The parts between the separators, empty ones too.
+inline std::vector<std::string> split(std::string_view text, char separator) {
+  std::vector<std::string> parts(1);
+  for (const char c : text) {
+    c == separator ? void(parts.emplace_back()) : parts.back().push_back(c);
+  }
+  return parts;
 }
 
 }  // namespace etude::detail

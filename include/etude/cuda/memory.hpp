@@ -4,6 +4,7 @@
 #include <c10/core/Device.h>
 
 #include <cstddef>
+#include <memory>
 #include <optional>
 
 #include "etude/core/report.hpp"
@@ -30,6 +31,24 @@ inline std::optional<GpuMemory> gpu_memory([[maybe_unused]] at::Device device) {
 #endif
   return std::nullopt;
 }
+
+/// Page-locks host memory while it lives, so that a GPU copies into it at full speed. LibTorch's pinned allocator would
+/// round the size up to a power of two. If the driver refuses, copies are only slower.
+class Pinning {
+ public:
+  Pinning([[maybe_unused]] void* memory, [[maybe_unused]] std::size_t bytes) {
+#if ETUDE_HAS_CUDA
+    if (cudaHostRegister(memory, bytes, cudaHostRegisterDefault) == cudaSuccess) {
+      registered_ = {memory, [](void* block) { cudaHostUnregister(block); }};
+    } else {
+      cudaGetLastError();  // clears it
+    }
+#endif
+  }
+
+ private:
+  std::shared_ptr<void> registered_;
+};
 
 /// Empties the cache when it has grown past a share of the device's memory.
 class GpuCache {

@@ -70,6 +70,8 @@ class Loader {
   std::size_t size() const { return batches_->size(); }
   /// The utterances that are in no batch.
   const std::vector<Reject>& rejects() const { return sampler_.rejects(); }
+  /// What the batches depend on.
+  Facts fingerprint() const { return sampler_.fingerprint(); }
 
   /// One pass. `next()` gives a batch, or nothing at the end; dropping the stream stops its workers.
   class Stream {

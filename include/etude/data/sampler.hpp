@@ -9,8 +9,10 @@
 #include <utility>
 #include <vector>
 
+#include "etude/core/checksum.hpp"
 #include "etude/core/error.hpp"
 #include "etude/core/random.hpp"
+#include "etude/core/state.hpp"
 #include "etude/data/manifest.hpp"
 
 namespace etude {
@@ -62,6 +64,7 @@ class BatchSampler {
         throw InputError(utterance.where() + ": no \"source_len\": add it, in frames of 10 ms, or batch by example");
       }
       admit(utterance.source_len, utterance.key);
+      content_.add(utterance.target).add("\n");
     }
   }
 
@@ -96,8 +99,21 @@ class BatchSampler {
   /// The utterances that are in no batch.
   const std::vector<Reject>& rejects() const { return rejects_; }
 
+  /// What the batches depend on, so that a resumed run can tell whether they are the same. The audio may move.
+  Facts fingerprint() const {
+    using detail::concat;
+    return {{"utterances", concat(lengths_.size(), " (checksum ", content_.text(), ")")},
+            {"batch_type", options_.batch_type == BatchType::example ? "example" : "length"},
+            {"batch_size", concat(options_.batch_size)},
+            {"sort_size", concat(options_.sort_size)},
+            {"shuffle", options_.shuffle ? "true" : "false"},
+            {"batch_size_sample_max", concat(options_.batch_size_sample_max)},
+            {"keep_oversized", options_.keep_oversized ? "true" : "false"}};
+  }
+
  private:
   void admit(std::int64_t length, const std::string& key) {
+    content_.add(key).add(detail::little_endian(length));
     if (fits(1, length) || options_.keep_oversized) {
       kept_.push_back(lengths_.size());
     } else {
@@ -132,6 +148,7 @@ class BatchSampler {
   std::vector<Reject> rejects_;
   std::vector<std::int64_t> lengths_;
   Indices kept_;
+  detail::Checksum content_;
 };
 
 }  // namespace etude

@@ -28,6 +28,36 @@ inline void make_folder(const std::filesystem::path& path) {
   }
 }
 
+inline void rename_path(const std::filesystem::path& from, const std::filesystem::path& to) {
+  std::error_code code;
+  std::filesystem::rename(from, to, code);
+  if (code) {
+    fail_to("rename " + from.string() + " to", to, code.value());
+  }
+}
+
+inline void remove_path(const std::filesystem::path& path) {
+  std::error_code code;
+  std::filesystem::remove_all(path, code);
+  if (code) {
+    fail_to("remove", path, code.value());
+  }
+}
+
+/// Renames a file, if it is there, to the first of `<path>.1`, `<path>.2`, ... that is free, and gives that.
+inline std::filesystem::path set_aside(const std::filesystem::path& path) {
+  std::error_code code;
+  int number = 1;
+  while (std::filesystem::exists(concat(path.string(), ".", number), code)) {
+    ++number;
+  }
+  std::filesystem::path aside = concat(path.string(), ".", number);
+  if (std::filesystem::exists(path, code)) {
+    rename_path(path, aside);
+  }
+  return aside;
+}
+
 /// An open file whose every failure is an Error that names it.
 class File {
  public:
@@ -40,6 +70,8 @@ class File {
   File(const File&) = delete;
   File& operator=(const File&) = delete;
   ~File() { ::close(descriptor_); }
+
+  int descriptor() const { return descriptor_; }
 
   void write(std::string_view bytes) const {
     while (!bytes.empty()) {
@@ -63,6 +95,9 @@ class File {
   int descriptor_;
 };
 
+/// Waits until the names in a folder are on the disk.
+inline void sync_folder(const std::filesystem::path& path) { File(path, O_RDONLY | O_DIRECTORY).sync(); }
+
 /// Calls `fill(file)` on a file beside `path`, then puts that in its place.
 template <class Fill>
 void replace_file(const std::filesystem::path& path, const Fill& fill) {
@@ -76,10 +111,7 @@ void replace_file(const std::filesystem::path& path, const Fill& fill) {
     std::filesystem::remove(aside, code);
     throw;
   }
-  std::filesystem::rename(aside, path, code);
-  if (code) {
-    fail_to("replace", path, code.value());
-  }
+  rename_path(aside, path);
 }
 
 inline void write_text(const std::filesystem::path& path, std::string_view text) {

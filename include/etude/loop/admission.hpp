@@ -7,8 +7,11 @@
 #include <string>
 #include <vector>
 
+#include "etude/core/batch.hpp"
+#include "etude/core/checksum.hpp"
 #include "etude/core/error.hpp"
 #include "etude/core/report.hpp"
+#include "etude/core/state.hpp"
 #include "etude/loop/cursor.hpp"
 
 namespace etude::detail {
@@ -21,6 +24,7 @@ struct DataFacts {
   bool given = false;
   std::optional<std::int64_t> batches{};
   std::vector<Reject> rejects{};
+  Facts fingerprint{};
 
   /// One notice for each reason.
   std::vector<Notice> notices() const {
@@ -48,12 +52,41 @@ struct DataFacts {
   }
 };
 
+/// As much as can be known of a source without drawing a batch from it.
+template <class Source>
+Facts fingerprint_of(Source& source) {
+  if constexpr (requires { Facts(source.fingerprint()); }) {
+    return source.fingerprint();
+  } else if constexpr (requires { source.set_epoch(0); }) {
+    return {};
+  } else if constexpr (std::ranges::contiguous_range<Source>) {
+    Checksum content;
+    for (const auto& batch : source) {
+      const BatchNote note = note_of(batch, 0);
+      content.add(little_endian(note.utterances.value_or(0)));
+      for (const std::string& key : note.keys) {
+        content.add(key);
+      }
+      for (const Shape& shape : note.shapes) {
+        content.add(concat(at::IntArrayRef(shape)));
+      }
+    }
+    return {{"batches", concat(std::size(source), " (checksum ", content.text(), ")")}};
+  } else {
+    return {{"batches", size_of(source) ? concat(*size_of(source)) : "uncounted"}};
+  }
+}
+
 template <class Source>
 DataFacts facts_of(const std::string& name, Source& source) {
   if constexpr (std::same_as<std::remove_const_t<Source>, NoData>) {
     return {.name = name};
   } else {
-    DataFacts facts{.name = name, .given = true, .batches = size_of(source), .rejects = rejects_of(source)};
+    DataFacts facts{.name = name,
+                    .given = true,
+                    .batches = size_of(source),
+                    .rejects = rejects_of(source),
+                    .fingerprint = fingerprint_of(source)};
     // A source with set_epoch may not know its size before the first call.
     if (facts.batches == 0 && (!facts.rejects.empty() || !requires { source.set_epoch(0); })) {
       facts.refuse_as_empty();

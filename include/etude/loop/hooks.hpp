@@ -68,6 +68,8 @@ struct Hooks {
 #define ETUDE_MEMBER(name, Argument) Hook<Argument> name;
   ETUDE_FOR_EACH_HOOK(ETUDE_MEMBER)
 #undef ETUDE_MEMBER
+  /// `on_epoch_begin` again, for a run that resumes within an epoch. A callback with state has that back instead.
+  Hook<Run&> on_epoch_resume;
 
   /// The callback must outlive this.
   template <class T>
@@ -81,6 +83,9 @@ struct Hooks {
   }
     ETUDE_FOR_EACH_HOOK(ETUDE_ADD)
 #undef ETUDE_ADD
+    if constexpr (Calls_on_epoch_begin<T> && !Stateful<T>) {
+      on_epoch_resume.add([&callback](Run& run) { callback.on_epoch_begin(run); });
+    }
   }
 };
 // NOLINTEND(bugprone-macro-parentheses)

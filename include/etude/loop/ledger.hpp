@@ -13,6 +13,7 @@
 #include "etude/cuda/memory.hpp"
 #include "etude/loop/parts.hpp"
 #include "etude/loop/phase_clock.hpp"
+#include "etude/loop/running_average.hpp"
 #include "etude/loop/stop_rules.hpp"
 #include "etude/loop/verdict.hpp"
 #include "etude/report/meter.hpp"
@@ -22,8 +23,22 @@ namespace etude::detail {
 /// At most one update is unsettled: queued on the device, with its verdict unread.
 class Ledger {
  public:
-  Ledger(const Parts& parts, const FitOptions& options, const NamedTensors& parameters, PhaseClock& clock)
-      : parts_(parts), options_(options), parameters_(parameters), clock_(clock) {}
+  Ledger(const Parts& parts, const FitOptions& options, const NamedTensors& parameters, PhaseClock& clock,
+         WeightAverage& average)
+      : parts_(parts), options_(options), parameters_(parameters), clock_(clock), average_(average) {}
+
+  /// Call when settled.
+  void fields(const auto& visit) {
+    visit("progress", progress_);
+    visit("last_update", last_);
+    visit("last_epoch", last_epoch_);
+    visit("rates", rates_);
+    visit("loss_scale", loss_scale_);
+    visit("skipped_in_a_row", streak_);
+    visit("interval", interval_);
+    visit("epoch", epoch_);
+    visit("warned", warned_);
+  }
 
   Progress& progress() { return progress_; }
   const Update& last_update() const { return last_; }
@@ -64,7 +79,7 @@ class Ledger {
              .rate = rate(),
              .loss_scale = loss_scale_.value_or(1)};
     if (applied) {
-      ++progress_.updates;
+      average_.observe(++progress_.updates);  // the next step is not queued before this verdict is read
       progress_.utterances += meter.utterances;
       streak_ = {};
       meter.grad_norm = {.sum = last_.grad_norm, .weight = 1};
@@ -144,6 +159,7 @@ class Ledger {
   const FitOptions& options_;
   const NamedTensors& parameters_;
   PhaseClock& clock_;
+  WeightAverage& average_;
   Stopwatch watch_;
   std::unique_ptr<Verdict> unsettled_;
   std::set<std::string> warned_;

@@ -7,8 +7,10 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string>
 #include <tuple>
 #include <type_traits>
+#include <vector>
 
 #include "etude/core/model.hpp"
 #include "etude/core/optimizer.hpp"
@@ -30,6 +32,13 @@ struct Precision {
   double min_loss_scale = 1;
 };
 
+/// A scheduler, policy or callback that has state.
+struct Extra {
+  std::string name;
+  std::function<State()> save;
+  std::function<void(const State&)> load;
+};
+
 /// Refers to a trainer's members, for the length of one call.
 struct Parts {
   ModuleView module;
@@ -38,7 +47,9 @@ struct Parts {
   World world{at::kCPU};
   std::function<std::unique_ptr<Engine>(const ModuleView&)> make_engine{};
   Precision precision{};
+  std::function<std::unique_ptr<Checkpointer>(Resumable&)> make_checkpointer{};
   Hooks hooks{};
+  std::vector<Extra> extras{};
 };
 
 /// A policy may be given by `std::ref`.
@@ -58,8 +69,10 @@ constexpr bool check_policy() {
   } else if constexpr (InCategory<T, PrecisionCategory>) {
     static_assert(PrecisionPolicy<Bare<T>>,
                   "etude: a precision policy needs start, autocast, loss_scale, min_loss_scale and update_scale");
+  } else if constexpr (InCategory<T, CheckpointCategory>) {
+    static_assert(SavingPolicy<Bare<T>>, "etude: a checkpoint policy must meet the concept etude::SavingPolicy");
   } else {
-    static_assert(names_a_hook<Bare<T>>,
+    static_assert(names_a_hook<Bare<T>> || Stateful<Bare<T>>,
                   "etude: an argument after the scheduler is neither a policy nor a callback. A callback needs a hook "
                   "such as `void on_update_end(etude::Run&)`: check the spelling");
   }
@@ -85,9 +98,25 @@ constexpr bool check_slots() {
     static_assert(count_in<ParallelCategory, Policies...> <= 1, "etude: a trainer takes one parallel policy: drop one");
     static_assert(count_in<PrecisionCategory, Policies...> <= 1,
                   "etude: a trainer takes one precision policy: drop one");
+    static_assert(count_in<CheckpointCategory, Policies...> <= 1,
+                  "etude: a trainer takes one checkpoint policy: drop one");
     return (check_policy<Policies>() && ...);
   }
   return false;
+}
+
+/// A second part of the same name is "<name> 2".
+template <class T>
+void add_extra(Parts& parts, const std::string& name, T& part) {
+  check_stateful<T>();
+  if constexpr (Stateful<T>) {
+    std::string unique = name;
+    for (int n = 2; std::ranges::find(parts.extras, unique, &Extra::name) != parts.extras.end(); ++n) {
+      unique = concat(name, " ", n);
+    }
+    parts.extras.push_back(
+        {unique, [&part] { return part.save_state(); }, [&part](const State& state) { part.load_state(state); }});
+  }
 }
 
 template <class T>
@@ -105,7 +134,10 @@ void add_policy(Parts& parts, T& policy) {
                        .loss_scale = [&policy]() -> at::Tensor { return policy.loss_scale(); },
                        .update_scale = [&policy](const at::Tensor& overflow) { policy.update_scale(overflow); },
                        .min_loss_scale = policy.min_loss_scale()};
+  } else if constexpr (SavingPolicy<T>) {
+    parts.make_checkpointer = [&policy](Resumable& run) { return policy.make_checkpointer(run); };
   }
+  add_extra(parts, PrecisionPolicy<T> ? "precision" : name_of_type<T>(), policy);
   parts.hooks.add(policy);
 }
 
@@ -118,6 +150,7 @@ Parts parts_of(M& model, O& optimizer, S& scheduler, std::tuple<Policies...>& po
     parts.world = World();
     parts.make_engine = OneDevicePolicy::make_engine;
   }
+  add_extra(parts, "scheduler", scheduler);
   std::apply([&](Policies&... each) { (add_policy<Bare<Policies>>(parts, each), ...); }, policies);
   return parts;
 }

@@ -12,7 +12,8 @@
 #include "etude/loop/admission.hpp"
 #include "etude/loop/feed.hpp"
 #include "etude/loop/ledger.hpp"
-#include "etude/loop/parts.hpp"
+#include "etude/loop/packing.hpp"
+#include "etude/loop/parts_state.hpp"
 #include "etude/loop/stop_rules.hpp"
 #include "etude/loop/torch_state.hpp"
 #include "etude/loop/updater.hpp"
@@ -26,7 +27,7 @@ inline Parts placed(Parts parts) {
   return parts;
 }
 
-class Session final : public Run {
+class Session final : public Resumable {
  public:
   Session(Parts parts, const FitOptions& options)
       : options_(check(options)),
@@ -35,7 +36,8 @@ class Session final : public Run {
         mode_(parts_.module, /*training=*/true),
         clock_(parts_.world.device()),
         updater_(parts_, options_, clock_),
-        ledger_(parts_, options_, updater_.parameters(), clock_),
+        average_(options_.running_average, updater_.parameters()),
+        ledger_(parts_, options_, updater_.parameters(), clock_, average_),
         progress_(ledger_.progress()),
         base_rates_(parts_.optimizer.base_rates()) {}
 
@@ -50,11 +52,22 @@ class Session final : public Run {
       throw InputError(concat("the scheduler watches '", parts_.scheduler.metric(), "': pass validation data to fit"));
     }
     rejected_ = std::ssize(train.rejects) + std::ssize(valid.rejects);
+    identity_ = identity_of(parts_, options_, train, valid);
+    if (parts_.make_checkpointer) {
+      checkpointer_ = parts_.make_checkpointer(*this);
+    }
+    patience_.watch(options_.early_stopping);
+    if (patience_.exhausted(options_.early_stopping) && may_update()) {
+      request_stop();
+    }
     parts_.hooks.on_fit_begin(*this);
     for (const DataFacts* facts : {&train, &valid}) {
-      for (const Notice& notice : facts->notices()) {
-        tell(notice);
-      }
+      const std::vector<Notice> notices = resumed_ && !data_changed_ ? std::vector<Notice>{} : facts->notices();
+      early_notices_->insert(early_notices_->end(), notices.begin(), notices.end());
+    }
+    const std::vector<Notice> held = *std::exchange(early_notices_, std::nullopt);
+    for (const Notice& notice : held) {
+      tell(notice);
     }
     ledger_.skip_time();
   }
@@ -65,8 +78,12 @@ class Session final : public Run {
   bool has_epochs_left() const { return may_update() && progress_.epochs < options_.max_epoch; }
 
   FeedPlan begin_epoch() {
-    ledger_.begin_epoch();
-    parts_.hooks.on_epoch_begin(*this);
+    if (progress_.batches == 0) {
+      ledger_.begin_epoch();
+      parts_.hooks.on_epoch_begin(*this);
+    } else {
+      parts_.hooks.on_epoch_resume(*this);
+    }
     return {.device = parts_.world.device(),
             .seed = options_.seed,
             .epoch = progress_.epochs,
@@ -116,6 +133,19 @@ class Session final : public Run {
     parts_.hooks.on_epoch_end(*this);
     ++progress_.epochs;
     progress_.batches = 0;
+    reach(Moment::epoch);
+  }
+
+  /// A place from which the run could go on, and so where it may be saved.
+  void reach(Moment moment) {
+    if (!checkpointer_) {
+      return;
+    }
+    checkpointer_->poll();
+    if (preemption_requested_ && has_epochs_left()) {
+      status_ = Status::preempted;
+    }
+    checkpointer_->reach(moment, std::exchange(save_requested_, false));
   }
 
   bool validation_due() const { return validates_ && every(options_.validate_interval); }
@@ -128,25 +158,33 @@ class Session final : public Run {
   void begin_validation() {
     ledger_.settle();
     ledger_.book_time();
+    average_.apply();
     parts_.hooks.on_validation_begin(*this);
   }
 
-  void end_validation(Report report) {
+  /// A validation that only `max_update` called for does not try the patience: a longer run would not have made it.
+  void end_validation(Report report, bool scheduled) {
+    ++validations_;
     valid_ = ledger_.stamped(std::move(report));
     parts_.hooks.on_report(*valid_);
     const EarlyStopping& rule = options_.early_stopping;
-    if (rule.patience > 0 && patience_.observe(rule, valid_->metrics) && may_update()) {
+    if (scheduled && rule.patience > 0 && patience_.observe(rule, valid_->metrics) && may_update()) {
       tell({.message = concat("stopping: '", rule.metric, "' has not improved in ", patience_.waited, " validations")});
       request_stop();
     }
     parts_.hooks.on_validation_end(*this);
+    average_.withdraw();
     ledger_.skip_time();
   }
 
   Summary finish() {
-    if (options_.log_interval > 0) {
+    // Otherwise an epoch's report has covered the last updates, or the next one of a resumed run will.
+    if (options_.log_interval > 0 && progress_.batches > 0 && status_ != Status::preempted) {
       ledger_.report_interval();
     }
+    ledger_.settle();
+    reach(Moment::end);
+    average_.apply();
     parts_.hooks.on_fit_end(*this);
     return summary();
   }
@@ -161,7 +199,15 @@ class Session final : public Run {
   bool every(std::int64_t interval) const override { return ledger_.every(interval); }
   const std::optional<Report>& validation() const override { return valid_; }
   void request_stop() override { status_ = Status::early_stopped; }
-  void tell(const Notice& notice) override { parts_.hooks.on_notice(notice); }
+  void request_save() override { save_requested_ = can_save("request_save"); }
+  void request_preemption() override { preemption_requested_ = can_save("request_preemption"); }
+  bool resumed() const override { return resumed_; }
+  bool validates() const override { return validates_; }
+  std::int64_t validations() const override { return validations_; }
+
+  void tell(const Notice& notice) override {
+    early_notices_ ? early_notices_->push_back(notice) : parts_.hooks.on_notice(notice);
+  }
 
   std::int64_t updates() const override {
     ledger_.settle();
@@ -181,12 +227,65 @@ class Session final : public Run {
             .utterances = progress_.utterances,
             .epochs = progress_.epochs,
             .rejected_utterances = rejected_,
-            .seconds = watch_.seconds(),
+            .seconds = earlier_seconds_ + watch_.seconds(),
             .train = progress_.batches == 0 && train_ ? *train_ : ledger_.epoch_report(),
             .valid = valid_};
   }
 
+  RunState capture() override {
+    ledger_.settle();
+    ledger_.book_time();
+    earlier_seconds_ += watch_.lap();
+    RunState state = PartsState(parts_, average_).capture();
+    state.values.update(pack(*this));
+    state.values["identity"] = identity_;
+    return state;
+  }
+
+  void restore(const SavedState& saved, bool allow_changed_data) override {
+    Succession succession(identity_, saved, allow_changed_data);
+    const std::vector<double> rates = saved.values().at("base_rates");
+    if (rates.size() != base_rates_.size()) {
+      Succession::refuse_resume(saved,
+                                concat("the optimizer had ", rates.size(), " groups and has ", base_rates_.size()));
+    }
+    if (rates != base_rates_) {
+      succession.warnings.push_back(concat("the learning rates stay the checkpoint's, ", at::ArrayRef(rates), ", not ",
+                                           at::ArrayRef(base_rates_), ": change them through the scheduler"));
+    }
+    const std::vector<std::string> more = PartsState(parts_, average_).restore(saved);
+    unpack(saved.values(), *this);
+    resumed_ = true;
+    data_changed_ = succession.data_changed;
+    progress_.batches = data_changed_ ? 0 : progress_.batches;
+    tell({.message = concat("resuming from ", saved.place(), " in epoch ", epoch(), ", after ", progress_.updates,
+                            " updates")});
+    for (const auto& warnings : {succession.warnings, more}) {
+      for (const std::string& warning : warnings) {
+        tell({.kind = NoticeKind::warning, .message = warning});
+      }
+    }
+  }
+
+  void fields(const auto& visit) {
+    visit("ledger", ledger_);
+    visit("updater", updater_);
+    visit("base_rates", base_rates_);
+    visit("seconds", earlier_seconds_);
+    visit("patience", patience_);
+    visit("validations", validations_);
+    visit("train", train_);
+    visit("valid", valid_);
+  }
+
  private:
+  bool can_save(const std::string& request) const {
+    if (!parts_.make_checkpointer) {
+      throw Error("a callback called " + request + ", but nothing can save: give the trainer a CheckpointPolicy");
+    }
+    return true;
+  }
+
   void seed(Draw draw, std::int64_t index) { torch_.seed(derive_seed(options_.seed, draw, progress_.epochs, index)); }
 
   std::vector<double> next_rates() const {
@@ -206,6 +305,7 @@ class Session final : public Run {
   ModeScope mode_;
   PhaseClock clock_;
   Updater updater_;
+  WeightAverage average_;
   mutable Ledger ledger_;  // reading a verdict changes what the host knows, not the run
   Progress& progress_;
   std::vector<double> base_rates_;
@@ -217,6 +317,16 @@ class Session final : public Run {
   Patience patience_;
   std::optional<Report> train_;
   std::optional<Report> valid_;
+  std::int64_t validations_ = 0;
+
+  Identity identity_;
+  double earlier_seconds_ = 0;
+  bool resumed_ = false;
+  bool data_changed_ = false;
+  bool save_requested_ = false;
+  bool preemption_requested_ = false;
+  std::optional<std::vector<Notice>> early_notices_{std::in_place};  // held until the reporters have begun
+  std::unique_ptr<Checkpointer> checkpointer_;
 };
 
 }  // namespace etude::detail

@@ -13,6 +13,15 @@ namespace etude::detail {
 
 /// Counts the validations since the best one.
 struct Patience {
+  /// Starts afresh if the count was kept for another metric.
+  void watch(const EarlyStopping& rule) {
+    const std::string watched = rule.metric + (rule.better == Better::higher ? ", higher" : ", lower");
+    if (metric != watched) {
+      *this = {.metric = watched};
+    }
+  }
+
+  std::string metric{};
   std::optional<double> best{};
   std::int64_t waited = 0;
 
@@ -26,7 +35,15 @@ struct Patience {
     } else {
       ++waited;
     }
-    return waited >= rule.patience;
+    return exhausted(rule);
+  }
+
+  bool exhausted(const EarlyStopping& rule) const { return rule.patience > 0 && waited >= rule.patience; }
+
+  void fields(const auto& visit) {
+    visit("metric", metric);
+    visit("best", best);
+    visit("waited", waited);
   }
 };
 
@@ -43,6 +60,11 @@ struct SkipStreak {
     }
     const auto floor = static_cast<float>(min_scale);  // as the device holds it
     scale_exhausted = overflow_scale && *overflow_scale <= floor && first_scale > floor;
+  }
+
+  void fields(const auto& visit) {
+    visit("length", length);
+    visit("first_scale", first_scale);
   }
 
   /// Throws a diagnosis if the run cannot go on. `last` says why the last update was skipped.

@@ -55,6 +55,8 @@ class Updater {
 
   const NamedTensors& parameters() const { return engine_->parameters(); }
 
+  void fields(const auto& visit) { visit("reference_weight", reference_); }
+
   void begin() {
     verdict_ = std::make_unique<Verdict>(device_);
     host_weight_ = 0;

@@ -50,7 +50,8 @@ class FusedAdam : public FusedOptimizer {
  protected:
   template <class Options>
   FusedAdam(const Options& options, bool decoupled)
-      : FusedOptimizer({options.lr, options.weight_decay, options.groups}, slot_names(options.amsgrad)),
+      : FusedOptimizer(concat(decoupled ? "AdamW" : "Adam", options.amsgrad ? " with amsgrad" : ""),
+                       {options.lr, options.weight_decay, options.groups}, slot_names(options.amsgrad)),
         betas_(options.betas),
         eps_(options.eps),
         amsgrad_(options.amsgrad),

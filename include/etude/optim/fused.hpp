@@ -43,7 +43,7 @@ class FusedOptimizer {
 
   /// For each parameter that has been used, the tensors `<name>/step` and `<name>/<slot>`.
   State save_state() const {
-    State state;
+    State state{.values = {{"kind", kind_}}};
     for (std::size_t i = 0; i < parameters_.size(); ++i) {
       for (std::size_t slot = 0; slot < slots_[i].size(); ++slot) {
         state.tensors[key(i, slot_names_[slot])] = slots_[i][slot];
@@ -76,8 +76,8 @@ class FusedOptimizer {
   }
 
  protected:
-  FusedOptimizer(GroupSettings groups, std::vector<std::string> slot_names)
-      : groups_(std::move(groups)), slot_names_(std::move(slot_names)) {}
+  FusedOptimizer(std::string kind, GroupSettings groups, std::vector<std::string> slot_names)
+      : kind_(std::move(kind)), groups_(std::move(groups)), slot_names_(std::move(slot_names)) {}
 
   /// Counts the step, unless it is skipped, and calls `kernel(list, rate, weight_decay)` for each list.
   template <class Kernel>
@@ -141,6 +141,7 @@ class FusedOptimizer {
     used_mask_ = mask.to(steps_.device(), /*non_blocking=*/true);
   }
 
+  std::string kind_;  // optimizers of one kind can take each other's state
   GroupSettings groups_;
   std::vector<std::string> slot_names_;
   NamedTensors parameters_;

@@ -24,7 +24,8 @@ class Sgd : public detail::FusedOptimizer {
  public:
   Sgd() : Sgd(SgdOptions{}) {}
   explicit Sgd(const SgdOptions& options)
-      : FusedOptimizer({options.lr, options.weight_decay, options.groups},
+      : FusedOptimizer(options.momentum == 0 ? "Sgd" : "Sgd with momentum",
+                       {options.lr, options.weight_decay, options.groups},
                        std::vector<std::string>(options.momentum == 0 ? 0 : 1, "momentum_buffer")),
         options_(options) {
     detail::require_non_negative("momentum", options.momentum);

@@ -13,6 +13,7 @@
 
 #include "etude/core/error.hpp"
 #include "etude/core/optimizer.hpp"
+#include "etude/optim/stock_state.hpp"
 
 namespace etude {
 
@@ -20,9 +21,9 @@ namespace etude {
 class StockOptimizer {
  public:
   /// Builds the optimizer once the parameters are on their device.
-  using Factory = std::function<std::unique_ptr<torch::optim::Optimizer>(std::vector<at::Tensor>)>;
-
-  explicit StockOptimizer(Factory factory) : factory_(std::move(factory)) {}
+  template <class Optim>
+  explicit StockOptimizer(std::function<std::unique_ptr<Optim>(std::vector<at::Tensor>)> factory)
+      : factory_(std::move(factory)), save_(detail::stock_state<Optim>), load_(detail::restore_stock<Optim>) {}
 
   /// Starts afresh on these parameters.
   void bind(const NamedTensors& parameters) {
@@ -60,8 +61,13 @@ class StockOptimizer {
     optimizer_->step();
   }
 
+  State save_state() const { return save_(*optimizer_, parameters_); }
+  void load_state(const State& state) { load_(*optimizer_, parameters_, state); }
+
  private:
-  Factory factory_;
+  std::function<std::unique_ptr<torch::optim::Optimizer>(std::vector<at::Tensor>)> factory_;
+  State (*save_)(torch::optim::Optimizer&, const NamedTensors&);
+  void (*load_)(torch::optim::Optimizer&, const NamedTensors&, const State&);
   NamedTensors parameters_;
   std::unique_ptr<torch::optim::Optimizer> optimizer_;
   std::vector<double> rates_;
@@ -73,9 +79,9 @@ template <class Optim, class... Args>
 StockOptimizer stock(Args... args) {
   static_assert(std::derived_from<Optim, torch::optim::Optimizer>,
                 "etude: stock<> takes an optimizer derived from torch::optim::Optimizer; pass etude's own as they are");
-  return StockOptimizer([args...](std::vector<at::Tensor> parameters) -> std::unique_ptr<torch::optim::Optimizer> {
+  return StockOptimizer(std::function([args...](std::vector<at::Tensor> parameters) {
     return std::make_unique<Optim>(std::move(parameters), args...);
-  });
+  }));
 }
 
 }  // namespace etude

@@ -1,0 +1,95 @@
+// Chooses which parameters a fine-tuning run trains, and counts them.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <iomanip>
+#include <string>
+#include <vector>
+
+#include "etude/core/module_view.hpp"
+
+namespace etude {
+
+/// Which biases are trained beside LoRA's own parameters.
+enum class LoraBias : std::uint8_t {
+  none,
+  all,        ///< every parameter with "bias" in its name
+  lora_only,  ///< the bias of each layer that has a LoRA parameter
+};
+
+/// What to freeze.
+struct FreezeOptions {
+  /// Parameters or modules, named as in a ParamGroup.
+  std::vector<std::string> freeze_param{};
+  /// Freeze all whose name has neither "lora_" nor, as in FunASR, "cif".
+  bool lora_only = false;
+  LoraBias lora_bias = LoraBias::none;
+};
+
+/// A model's size. A tied weight counts once.
+struct ModelSummary {
+  std::int64_t parameters = 0;
+  std::int64_t trainable = 0;
+  /// Of the parameters and the buffers.
+  std::int64_t bytes = 0;
+};
+
+namespace detail {
+
+inline bool is_trained_by_lora(const std::string& name, const std::vector<std::string>& names, LoraBias bias) {
+  const auto has = [&](const char* part) { return name.find(part) != std::string::npos; };
+  if (has("lora_") || has("cif") || (bias == LoraBias::all && has("bias"))) {
+    return true;
+  }
+  const std::string layer = name.substr(0, name.rfind('.') + 1);
+  return bias == LoraBias::lora_only && name == layer + "bias" &&
+         std::ranges::any_of(names, [&](const std::string& other) { return other.starts_with(layer + "lora_"); });
+}
+
+}  // namespace detail
+
+/// Stops the chosen parameters from being trained. Dropout and BatchNorm in their modules stay in training mode.
+template <class Module>
+void freeze(const Module& module, const FreezeOptions& options) {
+  const NamedTensors tensors = ModuleView(module).state_dict();
+  const std::vector<std::string> names = detail::names_of(tensors);
+  detail::require_matches("freeze_param", options.freeze_param, names);
+  detail::require_option(options.lora_only || options.lora_bias == LoraBias::none, "lora_bias", "set",
+                         "none unless lora_only is on");
+  if (options.lora_only &&
+      !std::ranges::any_of(names, [](auto& name) { return detail::name_matches("*lora_*", name); })) {
+    throw InputError("lora_only is on, but no parameter has 'lora_' in its name: add LoRA layers, or turn it off");
+  }
+  for (const auto& [name, tensor] : tensors) {
+    if (detail::any_matches(options.freeze_param, name) ||
+        (options.lora_only && !detail::is_trained_by_lora(name, names, options.lora_bias))) {
+      tensor.set_requires_grad(false);
+    }
+  }
+}
+
+/// Counts the parameters of a torch::nn or TorchScript module.
+template <class Module>
+ModelSummary summarize(const Module& module) {
+  ModelSummary summary;
+  for (const auto& [name, weight] : ModuleView(module).parameters()) {
+    summary.parameters += weight.numel();
+    summary.trainable += weight.requires_grad() ? weight.numel() : 0;
+    summary.bytes += weight.numel() * weight.element_size();
+  }
+  for (const auto& [name, buffer] : ModuleView(module).buffers()) {
+    summary.bytes += buffer.numel() * buffer.element_size();
+  }
+  return summary;
+}
+
+/// "1200 parameters, 300 trainable (25%), 0.0048 MB"
+inline std::string to_string(const ModelSummary& summary) {
+  const double share =
+      static_cast<double>(summary.trainable) / static_cast<double>(std::max<std::int64_t>(summary.parameters, 1));
+  return detail::concat(summary.parameters, " parameters, ", summary.trainable, " trainable (", std::setprecision(4),
+                        100 * share, "%), ", static_cast<double>(summary.bytes) / 1e6, " MB");
+}
+
+}  // namespace etude

@@ -1,0 +1,74 @@
+// The settings of CheckpointPolicy.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "etude/core/fit_options.hpp"
+
+namespace etude {
+
+/// A validation metric to rank checkpoints by.
+struct Criterion {
+  /// "loss", or the name of a stat.
+  std::string metric = "loss";
+  Better better = Better::lower;
+};
+
+/// When to save, what to keep, and what to export. A run also saves at each epoch's end, after a validation that
+/// ranks among those to keep, and when `fit` returns.
+struct CheckpointOptions {
+  /// The run's folder. Checkpoints go into `checkpoints/` in it, and the weights-only files beside that.
+  std::filesystem::path dir = "exp";
+  /// Save after every so many updates; 0 never does.
+  std::int64_t save_interval = 0;
+  /// Save when the last save is this old; 0 never does.
+  double save_minutes = 30;
+  /// Keep this many of the best checkpoints by each criterion, besides the latest.
+  std::int64_t keep_best = 5;
+  /// The first criterion chooses `model.pt.best` and what is averaged.
+  std::vector<Criterion> criteria = {Criterion{}};
+  /// Export the mean of this many of the best as `model.pt.avg<n>` when the run ends; 0 does not.
+  std::int64_t average_best = 0;
+  /// Export that mean after every so many epochs too; 0 does not.
+  std::int64_t average_interval = 0;
+  /// Keep this many of the latest checkpoints.
+  std::int64_t keep_latest = 1;
+  /// Modules or tensors to leave out of the weights-only files, named as in a ParamGroup.
+  std::vector<std::string> export_excludes{};
+  /// Go on from the folder's newest whole checkpoint. False starts afresh, and sets what is there aside.
+  bool resume = true;
+  /// Go on from this checkpoint instead. A restart with the same path goes on from what was saved since.
+  std::filesystem::path resume_from{};
+  /// Resume although the data or its batching has changed, starting the interrupted epoch again.
+  bool allow_changed_data = false;
+  /// During `fit`, let SIGTERM, SIGINT and SIGUSR1 save at the next update and end the run as `preempted`.
+  bool handle_signals = false;
+  /// Try a failed write this many times more: after `retry_seconds`, then after twice as long, and so on.
+  std::int64_t write_retries = 3;
+  double retry_seconds = 1;
+};
+
+namespace detail {
+
+inline CheckpointOptions check(const CheckpointOptions& o) {
+  require_option(!o.dir.empty(), "dir", "empty", "a folder");
+  require_option(o.save_interval >= 0, "save_interval", o.save_interval, "0 or more");
+  require_option(o.save_minutes >= 0, "save_minutes", o.save_minutes, "0 or more");
+  require_option(o.keep_best >= 0, "keep_best", o.keep_best, "0 or more");
+  require_option(!o.criteria.empty(), "criteria", "empty", "a list of at least one metric");
+  require_option(o.average_best >= 0 && o.average_best <= o.keep_best, "average_best", o.average_best,
+                 concat("from 0 to keep_best (", o.keep_best, "), since only what is kept can be averaged"));
+  require_option(o.average_interval == 0 || (o.average_interval > 0 && o.average_best > 0), "average_interval",
+                 o.average_interval, "0, or positive with average_best set");
+  require_option(o.keep_latest >= 1, "keep_latest", o.keep_latest, "at least 1");
+  require_option(o.resume || o.resume_from.empty(), "resume", "off", "on when resume_from names a checkpoint");
+  require_option(o.write_retries >= 0 && o.write_retries <= 20, "write_retries", o.write_retries, "from 0 to 20");
+  require_option(o.retry_seconds >= 0 && o.retry_seconds <= 3600, "retry_seconds", o.retry_seconds, "from 0 to 3600");
+  return o;
+}
+
+}  // namespace detail
+}  // namespace etude

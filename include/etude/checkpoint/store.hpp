@@ -1,0 +1,102 @@
+// The folder of checkpoints: their names, and the renames that commit and remove them.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <filesystem>
+#include <iomanip>
+#include <string>
+#include <string_view>
+#include <system_error>
+#include <utility>
+#include <vector>
+
+#include "etude/formats/files.hpp"
+
+namespace etude::detail {
+
+/// A committed checkpoint is a folder named `<serial>-update-<n>`. In any other state its name has a suffix.
+class Store {
+ public:
+  static constexpr std::string_view kPartial = ".partial";
+  static constexpr std::string_view kPruned = ".pruned";
+
+  explicit Store(const std::filesystem::path& run_dir) : root_(run_dir / "checkpoints") {}
+
+  const std::filesystem::path& root() const { return root_; }
+  std::filesystem::path path_of(const std::string& name, std::string_view suffix = "") const {
+    return root_ / concat(name, suffix);
+  }
+
+  static std::string name_of(std::int64_t serial, std::int64_t updates) {
+    return concat(std::setfill('0'), std::setw(6), serial, kInfix, updates);
+  }
+
+  /// The committed checkpoints, oldest first.
+  std::vector<std::string> names() const {
+    std::vector<std::string> names;
+    for (const Entry& entry : entries()) {
+      if (entry.suffix.empty()) {
+        names.push_back(entry.name);
+      }
+    }
+    return names;
+  }
+
+  /// The highest serial that any folder here has, or 0.
+  std::int64_t last_serial() const {
+    const std::vector<Entry> all = entries();
+    return all.empty() ? 0 : all.back().serial;
+  }
+
+  /// Removes what a run that died was writing or removing.
+  void sweep() const {
+    for (const Entry& entry : entries()) {
+      if (entry.suffix == kPartial || entry.suffix == kPruned) {
+        remove_path(path_of(entry.name, entry.suffix));
+      }
+    }
+  }
+
+  /// Takes a checkpoint out of the committed ones, in one step.
+  void retire(const std::string& name, std::string_view suffix) const {
+    rename_path(path_of(name), path_of(name, suffix));
+  }
+
+ private:
+  static constexpr std::string_view kInfix = "-update-";
+
+  struct Entry {
+    std::int64_t serial = 0;
+    std::string name;
+    std::string suffix;
+  };
+
+  static bool is_number(std::string_view text) {
+    return !text.empty() && text.size() < 19 && text.find_first_not_of("0123456789") == std::string_view::npos;
+  }
+
+  /// What is not named like a checkpoint is someone else's, and is left alone.
+  std::vector<Entry> entries() const {
+    std::vector<Entry> entries;
+    std::error_code code;
+    for (const auto& item : std::filesystem::directory_iterator(root_, code)) {
+      const std::string whole = item.path().filename().string();
+      const std::string name = whole.substr(0, whole.find('.'));
+      const std::size_t infix = name.find(kInfix);
+      if (infix != std::string::npos && is_number(name.substr(0, infix)) &&
+          is_number(name.substr(infix + kInfix.size()))) {
+        entries.push_back({std::stoll(name), name, whole.substr(name.size())});
+      }
+    }
+    if (code && code != std::errc::no_such_file_or_directory) {
+      fail_to("list", root_, code.value());
+    }
+    std::ranges::sort(entries, {}, &Entry::serial);
+    return entries;
+  }
+
+  std::filesystem::path root_;
+};
+
+}  // namespace etude::detail

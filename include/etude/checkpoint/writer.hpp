@@ -1,0 +1,185 @@
+// The background half of a save: write, commit, prune, export.
+#pragma once
+
+#include <chrono>
+#include <cmath>
+#include <cstdint>
+#include <filesystem>
+#include <future>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "etude/checkpoint/export.hpp"
+#include "etude/checkpoint/ranking.hpp"
+#include "etude/checkpoint/store.hpp"
+
+namespace etude::detail {
+
+/// Does one job at a time, on a thread of its own.
+class CheckpointWriter {
+ public:
+  struct Job {
+    /// What to save as the ranking's latest; nothing if that is on the disk already.
+    std::optional<RunState> state{};
+    Ranking ranking{};
+    bool average = false;
+  };
+
+  CheckpointWriter(const CheckpointOptions& options, StageProbe probe)
+      : options_(options), store_(options.dir), probe_(std::move(probe)) {}
+  CheckpointWriter(const CheckpointWriter&) = delete;
+  CheckpointWriter& operator=(const CheckpointWriter&) = delete;
+
+  // When `fit` throws, the save in flight is still worth finishing.
+  ~CheckpointWriter() {
+    if (job_.valid()) {
+      job_.wait();
+    }
+  }
+
+  /// Call only when idle.
+  void start(Job job) {
+    job_ = std::async(std::launch::async, [this, job = std::move(job)] { run(job); });
+  }
+
+  /// Waits this long at most for the job to end, and says whether it has. Throws if it failed.
+  bool idle_within(std::chrono::milliseconds patience) {
+    if (job_.valid() && job_.wait_for(patience) == std::future_status::ready) {
+      job_.get();
+    }
+    return !job_.valid();
+  }
+
+  /// What has happened since the last call.
+  std::vector<Notice> take_notices() {
+    const std::scoped_lock lock(mutex_);
+    return std::exchange(notices_, {});
+  }
+
+ private:
+  void run(const Job& job) {
+    const std::string& name = job.ranking.entries.back().name;
+    if (job.state) {
+      commit(name, *job.state);
+    }
+    const std::string whole = "; the checkpoint " + name + " is whole, and a restart goes on from it";
+    persist("prune the checkpoints", whole, [&] { prune(job.ranking); });
+    persist("export the weights", whole, [&] { export_all(job); });
+  }
+
+  void commit(const std::string& name, const RunState& state) {
+    const std::filesystem::path partial = store_.path_of(name, Store::kPartial);
+    const std::string action = "save the checkpoint " + name;
+    const std::string untouched = "; the earlier checkpoints are untouched";
+    persist(action, untouched, [&] {
+      try {
+        make_folder(partial);
+        write_manifest(partial, state.values, write_parts(partial, state, /*rank=*/0, probe_), probe_);
+        probe_("commit");
+        rename_path(partial, store_.path_of(name));
+      } catch (const Error&) {
+        std::error_code ignored;
+        std::filesystem::remove_all(partial, ignored);  // on a full disk, this is the room that a retry needs
+        throw;
+      }
+    });
+    // Until the rename is on the disk, a power cut could undo it, so nothing may be pruned before.
+    persist(action, untouched, [&] {
+      probe_("committed");
+      sync_folder(store_.root());
+    });
+  }
+
+  void prune(const Ranking& ranking) const {
+    for (const std::string& name : store_.names()) {
+      if (!ranking.keeps(name)) {
+        store_.retire(name, Store::kPruned);
+        probe_("prune");
+      }
+    }
+    store_.sweep();
+  }
+
+  void export_all(const Job& job) {
+    probe_("export");
+    const std::vector<UsedWeights> latest{UsedWeights(store_.path_of(job.ranking.entries.back().name))};
+    export_weights(options_.dir / "model.pt", latest, options_.export_excludes);
+
+    const std::vector<std::string> ranked = job.ranking.best(options_.criteria.front(), options_.keep_best);
+    if (!ranked.empty() && ranked.front() != exported_best_) {
+      if (const std::vector<UsedWeights> best = open_whole(ranked, 1); !best.empty()) {
+        export_weights(options_.dir / "model.pt.best", best, options_.export_excludes);
+      }
+      exported_best_ = ranked.front();
+    }
+    if (job.average) {
+      export_average(open_whole(ranked, options_.average_best));
+    }
+  }
+
+  void export_average(const std::vector<UsedWeights>& sources) {
+    if (sources.empty()) {
+      tell(NoticeKind::warning, "no checkpoint has been ranked, so there is no average to export");
+      return;
+    }
+    const std::string name = concat("model.pt.avg", sources.size());
+    export_weights(options_.dir / name, sources, options_.export_excludes);
+    // An average of fewer was made while there were no more, and is now out of date.
+    for (std::size_t fewer = 1; fewer < sources.size(); ++fewer) {
+      remove_path(options_.dir / concat("model.pt.avg", fewer));
+    }
+    if (std::ssize(sources) < options_.average_best) {
+      tell(NoticeKind::info, concat("only ", sources.size(), " of the ", options_.average_best,
+                                    " checkpoints to average are ranked: wrote ", name));
+    }
+  }
+
+  /// The first `count` of the named checkpoints whose weights are undamaged.
+  std::vector<UsedWeights> open_whole(const std::vector<std::string>& names, std::int64_t count) {
+    std::vector<UsedWeights> sources;
+    for (auto name = names.begin(); name != names.end() && std::ssize(sources) < count; ++name) {
+      try {
+        sources.emplace_back(store_.path_of(*name));
+      } catch (const Damaged& damage) {
+        tell(NoticeKind::warning, concat("left ", *name, " out of the exported weights: ", damage.what()));
+      }
+    }
+    return sources;
+  }
+
+  template <class Action>
+  void persist(const std::string& what, const std::string& comfort, const Action& action) {
+    for (int retries = 0;; ++retries) {
+      try {
+        action();
+        return;
+      } catch (const Error& error) {
+        if (retries == options_.write_retries) {
+          throw Error(concat("could not ", what, " in ", retries + 1, " attempts: ", error.what(), comfort));
+        }
+        const double seconds = std::ldexp(options_.retry_seconds, retries);
+        tell(NoticeKind::warning, concat("could not ", what, ": ", error.what(), "; trying again in ", seconds, " s"));
+        std::this_thread::sleep_for(std::chrono::duration<double>(seconds));
+      }
+    }
+  }
+
+  void tell(NoticeKind kind, std::string message) {
+    const std::scoped_lock lock(mutex_);
+    notices_.push_back({.kind = kind, .message = std::move(message)});
+  }
+
+  const CheckpointOptions& options_;
+  Store store_;
+  StageProbe probe_;
+  std::string exported_best_;
+  std::mutex mutex_;
+  std::vector<Notice> notices_;
+  std::future<void> job_;
+};
+
+}  // namespace etude::detail

@@ -1,0 +1,113 @@
+// What a run is, as far as that decides whether another run's checkpoint can be its past.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <string>
+#include <vector>
+
+#include "etude/core/checkpointing.hpp"
+#include "etude/loop/admission.hpp"
+#include "etude/loop/parts.hpp"
+
+namespace etude::detail {
+
+/// "x was 1 and is 2", for each name under which the two differ.
+inline std::vector<std::string> differences(const Facts& before, const Facts& now, const std::string& was = " was ",
+                                            const std::string& is = " and is ") {
+  Facts all = before;
+  all.insert(now.begin(), now.end());
+  std::vector<std::string> found;
+  for (const auto& entry : all) {
+    const auto in = [&](const Facts& facts) { return facts.contains(entry.first) ? facts.at(entry.first) : "absent"; };
+    if (in(before) != in(now)) {
+      found.push_back(concat(entry.first, was, in(before), is, in(now)));
+    }
+  }
+  return found;
+}
+
+struct Identity {
+  /// Each tensor's type and shape, as the run began.
+  Facts model{};
+  /// What decides the order and the content of the batches.
+  Facts data{};
+  /// What a user may want to change on the way.
+  Facts settings{};
+  std::int64_t ranks = 1;
+  std::int64_t accum_grad = 1;
+  NLOHMANN_DEFINE_TYPE_INTRUSIVE(Identity, model, data, settings, ranks, accum_grad)
+};
+
+inline std::string signature_of(at::ScalarType dtype, at::IntArrayRef shape) { return concat(dtype, shape); }
+
+inline Identity identity_of(const Parts& parts, const FitOptions& options, const DataFacts& train,
+                            const DataFacts& valid) {
+  Identity identity{.data = {{"the seed", concat(options.seed)}},
+                    .settings = {{"grad_clip", concat(options.grad_clip)},
+                                 {"grad_clip_type", concat(options.grad_clip_type)},
+                                 {"running_average.ema_decay", concat(options.running_average.ema_decay)},
+                                 {"running_average.interval", concat(options.running_average.interval)}},
+                    .ranks = parts.world.size(),
+                    .accum_grad = options.accum_grad};
+  std::int64_t trainable = 0;
+  for (const auto& [name, tensor] : parts.module.state_dict()) {
+    identity.model["'" + name + "'"] = signature_of(tensor.scalar_type(), tensor.sizes());
+    trainable += tensor.requires_grad() ? tensor.numel() : 0;
+  }
+  identity.settings["the number of trainable parameters"] = concat(trainable);
+  for (const DataFacts* facts : {&train, &valid}) {
+    for (const auto& [name, value] : facts->fingerprint) {
+      identity.data[concat("the ", facts->name, " data's ", name)] = value;
+    }
+  }
+  return identity;
+}
+
+/// Whether the run may go on from a checkpoint, and with which warnings.
+struct Succession {
+  Succession(const Identity& now, const SavedState& saved, bool allow_changed_data) {
+    Identity before = saved.values().at("identity");
+    // In the process that saved it, a buffer that forward has resized has its later shape.
+    for (const auto& [name, shape] : saved.shapes("model")) {
+      const std::string key = "'" + name + "'";
+      if (now.model.contains(key) && now.model.at(key).ends_with(concat(at::IntArrayRef(shape))) &&
+          !before.model[key].ends_with(concat(at::IntArrayRef(shape)))) {
+        before.model[key] = now.model.at(key);
+      }
+    }
+    if (const auto changes = differences(before.model, now.model); !changes.empty()) {
+      refuse_resume(saved, "in the model, " + list_of(changes, 5));
+    }
+
+    std::vector<std::string> changes = differences(before.data, now.data);
+    if (before.ranks == now.ranks && before.accum_grad != now.accum_grad) {
+      changes.push_back(concat("accum_grad was ", before.accum_grad, " and is ", now.accum_grad));
+    } else if (before.ranks * before.accum_grad != now.ranks * now.accum_grad) {
+      warnings.push_back(concat("an update now takes ", now.ranks * now.accum_grad, " batches instead of ",
+                                before.ranks * before.accum_grad, ": to keep that, change accum_grad with the ranks"));
+    }
+    data_changed = !changes.empty();
+    if (data_changed && !allow_changed_data) {
+      refuse_resume(saved, list_of(changes),
+                    "set allow_changed_data to keep the optimizer's state and start the epoch again; ");
+    }
+    for (const auto& changed : {changes, differences(before.settings, now.settings)}) {
+      if (!changed.empty()) {
+        warnings.push_back("changed since the checkpoint: " + list_of(changed));
+      }
+    }
+  }
+
+  [[noreturn]] static void refuse_resume(const SavedState& saved, const std::string& why, const std::string& way = "") {
+    throw InputError(concat("cannot resume from ", saved.place(), ": ", why, ". Undo that; ", way,
+                            "or go on from its weights alone, by training into a new folder with it as init_param ",
+                            "(load_pretrained)"));
+  }
+
+  bool data_changed = false;
+  std::vector<std::string> warnings{};
+};
+
+}  // namespace etude::detail

@@ -1,0 +1,33 @@
+#!/usr/bin/env bash
+# Runs the checks that need a sanitizer, on the dependencies of a configured build/release.
+#   scripts/sanitize.sh threads              the writer's and the loader's tests under ThreadSanitizer
+#   scripts/sanitize.sh fuzz NAME [SECONDS]  tests/fuzz/NAME_fuzz.cpp under AddressSanitizer, in 2 GB; needs clang++
+set -euo pipefail
+cd "$(dirname "$0")/.."
+out=build/sanitize
+mkdir -p $out
+mapfile -t system < <(grep -oE -- '-isystem [^ ]+' build/release/compile_commands.json | sort -u | tr ' ' '\n')
+lib=$(dirname "$(sed -n 's/^c10_LIBRARY:FILEPATH=//p' build/release/CMakeCache.txt)")
+flags=(-std=c++20 -g1 -Iinclude -Iexamples -Itests "${system[@]}")
+libraries=("-L$lib" "-Wl,-rpath,$lib" -ltorch_cpu -lc10)
+
+case ${1:-} in
+  threads)
+    printf '#include "%s"\n' main.cpp checkpoint/faults_test.cpp checkpoint/keeping_test.cpp data/batching_test.cpp >$out/threads.cpp
+    "${CXX:-g++}" "${flags[@]}" -fsanitize=thread $out/threads.cpp -o $out/threads "${libraries[@]}" -lCatch2
+    # LibTorch is not instrumented, so its own synchronisation is invisible.
+    echo -e 'called_from_lib:libtorch_cpu.so\ncalled_from_lib:libc10.so' >$out/suppressions
+    TSAN_OPTIONS="halt_on_error=1 suppressions=$PWD/$out/suppressions" setarch -R $out/threads
+    ;;
+  fuzz)
+    "${CLANGXX:-clang++}" "${flags[@]}" -O1 -fsanitize=fuzzer,address,undefined -fno-sanitize=vptr,function \
+      -fno-sanitize-recover=all "tests/fuzz/$2_fuzz.cpp" -o "$out/$2" "${libraries[@]}"
+    mkdir -p "$out/$2-corpus"
+    cp tests/formats/fixtures/*."$2" "$out/$2-corpus"
+    "$out/$2" "-max_total_time=${3:-600}" -rss_limit_mb=2048 -malloc_limit_mb=256 -timeout=10 "-artifact_prefix=$out/" "$out/$2-corpus"
+    ;;
+  *)
+    sed -n '2,4s/^# //p' "$0" >&2
+    exit 2
+    ;;
+esac
