@@ -47,12 +47,16 @@ inline torch::Tensor resampled_rows(const torch::Tensor& rows, std::int64_t coun
   return torch::lerp(rows.index_select(0, below), rows.index_select(0, above), place.frac().unsqueeze(1));
 }
 
+/// One factor serves a whole batch, whose utterances then stay as alike in length as the sampler found them.
+inline double draw_stretch(const AugmentOptions& options, etude::Rng& rng) {
+  return 1 + rng.uniform(-options.time_stretch, options.time_stretch);
+}
+
 /// A changed copy of [frames, mels], never shorter than `min_frames`.
-inline torch::Tensor augmented(torch::Tensor features, std::int64_t min_frames, const AugmentOptions& options,
-                               etude::Rng& rng) {
-  if (options.time_stretch > 0) {
+inline torch::Tensor augmented(torch::Tensor features, double stretch, std::int64_t min_frames,
+                               const AugmentOptions& options, etude::Rng& rng) {
+  if (stretch != 1) {
     const auto frames = static_cast<double>(features.size(0));
-    const double stretch = 1 + rng.uniform(-options.time_stretch, options.time_stretch);
     const auto count = std::max<std::int64_t>({std::llround(frames * stretch), min_frames, 1});
     features = resampled_rows(features, count, frames / static_cast<double>(count));
   }

@@ -44,11 +44,13 @@ class Dataset {
       std::vector<std::string> keys;
       std::vector<torch::Tensor> speech;
       std::vector<torch::Tensor> text;
+      const double stretch = draw_stretch(augment, rng);
       for (const std::size_t index : indices) {
         const etude::Utterance& utterance = manifest_[index];
         const std::vector<std::int64_t> ids = profile.tokens.encode(utterance.target);
         keys.push_back(utterance.key);
-        speech.push_back(augmented(profile.cmvn(features_[utterance]), CtcModelImpl::min_frames(ids), augment, rng));
+        speech.push_back(
+            augmented(profile.cmvn(features_[utterance]), stretch, CtcModelImpl::min_frames(ids), augment, rng));
         text.push_back(torch::tensor(ids, torch::kLong));
       }
       // ctc_loss cannot take a tensor without elements, which a batch of empty transcripts would be.

@@ -35,10 +35,10 @@ TEST_CASE("damaged audio is refused by name") {
 TEST_CASE("augmentation keeps to its limits, and leaves its input alone") {
   const Tensor features = torch::ones({100, 20});
   etude::Rng rng(1);
-  CHECK(asr::augmented(features, 1, {}, rng).equal(features));
+  CHECK(asr::augmented(features, 1, 1, {}, rng).equal(features));
   std::set<std::int64_t> lengths;
   for (int i = 0; i < 100; ++i) {
-    const Tensor changed = asr::augmented(features, 90, {0.2, 0.1, 0, 1, 5, 1, 8}, rng);
+    const Tensor changed = asr::augmented(features, asr::draw_stretch({0.2}, rng), 90, {0.2, 0.1, 0, 1, 5, 1, 8}, rng);
     lengths.insert(changed.size(0));
     CHECK(changed.eq(0).all(0).sum().item<int>() <= 5);
     CHECK(changed.eq(0).all(1).sum().item<int>() <= 8);

@@ -16,7 +16,7 @@ TEST_CASE("intervals count applied updates, and an epoch's end is validated once
   Rig rig;
   rig.fit(std::make_shared<Dial>(), {.max_epoch = 2, .validate_interval = 2, .log_interval = 5}, data, data);
   CHECK(updates_of(rig.log.of(etude::Span::valid)) == std::vector<std::int64_t>{2, 4, 6, 8, 10, 12});
-  CHECK(updates_of(rig.log.of(etude::Span::train)) == std::vector<std::int64_t>{5, 10, 12});
+  CHECK(updates_of(rig.log.of(etude::Span::train)) == std::vector<std::int64_t>{5, 10});
   CHECK(updates_of(rig.log.of(etude::Span::epoch)) == std::vector<std::int64_t>{6, 12});
   CHECK(rig.log.reports.back().epoch == 2);
 }

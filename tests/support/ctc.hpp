@@ -31,7 +31,7 @@ inline etude::SpeechBatch speech_of(const etude::Indices& indices, etude::Rng& r
     const Tensor plain =
         torch::randn({frames > 0 ? frames : 24 + static_cast<std::int64_t>(index * 7 % 37), 12}, generator);
     keys.push_back("u" + std::to_string(index));
-    speech.push_back(asr::augmented(plain, 24, {.time_stretch = 0.1, .num_freq_mask = 1, .max_freq_mask = 3}, rng));
+    speech.push_back(asr::augmented(plain, rng.uniform(0.9, 1.1), 24, {.num_freq_mask = 1, .max_freq_mask = 3}, rng));
     text.push_back(torch::randint(2, 6, {3}, generator, torch::kLong));
   }
   return {keys, etude::pad(speech), etude::pad(text)};

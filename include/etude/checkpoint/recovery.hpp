@@ -126,7 +126,7 @@ class Recovery {
     earlier.criteria = criteria_in(book().at("criteria"));
     if (json_of(options_.criteria) != book().at("criteria") && !ranking_.best_by_any(earlier).empty()) {
       throw InputError(concat("cannot resume from ", chosen_->place(), ": its checkpoints were kept by the criteria ",
-                              book().at("criteria"), ", not ", json_of(options_.criteria),
+                              book().at("criteria").dump(), ", not ", json_of(options_.criteria).dump(),
                               ". Put those back, or resume from it into a new folder, which ranks afresh"));
     }
     std::erase_if(ranking_.entries, [&](const Ranking::Entry& entry) {

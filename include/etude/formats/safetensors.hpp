@@ -72,7 +72,7 @@ inline StoredTensor safetensors_entry(const InputFile& file, const std::string& 
   file.expect(entry.contains("dtype") && entry.at("dtype").is_string(), what);
   const DtypeNames* type = dtype_called(&DtypeNames::safetensors, entry.at("dtype").get<std::string>());
   if (type == nullptr) {
-    file.fail(concat("'", name, "' has the type ", entry.at("dtype"), ", which etude cannot read: convert it"));
+    file.fail(concat("'", name, "' has the type ", entry.at("dtype").dump(), ", which etude cannot read: convert it"));
   }
   StoredTensor stored{.dtype = type->dtype, .shape = *shape, .strides = Shape(shape->size(), 1)};
   for (std::size_t i = shape->size(); i > 1; --i) {
