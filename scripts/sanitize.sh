@@ -15,9 +15,7 @@ case ${1:-} in
   threads)
     printf '#include "%s"\n' main.cpp checkpoint/faults_test.cpp checkpoint/keeping_test.cpp data/batching_test.cpp >$out/threads.cpp
     "${CXX:-g++}" "${flags[@]}" -fsanitize=thread $out/threads.cpp -o $out/threads "${libraries[@]}" -lCatch2
-    # LibTorch is not instrumented, so its own synchronisation is invisible.
-    echo -e 'called_from_lib:libtorch_cpu.so\ncalled_from_lib:libc10.so' >$out/suppressions
-    TSAN_OPTIONS="halt_on_error=1 suppressions=$PWD/$out/suppressions" setarch -R $out/threads
+    TSAN_OPTIONS=halt_on_error=1 setarch -R $out/threads
     ;;
   fuzz)
     "${CLANGXX:-clang++}" "${flags[@]}" -O1 -fsanitize=fuzzer,address,undefined -fno-sanitize=vptr,function \

@@ -20,6 +20,9 @@ int prepare_an4(const std::filesystem::path& source, const std::filesystem::path
 struct TrainArguments {
   std::filesystem::path config{};
   std::vector<std::string> overrides{};
+  int nproc = 1;
+  /// This program's own command line, for starting the ranks.
+  std::vector<std::string> command{};
 };
 int train(const TrainArguments& arguments);
 

@@ -12,6 +12,7 @@
 #include "asr/tokens.hpp"
 #include "etude/core/step_output.hpp"
 #include "etude/data/speech_batch.hpp"
+#include "etude/segment/recompute.hpp"
 
 namespace asr {
 
@@ -20,6 +21,8 @@ struct ModelOptions {
   EncoderOptions encoder{};
   /// The share of the loss that is taken half-way up the encoder, through the same head.
   double interctc_weight = 0;
+  /// Keep only each block's input for backward, and run the block again there.
+  bool recompute = false;
 };
 
 class CtcModelImpl : public torch::nn::Module {
@@ -82,7 +85,8 @@ class CtcModelImpl : public torch::nn::Module {
     const torch::Tensor real = real_frames((speech.lengths + 3).floor_divide(4), x.size(1));
     torch::Tensor middle = x;
     for (std::size_t i = 0; i < blocks_->size(); ++i) {
-      x = blocks_->at<BlockImpl>(i).forward(x, real);
+      const std::shared_ptr<BlockImpl> block = blocks_->ptr<BlockImpl>(i);
+      x = options_.recompute ? etude::recompute(block, x, real) : block->forward(x, real);
       middle = i + 1 == blocks_->size() / 2 ? x : middle;
     }
     return {middle, x};

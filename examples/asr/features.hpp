@@ -56,7 +56,8 @@ class FeatureStore {
       frames_ += features.size(0);
       const torch::Tensor exact = features.to(torch::kDouble);
       sums_ = sums_ + torch::stack({exact.sum(0), exact.square().sum(0)});
-      if ((cache_bytes -= static_cast<double>(features.nbytes())) >= 0) {
+      cache_bytes -= static_cast<double>(features.nbytes());
+      if (cache_bytes >= 0) {
         cache_[utterance->key] = features;
       }
       ++utterance;

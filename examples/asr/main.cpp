@@ -5,7 +5,7 @@
 #include <string>
 
 #include "asr/commands.hpp"
-#include "etude/core/error.hpp"
+#include "etude/parallel/launch.hpp"
 #include "support/heap.hpp"
 
 namespace {
@@ -23,9 +23,11 @@ int run(int argc, char** argv) {
   prepare->add_option("SOURCE_DIR", source, "The corpus's folder")->required();
   prepare->add_option("OUT_DIR", out, "Where to write the manifests")->required();
 
-  asr::TrainArguments training;
+  asr::TrainArguments training{.command = etude::own_command(argc, argv)};
   CLI::App* train = app.add_subcommand("train", "Train a model from a recipe");
   train->add_option("--config", training.config, "The recipe, in YAML")->required();
+  train->add_option("--nproc", training.nproc, "Train on this many ranks on this machine [1]")
+      ->check(CLI::Range(1, 4096));
   train->add_option("OVERRIDES", training.overrides, "Changes to the recipe, such as ++train_conf.max_epoch=5");
 
   asr::DecodeArguments decoding;
@@ -64,7 +66,7 @@ int main(int argc, char** argv) {
     return run(argc, argv);
   } catch (const std::exception& error) {
     std::cout.flush();
-    std::cerr << "etude-asr: " << etude::detail::message_of(error) << '\n';
+    std::cerr << "etude-asr: " + etude::detail::message_of(error) + "\n";  // in one piece, beside other ranks
     return dynamic_cast<const etude::InputError*>(&error) != nullptr ? asr::kBadInput : asr::kFailed;
   }
 }

@@ -9,7 +9,8 @@
 
 #include "asr/settings.hpp"
 #include "etude/config/yaml.hpp"
-#include "etude/loop/identity.hpp"
+#include "etude/core/agreement.hpp"
+#include "etude/core/run.hpp"
 
 namespace asr {
 
@@ -25,13 +26,17 @@ class ModelFolder {
       : dir_(std::move(dir)), config_(std::move(config)), profile_(&profile), notices_(std::move(notices)) {}
 
   void on_fit_begin(etude::Run& run) const {
+    if (run.world().rank() != 0) {
+      return;
+    }
     etude::detail::make_folder(dir_);
     etude::detail::write_text(dir_ / "config.yaml", etude::to_yaml(config_));
     profile_->save(dir_);
     for (const etude::Notice& notice : notices_) {
       run.tell(notice);
     }
-    run.tell({.message = etude::detail::concat("training on ", run.world().device(), " into ", dir_.string())});
+    run.tell({.message = etude::detail::concat("training on ", run.world().size(), " x ", run.world().device().type(),
+                                               " into ", dir_.string())});
   }
 
   etude::State save_state() const {

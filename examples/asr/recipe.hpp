@@ -6,7 +6,6 @@
 #include <filesystem>
 #include <optional>
 #include <string>
-#include <thread>
 #include <vector>
 
 #include "asr/augment.hpp"
@@ -26,7 +25,10 @@ struct Recipe {
     config.read("output_dir", output_dir);
     config.read_within("ncpu", threads, 1, 4096);
     if (config.has("device")) {
-      world = read_world(config);
+      join.device = read_world(config).device();
+    }
+    if (config.has("dist_timeout")) {
+      config.read_within("dist_timeout", join.timeout_seconds.emplace(), 0.1, 1e6);
     }
 
     etude::Section train_conf = config.section("train_conf");
@@ -35,6 +37,7 @@ struct Recipe {
     checkpoints = etude::checkpoint_options_from(train_conf, output_dir, fit, valid_list.has_value());
     checkpoints.handle_signals = true;
     train_conf.finish();
+    config.read("recompute", architecture.model.recompute);
     pretrained = etude::pretrained_from(config);
     read_options(config, freeze);
 
@@ -63,8 +66,8 @@ struct Recipe {
   std::filesystem::path train_list;
   std::optional<std::filesystem::path> valid_list;
   std::filesystem::path output_dir = "exp";
-  int threads = static_cast<int>(std::clamp(std::thread::hardware_concurrency(), 1U, 4U));
-  etude::World world;
+  int threads = std::min(torch::get_num_threads(), 4);
+  etude::JoinOptions join;
   etude::FitOptions fit;
   etude::AmpPolicy amp;
   etude::CheckpointOptions checkpoints;

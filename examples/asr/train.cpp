@@ -24,6 +24,17 @@ std::vector<etude::Notice> prepare_model(const CtcModel& model, const Recipe& re
   return notices;
 }
 
+int launch(const TrainArguments& arguments) {
+  if (etude::detail::Environment().placement().size > 1) {
+    throw etude::InputError("--nproc starts ranks of its own, but another launcher has started this one: leave it out");
+  }
+  const etude::LaunchResult result = etude::launch({.nproc = arguments.nproc, .command = arguments.command});
+  if (!result.failure.empty() && result.status != kBadInput) {
+    throw etude::Error(result.failure);
+  }
+  return result.status;
+}
+
 }  // namespace
 
 int train(const TrainArguments& arguments) {
@@ -31,7 +42,13 @@ int train(const TrainArguments& arguments) {
   for (const std::string& argument : arguments.overrides) {
     etude::apply_override(config, argument);
   }
+  const nlohmann::json as_given = config.values;
+  const etude::ParallelChoice parallel(config);
   Recipe recipe{etude::Section(config)};
+  if (arguments.nproc > 1 && !etude::is_launched()) {
+    return launch(arguments);
+  }
+  const etude::World world = etude::World::from_env(recipe.join);
   torch::set_num_threads(recipe.threads);
 
   etude::Manifest train_manifest = etude::read_manifest(recipe.train_list);
@@ -47,12 +64,12 @@ int train(const TrainArguments& arguments) {
   etude::Trainer trainer{model,
                          std::move(recipe.optimizer),
                          std::move(recipe.scheduler),
-                         etude::OneDevicePolicy{recipe.world.device()},
+                         parallel.policy_for(world),
                          recipe.amp,
                          etude::CheckpointPolicy{recipe.checkpoints},
                          etude::JsonReporter{{.dir = recipe.output_dir}},
                          etude::ConsoleReporter{},
-                         ModelFolder(recipe.output_dir, config.values, profile, prepare_model(model, recipe))};
+                         ModelFolder(recipe.output_dir, as_given, profile, prepare_model(model, recipe))};
   const etude::Summary summary =
       valid_set ? trainer.fit(train_set.for_training(profile), valid_set->for_validation(profile), recipe.fit)
                 : trainer.fit(train_set.for_training(profile), recipe.fit);

@@ -2,12 +2,14 @@
 #pragma once
 
 #include <algorithm>
+#include <deque>
 #include <functional>
 #include <memory>
 #include <nlohmann/json.hpp>
 #include <string>
 #include <vector>
 
+#include "etude/parallel/store.hpp"
 #include "support/process.hpp"
 
 namespace bench {
@@ -17,6 +19,7 @@ struct Settings {
   /// A Python that has torch and funasr; without one, only the C++ contenders run.
   std::string python{};
   std::string peers_script{};
+  std::string program{};
 };
 
 /// `round()` does one round's work, and gives its "ms" and any other figures.
@@ -25,25 +28,52 @@ struct Contender {
   std::function<nlohmann::json()> round;
 };
 
-/// A workload in peers.py. It stays alive between rounds, so that starting Python is not timed.
-inline Contender peer(const Settings& settings, const std::string& name, const std::vector<std::string>& workload) {
-  std::vector<std::string> command{settings.python, settings.peers_script};
-  command.insert(command.end(), workload.begin(), workload.end());
-  const auto process =
-      std::make_shared<support::Process>(command, std::vector<std::string>{}, /*capture_errors=*/false);
-  const auto answer = [process, name] {
-    while (const auto line = process->read_line(600)) {
+/// A program on one or more ranks, which answers each line on its input with a round's figures. It stays alive between
+/// rounds, so that its start is not timed. The figures are rank 0's, or the largest for those that end in "_mb".
+inline Contender served(const std::string& name, const std::vector<std::string>& command, int ranks) {
+  using etude::detail::concat;
+  const auto store = etude::detail::open_store("127.0.0.1", 0, /*serve=*/true, 600);
+  const auto processes = std::make_shared<std::deque<support::Process>>();
+  for (int rank = 0; rank < ranks; ++rank) {
+    const std::vector variables{concat("RANK=", rank), concat("WORLD_SIZE=", ranks), concat("MASTER_ADDR=127.0.0.1"),
+                                concat("MASTER_PORT=", store->getPort()), concat("TORCHELASTIC_USE_AGENT_STORE=True"),
+                                concat("GLOO_SOCKET_IFNAME=lo")};
+    processes->emplace_back(command, ranks > 1 ? variables : std::vector<std::string>{}, /*capture_errors=*/false);
+  }
+  const auto answer = [name](support::Process& process) {
+    while (const auto line = process.read_line(1800)) {
       if (line->starts_with("{\"")) {
         return nlohmann::json::parse(*line);
       }
     }
-    throw etude::InputError("the peer '" + name + "' ended early: --python must have torch and funasr");
+    throw etude::InputError("'" + name + "' ended early; for a peer, --python must have torch and funasr");
   };
-  answer();
-  return {name, [process, answer] {
-            process->write_line("round");
-            return answer();
+  std::ranges::for_each(*processes, answer);
+  return {name, [store, processes, answer] {
+            std::ranges::for_each(*processes, [](const support::Process& process) { process.write_line("round"); });
+            nlohmann::json figures;
+            for (support::Process& process : *processes) {
+              const nlohmann::json theirs = answer(process);
+              for (const auto& item : theirs.items()) {
+                if (!figures.contains(item.key()) || (item.key().ends_with("_mb") && item.value() > figures[item.key()])) {
+                  figures[item.key()] = item.value();
+                }
+              }
+            }
+            return figures;
           }};
+}
+
+/// A workload in peers.py.
+inline Contender peer(const Settings& settings, const std::string& name, std::vector<std::string> workload, int ranks = 1) {
+  workload.insert(workload.begin(), {settings.python, settings.peers_script});
+  return served(name, workload, ranks);
+}
+
+/// A workload in worker.cpp.
+inline Contender own(const Settings& settings, const std::string& name, std::vector<std::string> workload, int ranks = 1) {
+  workload.insert(workload.begin(), {settings.program, "--serve"});
+  return served(name, workload, ranks);
 }
 
 /// For each contender: the median, least and most milliseconds, and the other figures of the untimed first round.
@@ -74,5 +104,17 @@ nlohmann::ordered_json overhead(const Settings& settings);
 
 /// How long a save holds training up.
 nlohmann::ordered_json saves(const Settings& settings);
+
+/// The demo's model on two ranks.
+nlohmann::ordered_json ranks(const Settings& settings);
+
+/// A 33M Conformer on two ranks, at each stage.
+nlohmann::ordered_json stages(const Settings& settings);
+
+/// What each of four ranks holds at each stage. Nothing is timed.
+nlohmann::ordered_json memory(const Settings& settings);
+
+/// Runs a workload of worker.cpp's once for each line on the input.
+int serve_rounds(const std::vector<std::string>& arguments);
 
 }  // namespace bench

@@ -14,7 +14,7 @@ struct Chain : torch::nn::Module {
   Chain() {
     const torch::NoGradGuard no_grad;
     for (int i = 0; i < 100; ++i) {
-      layers.push_back(register_module(std::to_string(i), torch::nn::Linear(16, 16)));
+      layers.emplace_back(register_module(std::to_string(i), torch::nn::Linear(16, 16)));
       // Near the identity, so that neither activations nor gradients fade into denormal numbers.
       layers.back()->weight.copy_(torch::eye(16) + 0.01 * (torch::arange(256).square() + i).sin().view({16, 16}));
       layers.back()->bias.zero_();

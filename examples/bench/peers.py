@@ -14,6 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import speech
 import torch
 from funasr.train_utils.trainer_ds import Trainer
 
@@ -76,11 +77,10 @@ WORKLOADS: dict[str, Callable[[str], Figures]] = {"overhead": overhead, "saves":
 
 def main() -> None:
     logging.disable(logging.INFO)
-    workload = WORKLOADS[sys.argv[1]]
     print(json.dumps({"ready": True}), flush=True)
     for _ in sys.stdin:
         with tempfile.TemporaryDirectory() as folder:
-            figures = workload(folder)
+            figures = speech.train(*sys.argv[2:]) if sys.argv[1] == "speech" else WORKLOADS[sys.argv[1]](folder)
         print(json.dumps(figures), flush=True)
 
 

@@ -16,4 +16,11 @@ inline void keep_freed_memory() {
 #endif
 }
 
+/// The opposite, for measuring: resident memory then follows what is in use.
+inline void return_freed_memory() {
+#ifdef M_MMAP_THRESHOLD
+  mallopt(M_MMAP_THRESHOLD, 128 << 10);
+#endif
+}
+
 }  // namespace support

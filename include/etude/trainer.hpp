@@ -32,7 +32,11 @@ class Trainer {
     requires(!std::same_as<std::remove_cvref_t<Valid>, FitOptions>)
   Summary fit(Train&& train, Valid&& valid, const FitOptions& options = {}) {
     if constexpr (kUsable && detail::check_source<Train>()) {
-      return run_epochs(detail::source_of(train), detail::source_of(valid), options);
+      detail::Team team(detail::parts_of(model_, optimizer_, scheduler_, policies_));
+      return team.together([&] {
+        detail::Session run(team, options, detail::facts_of("training", train), detail::facts_of("validation", valid));
+        return run_epochs(run, team, detail::source_of(train), detail::source_of(valid));
+      });
     }
     return {};
   }
@@ -46,13 +50,15 @@ class Trainer {
   /// The weighted means of the loss and the stats over `valid`, in evaluation mode.
   template <class Valid>
   Report validate(Valid&& valid) {
-    const detail::Parts parts = detail::placed(detail::parts_of(model_, optimizer_, scheduler_, policies_));
-    for (const Notice& notice : detail::facts_of("validation", detail::source_of(valid)).notices()) {
-      parts.hooks.on_notice(notice);
-    }
-    Report report = evaluate(parts, detail::source_of(valid), /*seed=*/0);
-    parts.hooks.on_report(report);
-    return report;
+    detail::Team team(detail::parts_of(model_, optimizer_, scheduler_, policies_));
+    return team.together([&] {
+      const detail::DataFacts facts = detail::facts_of("validation", valid).pooled(team.world);
+      facts.announce(team.mail);
+      team.module.to(team.world.device());
+      Report report = evaluate(detail::Evaluation(team, /*seed=*/0, facts.dealing), detail::source_of(valid));
+      team.mail.publish(report);
+      return report;
+    });
   }
 
   /// What the trainer was built from.
@@ -66,37 +72,37 @@ class Trainer {
 
  private:
   template <class Train, class Valid>
-  Summary run_epochs(Train& train, Valid& valid, const FitOptions& options) {
-    detail::Session run(detail::parts_of(model_, optimizer_, scheduler_, policies_), options);
-    run.begin(detail::facts_of("training", train), detail::facts_of("validation", valid));
+  Summary run_epochs(detail::Session& run, detail::Team& team, Train& train, Valid& valid) {
+    run.begin();
     while (run.has_epochs_left()) {
       detail::Feed feed(train, run.begin_epoch());
-      run.expect_batches(feed.size());
-      while (run.may_update() && feed.more()) {
+      run.expect_batches(feed.size(), feed.more());
+      while (run.may_update() && run.more()) {
         update(run, feed);
-        if (run.validation_due() && feed.more()) {  // the epoch's end has a validation of its own
-          validate_in(run, valid);
+        run.agree(feed.more());
+        if (run.validation_due() && run.more()) {  // the epoch's end has a validation of its own
+          validate_in(run, team, valid);
         }
-        run.reach(feed.more() ? detail::Moment::update : detail::Moment::last_update);
+        run.reach(run.more() ? detail::Moment::update : detail::Moment::last_update);
       }
-      if (run.interrupted() || feed.more()) {
+      if (run.interrupted() || run.more()) {
         break;
       }
-      run.report_epoch();
-      validate_in(run, valid);
+      run.report_epoch(feed.drain());
+      validate_in(run, team, valid);
       run.end_epoch();
     }
     if (run.needs_last_validation()) {
-      validate_in(run, valid, /*scheduled=*/false);
+      validate_in(run, team, valid, /*scheduled=*/false);
     }
     return run.finish();
   }
 
-  /// One update, from up to `accum_grad` batches: the epoch's last window may be short.
+  /// One update, from up to `accum_grad` batches of this rank's: at an epoch's end it may have fewer, or none.
   template <class Feed>
   void update(detail::Session& run, Feed& feed) {
     run.begin_update();
-    for (std::int64_t taken = 0; taken < run.options().accum_grad && feed.more(); ++taken) {
+    for (std::int64_t taken = 0; taken < run.options().accum_grad && run.takes(feed.more()); ++taken) {
       auto next = feed.take();
       run.accumulate(std::move(next.note), [&] { return detail::train_step(model_, next.batch()); });
     }
@@ -104,18 +110,18 @@ class Trainer {
   }
 
   template <class Valid>
-  void validate_in(detail::Session& run, Valid& valid, bool scheduled = true) {
+  void validate_in(detail::Session& run, detail::Team& team, Valid& valid, bool scheduled = true) {
     if constexpr (!std::same_as<Valid, detail::NoData>) {
-      run.begin_validation();
-      run.end_validation(evaluate(run.parts(), valid, run.options().seed), scheduled);
+      const detail::Dealing dealing = run.begin_validation();
+      Report report = evaluate(detail::Evaluation(team, run.options().seed, dealing), valid);
+      run.end_validation(std::move(report), scheduled);
     }
   }
 
   template <class Valid>
-  Report evaluate(const detail::Parts& parts, Valid& valid, std::uint64_t seed) {
-    detail::Evaluation pass(parts, seed);
+  Report evaluate(detail::Evaluation pass, Valid& valid) {
     if constexpr (detail::check_source<Valid>()) {
-      for (detail::Feed feed(valid, pass.feed_plan()); feed.more();) {
+      for (detail::Feed feed(valid, pass.feed_plan()); pass.goes_on(feed.more());) {
         auto next = feed.take();
         pass.add(std::move(next.note), [&] { return detail::validation_step(model_, next.batch()); });
       }

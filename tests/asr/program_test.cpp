@@ -112,6 +112,32 @@ TEST_CASE("etude-asr inspects a run, and fine-tunes from it") {
   CHECK_THAT(output_of({kAsr, "inspect", dir / "audio"}, 2), ContainsSubstring("no checkpoints"));
 }
 
+TEST_CASE("etude-asr trains alike on several ranks, under each policy, and reports once") {
+  const TempDir dir;
+  const fs::path zero =
+      dir.write("zero.json", R"({"zero_optimization": {"stage": 1}, "gradient_accumulation_steps": 1})");
+  const auto train = [&](const std::string& run, std::vector<std::string> changes) {
+    changes.insert(changes.end(), {"++output_dir=" + (dir / run).string(), "++train_conf.max_epoch=2", "++optim=sgd"});
+    const std::string output = output_of(tone_training(dir, changes));
+    CHECK(output.find("finished after") == output.rfind("finished after"));
+    return etude::WeightsFile(dir / run / "model.pt").read("subsampling.out.weight");
+  };
+  const Tensor truth = train("one", {"++train_conf.accum_grad=2"});
+  CHECK(train("ddp", {"--nproc", "2"}).allclose(truth, 0, 1e-5));
+  CHECK(train("fsdp", {"--nproc", "2", "++use_fsdp=true", "++recompute=true", "++parallel_conf.units.types=Block"})
+            .allclose(truth, 0, 1e-5));
+  CHECK(train("zero", {"--nproc", "2", "++train_conf.use_deepspeed=true", "++deepspeed_config=" + zero.string()})
+            .allclose(truth, 0, 1e-5));
+
+  support::Process job(tone_training(dir, {"--nproc", "2"}));
+  while (!job.read_line().value().starts_with("training on 2 x cpu")) {
+  }
+  job.signal(SIGTERM);
+  CHECK(job.wait() == 75);
+  fs::remove(dir / "audio/dev1.wav");
+  CHECK_THAT(output_of(tone_training(dir, {"--nproc", "2"}), 2), ContainsSubstring("dev.jsonl:2: "));
+}
+
 TEST_CASE("etude-asr prepares a corpus in AN4's layout") {
   const TempDir dir;
   dir.write("an4/etc/an4_train.fileids", "z/c\r\ny/b\r\ny/a\r\n");

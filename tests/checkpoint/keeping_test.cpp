@@ -10,12 +10,12 @@ using Updates = std::vector<std::int64_t>;
 struct Scored : Dial {
   explicit Scored(std::vector<etude::Metrics> given) : scores(std::move(given)) {}
 
-  etude::StepOutput forward(const Reading& /*batch*/) {
+  etude::StepOutput forward(const Reading& /*batch*/) const {  // NOLINT(bugprone-derived-method-shadowing-base-method)
     count.add_(1);
     return Dial::forward({.grad = -1});
   }
 
-  etude::StepOutput validation_step(const Reading& /*batch*/) {
+  etude::StepOutput validation_step(const Reading& /*batch*/) const {
     etude::StepOutput output{.stats = {{"w", value()}}};
     for (const auto& [name, score] : scores.at((count.item<std::int64_t>() - 1) % scores.size())) {
       output.stats[name] = score;

@@ -146,7 +146,7 @@ TEST_CASE("a changed model, optimizer, data set or batch setting is refused by n
   const std::string log = read_file(dir / "metrics.jsonl");
   const auto refusal = [&](SavingRig rig, const NetOptions& shape, const etude::FitOptions& options, auto data) {
     const auto net = make_net(shape);
-    const std::string message = refusal_of([&] { rig.fit(net, options, data); });
+    std::string message = refusal_of([&] { rig.fit(net, options, data); });
     CHECK(gap(snapshot(net), snapshot(make_net(shape))) == 0);
     CHECK_THAT(message, ContainsSubstring("init_param"));
     return message;

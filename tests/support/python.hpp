@@ -17,7 +17,7 @@ inline nlohmann::json run_peer(const std::string& script, const std::string& mod
                                const std::vector<std::string>& arguments) {
   const std::string probe = "import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, sys.argv[1].split())))";
   bool found = false;
-  const std::string failure = error_of([&] { found = support::Process({python(), "-c", probe, modules}).wait() == 0; });
+  error_of([&] { found = support::Process({python(), "-c", probe, modules}).wait() == 0; });
   if (!found && std::getenv("ETUDE_PYTHON") == nullptr) {
     SKIP("this peer check needs a Python with " << modules << ": name one in ETUDE_PYTHON");
   }

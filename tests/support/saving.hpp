@@ -11,10 +11,14 @@ struct Counter {
   std::int64_t epochs_begun = 0;
   double lowest = kInf;
   Tensor sum = torch::zeros({2}, torch::kDouble);
+  std::function<void()> on_save = [] {};
 
   void on_epoch_begin(etude::Run& /*run*/) { ++epochs_begun; }
   void on_update_end(etude::Run& run) const { sum.add_(run.updates()); }
-  etude::State save_state() const { return {{{"epochs_begun", epochs_begun}, {"lowest", lowest}}, {{"sum", sum}}}; }
+  etude::State save_state() const {
+    on_save();
+    return {{{"epochs_begun", epochs_begun}, {"lowest", lowest}}, {{"sum", sum}}};
+  }
   void load_state(const etude::State& state) {
     epochs_begun = state.values.at("epochs_begun");
     lowest = state.values.at("lowest");
@@ -31,6 +35,7 @@ struct SavingRig {
   torch::Device device = torch::kCPU;
   AfterUpdate after{};
   etude::detail::StageProbe probe = [](std::string_view) {};
+  std::optional<etude::AnyParallelPolicy> parallel{};
   Recorder log{};
   Counter counter{};
 
@@ -40,13 +45,13 @@ struct SavingRig {
                           etude::AnyOptimizer(std::ref(optimizer)),
                           etude::AnyScheduler(std::ref(scheduler)),
                           etude::CheckpointPolicy{saving, probe},
-                          etude::OneDevicePolicy{device},
+                          parallel.value_or(etude::DdpPolicy{etude::World(device)}),
                           etude::AmpPolicy{amp},
                           etude::JsonReporter{{.dir = saving.dir}},
                           std::ref(after),
                           std::ref(log),
                           std::ref(counter)}
-        .fit(data..., options);
+        .fit(std::as_const(data)..., options);
   }
 
   /// The warnings so far, a line each.

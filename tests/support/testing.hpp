@@ -195,7 +195,7 @@ struct Reading {
 struct Dial : torch::nn::Module {
   Tensor w = register_parameter("w", torch::zeros({1}));
 
-  etude::StepOutput forward(const Reading& reading) {
+  etude::StepOutput forward(const Reading& reading) const {
     const Tensor zero = w - w.detach();
     if (zero.requires_grad()) {
       zero.register_hook([reading](const Tensor& grad) { return grad * reading.grad; });

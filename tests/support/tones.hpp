@@ -80,7 +80,7 @@ scheduler_conf: {warmup_steps: 20}
 train_conf: {max_epoch: 20}
 )");
   }
-  std::vector<std::string> command{ETUDE_PROGRAM_DIR "/etude-asr", "train", "--config", dir / "tones.yaml",
+  std::vector<std::string> command{(ETUDE_PROGRAM_DIR "/etude-asr"), "train", "--config", dir / "tones.yaml",
                                    "++output_dir=" + (dir / "exp").string()};
   command.insert(command.end(), overrides.begin(), overrides.end());
   return command;

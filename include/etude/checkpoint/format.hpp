@@ -22,6 +22,8 @@ namespace detail {
 inline constexpr const char* kManifestFile = "manifest.json";
 inline constexpr const char* kStateFile = "state.json";
 
+inline std::string file_of(const std::string& part, int rank) { return concat(part, ".", rank, ".safetensors"); }
+
 /// Called at each stage of a save, so that tests can make that stage fail.
 using StageProbe = std::function<void(std::string_view)>;
 
@@ -56,7 +58,7 @@ inline nlohmann::json write_parts(const std::filesystem::path& folder, const Run
       }
     }
     if (!tensors.empty()) {
-      const std::string name = concat(part, ".", rank, ".safetensors");
+      const std::string name = file_of(part, rank);
       files[name] = write_listed(folder / name, probe, [&](const auto& write) {
         write_safetensors(write, tensors, {{"slices", slices.dump()}});
       });

@@ -4,7 +4,9 @@
 #include <array>
 #include <chrono>
 #include <cstdint>
+#include <fstream>
 #include <optional>
+#include <random>
 #include <set>
 #include <string>
 #include <utility>
@@ -12,8 +14,9 @@
 #include "etude/checkpoint/host_copy.hpp"
 #include "etude/checkpoint/lock.hpp"
 #include "etude/checkpoint/recovery.hpp"
-#include "etude/checkpoint/signals.hpp"
 #include "etude/checkpoint/writer.hpp"
+#include "etude/core/agreement.hpp"
+#include "etude/core/signals.hpp"
 #include "etude/core/stopwatch.hpp"
 
 namespace etude::detail {
@@ -21,7 +24,10 @@ namespace etude::detail {
 class Keeper final : public Checkpointer {
  public:
   Keeper(Resumable& run, CheckpointOptions options, const StageProbe& probe)
-      : run_(run), options_(std::move(options)), copy_(run.world().device()), writer_(options_, probe) {
+      : run_(run),
+        options_(std::move(options)),
+        copy_(run.world().device()),
+        writer_(options_, run.world().rank(), probe) {
     require_matches("export_excludes", options_.export_excludes, names_of(run.module().state_dict()));
     if (options_.average_best > 0 && !run.validates()) {
       throw InputError("averaging the best checkpoints needs validation data: pass some to fit, or average none");
@@ -29,6 +35,9 @@ class Keeper final : public Checkpointer {
     if (options_.handle_signals) {
       signals_.emplace();
     }
+    require_same(run.world(), {{"the checkpoint policy's options",
+                                concat(options_.save_interval, " ", options_.keep_best, " ", options_.keep_latest, " ",
+                                       json_of(options_.criteria).dump())}});
     resume();
     seen_validations_ = run.validations();
   }
@@ -71,24 +80,61 @@ class Keeper final : public Checkpointer {
 
   void warn(const std::string& message) { run_.tell({.kind = NoticeKind::warning, .message = message}); }
 
+  /// Rank 0 looks after the folder, and tells the others what it has found.
   void resume() {
     const Store store(options_.dir);
-    make_folder(store.root());
-    if (!lock_.emplace(store.root()).held()) {
-      warn(store.root().string() + " is on a file system without locks: take care that no second run uses it");
+    std::optional<Recovery> recovery;
+    nlohmann::json found;
+    if (run_.world().rank() == 0) {
+      make_folder(store.root());
+      if (!lock_.emplace(store.root()).held()) {
+        warn(store.root().string() + " is on a file system without locks: take care that no second run uses it");
+      }
+      recovery.emplace(options_);
+      found = {{"kept", recovery->ranking().entries},
+               {"origin", recovery->origin()},
+               {"serial", store.last_serial()},
+               {"place", recovery->chosen() ? std::filesystem::absolute(recovery->chosen()->place()).string() : ""}};
     }
-    const Recovery recovery(options_);
-    if (recovery.chosen()) {
-      run_.restore(*recovery.chosen(), options_.allow_changed_data);
+    require_shared(store.root());
+    found = from_first(run_.world(), Topic::checkpoint, found);
+    ranking_.entries = found.at("kept");
+    origin_ = found.at("origin");
+    serial_ = found.at("serial");
+    const bool local = !ranking_.entries.empty();
+    if (const std::string place = found.at("place"); !place.empty()) {
+      const std::filesystem::path path =
+          local ? store.path_of(ranking_.entries.back().name) : std::filesystem::path(place);
+      run_.restore(recovery ? *recovery->chosen() : CheckpointReader(path, /*trusted=*/true),
+                   options_.allow_changed_data);
     }
-    for (const std::string& warning : recovery.tidy()) {
+    for (const std::string& warning : recovery ? recovery->tidy() : std::vector<std::string>{}) {
       warn(warning);
     }
-    ranking_ = recovery.ranking();
-    origin_ = recovery.origin();
-    serial_ = store.last_serial();
-    if (recovery.is_local()) {
+    if (local) {
       saved_position_ = position();
+    }
+  }
+
+  void require_shared(const std::filesystem::path& folder) const {
+    const World& world = run_.world();
+    if (world.size() == 1) {
+      return;
+    }
+    const std::filesystem::path path = folder / ".shared";
+    std::string word = concat(std::random_device()());
+    if (world.rank() == 0) {
+      write_text(path, word);
+    }
+    word = from_first(world, Topic::checkpoint, word);
+    std::string seen;
+    // A network file system may go on saying for a while that a file is not there.
+    for (const Stopwatch watch; !std::getline(std::ifstream(path), seen) || seen != word;) {
+      if (watch.seconds() > 5) {
+        throw InputError(concat("rank ", world.rank(), " does not see the ", folder.string(), " that rank 0 sees: ",
+                                "give all ranks one folder, on a file system that their machines share"));
+      }
+      std::this_thread::sleep_for(std::chrono::milliseconds(100));
     }
   }
 
@@ -116,6 +162,7 @@ class Keeper final : public Checkpointer {
   }
 
   void save(const Metrics& scores, bool average) {
+    doing(run_.world(), "the save after update ", run_.updates());
     wait_for_writer();  // there is one copy, and the writer may still be reading it
     ranking_.add({Store::name_of(++serial_, run_.updates()), scores}, options_);
     RunState state = copy_.take(run_.capture());
@@ -135,7 +182,7 @@ class Keeper final : public Checkpointer {
   }
 
   void wait_for_writer() {
-    while (!writer_idle(std::chrono::milliseconds(100))) {
+    while (!all_agree(run_.world(), Topic::checkpoint, writer_idle(std::chrono::milliseconds(100)))) {
     }
   }
 

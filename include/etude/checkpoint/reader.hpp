@@ -17,7 +17,9 @@ namespace etude::detail {
 /// A file that is missing or has changed is `Damaged`. Any other trouble, such as a permission, is a plain error.
 class CheckpointReader final : public SavedState {
  public:
-  explicit CheckpointReader(std::filesystem::path folder) : folder_(std::move(folder)) {
+  /// `trusted` says that another rank has just verified it.
+  explicit CheckpointReader(std::filesystem::path folder, bool trusted = false)
+      : folder_(std::move(folder)), trusted_(trusted) {
     const InputFile manifest(present(kManifestFile));
     manifest.expect(manifest.size() < (std::uint64_t{1} << 28U), "the list of files");
     try {
@@ -126,6 +128,9 @@ class CheckpointReader final : public SavedState {
     if (file.size() != listed.bytes) {
       file.fail(concat("it has ", file.size(), " bytes, but was saved with ", listed.bytes));
     }
+    if (trusted_) {
+      return file.path();
+    }
     Checksum checksum;
     constexpr std::uint64_t block = std::uint64_t{1} << 20U;
     for (std::uint64_t offset = 0; offset < file.size(); offset += block) {
@@ -190,6 +195,7 @@ class CheckpointReader final : public SavedState {
   }
 
   std::filesystem::path folder_;
+  bool trusted_;
   std::map<std::string, Listed> files_;
   nlohmann::json values_;
   mutable std::map<std::string, Index> indices_;  // by part

@@ -46,8 +46,7 @@ class Recovery {
 
   /// Verified; nothing if the run starts afresh.
   const std::optional<CheckpointReader>& chosen() const { return chosen_; }
-  /// Whether the chosen one is in the run's own folder.
-  bool is_local() const { return !ranking_.entries.empty(); }
+  /// Empty unless the chosen one is in the run's own folder.
   const Ranking& ranking() const { return ranking_; }
   /// The `resume_from` that this line of checkpoints began with.
   const std::string& origin() const { return origin_; }

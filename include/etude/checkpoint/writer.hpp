@@ -1,10 +1,12 @@
 // The background half of a save: write, commit, prune, export.
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <cmath>
 #include <cstdint>
 #include <filesystem>
+#include <fstream>
 #include <future>
 #include <mutex>
 #include <optional>
@@ -16,10 +18,11 @@
 #include "etude/checkpoint/export.hpp"
 #include "etude/checkpoint/ranking.hpp"
 #include "etude/checkpoint/store.hpp"
+#include "etude/core/stopwatch.hpp"
 
 namespace etude::detail {
 
-/// Does one job at a time, on a thread of its own.
+/// Does one job at a time, on a thread of its own. Ranks that hold slices write those, and rank 0 does the rest.
 class CheckpointWriter {
  public:
   struct Job {
@@ -29,13 +32,14 @@ class CheckpointWriter {
     bool average = false;
   };
 
-  CheckpointWriter(const CheckpointOptions& options, StageProbe probe)
-      : options_(options), store_(options.dir), probe_(std::move(probe)) {}
+  CheckpointWriter(const CheckpointOptions& options, int rank, StageProbe probe)
+      : options_(options), rank_(rank), store_(options.dir), probe_(std::move(probe)) {}
   CheckpointWriter(const CheckpointWriter&) = delete;
   CheckpointWriter& operator=(const CheckpointWriter&) = delete;
 
   // When `fit` throws, the save in flight is still worth finishing.
   ~CheckpointWriter() {
+    closing_ = true;
     if (job_.valid()) {
       job_.wait();
     }
@@ -63,35 +67,77 @@ class CheckpointWriter {
  private:
   void run(const Job& job) {
     const std::string& name = job.ranking.entries.back().name;
-    if (job.state) {
-      commit(name, *job.state);
+    if (job.state && rank_ < job.state->writers) {
+      save(name, *job.state);
+    }
+    if (rank_ > 0) {
+      return;
     }
     const std::string whole = "; the checkpoint " + name + " is whole, and a restart goes on from it";
     persist("prune the checkpoints", whole, [&] { prune(job.ranking); });
     persist("export the weights", whole, [&] { export_all(job); });
   }
 
-  void commit(const std::string& name, const RunState& state) {
+  static std::filesystem::path receipt_of(const std::filesystem::path& partial, int rank) {
+    return partial / concat("receipt.", rank, ".json");
+  }
+
+  void save(const std::string& name, const RunState& state) {
     const std::filesystem::path partial = store_.path_of(name, Store::kPartial);
     const std::string action = "save the checkpoint " + name;
     const std::string untouched = "; the earlier checkpoints are untouched";
+    nlohmann::json files;
+    persist(action, untouched, [&] { files = write_own(partial, state); });
+    if (rank_ > 0) {
+      return;
+    }
+    for (int rank = 1; rank < state.writers; ++rank) {
+      files.update(collect_receipt(receipt_of(partial, rank)));
+    }
     persist(action, untouched, [&] {
-      try {
-        make_folder(partial);
-        write_manifest(partial, state.values, write_parts(partial, state, /*rank=*/0, probe_), probe_);
-        probe_("commit");
-        rename_path(partial, store_.path_of(name));
-      } catch (const Error&) {
-        std::error_code ignored;
-        std::filesystem::remove_all(partial, ignored);  // on a full disk, this is the room that a retry needs
-        throw;
-      }
+      write_manifest(partial, state.values, files, probe_);
+      probe_("commit");
+      rename_path(partial, store_.path_of(name));
     });
     // Until the rename is on the disk, a power cut could undo it, so nothing may be pruned before.
     persist(action, untouched, [&] {
       probe_("committed");
       sync_folder(store_.root());
     });
+  }
+
+  nlohmann::json write_own(const std::filesystem::path& partial, const RunState& state) const {
+    try {
+      make_folder(partial);
+      nlohmann::json files = write_parts(partial, state, rank_, probe_);
+      if (rank_ > 0) {
+        write_text(receipt_of(partial, rank_), files.dump());
+      }
+      return files;
+    } catch (const Error&) {
+      std::error_code ignored;
+      for (const auto& [part, pieces] : state.parts) {
+        std::filesystem::remove(partial / file_of(part, rank_),
+                                ignored);  // on a full disk, this is the room for a retry
+      }
+      throw;
+    }
+  }
+
+  /// Waits for another rank's files. If that rank fails, the loop hears of it, and closes this writer.
+  nlohmann::json collect_receipt(const std::filesystem::path& path) const {
+    Stopwatch since_closing;
+    for (std::error_code code; !std::filesystem::exists(path, code);) {
+      if (!closing_) {
+        since_closing.lap();
+      } else if (since_closing.seconds() > 2) {
+        throw Error("gave up waiting for " + path.string());
+      }
+      std::this_thread::sleep_for(std::chrono::milliseconds(5));
+    }
+    nlohmann::json files = nlohmann::json::parse(std::ifstream(path));
+    remove_path(path);
+    return files;
   }
 
   void prune(const Ranking& ranking) const {
@@ -174,9 +220,11 @@ class CheckpointWriter {
   }
 
   const CheckpointOptions& options_;
+  int rank_;
   Store store_;
   StageProbe probe_;
   std::string exported_best_;
+  std::atomic<bool> closing_ = false;
   std::mutex mutex_;
   std::vector<Notice> notices_;
   std::future<void> job_;

@@ -10,6 +10,7 @@
 #include "etude/core/fit_options.hpp"
 #include "etude/data/loader.hpp"
 #include "etude/optim/adam.hpp"
+#include "etude/optim/deepspeed_lr.hpp"
 #include "etude/optim/schedulers.hpp"
 #include "etude/optim/sgd.hpp"
 #include "etude/report/json_reporter.hpp"
@@ -100,6 +101,24 @@ inline void read_options(Section& section, LinearLrOptions& options) {
   section.read("warmup_steps", options.warmup_steps);
   section.read("total_steps", options.total_steps);
   section.read("min_lr_ratio", options.min_lr_ratio);
+}
+
+inline void read_options(Section& section, DeepSpeedLrOptions& options) {
+  section.choose("decay", options.decay,
+                 {{"none", LrDecay::none}, {"linear", LrDecay::linear}, {"cosine", LrDecay::cosine}});
+  section.read("warmup_num_steps", options.warmup_num_steps);
+  section.choose("warmup_type", options.log_warmup, {{"log", true}, {"linear", false}});
+  section.read("log_warmup", options.log_warmup);
+  if (options.decay != LrDecay::none) {
+    section.read("total_num_steps", options.total_num_steps);
+  }
+  if (options.decay == LrDecay::cosine) {
+    section.read("warmup_min_ratio", options.warmup_min_ratio);
+    section.read("cos_min_ratio", options.cos_min_ratio);
+  } else {
+    section.read("warmup_min_lr", options.warmup_min_lr);
+    section.read("warmup_max_lr", options.warmup_max_lr);
+  }
 }
 
 inline void read_options(Section& section, LossScalerOptions& options) {

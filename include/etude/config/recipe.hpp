@@ -12,9 +12,10 @@
 namespace etude {
 namespace detail {
 
-template <class Any, class Part, class Options>
+/// `kFirst` is the value of the options' first field, if that is part of the choice.
+template <class Any, class Part, class Options, auto... kFirst>
 Any build_part(Section section) {
-  Options options;
+  Options options{kFirst...};
   read_options(section, options);
   section.finish();
   return section.checked([&] { return Part(options); });
@@ -48,6 +49,9 @@ inline AnyScheduler scheduler_from(Section& config) {
   config.choose("scheduler", build,
                 {{"warmuplr", build},
                  {"custom_lambdalr", detail::build_part<AnyScheduler, LinearLr, LinearLrOptions>},
+                 {"WarmupLR", detail::build_part<AnyScheduler, DeepSpeedLr, DeepSpeedLrOptions>},
+                 {"WarmupDecayLR", detail::build_part<AnyScheduler, DeepSpeedLr, DeepSpeedLrOptions, LrDecay::linear>},
+                 {"WarmupCosineLR", detail::build_part<AnyScheduler, DeepSpeedLr, DeepSpeedLrOptions, LrDecay::cosine>},
                  {"constant", detail::build_constant}});
   return build(config.section("scheduler_conf"));
 }

@@ -46,6 +46,11 @@ class Section {
   /// Whether the key is there and holds text, for a key that takes more than one type.
   bool is_text(const std::string& key) { return has(key) && values_->at(key).is_string(); }
 
+  /// The value of a key that `has` has found, whatever its type.
+  const nlohmann::json& raw(const std::string& key) const { return values_->at(key); }
+  /// The key with its sections before it, as in "train_conf.max_epoch".
+  std::string path_of(const std::string& key) const { return path_ + key; }
+
   /// Sets `value` from the key, if that is there.
   template <class T>
   void read(const std::string& key, T& value) {

@@ -45,7 +45,7 @@ concept HoldsNoTensor = std::is_arithmetic_v<T> || std::is_enum_v<T> || std::con
                         std::same_as<T, torch::data::example::NoTarget>;
 
 template <class T>
-concept TupleLike = requires { std::tuple_size<T>::value; };
+concept TupleLike = requires { typename std::tuple_size<T>::type; };
 
 template <class T>
 inline constexpr bool is_optional = false;
@@ -63,7 +63,7 @@ void for_each_leaf(T& value, const Visit& visit) {
   using Plain = std::remove_const_t<T>;
   if constexpr (HoldsNoTensor<Plain>) {
     return;
-  } else if constexpr (HasTo<Plain> || adl::HasOverload<Plain>) {
+  } else if constexpr (HasTo<Plain> || adl::HasOverload<Plain>) {  // NOLINT(bugprone-branch-clone): it goes first
     visit(value);
   } else if constexpr (is_optional<Plain>) {
     if (value) {

@@ -25,6 +25,8 @@ struct RunState {
   nlohmann::json values = nlohmann::json::object();
   /// By part: "model", "optimizer", "average" and "extras".
   std::map<std::string, Pieces> parts{};
+  /// How many ranks, from rank 0, have tensors of their own to write. Only rank 0's values count.
+  int writers = 1;
 };
 
 /// A stored RunState, whose tensors are read on demand, however they were sliced.
@@ -48,6 +50,7 @@ class Resumable : public Run {
   virtual bool validates() const = 0;
   /// How many validations there have been.
   virtual std::int64_t validations() const = 0;
+  /// All ranks make these two calls together.
   virtual RunState capture() = 0;
   /// Refuses a state that this run cannot go on from exactly, unless only the data differs and that is allowed.
   virtual void restore(const SavedState& saved, bool allow_changed_data) = 0;

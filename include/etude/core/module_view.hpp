@@ -5,8 +5,10 @@
 #include <torch/nn/module.h>
 
 #include <cstddef>
+#include <map>
 #include <memory>
 #include <optional>
+#include <string>
 #include <unordered_set>
 #include <utility>
 #include <vector>
@@ -42,6 +44,26 @@ class ModuleView {
       all.push_back(std::move(buffer));
     }
     return all;
+  }
+
+  /// Each submodule's name and the name of its type, without a namespace or LibTorch's "Impl".
+  std::map<std::string, std::string> module_types() const {
+    std::map<std::string, std::string> types;
+    const auto add = [&](const std::string& name, std::string type) {
+      type = type.substr(0, type.find('<'));
+      type = type.substr(type.find_last_of(".:") + 1);
+      if (!name.empty()) {
+        types[name] = type.ends_with("Impl") ? type.substr(0, type.size() - 4) : type;
+      }
+    };
+    if (script_) {
+      for (const auto& entry : script_->named_modules()) {
+        add(entry.name, entry.value.type()->name().value().name());
+      }
+    } else {
+      native_->apply([&](const std::string& name, const torch::nn::Module& module) { add(name, module.name()); });
+    }
+    return types;
   }
 
   /// Moves the module, unless it is there already.

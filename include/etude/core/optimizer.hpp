@@ -26,6 +26,7 @@ struct OptimizerStep {
 };
 
 /// What the Optim slot takes. `bind` starts afresh on a run's parameters; `base_rates` then gives each group's rate.
+/// To be sharded it needs `bool elementwise() const`, saying that no element's step depends on another's.
 template <class T>
 concept Optimizer = requires(T& optimizer, const NamedTensors& parameters, const OptimizerStep& step) {
   optimizer.bind(parameters);
@@ -43,6 +44,7 @@ class AnyOptimizer {
   void bind(const NamedTensors& parameters) { held_->bind(parameters); }
   std::vector<double> base_rates() const { return held_->base_rates(); }
   void step(const OptimizerStep& step) { held_->step(step); }
+  bool elementwise() const { return held_->elementwise(); }
   State save_state() const { return held_->save_state(); }
   void load_state(const State& state) { held_->load_state(state); }
 
@@ -52,6 +54,7 @@ class AnyOptimizer {
     virtual void bind(const NamedTensors& parameters) = 0;
     virtual std::vector<double> base_rates() = 0;
     virtual void step(const OptimizerStep& step) = 0;
+    virtual bool elementwise() const = 0;
     virtual State save_state() const = 0;
     virtual void load_state(const State& state) = 0;
   };
@@ -62,6 +65,13 @@ class AnyOptimizer {
     void bind(const NamedTensors& parameters) override { optimizer.bind(parameters); }
     std::vector<double> base_rates() override { return optimizer.base_rates(); }
     void step(const OptimizerStep& step) override { optimizer.step(step); }
+    bool elementwise() const override {
+      if constexpr (requires { optimizer.elementwise(); }) {
+        return optimizer.elementwise();
+      } else {
+        return false;
+      }
+    }
     State save_state() const override { return detail::state_of(optimizer); }
     void load_state(const State& state) override { detail::restore(optimizer, state); }
     T optimizer;

@@ -52,8 +52,8 @@ class OneDevicePolicy {
   explicit OneDevicePolicy(at::Device device) : world_(device) {}
 
   const World& world() const { return world_; }
-  static std::unique_ptr<detail::Engine> make_engine(const ModuleView& module) {
-    return std::make_unique<detail::Engine>(module);
+  std::unique_ptr<detail::Engine> make_engine(const ModuleView& module) const {
+    return std::make_unique<detail::Engine>(module, world_.device());
   }
 
  private:

@@ -109,6 +109,8 @@ struct Summary {
   Report train{};
   /// The last validation.
   std::optional<Report> valid{};
+  /// Utterances that ranks had left when an epoch stopped with the shortest of them.
+  std::int64_t dropped_utterances = 0;
 };
 
 /// An enumerator's name.

@@ -58,7 +58,7 @@ class Run {
   virtual std::int64_t epoch() const = 0;
   /// The counters, without waiting for the device.
   virtual const Progress& progress() const = 0;
-  /// The present epoch's mean loss on this rank so far, and the last learning rate, without waiting for the device.
+  /// The present epoch's mean loss so far, and the last learning rate, without waiting for the device.
   virtual double running_loss() const = 0;
   virtual double rate() const = 0;
 
@@ -73,13 +73,15 @@ class Run {
   /// The outcome so far; final in `on_fit_end`. This waits for the last update's verdict.
   virtual Summary summary() const = 0;
 
+  // One rank's request is enough for all.
+
   /// Ends the run before the next update, with the status `early_stopped`.
   virtual void request_stop() = 0;
   /// Saves a checkpoint before the next update. It needs a checkpoint policy.
   virtual void request_save() = 0;
   /// Saves and ends the run before the next update, with the status `preempted`. It needs a checkpoint policy.
   virtual void request_preemption() = 0;
-  /// Passes a notice to the reporters.
+  /// Passes a notice to the reporters, which are on rank 0. Ranks that all say the same are heard once.
   virtual void tell(const Notice& notice) = 0;
 
  private:

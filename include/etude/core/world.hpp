@@ -5,11 +5,22 @@
 #include <torch/cuda.h>
 #include <torch/types.h>
 
+#include <memory>
+#include <optional>
 #include <utility>
 
 #include "etude/core/error.hpp"
+#include "etude/core/peers.hpp"
 
 namespace etude {
+
+/// How to join a job.
+struct JoinOptions {
+  /// By default the GPU with this rank's number on its machine, or the CPU if there is none.
+  std::optional<at::Device> device{};
+  /// How long a rank waits for the others before the job fails. By default ETUDE_TIMEOUT, or else 600.
+  std::optional<double> timeout_seconds{};
+};
 
 /// This process's device, and its place among the ranks of the job.
 class World {
@@ -19,6 +30,15 @@ class World {
 
   /// One process on the given device.
   explicit World(at::Device device) : device_(resolve(device)) {}
+
+  /// Joins the job that torchrun, srun, mpirun or `launch` has started, or that RANK, WORLD_SIZE, MASTER_ADDR and
+  /// MASTER_PORT describe. With none of them, this process is alone. Later calls give the same World.
+  static inline World from_env(const JoinOptions& options = {});  // defined in parallel/join.hpp
+
+  /// For etude's own use.
+  World(at::Device device, int rank, int size, std::shared_ptr<detail::Peers> peers)
+      : device_(device), rank_(rank), size_(size), peers_(std::move(peers)) {}
+  detail::Peers* peers() const { return peers_.get(); }
 
   /// The device that holds the model and its batches.
   at::Device device() const { return device_; }
@@ -34,7 +54,7 @@ class World {
     }
     detail::require_option(device.is_cuda(), "the device", device, "cpu or cuda");
     const auto count = static_cast<int>(torch::cuda::device_count());
-    if (count == 0 || device.index() >= count) {
+    if (count == 0 || std::cmp_greater_equal(device.index(), count)) {
       throw InputError(detail::concat("the device ", device, " was asked for, but LibTorch sees ", count,
                                       " CUDA devices: choose cpu, or check the driver, CUDA_VISIBLE_DEVICES and that "
                                       "LibTorch is a CUDA build"));
@@ -45,6 +65,7 @@ class World {
   at::Device device_;
   int rank_ = 0;
   int size_ = 1;
+  std::shared_ptr<detail::Peers> peers_;
 };
 
 }  // namespace etude

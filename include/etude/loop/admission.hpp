@@ -13,6 +13,7 @@
 #include "etude/core/report.hpp"
 #include "etude/core/state.hpp"
 #include "etude/loop/cursor.hpp"
+#include "etude/loop/mail.hpp"
 
 namespace etude::detail {
 
@@ -25,6 +26,38 @@ struct DataFacts {
   std::optional<std::int64_t> batches{};
   std::vector<Reject> rejects{};
   Facts fingerprint{};
+  Dealing dealing = Dealing::in_turn;
+
+  /// The facts of all ranks' data. All ranks ask together.
+  DataFacts pooled(const World& world) const {
+    if (dealing == Dealing::unsaid && world.size() > 1) {
+      throw InputError(
+          concat("with several ranks, say whose batches the ", name, " data gives: pass ",
+                 "etude::per_rank(source) if each rank has its own, or etude::strided(source) if all have the same"));
+    }
+    nlohmann::json own{{"fingerprint", fingerprint}, {"rejects", nlohmann::json::array()}};
+    for (std::size_t i = 0; i < rejects.size() && dealing == Dealing::per_rank; ++i) {
+      own["rejects"].push_back(nlohmann::json::array({rejects[i].key, rejects[i].reason}));
+    }
+    const std::vector<nlohmann::json> all = gather(world, Topic::start, own);
+    if (dealing != Dealing::per_rank) {
+      return *this;
+    }
+    DataFacts facts{.name = name, .given = given, .dealing = dealing};
+    for (std::size_t rank = 0; rank < all.size(); ++rank) {
+      facts.fingerprint[concat("share of rank ", rank)] = all[rank].at("fingerprint").dump();
+      for (const nlohmann::json& reject : all[rank].at("rejects")) {
+        facts.rejects.push_back({.key = reject[0], .reason = reject[1]});
+      }
+    }
+    return facts;
+  }
+
+  void announce(Mail& mail) const {
+    for (const Notice& notice : notices()) {
+      mail.announce(notice);
+    }
+  }
 
   /// One notice for each reason.
   std::vector<Notice> notices() const {
@@ -77,22 +110,49 @@ Facts fingerprint_of(Source& source) {
   }
 }
 
-template <class Source>
-DataFacts facts_of(const std::string& name, Source& source) {
-  if constexpr (std::same_as<std::remove_const_t<Source>, NoData>) {
+template <class Given>
+DataFacts facts_of(const std::string& name, Given& given) {
+  if constexpr (std::same_as<std::remove_const_t<Given>, NoData>) {
     return {.name = name};
   } else {
+    auto& source = source_of(given);
     DataFacts facts{.name = name,
                     .given = true,
                     .batches = size_of(source),
                     .rejects = rejects_of(source),
-                    .fingerprint = fingerprint_of(source)};
+                    .fingerprint = fingerprint_of(source),
+                    .dealing = dealing_of(given)};
     // A source with set_epoch may not know its size before the first call.
-    if (facts.batches == 0 && (!facts.rejects.empty() || !requires { source.set_epoch(0); })) {
+    const bool known = !facts.rejects.empty() || !requires { source.set_epoch(0); };
+    if (facts.batches == 0 && known && facts.dealing != Dealing::per_rank) {
       facts.refuse_as_empty();
     }
     return facts;
   }
+}
+
+/// Tells what the ranks had left when the shortest ended the epoch, and gives the number of utterances.
+inline std::int64_t report_dropped(Mail& mail, const std::vector<BatchNote>& left, std::int64_t epoch) {
+  nlohmann::json own = nlohmann::json::array();
+  for (const BatchNote& note : left) {
+    own.push_back(nlohmann::json::array({note.utterances.value_or(1), note.keys}));
+  }
+  Notice notice{.kind = NoticeKind::rejected};
+  std::int64_t batches = 0;
+  std::int64_t utterances = 0;
+  for (const nlohmann::json& theirs : mail.gather(Topic::batch, own)) {
+    for (const nlohmann::json& batch : theirs) {
+      ++batches;
+      utterances += batch[0].get<std::int64_t>();
+      notice.keys.insert(notice.keys.end(), batch[1].begin(), batch[1].end());
+    }
+  }
+  if (batches > 0) {
+    notice.message = concat("epoch ", epoch, " stopped with the shortest rank, and dropped ", batches, " batches (",
+                            utterances, " utterances)");
+    mail.announce(notice);
+  }
+  return utterances;
 }
 
 }  // namespace etude::detail

@@ -12,14 +12,17 @@
 #include <type_traits>
 #include <vector>
 
+#include "etude/core/dealing.hpp"
 #include "etude/core/report.hpp"
 
 namespace etude::detail {
 
-/// `torch::data` loaders come as pointers.
+/// `torch::data` loaders come as pointers, and any source may be in a wrapper that says how it is dealt.
 template <class Source>
 auto& source_of(Source& source) {
-  if constexpr (requires { source.begin(); } || !requires { source->begin(); }) {
+  if constexpr (requires { source.dealt_source; }) {
+    return source_of(source.dealt_source);
+  } else if constexpr (requires { source.begin(); } || !requires { source->begin(); }) {
     return source;
   } else {
     return *source;
@@ -39,6 +42,19 @@ constexpr bool check_source() {
                 "etude: data must be something with begin() and end() over batches, such as an etude::Loader, a "
                 "std::vector of batches or a torch::data loader");
   return ok;
+}
+
+template <class Given>
+Dealing dealing_of(Given& given) {
+  using Source = std::remove_reference_t<decltype(source_of(given))>;
+  if constexpr (requires { given.dealt_source; }) {
+    return given.dealing;
+  } else if constexpr (requires(Source& source) { source.stream(0, 1, at::kCPU); }) {
+    return Dealing::in_turn;
+  } else {
+    return std::ranges::random_access_range<Source> && std::ranges::sized_range<Source> ? Dealing::in_turn
+                                                                                        : Dealing::unsaid;
+  }
 }
 
 template <class Source>

@@ -10,8 +10,9 @@
 #include "etude/core/random.hpp"
 #include "etude/cuda/memory.hpp"
 #include "etude/loop/feed.hpp"
-#include "etude/loop/parts.hpp"
+#include "etude/loop/packing.hpp"
 #include "etude/loop/tally.hpp"
+#include "etude/loop/team.hpp"
 #include "etude/loop/torch_state.hpp"
 
 namespace etude::detail {
@@ -19,25 +20,37 @@ namespace etude::detail {
 /// Holds the model in evaluation mode, without gradients, while it lives.
 class Evaluation {
  public:
-  Evaluation(const Parts& parts, std::uint64_t seed)
-      : parts_(parts),
-        device_(parts.world.device()),
+  Evaluation(Team& team, std::uint64_t seed, Dealing dealing)
+      : team_(team),
+        device_(team.world.device()),
         seed_(seed),
+        dealing_(dealing),
         torch_(device_, /*deterministic=*/false),
-        mode_(parts.module, /*training=*/false),
+        mode_(team.module, /*training=*/false),
         clock_(device_),
         tally_(device_) {}
 
   FeedPlan feed_plan() {
-    return {.device = device_,
-            .before_draw = [this](std::int64_t index) { torch_.seed(derive_seed(seed_, Draw::source, -1, index)); },
-            .clock = &clock_};
+    FeedPlan plan = share_of(team_.world, dealing_, 0, 0);
+    plan.before_draw = [this](std::int64_t index) { torch_.seed(derive_seed(seed_, Draw::source, -1, index)); };
+    plan.clock = &clock_;
+    return plan;
+  }
+
+  /// Gives `more`, whether this rank has another batch. The ranks meet now and then, so that one's failure is soon
+  /// known, and so that one that is done does not take the others for stalled.
+  bool goes_on(bool more) {
+    if (!more || batches_ % kBatchesPerMeeting == 0) {
+      while (!all_agree(team_.world, Topic::validation, !more) && !more) {
+      }
+    }
+    return more;
   }
 
   void add(BatchNote note, Step step) {
     torch_.seed(derive_seed(seed_, Draw::validation, 0, note.index));
     clock_.enter(&Timing::forward);
-    const StepOutput output = parts_.precision.forward(device_, step);
+    const StepOutput output = team_.precision.forward(device_, step);
     clock_.enter(nullptr);
     tally_.add(std::move(note), output);
     ++batches_;
@@ -47,18 +60,29 @@ class Evaluation {
   }
 
   Report finish() {
-    if (batches_ == 0) {
+    read();
+    Meter total;
+    std::int64_t batches = 0;
+    for (const nlohmann::json& theirs :
+         team_.mail.gather(Topic::validation, nlohmann::json::array({batches_, pack(meter_)}))) {
+      Meter part;
+      unpack(theirs[1], part);
+      total.add(part);
+      batches += theirs[0].get<std::int64_t>();
+    }
+    if (batches == 0) {
       throw InputError("the validation data has no batches: check its filters, or train without it");
     }
-    read();
-    meter_.seconds = watch_.seconds();
-    Report report = meter_.report(Span::valid);
+    total.timing = meter_.timing;
+    total.seconds = watch_.seconds();
+    Report report = total.report(Span::valid);
     report.gpu_memory = gpu_memory(device_);
     return report;
   }
 
  private:
   static constexpr std::size_t kBatchesPerRead = 256;
+  static constexpr std::int64_t kBatchesPerMeeting = 16;
 
   // A value that is not finite stays in the mean: leaving it out would flatter a broken model.
   void read() {
@@ -66,9 +90,9 @@ class Evaluation {
     tally_.numbers().wait();
     meter_.add(tally_.sum([&](const std::string& name, const BatchNote& note) {
       if (warned_.insert(name).second) {
-        parts_.hooks.on_notice({.kind = NoticeKind::warning,
-                                .message = concat("validation's '", name, "' is not finite for ", note.describe()),
-                                .keys = note.keys});
+        team_.mail.tell({.kind = NoticeKind::warning,
+                         .message = concat("validation's '", name, "' is not finite for ", note.describe()),
+                         .keys = note.keys});
       }
       return true;
     }));
@@ -76,9 +100,10 @@ class Evaluation {
     tally_ = Tally(device_);
   }
 
-  const Parts& parts_;
+  Team& team_;
   at::Device device_;
   std::uint64_t seed_;
+  Dealing dealing_;
   TorchState torch_;
   ModeScope mode_;
   torch::NoGradGuard no_grad_;

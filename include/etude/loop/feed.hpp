@@ -10,9 +10,11 @@
 #include <functional>
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include "etude/core/batch.hpp"
 #include "etude/core/error.hpp"
+#include "etude/core/world.hpp"
 #include "etude/loop/cursor.hpp"
 #include "etude/loop/phase_clock.hpp"
 
@@ -23,11 +25,22 @@ struct FeedPlan {
   at::Device device = at::kCPU;
   std::uint64_t seed = 0;
   std::optional<std::int64_t> epoch{};  // from 0; validation has none, so its source keeps one order
+  // This rank's batches have these places in the order of all ranks' batches.
   std::int64_t first = 0;
   std::int64_t stride = 1;
+  bool own_source = false;  // which has only those
   std::function<void(std::int64_t)> before_draw{};
   PhaseClock* clock = nullptr;
 };
+
+/// This rank's share of a pass in which all ranks together have taken `taken` batches, and none more than `turns`.
+inline FeedPlan share_of(const World& world, Dealing dealing, std::int64_t taken, std::int64_t turns) {
+  const bool own = dealing == Dealing::per_rank;
+  return {.device = world.device(),
+          .first = (own ? turns * world.size() : taken) + world.rank(),
+          .stride = world.size(),
+          .own_source = own};
+}
 
 /// A second stream, on which the next batch is copied to a GPU while this one is trained on.
 class CopyStream {
@@ -88,7 +101,11 @@ class Feed {
       }
     }
     size_ = size_of(source);
-    cursor_ = open_cursor(source, plan_.first, plan_.stride, plan_.device, plan_.before_draw);
+    const std::int64_t spread = plan_.own_source ? plan_.stride : 1;
+    cursor_ = open_cursor(source, plan_.first / spread, plan_.stride / spread, plan_.device,
+                          [=, draw = plan_.before_draw, shift = plan_.first % spread](std::int64_t index) {
+                            draw((index * spread) + shift);
+                          });
     if (plan_.device.is_cuda()) {
       copies_.emplace(plan_.device);
     }
@@ -116,6 +133,15 @@ class Feed {
       more();
     }
     return delivery;
+  }
+
+  /// Passes over the rest.
+  std::vector<BatchNote> drain() {
+    std::vector<BatchNote> notes;
+    while (more()) {
+      notes.push_back(take().note);
+    }
+    return notes;
   }
 
  private:

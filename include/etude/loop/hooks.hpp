@@ -45,9 +45,12 @@ struct WithHookNames : std::conditional_t<std::is_class_v<T> && !std::is_final_v
 ETUDE_FOR_EACH_HOOK(ETUDE_DETECT)
 #undef ETUDE_DETECT
 
-#define ETUDE_NAMES(name, Argument) Names_##name<T> ||
+#define ETUDE_NAMES(name, Argument) \
+  +int {                            \
+    Names_##name<T>                 \
+  }
 template <class T>
-inline constexpr bool names_a_hook = ETUDE_FOR_EACH_HOOK(ETUDE_NAMES) false;
+inline constexpr bool names_a_hook = (0 ETUDE_FOR_EACH_HOOK(ETUDE_NAMES)) > 0;
 #undef ETUDE_NAMES
 
 template <class Argument>

@@ -7,26 +7,12 @@
 #include <string>
 #include <vector>
 
+#include "etude/core/agreement.hpp"
 #include "etude/core/checkpointing.hpp"
 #include "etude/loop/admission.hpp"
 #include "etude/loop/parts.hpp"
 
 namespace etude::detail {
-
-/// "x was 1 and is 2", for each name under which the two differ.
-inline std::vector<std::string> differences(const Facts& before, const Facts& now, const std::string& was = " was ",
-                                            const std::string& is = " and is ") {
-  Facts all = before;
-  all.insert(now.begin(), now.end());
-  std::vector<std::string> found;
-  for (const auto& entry : all) {
-    const auto in = [&](const Facts& facts) { return facts.contains(entry.first) ? facts.at(entry.first) : "absent"; };
-    if (in(before) != in(now)) {
-      found.push_back(concat(entry.first, was, in(before), is, in(now)));
-    }
-  }
-  return found;
-}
 
 struct Identity {
   /// Each tensor's type and shape, as the run began.
@@ -65,6 +51,33 @@ inline Identity identity_of(const Parts& parts, const FitOptions& options, const
   return identity;
 }
 
+/// The run's identity, once it is known to make sense, and to be the same on all ranks.
+inline Identity agreed_identity(const Parts& parts, const FitOptions& o, const DataFacts& train,
+                                const DataFacts& valid) {
+  if (!valid.given && o.early_stopping.patience > 0) {
+    throw InputError("early stopping needs validation data: pass some to fit, or set its patience to 0");
+  }
+  if (!valid.given && parts.scheduler.cadence() == Cadence::metric) {
+    throw InputError(concat("the scheduler watches '", parts.scheduler.metric(), "': pass validation data to fit"));
+  }
+  Identity identity = identity_of(parts, o, train, valid);
+  const EarlyStopping& stop = o.early_stopping;
+  Facts facts{{"max_epoch", concat(o.max_epoch)},
+              {"accum_grad", concat(o.accum_grad)},
+              {"max_update", concat(o.max_update)},
+              {"validate_interval", concat(o.validate_interval)},
+              {"log_interval", concat(o.log_interval)},
+              {"max_skipped_in_a_row", concat(o.max_skipped_in_a_row)},
+              {"early_stopping",
+               concat(stop.patience, " ", stop.metric, " ", stop.better == Better::lower, " ", stop.min_delta)},
+              {"the checkpoint policy", parts.make_checkpointer ? "present" : "absent"}};
+  for (const Facts* more : {&identity.model, &identity.data, &identity.settings}) {
+    facts.insert(more->begin(), more->end());
+  }
+  require_same(parts.world, facts);
+  return identity;
+}
+
 /// Whether the run may go on from a checkpoint, and with which warnings.
 struct Succession {
   Succession(const Identity& now, const SavedState& saved, bool allow_changed_data) {
@@ -97,6 +110,17 @@ struct Succession {
       if (!changed.empty()) {
         warnings.push_back("changed since the checkpoint: " + list_of(changed));
       }
+    }
+  }
+
+  void compare_rates(const std::vector<double>& now, const SavedState& saved) {
+    const std::vector<double> before = saved.values().at("base_rates");
+    if (before.size() != now.size()) {
+      refuse_resume(saved, concat("the optimizer had ", before.size(), " groups and has ", now.size()));
+    }
+    if (before != now) {
+      warnings.push_back(concat("the learning rates stay the checkpoint's, ", at::ArrayRef(before), ", not ",
+                                at::ArrayRef(now), ": change them through the scheduler"));
     }
   }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <memory>
 #include <optional>
 #include <set>
@@ -11,23 +12,24 @@
 
 #include "etude/core/run.hpp"
 #include "etude/cuda/memory.hpp"
-#include "etude/loop/parts.hpp"
+#include "etude/loop/packing.hpp"
 #include "etude/loop/phase_clock.hpp"
 #include "etude/loop/running_average.hpp"
 #include "etude/loop/stop_rules.hpp"
+#include "etude/loop/team.hpp"
 #include "etude/loop/verdict.hpp"
 #include "etude/report/meter.hpp"
 
 namespace etude::detail {
 
-/// At most one update is unsettled: queued on the device, with its verdict unread.
+/// At most one update is unsettled: queued on the device, with its verdict unread. A callback may settle it on one rank
+/// alone, so its sums and its batches reach the other ranks later, when they are shared.
 class Ledger {
  public:
-  Ledger(const Parts& parts, const FitOptions& options, const NamedTensors& parameters, PhaseClock& clock,
-         WeightAverage& average)
-      : parts_(parts), options_(options), parameters_(parameters), clock_(clock), average_(average) {}
+  Ledger(Team& team, const FitOptions& options, PhaseClock& clock, WeightAverage& average)
+      : team_(team), options_(options), clock_(clock), average_(average) {}
 
-  /// Call when settled.
+  /// Call when shared.
   void fields(const auto& visit) {
     visit("progress", progress_);
     visit("last_update", last_);
@@ -43,6 +45,8 @@ class Ledger {
   Progress& progress() { return progress_; }
   const Update& last_update() const { return last_; }
   double running_loss() const { return epoch_.loss(); }
+  /// The number that the next update will have, if the last was applied.
+  std::int64_t attempt() const { return progress_.updates + (unsettled_ ? 2 : 1); }
   double rate() const { return rates_.empty() ? 0 : rates_.front(); }
 
   void post(std::unique_ptr<Verdict> verdict, std::vector<double> rates) {
@@ -63,31 +67,54 @@ class Ledger {
     const std::unique_ptr<Verdict> verdict = std::move(unsettled_);
     verdict->tally().numbers().wait();
     const bool applied = verdict->applied();
-    Meter meter = verdict->tally().sum([&](const std::string& name, const BatchNote& note) {
+    const auto keep = [&](const std::string& name, const BatchNote& note) {
       if (applied && warned_.insert(name).second) {
-        parts_.hooks.on_notice({.kind = NoticeKind::warning,
-                                .message = concat("the stat '", name, "' is not finite for ", note.describe(),
-                                                  "; such values are left out of its training means"),
-                                .keys = note.keys});
+        team_.mail.tell({.kind = NoticeKind::warning,
+                         .message = concat("the stat '", name, "' is not finite for ", note.describe(),
+                                           "; such values are left out of its training means"),
+                         .keys = note.keys});
       }
-      return !applied;
-    });
+      return false;
+    };
     loss_scale_ = verdict->loss_scale();
     last_ = {.applied = applied,
-             .loss = meter.loss(),
+             .loss = verdict->loss(),
              .grad_norm = verdict->grad_norm(),
              .rate = rate(),
              .loss_scale = loss_scale_.value_or(1)};
+    book_time();
     if (applied) {
       average_.observe(++progress_.updates);  // the next step is not queued before this verdict is read
-      progress_.utterances += meter.utterances;
       streak_ = {};
-      meter.grad_norm = {.sum = last_.grad_norm, .weight = 1};
-      add(meter);
+      add({.grad_norm = {.sum = last_.grad_norm, .weight = 1}});
+      enter({.meter = verdict->tally().sum(keep)});
     } else {
       record_skip(*verdict);
     }
-    book_time();
+  }
+
+  /// This rank's part of the updates before the last, which every rank has settled.
+  nlohmann::json take_unshared() {
+    return take(unsettled_ || unshared_.empty() ? unshared_.size() : unshared_.size() - 1);
+  }
+
+  /// Takes every rank's part.
+  void absorb(const std::vector<nlohmann::json>& all) {
+    for (std::size_t update = 0; update < all.front().size(); ++update) {
+      std::vector<Share> shares(all.size());
+      for (std::size_t rank = 0; rank < all.size(); ++rank) {
+        unpack(all[rank].at(update), shares[rank]);
+      }
+      merge(shares);
+    }
+  }
+
+  /// Brings the account up to date on all ranks, which call this together.
+  void share() {
+    settle();
+    if (!unshared_.empty()) {
+      absorb(team_.mail.gather(Topic::ledger, take(unshared_.size())));
+    }
   }
 
   bool every(std::int64_t interval) {
@@ -108,9 +135,9 @@ class Ledger {
 
   /// Reports the updates since the last such report, if there were any.
   void report_interval() {
-    settle();
+    share();
     if (interval_.grad_norm.weight > 0) {
-      parts_.hooks.on_report(report(std::exchange(interval_, {}), Span::train));
+      team_.mail.publish(report(std::exchange(interval_, {}), Span::train));
     }
   }
 
@@ -130,6 +157,49 @@ class Ledger {
   }
 
  private:
+  /// One rank's part of one update: its sums, or, if it was skipped, why, and this rank's batches.
+  struct Share {
+    std::optional<Meter> meter{};
+    std::string skipped{};
+    std::string batches{};
+    std::vector<std::string> keys{};
+
+    void fields(const auto& visit) {
+      visit("m", meter);
+      visit("s", skipped);
+      visit("b", batches);
+      visit("k", keys);
+    }
+  };
+
+  void enter(Share share) {
+    team_.world.size() == 1 ? merge({std::move(share)}) : unshared_.push_back(std::move(share));
+  }
+
+  nlohmann::json take(std::size_t count) {
+    nlohmann::json taken;
+    for (; count > 0; --count, unshared_.pop_front()) {
+      taken.push_back(pack(unshared_.front()));
+    }
+    return taken;
+  }
+
+  void merge(const std::vector<Share>& shares) {
+    Notice notice{.kind = NoticeKind::skipped, .message = shares.front().skipped};
+    for (std::size_t rank = 0; rank < shares.size(); ++rank) {
+      if (const Share& share = shares[rank]; share.meter) {
+        progress_.utterances += share.meter->utterances;
+        add(*share.meter);
+      } else if (!share.batches.empty()) {
+        notice.message += concat(shares.size() > 1 ? concat("; rank ", rank, ": ") : ", ", share.batches);
+        notice.keys.insert(notice.keys.end(), share.keys.begin(), share.keys.end());
+      }
+    }
+    if (!shares.front().meter) {
+      team_.mail.announce(notice);
+    }
+  }
+
   void add(const Meter& meter) {
     interval_.add(meter);
     epoch_.add(meter);
@@ -139,29 +209,28 @@ class Ledger {
     Report report = stamped(meter.report(span));
     report.rates = rates_;
     report.loss_scale = loss_scale_;
-    report.gpu_memory = gpu_memory(parts_.world.device());
+    report.gpu_memory = gpu_memory(team_.world.device());
     return report;
   }
 
   void record_skip(const Verdict& verdict) {
     ++progress_.skipped_updates;
-    const std::string why =
-        concat(verdict.reason(parameters_), loss_scale_ ? concat(" at loss scale ", *loss_scale_) : "", "; epoch ",
-               progress_.epochs + 1, ", ", verdict.tally().describe());
-    parts_.hooks.on_notice({.kind = NoticeKind::skipped,
-                            .message = concat("skipped update ", progress_.updates + 1, ": ", why),
-                            .keys = verdict.tally().keys()});
-    streak_.add(verdict.overflowed() ? loss_scale_ : std::nullopt, parts_.precision.min_loss_scale);
-    streak_.enforce(options_.max_skipped_in_a_row, why);
+    const std::string why = concat(verdict.reason(team_.engine->parameters()),
+                                   loss_scale_ ? concat(" at loss scale ", *loss_scale_) : "", "; epoch ", last_epoch_);
+    enter({.skipped = concat("skipped update ", progress_.updates + 1, ": ", why),
+           .batches = verdict.tally().describe(),
+           .keys = verdict.tally().keys()});
+    streak_.add(verdict.overflowed() ? loss_scale_ : std::nullopt, team_.precision.min_loss_scale);
+    streak_.enforce(options_.max_skipped_in_a_row, why + ", " + verdict.tally().describe());
   }
 
-  const Parts& parts_;
+  Team& team_;
   const FitOptions& options_;
-  const NamedTensors& parameters_;
   PhaseClock& clock_;
   WeightAverage& average_;
   Stopwatch watch_;
   std::unique_ptr<Verdict> unsettled_;
+  std::deque<Share> unshared_;
   std::set<std::string> warned_;
 
   Progress progress_;

@@ -148,7 +148,9 @@ Parts parts_of(M& model, O& optimizer, S& scheduler, std::tuple<Policies...>& po
               .scheduler = AnyScheduler(std::ref(scheduler))};
   if constexpr (count_in<ParallelCategory, Policies...> == 0) {
     parts.world = World();
-    parts.make_engine = OneDevicePolicy::make_engine;
+    parts.make_engine = [device = parts.world.device()](const ModuleView& module) {
+      return std::make_unique<Engine>(module, device);
+    };
   }
   add_extra(parts, "scheduler", scheduler);
   std::apply([&](Policies&... each) { (add_policy<Bare<Policies>>(parts, each), ...); }, policies);

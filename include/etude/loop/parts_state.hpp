@@ -9,22 +9,37 @@
 
 #include "etude/core/checkpointing.hpp"
 #include "etude/loop/identity.hpp"
-#include "etude/loop/parts.hpp"
 #include "etude/loop/running_average.hpp"
+#include "etude/loop/team.hpp"
 
 namespace etude::detail {
 
+/// A tensor that is named after a sharded parameter, and is as long as this rank's slice of it, is such a slice too.
 class PartsState {
  public:
-  PartsState(Parts& parts, WeightAverage& average) : parts_(parts), average_(average) {}
+  PartsState(Team& team, WeightAverage& average) : team_(team), average_(average) {
+    const NamedTensors& parameters = team.engine->parameters();
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
+      if (const std::optional<Slice> slice = team.engine->slice(i)) {
+        sliced_[parameters[i].first] = {parameters[i].second, slice};
+      }
+    }
+  }
 
+  /// What this rank has to write.
   RunState capture() const {
-    RunState run;
+    RunState run{.writers = team_.engine->traits().shards};
+    if (team_.world.rank() >= run.writers) {
+      return run;
+    }
     put(run, "model", model_state());
-    put(run, "optimizer", parts_.optimizer.save_state());
+    put(run, "optimizer", team_.optimizer.save_state());
     put(run, "average", average_.save_state());
+    if (team_.world.rank() > 0) {
+      return run;
+    }
     run.values["extras"] = nlohmann::json::object();
-    for (const Extra& extra : parts_.extras) {
+    for (const Extra& extra : team_.extras) {
       const State state = extra.save();
       if (!is_empty(state)) {
         run.values["extras"][extra.name] = state.values;
@@ -41,11 +56,11 @@ class PartsState {
   /// Gives warnings. The weights come last, so that a refusal leaves the user's module as it was.
   std::vector<std::string> restore(const SavedState& saved) const {
     const std::string before = kind_of(saved.values().at("optimizer"));
-    if (const std::string now = kind_of(parts_.optimizer.save_state().values); before != now) {
+    if (const std::string now = kind_of(team_.optimizer.save_state().values); before != now) {
       Succession::refuse_resume(saved, concat("the optimizer was ", before, " and is ", now));
     }
     std::vector<std::string> warnings = restore_extras(saved);
-    parts_.optimizer.load_state(get(saved, "optimizer"));
+    team_.optimizer.load_state(get(saved, "optimizer"));
     restore_model(saved);
     average_.load_state(get(saved, "average"));
     return warnings;
@@ -58,19 +73,41 @@ class PartsState {
     return values.contains("kind") ? values.at("kind").dump() : "one of the user's own";
   }
 
-  static void put(RunState& run, const std::string& part, const State& state) {
+  /// The sharded parameter that a key such as "<name>" or "<name>/exp_avg" is about, or null.
+  const Piece* subject_of(const std::string& key) const {
+    const auto found = sliced_.contains(key) ? sliced_.find(key) : sliced_.find(key.substr(0, key.rfind('/')));
+    return found != sliced_.end() ? &found->second : nullptr;
+  }
+
+  void put(RunState& run, const std::string& part, const State& state) const {
+    if (run.writers > 1 && state.values.contains("order")) {
+      throw Error("a sharded optimizer cannot be saved by position: give it save_state and load_state, keyed by name");
+    }
     run.values[part] = state.values;
-    for (const auto& [name, tensor] : state.tensors) {
-      if (tensor.defined()) {
-        run.parts[part][name] = {tensor};
+    for (const auto& [key, tensor] : state.tensors) {
+      const Piece* subject = subject_of(key);
+      if (!tensor.defined() || (subject != nullptr ? subject->tensor.numel() == 0 : team_.world.rank() > 0)) {
+        continue;
+      }
+      if (subject != nullptr && tensor.sizes() == subject->tensor.sizes()) {
+        const bool whole = tensor.numel() == c10::multiply_integers(subject->slice->shape);
+        run.parts[part][key] = whole ? Piece{tensor.view(subject->slice->shape)} : Piece{tensor, subject->slice};
+      } else if (subject == nullptr || subject->slice->begin == 0) {
+        run.parts[part][key] = {tensor};  // such as a count of steps, which each rank with a slice has
       }
     }
   }
 
-  static State get(const SavedState& saved, const std::string& part) {
+  State get(const SavedState& saved, const std::string& part) const {
     State state{.values = saved.values().at(part)};
-    for (const auto& [name, shape] : saved.shapes(part)) {
-      state.tensors[name] = saved.read(part, name);
+    for (const auto& [key, shape] : saved.shapes(part)) {
+      const Piece* subject = subject_of(key);
+      if (subject != nullptr && subject->tensor.numel() == 0) {
+        continue;
+      }
+      const bool sliced = subject != nullptr && shape == subject->slice->shape && !key.ends_with("/step");
+      state.tensors[key] =
+          sliced ? saved.read_flat(part, key, subject->slice->begin, subject->tensor.numel()) : saved.read(part, key);
     }
     return state;
   }
@@ -78,9 +115,9 @@ class PartsState {
   State model_state() const {
     State state{.values = {{"tied", nlohmann::json::object()}}};
     std::map<const void*, std::string> first_names;
-    for (const auto& [name, tensor] : parts_.module.state_dict()) {
+    for (const auto& [name, tensor] : team_.module.state_dict()) {
       if (const auto [first, is_new] = first_names.emplace(tensor.unsafeGetTensorImpl(), name); is_new) {
-        state.tensors[name] = tensor;
+        state.tensors[name] = sliced_.contains(name) ? sliced_.at(name).tensor : tensor;
       } else {
         state.values["tied"][name] = first->second;
       }
@@ -92,7 +129,10 @@ class PartsState {
     const torch::NoGradGuard no_grad;
     const nlohmann::json& tied = saved.values().at("model").at("tied");
     for (const auto& [name, tensor] : model_state().tensors) {
-      const at::Tensor value = saved.read("model", tied.value(name, name));
+      const std::string stored = tied.value(name, name);
+      const at::Tensor value = sliced_.contains(name)
+                                   ? saved.read_flat("model", stored, sliced_.at(name).slice->begin, tensor.numel())
+                                   : saved.read("model", stored);
       if (value.sizes() != tensor.sizes() || !tensor.is_non_overlapping_and_dense()) {
         tensor.set_data(value.to(tensor.device()));  // a buffer that forward has resized, or an expanded one
       } else {
@@ -105,9 +145,9 @@ class PartsState {
     std::vector<std::string> warnings;
     nlohmann::json untaken = saved.values().at("extras");
     const std::map<std::string, Shape> shapes = saved.shapes("extras");
-    for (const Extra& extra : parts_.extras) {
+    for (const Extra& extra : team_.extras) {
       if (!untaken.contains(extra.name)) {
-        if (!is_empty(extra.save())) {
+        if (team_.world.rank() == 0 && !is_empty(extra.save())) {
           warnings.push_back(concat("the checkpoint has no state for '", extra.name, "', which starts afresh"));
         }
         continue;
@@ -127,8 +167,9 @@ class PartsState {
     return warnings;
   }
 
-  Parts& parts_;
+  Team& team_;
   WeightAverage& average_;
+  Pieces sliced_;
 };
 
 }  // namespace etude::detail

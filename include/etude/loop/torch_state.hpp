@@ -3,7 +3,6 @@
 
 #include <ATen/Context.h>
 #include <c10/core/DeviceGuard.h>
-#include <c10/core/InferenceMode.h>
 #include <torch/types.h>
 
 #include <cstdint>
@@ -56,7 +55,6 @@ class TorchState {
     generators_.emplace_back(generator, generator.get_state());
   }
 
-  c10::InferenceMode trainable_{false};  // a host that serves models may call from inside InferenceMode
   c10::DeviceGuard device_guard_;
   bool was_deterministic_;
   bool was_warn_only_;

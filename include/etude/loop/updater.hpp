@@ -11,103 +11,93 @@
 
 #include "etude/cuda/memory.hpp"
 #include "etude/loop/buffer_snapshot.hpp"
-#include "etude/loop/parts.hpp"
 #include "etude/loop/phase_clock.hpp"
+#include "etude/loop/start.hpp"
 #include "etude/loop/verdict.hpp"
 
 namespace etude::detail {
-
-inline void require_trainable(const NamedTensors& parameters) {
-  for (const auto& [name, weight] : parameters) {
-    if (weight.is_inference()) {
-      throw Error(concat("the parameter '", name,
-                         "' was made under InferenceMode, so it cannot be trained: build or load the model outside "
-                         "InferenceMode, or under `c10::InferenceMode off(false)`"));
-    }
-    if (weight.requires_grad() && (!weight.is_floating_point() || !weight.is_non_overlapping_and_dense())) {
-      throw Error(concat("the parameter '", name, "' is not a dense, real tensor: register a .clone() of a slice"));
-    }
-  }
-  if (std::ranges::none_of(parameters, [](const auto& entry) { return entry.second.requires_grad(); })) {
-    throw Error(
-        "the model has no parameter to train: register its modules, unfreeze some with requires_grad_(true), and do "
-        "not freeze a TorchScript module when exporting it");
-  }
-}
 
 /// The update applies the gradient of sum(weight x loss) / sum(weight), whose divisor is known only at the end. So
 /// backward runs on loss x weight / reference, and the optimizer divides by the rest. The reference is a power of two
 /// near the first weight seen: it changes no bit in fp32, and keeps fp16 gradients in range.
 class Updater {
  public:
-  Updater(Parts& parts, const FitOptions& options, PhaseClock& clock)
-      : parts_(parts),
+  Updater(Team& team, const FitOptions& options, PhaseClock& clock)
+      : team_(team),
         options_(options),
         clock_(clock),
-        device_(parts.world.device()),
-        buffers_(parts.module.buffers()),
-        cache_(device_, options.gpu_cache_limit) {
-    require_trainable(parts.module.parameters());
-    engine_ = parts.make_engine(parts.module);
-    parts.optimizer.bind(engine_->parameters());
-    parts.precision.start(device_);
-  }
-
-  const NamedTensors& parameters() const { return engine_->parameters(); }
+        device_(team.world.device()),
+        engine_(start_engine(team)),
+        buffers_(team.module.buffers()),
+        cache_(device_, options.gpu_cache_limit) {}
 
   void fields(const auto& visit) { visit("reference_weight", reference_); }
 
   void begin() {
     verdict_ = std::make_unique<Verdict>(device_);
+    own_ = {};
     host_weight_ = 0;
-    device_weight_.reset();
-    losses_.reset();
     buffers_.take();
   }
 
+  /// The batches that this rank has put into the window.
+  std::int64_t taken() const { return own_.batches; }
+
   /// Adds one batch's gradient. Once the window has run out of memory, its other batches are only noted.
-  void accumulate(BatchNote note, Step step) {
-    if (!verdict_->cancelled()) {
+  void accumulate(BatchNote note, Step step, std::int64_t update) {
+    ++own_.batches;
+    if (own_.cancelled.empty()) {
       try {
+        doing(team_.world, "forward, in update ", update);
         clock_.enter(&Timing::forward);
-        const StepOutput output = parts_.precision.forward(device_, step);
+        const StepOutput output = team_.precision.forward(device_, step);
+        doing(team_.world, "backward, in update ", update);
         clock_.enter(&Timing::backward);
         backward(output, note);
         clock_.enter(nullptr);
         verdict_->tally().add(note, output);
         return;
       } catch (const std::exception& error) {
-        if (!is_out_of_memory(error)) {
+        if (!is_out_of_memory(error) || (team_.world.peers() != nullptr && team_.world.peers()->failing())) {
           throw;
         }
         const std::string message = message_of(error);
-        verdict_->cancel(
-            concat("batch ", note.index + 1, " ran out of memory: ", message.substr(0, message.find('\n'))));
+        own_.cancelled =
+            concat("batch ", note.index + 1, " ran out of memory: ", message.substr(0, message.find('\n')));
       }
       clock_.enter(nullptr);
-      engine_->drop_gradients();
+      engine_.drop_gradients();
       cache_.release();
     }
     verdict_->tally().add(std::move(note));
   }
 
-  /// Queues the step, which the device skips if it must, and returns without its outcome.
-  std::unique_ptr<Verdict> finish(std::span<const double> rates) {
+  /// Queues the step, which the device skips if it must, and returns without its outcome. `window` gets the sums over
+  /// all ranks.
+  std::unique_ptr<Verdict> finish(std::span<const double> rates, std::int64_t update, Window& window) {
     const torch::NoGradGuard no_grad;
-    clock_.enter(&Timing::optimizer);
-    if (!losses_.defined()) {
-      verdict_->cancel("its weight is zero");
+    doing(team_.world, "the step of update ", update);
+    clock_.enter(&Timing::backward);  // waiting for the other ranks' gradients
+    if (reference_ == 0 && team_.world.size() > 1) {
+      agree_on_reference(0);
     }
-    const at::Tensor scale = parts_.precision.loss_scale();
+    if (own_.losses.defined()) {
+      own_.weight = own_.weight.defined() ? own_.weight + host_weight_ : scalar(host_weight_);
+    }
+    own_.turns = own_.batches;
+    window = engine_.close(own_);
+    clock_.enter(&Timing::optimizer);
+    const at::Tensor scale = team_.precision.loss_scale();
     if (scale.defined()) {
       verdict_->note_loss_scale(scale);
     }
-    if (verdict_->cancelled()) {
-      buffers_.restore();
+    if (window.cancelled.empty() && window.weight.defined()) {
+      step(rates, window, scale);
     } else {
-      step(rates, scale);
+      verdict_->cancel(window.cancelled.empty() ? "its weight is zero" : window.cancelled);
+      buffers_.restore();
     }
-    engine_->drop_gradients();
+    engine_.drop_gradients();
     clock_.enter(nullptr);
     verdict_->tally().numbers().send();
     if (options_.reset_gpu_cache) {
@@ -118,6 +108,13 @@ class Updater {
 
  private:
   at::Tensor scalar(double value) const { return at::scalar_tensor(value, at::device(device_).dtype(at::kDouble)); }
+
+  /// Each rank offers its first weight, or 0 if it has had none, before it sends any gradient.
+  void agree_on_reference(double own) {
+    const std::vector<nlohmann::json> all = gather(team_.world, Topic::reference, own);
+    const auto first = std::ranges::find_if(all, [](const nlohmann::json& weight) { return weight > 0; });
+    reference_ = first != all.end() ? std::exp2(std::round(std::log2(first->get<double>()))) : 1;
+  }
 
   void backward(const StepOutput& output, const BatchNote& note) {
     const std::optional<double> weight = known_weight(output, note);
@@ -131,8 +128,7 @@ class Updater {
                          "NoGradGuard"));
     }
     if (reference_ == 0) {
-      const double first = output.weight.value();  // the run's one wait for a weight that is on the device
-      reference_ = first > 0 ? std::exp2(std::round(std::log2(first))) : 1;
+      agree_on_reference(output.weight.value());  // the run's one wait for a weight that is on the device
     }
     at::Tensor factor;
     if (weight) {
@@ -140,44 +136,44 @@ class Updater {
       factor = scalar(*weight / reference_);
     } else {
       factor = output.weight.tensor().detach().to(at::kDouble).squeeze() / reference_;
-      device_weight_ = device_weight_.defined() ? device_weight_ + factor : factor;
-    }
-    if (const at::Tensor scale = parts_.precision.loss_scale(); scale.defined()) {
-      factor = factor * scale;
+      own_.weight = own_.weight.defined() ? own_.weight + factor : factor;
     }
     const at::Tensor loss = output.loss.detach().to(device_, at::kDouble).squeeze();
-    losses_ = losses_.defined() ? losses_ + loss : loss;
-    output.loss.backward(factor.to(output.loss.options()).view(output.loss.sizes()));
+    own_.losses = own_.losses.defined() ? own_.losses.addcmul(loss, factor) : loss * factor;
+    if (const at::Tensor scale = team_.precision.loss_scale(); scale.defined()) {
+      factor = factor * scale;
+    }
+    engine_.backward(output.loss, factor.to(output.loss.options()).view(output.loss.sizes()),
+                     /*last=*/own_.batches == options_.accum_grad);
   }
 
-  void step(std::span<const double> rates, const at::Tensor& scale) {
-    at::Tensor divisor = device_weight_.defined() ? device_weight_ + host_weight_ : scalar(host_weight_);
-    if (scale.defined()) {
-      divisor = divisor * scale;
-    }
-    const std::span<const at::Tensor> grads = engine_->gradients();
-    const Verdict::Decision decision = verdict_->decide(grads, divisor, losses_, options_);
-    parts_.optimizer.step({.grads = grads, .rates = rates, .grad_scale = decision.grad_scale, .skip = decision.skip});
+  void step(std::span<const double> rates, const Window& window, const at::Tensor& scale) {
+    const std::span<const at::Tensor> grads = engine_.gradients();
+    const Verdict::Decision decision = verdict_->decide(engine_, grads, window, scale, options_);
+    // An optimizer that is offloaded to the host has to wait for the verdict.
+    const at::Device place = std::ranges::find_if(grads, &at::Tensor::defined)->device();
+    team_.optimizer.step(
+        {.grads = grads, .rates = rates, .grad_scale = decision.grad_scale.to(place), .skip = decision.skip.to(place)});
+    engine_.refresh_weights();
     buffers_.restore_if(decision.skip);
     if (scale.defined()) {
-      parts_.precision.update_scale(decision.overflow);
+      team_.precision.update_scale(decision.overflow);
     }
   }
 
-  Parts& parts_;
+  Team& team_;
   const FitOptions& options_;
   PhaseClock& clock_;
   at::Device device_;
+  Engine& engine_;
   BufferSnapshot buffers_;
   GpuCache cache_;
-  std::unique_ptr<Engine> engine_;
   double reference_ = 0;
 
-  // The window under way. Its weight, over the reference, is the sum of a host part and a device part.
+  // The window under way. Until it closes, the part of its weight that the host knows is kept apart.
   std::unique_ptr<Verdict> verdict_;
+  Window own_;
   double host_weight_ = 0;
-  at::Tensor device_weight_;
-  at::Tensor losses_;
 };
 
 }  // namespace etude::detail

@@ -9,8 +9,8 @@
 #include <utility>
 #include <vector>
 
+#include "etude/core/engine.hpp"
 #include "etude/core/fit_options.hpp"
-#include "etude/core/state.hpp"
 #include "etude/loop/tally.hpp"
 #include "etude/optim/grad_norm.hpp"
 
@@ -31,20 +31,17 @@ class Verdict {
   Tally& tally() { return tally_; }
   const Tally& tally() const { return tally_; }
 
-  /// Gives the update up on the host, for the first reason given.
-  void cancel(std::string reason) {
-    if (!cancelled()) {
-      cancelled_ = std::move(reason);
-    }
-  }
+  /// Gives the update up on the host.
+  void cancel(std::string reason) { cancelled_ = std::move(reason); }
   bool cancelled() const { return !cancelled_.empty(); }
 
-  /// `grads` hold the gradient times `divisor`. `losses` is not finite if any batch's loss was not.
-  Decision decide(std::span<const at::Tensor> grads, const at::Tensor& divisor, const at::Tensor& losses,
+  /// The engine's gradients are the window's times its weight and the loss scale, if there is one.
+  Decision decide(Engine& engine, std::span<const at::Tensor> grads, const Window& window, const at::Tensor& scale,
                   const FitOptions& options) {
+    const at::Tensor divisor = scale.defined() ? window.weight * scale : window.weight;
     std::vector<at::Tensor> used;
     for (std::size_t i = 0; i < grads.size(); ++i) {
-      if (grads[i].defined() && grads[i].numel() > 0) {
+      if (grads[i].defined() && (grads[i].numel() > 0 || engine.slice(i))) {
         used.push_back(grads[i]);
         used_.push_back(i);
       }
@@ -53,18 +50,17 @@ class Verdict {
       throw Error(concat("the loss of ", tally_.describe(),
                          " gave no parameter of the model a gradient: register the modules that compute it"));
     }
-    norms_ = norms_of(used, options.grad_clip_type);
+    norms_ = engine.whole_norms(norms_of(used, options.grad_clip_type), options.grad_clip_type);
     const at::Tensor scaled_norm = at::linalg_vector_norm(norms_, options.grad_clip_type);
     const at::Tensor norm = scaled_norm / divisor;
-    // x - x is 0 for a finite x, and NaN for any other.
-    const at::Tensor poison = losses - losses;
+    const at::Tensor poison = window.losses * 0;  // NaN if any batch's loss was not finite
     const at::Tensor clip = options.grad_clip > 0 ? ((norm + 1e-6) / options.grad_clip).clamp_min(1) : at::Tensor();
     Decision decision{.grad_scale = (clip.defined() ? divisor * clip : divisor).to(at::kFloat),
                       .overflow = (scaled_norm * poison).isnan().to(at::kFloat),
                       .skip = (norm * poison).isnan().to(at::kFloat)};
     norm_ = tally_.numbers().add(norm);
-    losses_ = tally_.numbers().add(losses);
-    divisor_ = tally_.numbers().add(divisor);
+    losses_ = tally_.numbers().add(window.losses);
+    weight_ = tally_.numbers().add(window.weight);
     return decision;
   }
 
@@ -73,12 +69,13 @@ class Verdict {
   // The rest may be called once the tally's numbers have arrived.
 
   bool applied() const { return !cancelled() && std::isfinite(grad_norm()) && std::isfinite(read(losses_)); }
+  double loss() const { return cancelled() ? NAN : read(losses_) / read(weight_); }
   double grad_norm() const { return cancelled() ? NAN : read(norm_); }
 
   std::optional<double> loss_scale() const { return loss_scale_ ? std::optional(read(*loss_scale_)) : std::nullopt; }
 
   /// Whether it was skipped for values that are not finite.
-  bool overflowed() const { return !applied() && !cancelled() && read(divisor_) != 0; }
+  bool overflowed() const { return !applied() && !cancelled() && read(weight_) != 0; }
 
   /// Why it was skipped.
   std::string reason(const NamedTensors& parameters) const {
@@ -104,7 +101,7 @@ class Verdict {
   std::vector<std::size_t> used_;  // which parameter each norm belongs to
   Readback::Slot norm_ = 0;
   Readback::Slot losses_ = 0;
-  Readback::Slot divisor_ = 0;
+  Readback::Slot weight_ = 0;
   std::optional<Readback::Slot> loss_scale_;
 };
 

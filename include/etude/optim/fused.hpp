@@ -35,11 +35,13 @@ class FusedOptimizer {
     slots_.assign(parameters.size(), {});
     used_.clear();
     lists_.clear();
-    steps_ = at::zeros({std::ssize(parameters)}, parameters.at(0).second.options().dtype(at::kFloat));
+    steps_ = at::zeros({std::ssize(parameters)}, at::device(device_of(parameters)).dtype(at::kFloat));
   }
 
   /// Each group's learning rate, the default group first.
   std::vector<double> base_rates() const { return groups_.rates; }
+
+  static bool elementwise() { return true; }
 
   /// For each parameter that has been used, the tensors `<name>/step` and `<name>/<slot>`.
   State save_state() const {
@@ -97,6 +99,12 @@ class FusedOptimizer {
   }
 
  private:
+  /// Frozen parameters stay on the GPU when the optimizer is offloaded.
+  static at::Device device_of(const NamedTensors& parameters) {
+    const auto trained = std::ranges::find_if(parameters, [](auto& entry) { return entry.second.requires_grad(); });
+    return (trained != parameters.end() ? *trained : parameters.at(0)).second.device();
+  }
+
   std::string key(std::size_t index, const std::string& slot) const { return parameters_[index].first + "/" + slot; }
   at::Tensor step_of(std::size_t index) const { return steps_[static_cast<std::int64_t>(index)]; }
 

@@ -3,6 +3,7 @@
 
 #include <torch/types.h>
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstdint>
@@ -52,14 +53,16 @@ inline double cpu_norm(const at::Tensor& dense, double p) {
 
 /// The p-norm of each of a non-empty list of dense tensors, as one fp64 vector on their device. Their own p-norm is the
 /// norm of the whole, and the first that is not finite points at the culprit.
-inline at::Tensor norms_of(const std::vector<at::Tensor>& tensors, double p) {
+inline at::Tensor norms_of(std::vector<at::Tensor> tensors, double p) {
   if (!tensors.front().is_cpu()) {
+    const at::Tensor zero = at::zeros({1}, tensors.front().options());
+    std::ranges::replace_if(tensors, [](const at::Tensor& tensor) { return tensor.numel() == 0; }, zero);
     return at::stack(at::_foreach_norm(tensors, p)).to(at::kDouble);
   }
   at::Tensor norms = at::empty({std::ssize(tensors)}, at::kDouble);
   auto* next = norms.mutable_data_ptr<double>();
   for (const at::Tensor& tensor : tensors) {
-    *next++ = cpu_norm(tensor, p);
+    *next++ = tensor.numel() == 0 ? 0 : cpu_norm(tensor, p);
   }
   return norms;
 }

@@ -23,7 +23,10 @@ class StockOptimizer {
   /// Builds the optimizer once the parameters are on their device.
   template <class Optim>
   explicit StockOptimizer(std::function<std::unique_ptr<Optim>(std::vector<at::Tensor>)> factory)
-      : factory_(std::move(factory)), save_(detail::stock_state<Optim>), load_(detail::restore_stock<Optim>) {}
+      : factory_(std::move(factory)),
+        save_(detail::stock_state<Optim>),
+        load_(detail::restore_stock<Optim>),
+        elementwise_(detail::is_elementwise<Optim>()) {}
 
   /// Starts afresh on these parameters.
   void bind(const NamedTensors& parameters) {
@@ -61,6 +64,9 @@ class StockOptimizer {
     optimizer_->step();
   }
 
+  /// True for those of LibTorch's that are, and for a type with `static bool elementwise()` that says so.
+  bool elementwise() const { return elementwise_; }
+
   State save_state() const { return save_(*optimizer_, parameters_); }
   void load_state(const State& state) { load_(*optimizer_, parameters_, state); }
 
@@ -68,6 +74,7 @@ class StockOptimizer {
   std::function<std::unique_ptr<torch::optim::Optimizer>(std::vector<at::Tensor>)> factory_;
   State (*save_)(torch::optim::Optimizer&, const NamedTensors&);
   void (*load_)(torch::optim::Optimizer&, const NamedTensors&, const State&);
+  bool elementwise_;
   NamedTensors parameters_;
   std::unique_ptr<torch::optim::Optimizer> optimizer_;
   std::vector<double> rates_;
@@ -76,7 +83,7 @@ class StockOptimizer {
 /// `stock<torch::optim::RMSprop>(torch::optim::RMSpropOptions(1e-3))` builds that optimizer from the model's parameters
 /// and the given arguments when a run starts.
 template <class Optim, class... Args>
-StockOptimizer stock(Args... args) {
+StockOptimizer stock(const Args&... args) {
   static_assert(std::derived_from<Optim, torch::optim::Optimizer>,
                 "etude: stock<> takes an optimizer derived from torch::optim::Optimizer; pass etude's own as they are");
   return StockOptimizer(std::function([args...](std::vector<at::Tensor> parameters) {

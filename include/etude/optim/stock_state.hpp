@@ -32,6 +32,15 @@ struct StockSlots<torch::optim::RMSprop> : std::type_identity<torch::optim::RMSp
 template <>
 struct StockSlots<torch::optim::Adagrad> : std::type_identity<torch::optim::AdagradParamState> {};
 
+template <class Optim>
+bool is_elementwise() {
+  if constexpr (requires { Optim::elementwise(); }) {
+    return Optim::elementwise();
+  } else {
+    return requires { typename StockSlots<Optim>::type; };
+  }
+}
+
 template <class Slots, class Visit>
 void for_each_slot(Slots& slots, const Visit& visit) {
   if constexpr (requires { slots.exp_avg(); }) {

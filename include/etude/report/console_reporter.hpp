@@ -47,7 +47,7 @@ class ConsoleReporter {
       since_drawn_.lap();
       const std::optional<double> share = share_done(run);
       estimate(share.value_or(0));
-      if (bar_) {
+      if (bar_ && run.world().rank() == 0) {
         draw(run, share);
       }
     }
@@ -62,7 +62,12 @@ class ConsoleReporter {
   }
 
   void on_notice(const Notice& notice) { print(detail::line_of(notice)); }
-  void on_fit_end(const Run& run) { print(detail::line_of(run.summary())); }
+
+  void on_fit_end(const Run& run) {
+    if (run.world().rank() == 0) {
+      print(detail::line_of(run.summary()));
+    }
+  }
 
  private:
   int descriptor() const {

@@ -62,6 +62,7 @@ inline nlohmann::ordered_json json_of(const Summary& summary) {
                                 {"utterances", summary.utterances},
                                 {"epochs", summary.epochs},
                                 {"rejected_utterances", summary.rejected_utterances},
+                                {"dropped_utterances", summary.dropped_utterances},
                                 {"seconds", summary.seconds},
                                 {"train", json_of(summary.train)}};
   if (summary.valid) {

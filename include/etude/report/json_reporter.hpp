@@ -30,6 +30,9 @@ class JsonReporter {
 
   /// A fresh run keeps an earlier one's files as `<name>.<n>`. A resumed one goes on from the checkpoint's last row.
   void on_fit_begin(const Run& run) {
+    if (run.world().rank() != 0) {
+      return;
+    }
     detail::make_folder(dir_);
     if (const auto length = std::exchange(saved_length_, std::nullopt); length && run.resumed()) {
       rewind(*length);
@@ -50,7 +53,9 @@ class JsonReporter {
   }
 
   void on_fit_end(const Run& run) const {
-    detail::write_text(dir_ / "summary.json", detail::json_text(detail::json_of(run.summary()), 2));
+    if (run.world().rank() == 0) {
+      detail::write_text(dir_ / "summary.json", detail::json_text(detail::json_of(run.summary()), 2));
+    }
   }
 
   /// The log's length, once its rows are on the disk.

@@ -41,6 +41,8 @@ class SignalWatch {
 
   /// The last signal's number, or 0.
   static int signal() { return received; }
+  /// The same, but each only once.
+  static int take() { return received.exchange(0); }
 
  private:
   static constexpr std::array<int, 3> kSignals{SIGTERM, SIGINT, SIGUSR1};

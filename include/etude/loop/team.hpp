@@ -1,0 +1,65 @@
+// One call to `fit` or `validate`, as all ranks make it: it ends on all of them, or fails on all of them.
+#pragma once
+
+#include <c10/core/InferenceMode.h>
+
+#include <exception>
+#include <memory>
+#include <utility>
+
+#include "etude/loop/mail.hpp"
+#include "etude/loop/parts.hpp"
+
+namespace etude::detail {
+
+/// A trainer's parts, and what they share for the length of the call.
+struct Team : Parts {
+  explicit Team(Parts parts) : Parts(std::move(parts)), mail(world, hooks) {
+    if (world.peers() != nullptr) {
+      world.peers()->enter();
+    }
+  }
+  Team(const Team&) = delete;
+  Team& operator=(const Team&) = delete;
+
+  ~Team() {
+    engine.reset();
+    if (world.peers() != nullptr) {
+      world.peers()->leave();
+    }
+  }
+
+  /// Runs `work`. If it throws on any rank, it throws on all, and the module is made whole again as far as it can be.
+  template <class Work>
+  auto together(const Work& work) {
+    try {
+      auto result = work();
+      mail.gather(Topic::end);
+      return result;
+    } catch (...) {
+      wind_up(std::current_exception());
+      throw;
+    }
+  }
+
+  c10::InferenceMode trainable{false};  // a host that serves models may call from inside InferenceMode
+  Mail mail;
+  std::unique_ptr<Engine> engine;
+
+ private:
+  void wind_up(const std::exception_ptr& failure) const noexcept {
+    try {
+      if (world.peers() != nullptr) {
+        world.peers()->share_failure(failure);
+      }
+      const std::vector<nlohmann::json> standings = gather(world, Topic::end, engine ? engine->standing() : nullptr);
+      if (engine) {
+        engine->catch_up(standings);
+        engine->finish();
+      }
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the first failure is the one to report
+    }
+  }
+};
+
+}  // namespace etude::detail

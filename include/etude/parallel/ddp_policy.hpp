@@ -1,0 +1,30 @@
+// Data parallelism, with a whole copy of the state on each rank.
+#pragma once
+
+#include <utility>
+
+#include "etude/parallel/rank_policy.hpp"
+
+namespace etude {
+
+/// The options of DdpPolicy.
+struct DdpOptions {
+  /// Gradients are reduced in buckets of at most this many megabytes, each as soon as backward has filled it.
+  double bucket_mb = 25;
+  /// `kBFloat16` or `kFloat16` halve the traffic, and round the sums.
+  at::ScalarType reduce_dtype = at::kFloat;
+  Uneven uneven = Uneven::train_on_all;
+  /// Buffers are shared before each validation and save. Share them after each update too if training reads them.
+  bool share_buffers_each_update = false;
+  /// Under AmpPolicy, keep the matrices in its dtype, with fp32 master weights beside them, so that forward casts none.
+  at::ScalarType working_dtype = at::kFloat;
+};
+
+/// Trains on all ranks of a World. Each update is that of one process on all the ranks' batches joined.
+class DdpPolicy : public AnyParallelPolicy {
+ public:
+  explicit DdpPolicy(World world, const DdpOptions& options = {})
+      : AnyParallelPolicy(std::move(world), detail::common_sharding(options, /*stage=*/0)) {}
+};
+
+}  // namespace etude

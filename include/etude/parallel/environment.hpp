@@ -1,0 +1,136 @@
+// Reads a process's place in its job from the variables that launchers set.
+#pragma once
+
+#include <charconv>
+#include <cstdint>
+#include <cstdlib>
+#include <functional>
+#include <initializer_list>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "etude/core/error.hpp"
+
+namespace etude::detail {
+
+struct Placement {
+  int rank = 0;
+  int size = 1;
+  /// Among the ranks on this machine.
+  int local_rank = 0;
+  /// Where the store is, through which the ranks find each other.
+  std::string address{};
+  int port = 29500;
+  /// Whether the launcher serves it; otherwise rank 0 does.
+  bool store_served = false;
+};
+
+/// The first name in a Slurm host list, such as "gpu[07-09,12],cpu3" or "rack[0-63]_blade[0-41]".
+inline std::string first_host(std::string_view list) {
+  std::string host;
+  for (std::size_t at = 0; at < list.size() && list[at] != ',' && list[at] != ' '; ++at) {
+    if (list[at] != '[') {
+      host += list[at];
+      continue;
+    }
+    const std::size_t close = list.find(']', at);
+    const std::size_t digits = list.find_first_not_of("0123456789", at + 1) - at - 1;
+    if (close == std::string_view::npos || digits == 0) {
+      throw InputError(concat("cannot read Slurm's node list '", list, "': set MASTER_ADDR to the first node's name"));
+    }
+    host += list.substr(at + 1, digits);
+    at = close;
+  }
+  return host;
+}
+
+class Environment {
+ public:
+  using Lookup = std::function<const char*(const char*)>;
+
+  explicit Environment(Lookup lookup = [](const char* name) { return std::getenv(name); })
+      : lookup_(std::move(lookup)) {}
+
+  /// The innermost launcher wins: torchrun and mpirun may themselves run under Slurm.
+  Placement placement() const {
+    if (has("RANK") || has("WORLD_SIZE")) {
+      Placement place = ranks("RANK", "WORLD_SIZE", "LOCAL_RANK");
+      place.store_served = text("TORCHELASTIC_USE_AGENT_STORE") == "True" || has("ETUDE_LAUNCHED");
+      return located(place, nullptr, nullptr);
+    }
+    if (has("OMPI_COMM_WORLD_SIZE")) {
+      return located(ranks("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
+                     "SLURM_JOB_NODELIST", "OMPI_COMM_WORLD_LOCAL_SIZE");
+    }
+    if (has("MPI_LOCALRANKID")) {  // MPICH and Intel MPI
+      return located(ranks("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"), "SLURM_JOB_NODELIST", "MPI_LOCALNRANKS");
+    }
+    // A batch script has SLURM_PROCID and SLURM_NTASKS too, but is one process. Only srun's tasks have a step.
+    if (has("SLURM_PROCID") && (has("SLURM_STEP_NUM_TASKS") || is_slurm_step())) {
+      const char* size = has("SLURM_STEP_NUM_TASKS") ? "SLURM_STEP_NUM_TASKS" : "SLURM_NTASKS";
+      const char* nodes = has("SLURM_STEP_NODELIST") ? "SLURM_STEP_NODELIST" : "SLURM_JOB_NODELIST";
+      return located(ranks("SLURM_PROCID", size, "SLURM_LOCALID"), nodes, nullptr);
+    }
+    return {};
+  }
+
+  bool has(const char* name) const { return name != nullptr && !text(name).empty(); }
+
+  std::string text(const char* name) const {
+    const char* value = lookup_(name);
+    return value != nullptr ? value : "";
+  }
+
+  std::int64_t number(const char* name, std::int64_t low, std::int64_t high) const {
+    const std::string given = text(name);
+    std::int64_t value = 0;
+    const auto [end, code] = std::from_chars(given.data(), given.data() + given.size(), value);
+    if (code != std::errc() || end != given.data() + given.size() || value < low || value > high) {
+      throw InputError(concat("the environment variable ", name, given.empty() ? " is not set" : " is '" + given + "'",
+                              ": set it to a whole number from ", low, " to ", high));
+    }
+    return value;
+  }
+
+ private:
+  static constexpr std::int64_t kMaxId = std::int64_t{1} << 32U;
+
+  /// The highest numbers stand for the batch script and the interactive shell.
+  bool is_slurm_step() const { return has("SLURM_STEP_ID") && number("SLURM_STEP_ID", 0, kMaxId) < kMaxId - 16; }
+
+  Placement ranks(const char* rank, const char* size, const char* local_rank) const {
+    Placement place{.size = static_cast<int>(number(size, 1, 1 << 20))};
+    place.rank = place.size > 1 || has(rank) ? static_cast<int>(number(rank, 0, place.size - 1)) : 0;
+    place.local_rank = has(local_rank) ? static_cast<int>(number(local_rank, 0, 1 << 20)) : place.rank;
+    return place;
+  }
+
+  Placement located(Placement place, const char* node_list, const char* local_size) const {
+    if (place.size == 1) {
+      return place;
+    }
+    if (has("MASTER_ADDR")) {
+      place.address = text("MASTER_ADDR");
+    } else if (has(local_size) && number(local_size, 1, place.size) == place.size) {
+      place.address = "127.0.0.1";
+    } else if (has(node_list)) {
+      place.address = first_host(text(node_list));
+    } else {
+      throw InputError("the environment variable MASTER_ADDR is not set: set it to the machine that runs rank 0");
+    }
+    if (has("MASTER_PORT")) {
+      place.port = static_cast<int>(number("MASTER_PORT", 1, 65535));
+    } else if (has("SLURM_JOB_ID")) {
+      // Jobs and steps that share a node must not share a port. The range is below the kernel's ephemeral ports.
+      const std::int64_t step = is_slurm_step() ? number("SLURM_STEP_ID", 0, kMaxId) : 0;
+      place.port = static_cast<int>(20000 + (((number("SLURM_JOB_ID", 0, kMaxId) * 37) + step) % 10000));
+    }
+    return place;
+  }
+
+  Lookup lookup_;
+};
+
+}  // namespace etude::detail

@@ -1,0 +1,228 @@
+// A job's connections: a Gloo group for agreeing, and groups on the device for gradients and weights.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <exception>
+#include <functional>
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "etude/core/checksum.hpp"
+#include "etude/core/peers.hpp"
+#include "etude/parallel/link.hpp"
+
+#ifndef USE_C10D_GLOO
+#define USE_C10D_GLOO
+#endif
+#include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+
+namespace etude::detail {
+
+struct FabricOptions {
+  WatchOptions watch{};
+  /// For setting groups up.
+  StorePtr store{};
+  at::Device device = at::kCPU;
+  /// This machine's address for Gloo; if empty, that of its host name.
+  std::string address{};
+  /// The host's own group of all ranks, if it has one.
+  BackendPtr data{};
+};
+
+class Fabric final : public Peers {
+ public:
+  /// Takes each rank's request; that of a rank which is only helping is empty.
+  using Service = std::function<void(const std::vector<std::string>&)>;
+
+  explicit Fabric(const FabricOptions& options)
+      : options_(options),
+        watch_(options.watch),
+        control_(make_backend("control", options.watch.rank, options.watch.size, at::kCPU), watch_, agreements_) {
+    if (options.data) {
+      links_[{1, size()}] = Link(options.data, watch_, transfers_);
+    }
+  }
+
+  int rank() const { return options_.watch.rank; }
+  int size() const { return options_.watch.size; }
+  const Traffic& agreements() const { return agreements_; }
+  const Traffic& transfers() const { return transfers_; }
+
+  /// This rank's group of `count` ranks that are `stride` apart. All ranks ask together.
+  Link link(int stride, int count) {
+    if (count > 1 && !links_.contains({stride, count})) {
+      const int place = rank() / stride % count;
+      const std::string name = concat("data/", stride, "/", count, "/", rank() - (place * stride));
+      links_[{stride, count}] = Link(make_backend(name, place, count, options_.device), watch_, transfers_);
+    }
+    return links_[{stride, count}];
+  }
+
+  void set_service(Service service) { service_ = std::move(service); }
+
+  /// For a failure that leaves this rank out of step with the others for good.
+  [[noreturn]] void abandon(const std::string& why) { watch_.give_up(failure_text(why), "gave up"); }
+
+  std::vector<std::string> exchange(Topic topic, const std::string& message) override {
+    while (true) {
+      std::vector<Frame> frames = swap_frames({topic, message}, watch_.timeout());
+      throw_if_failed(frames);
+      const bool service = std::ranges::find(frames, Topic::service, &Frame::topic) != frames.end();
+      std::vector<std::string> messages;
+      for (Frame& frame : frames) {
+        if (!service && frame.topic != topic) {
+          failing_ = true;
+          throw Error(concat("rank ", rank(), " and rank ", messages.size(), " are out of step during ",
+                             watch_.activity(), ": every rank must make the same calls to fit and validate"));
+        }
+        messages.push_back(service && frame.topic != Topic::service ? "" : std::move(frame.message));
+      }
+      if (service) {
+        serve(messages);
+      }
+      if (!service || topic == Topic::service) {
+        return messages;
+      }
+    }
+  }
+
+  void share_failure(const std::exception_ptr& failure) noexcept override {
+    if (std::exchange(failing_, false) || !intact()) {
+      return;
+    }
+    try {
+      const auto [kind, message] = describe(failure);
+      // Ranks that are in the midst of something long, or wait for this one's gradients, are told through the store.
+      swap_frames({Topic::failure, kind + failure_text(message)}, std::min(watch_.timeout(), 10.0),
+                  failure_text(message));
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the caller has the failure that matters
+    }
+  }
+
+  bool failing() const override { return failing_ || !intact(); }
+  bool intact() const override { return watch_.intact(); }
+  void doing(const std::string& activity) override { watch_.doing(activity); }
+
+  void enter() override {
+    watch_.require_intact();
+    watch_.roll().set_listening(true);
+    doing("its start");
+  }
+
+  void leave() noexcept override {
+    watch_.roll().set_listening(false);
+    doing("the program's own code, outside the trainer");
+  }
+
+ private:
+  /// Every exchange starts with frames of one size, so that any two can meet. A longer message follows apart.
+  static constexpr std::size_t kFrameBytes = 512;
+  static constexpr std::size_t kHeaderBytes = 5;
+
+  struct Frame {
+    Topic topic;
+    std::string message;
+  };
+
+  BackendPtr make_backend(const std::string& name, int place, int count, at::Device device) {
+    const StorePtr store = under(name, options_.store);
+    const auto timeout = as_duration(watch_.timeout() + 15);  // the watch has the better message, so it goes first
+    if (device.is_cuda()) {
+      return watch_.adopt(make_nccl(store, place, count, timeout));
+    }
+    using Gloo = c10d::ProcessGroupGloo;
+    const auto options = Gloo::Options::create(timeout);
+    if (const char* interfaces = std::getenv("GLOO_SOCKET_IFNAME"); interfaces != nullptr && *interfaces != '\0') {
+      options->devices.push_back(Gloo::createDeviceForInterface(split(interfaces, ',').front()));
+    } else {
+      options->devices.push_back(options_.address.empty() ? Gloo::createDefaultDevice()
+                                                          : Gloo::createDeviceForHostname(options_.address));
+    }
+    return watch_.adopt(c10::make_intrusive<Gloo>(store, place, count, options));
+  }
+
+  std::string failure_text(const std::string& message) const {
+    return concat("rank ", rank(), " failed during ", watch_.activity(), ": ", message);
+  }
+
+  /// "I" for an InputError and "E" for any other, and the message.
+  static std::pair<std::string, std::string> describe(const std::exception_ptr& failure) {
+    try {
+      std::rethrow_exception(failure);
+    } catch (const InputError& error) {
+      return {"I", error.what()};
+    } catch (const std::exception& error) {
+      return {"E", message_of(error)};
+    } catch (...) {
+      return {"E", "an exception that is no std::exception"};
+    }
+  }
+
+  void throw_if_failed(const std::vector<Frame>& frames) {
+    const auto failed = std::ranges::find(frames, Topic::failure, &Frame::topic);
+    if (failed == frames.end()) {
+      return;
+    }
+    failing_ = true;
+    if (failed->message.starts_with("I")) {
+      throw InputError(failed->message.substr(1));
+    }
+    throw Error(failed->message.substr(1));
+  }
+
+  void serve(const std::vector<std::string>& requests) {
+    try {
+      service_(requests);
+    } catch (const std::exception& error) {
+      abandon(message_of(error));  // the others have begun collectives that this rank cannot join
+    }
+  }
+
+  /// All ranks' bytes, each padded to `width`.
+  at::Tensor swap_bytes(std::string_view own, std::size_t width, double seconds, const std::string& cause) {
+    at::Tensor all = at::zeros({size() * static_cast<std::int64_t>(width)}, at::kByte);
+    own.copy(static_cast<char*>(all.mutable_data_ptr()) + (rank() * width), width);
+    watch_.await(*control_.gather_parts(all), seconds, cause);
+    return all;
+  }
+
+  std::vector<Frame> swap_frames(const Frame& own, double seconds, const std::string& cause = "") {
+    const auto part = [this](const at::Tensor& all, int other) {
+      const std::size_t width = all.nbytes() / size();
+      return std::string_view(static_cast<const char*>(all.const_data_ptr()) + (other * width), width);
+    };
+    const std::string header = static_cast<char>(own.topic) + little_endian<std::uint32_t>(own.message.size());
+    const at::Tensor heads = swap_bytes(header + own.message.substr(0, kFrameBytes), kFrameBytes, seconds, cause);
+    std::size_t longest = 0;
+    for (int other = 0; other < size(); ++other) {
+      longest = std::max<std::size_t>(longest, number_at<std::uint32_t>(part(heads, other), 1));
+    }
+    const bool fits = longest <= kFrameBytes - kHeaderBytes;
+    const at::Tensor bodies = fits ? heads : swap_bytes(own.message, longest, seconds, cause);
+    std::vector<Frame> frames;
+    frames.reserve(size());
+    for (int other = 0; other < size(); ++other) {
+      const std::string_view head = part(heads, other);
+      frames.push_back(
+          {static_cast<Topic>(head[0]),
+           std::string(part(bodies, other).substr(fits ? kHeaderBytes : 0, number_at<std::uint32_t>(head, 1)))});
+    }
+    return frames;
+  }
+
+  FabricOptions options_;
+  Traffic agreements_;
+  Traffic transfers_;
+  Watch watch_;
+  Link control_;
+  std::map<std::pair<int, int>, Link> links_;
+  Service service_;
+  bool failing_ = false;
+};
+
+}  // namespace etude::detail

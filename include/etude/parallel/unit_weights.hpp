@@ -1,0 +1,163 @@
+// One unit's weights: the flat copy that the model computes with, and this rank's part of the master copy.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <utility>
+#include <vector>
+
+#include "etude/parallel/flat.hpp"
+#include "etude/parallel/intercept.hpp"
+#include "etude/parallel/link.hpp"
+#include "etude/parallel/sharding.hpp"
+
+namespace etude::detail {
+
+/// The elements of a unit's `member` that fall in this rank's part, as (first in the member, first in the part, count).
+inline std::array<std::int64_t, 3> overlap(const UnitPlan& plan, std::size_t member, std::int64_t numel,
+                                           const Link& shards) {
+  const std::int64_t length = plan.length / shards.size();
+  const std::int64_t start = plan.offsets[member] - (shards.rank() * length);
+  const std::int64_t from = std::clamp<std::int64_t>(start, 0, length);
+  return {std::clamp<std::int64_t>(-start, 0, numel), from, std::clamp<std::int64_t>(start + numel, 0, length) - from};
+}
+
+/// While this lives, the user's parameters are views of its flat copy.
+class UnitWeights {
+ public:
+  UnitWeights(const UnitPlan& plan, const NamedTensors& weights, const Sharding& sharding, Link shards,
+              at::Device device)
+      : plan_(plan), shards_(std::move(shards)), device_(device) {
+    const torch::NoGradGuard no_grad;
+    Flat full(plan.length, at::device(device).dtype(plan.master));
+    full.whole().zero_();
+    for (std::size_t member = 0; member < plan.indices.size(); ++member) {
+      const at::Tensor& weight = weights[plan.indices[member]].second;
+      members_.push_back({weight, weight.strides().vec(), plan.on_demand ? weight.device() : device});
+      view_of(full.whole(), member).copy_(weight);
+    }
+    const bool offloaded = plan.trainable ? sharding.offload_optimizer : sharding.offload_weights;
+    const bool shares = !plan.on_demand && plan.working == plan.master && !(offloaded && device.is_cuda());
+    master_ = shards_.own_part(full.whole()).to(offloaded ? at::kCPU : device, plan.master, false, /*copy=*/!shares);
+    if (plan.on_demand && master_.device() != device && !sharding.offload_weights) {
+      staged_ = master_.to(device, plan.working);
+    }
+    working_ = full;
+    if (plan.working != plan.master) {
+      working_ = Flat(plan.length, at::device(device).dtype(plan.working));
+      working_.whole().copy_(full.whole());
+    }
+    own_working_ = shards_.own_part(working_.whole());
+    for (std::size_t member = 0; member < members_.size(); ++member) {
+      const at::Tensor view = view_of(working_.whole(), member);
+      members_[member].weight.set_data(plan.on_demand ? Interception::marked(view) : view);
+    }
+    release();
+  }
+  UnitWeights(const UnitWeights&) = delete;
+  UnitWeights& operator=(const UnitWeights&) = delete;
+
+  // With a rank lost, what only it had is gone. NaN says so; the checkpoint has the weights.
+  ~UnitWeights() {
+    if (members_.empty()) {
+      return;
+    }
+    const torch::NoGradGuard no_grad;
+    at::Tensor whole = working_.whole();
+    if (plan_.on_demand || work_) {
+      whole = at::full({plan_.length}, std::numeric_limits<double>::quiet_NaN(), master_.options());
+    }
+    whole = whole.to(plan_.master);
+    shards_.own_part(whole).copy_(master_);
+    hand_back(whole);
+  }
+
+  const UnitPlan& plan() const { return plan_; }
+  const c10::StorageImpl* storage() const { return working_.storage(); }
+  bool present() const { return working_.present(); }
+
+  /// This rank's elements of a member, for the optimizer.
+  std::pair<at::Tensor, Slice> piece(std::size_t member) const {
+    const at::Tensor& weight = members_[member].weight;
+    const auto [begin, from, count] = overlap(plan_, member, weight.numel(), shards_);
+    return {master_.narrow(0, from, count).detach().requires_grad_(plan_.trainable), {weight.sizes().vec(), begin}};
+  }
+
+  /// Starts making the working copy whole. All ranks of the group call it together.
+  void start_gather() {
+    const torch::NoGradGuard no_grad;
+    await();
+    if (!plan_.on_demand || !present()) {
+      working_.allocate();
+      if (!master_.is_alias_of(own_working_)) {
+        own_working_.copy_(staged_.defined() ? staged_ : master_);
+      }
+    }
+    work_ = shards_.gather_parts(working_.whole());
+  }
+
+  void await() {
+    shards_.wait(work_);
+    work_.reset();
+  }
+
+  void release() {
+    await();
+    if (plan_.on_demand) {
+      working_.release();
+    }
+  }
+
+  /// Call when the master copy has changed.
+  void outdate() {
+    release();
+    if (staged_.defined() && plan_.trainable) {
+      staged_.copy_(master_);
+    }
+  }
+
+  /// Gives the user's parameters whole memory of their own again. All ranks of the group call it together.
+  void finish() {
+    const torch::NoGradGuard no_grad;
+    release();
+    const at::Tensor whole = at::empty({plan_.length}, at::device(device_).dtype(plan_.master));
+    shards_.own_part(whole).copy_(master_);
+    shards_.wait(shards_.gather_parts(whole));
+    hand_back(whole);
+  }
+
+ private:
+  struct Member {
+    at::Tensor weight;
+    Shape strides;
+    at::Device home;  // a model that is sharded because it does not fit the device goes back to where it came from
+  };
+
+  at::Tensor view_of(const at::Tensor& whole, std::size_t member) const {
+    const at::Tensor& weight = members_[member].weight;
+    return whole.narrow(0, plan_.offsets[member], weight.numel()).view(weight.sizes());
+  }
+
+  void hand_back(const at::Tensor& whole) {
+    for (std::size_t member = 0; member < members_.size(); ++member) {
+      const auto& [weight, strides, home] = members_[member];
+      weight.set_data(
+          at::empty_strided(weight.sizes(), strides, whole.options().device(home)).copy_(view_of(whole, member)));
+    }
+    members_.clear();
+  }
+
+  UnitPlan plan_;
+  Link shards_;
+  at::Device device_;
+  std::vector<Member> members_;
+  Flat working_;
+  at::Tensor own_working_;
+  at::Tensor master_;  // the same memory as `own_working_`, where that is always present and as good
+  at::Tensor staged_;  // a copy on the device, where only the optimizer is offloaded
+  WorkPtr work_;
+};
+
+}  // namespace etude::detail

@@ -1,0 +1,143 @@
+// Finding one's place in a job, and starting one.
+#include "support/ranks.hpp"
+
+namespace testing {
+namespace {
+
+etude::detail::Placement placed_by(const std::map<std::string, std::string>& variables) {
+  return etude::detail::Environment(
+             [&](const char* name) { return variables.contains(name) ? variables.at(name).c_str() : nullptr; })
+      .placement();
+}
+
+TEST_CASE("the first host is found in each form of Slurm's node lists") {
+  // The forms are those of the slurm.conf and scontrol manual pages.
+  const auto [list, host] = GENERATE(table<std::string, std::string>({{"tux1", "tux1"},
+                                                                      {"tux1,tux2", "tux1"},
+                                                                      {"tux[1-2]", "tux1"},
+                                                                      {"lx[15,18,32-33]", "lx15"},
+                                                                      {"linux[0000-1023]", "linux0000"},
+                                                                      {"rack[0-63]_blade[0-41]", "rack0_blade0"},
+                                                                      {"node1,node[2-5,12]", "node1"},
+                                                                      {"gpu-a-[07-09],gpu-b-1", "gpu-a-07"}}));
+  CHECK(etude::detail::first_host(list) == host);
+  CHECK_THAT(refusal_of([] { etude::detail::first_host("tux[1-"); }), ContainsSubstring("set MASTER_ADDR"));
+}
+
+TEST_CASE("srun's tasks find their places, and a batch script is alone") {
+  std::map<std::string, std::string> slurm{{"SLURM_JOB_ID", "4242"},
+                                           {"SLURM_PROCID", "0"},
+                                           {"SLURM_NTASKS", "16"},
+                                           {"SLURM_LOCALID", "0"},
+                                           {"SLURM_JOB_NODELIST", "n[01-04]"}};
+  CHECK(placed_by(slurm).size == 1);
+  slurm["SLURM_STEP_ID"] = "4294967290";
+  CHECK(placed_by(slurm).size == 1);
+  slurm.insert({{"SLURM_STEP_NUM_TASKS", "8"}, {"SLURM_STEP_NODELIST", "n[03-04]"}});
+  slurm["SLURM_STEP_ID"] = "0";
+  slurm["SLURM_PROCID"] = "5";
+  slurm["SLURM_LOCALID"] = "1";
+  const etude::detail::Placement task = placed_by(slurm);
+  CHECK(std::tuple(task.rank, task.size, task.local_rank, task.address, task.store_served) ==
+        std::tuple(5, 8, 1, "n03", false));
+  slurm["SLURM_STEP_ID"] = "1";
+  CHECK(placed_by(slurm).port != task.port);
+
+  slurm.insert({{"RANK", "9"},
+                {"WORLD_SIZE", "32"},
+                {"LOCAL_RANK", "2"},
+                {"MASTER_ADDR", "head"},
+                {"MASTER_PORT", "77"},
+                {"TORCHELASTIC_USE_AGENT_STORE", "True"}});
+  const etude::detail::Placement worker = placed_by(slurm);
+  CHECK(std::tuple(worker.rank, worker.size, worker.local_rank, worker.address, worker.port, worker.store_served) ==
+        std::tuple(9, 32, 2, "head", 77, true));
+}
+
+TEST_CASE("mpirun's variables are read, and wrong or missing ones are named") {
+  std::map<std::string, std::string> mpi{
+      {"OMPI_COMM_WORLD_RANK", "1"}, {"OMPI_COMM_WORLD_SIZE", "2"}, {"OMPI_COMM_WORLD_LOCAL_SIZE", "2"}};
+  CHECK(placed_by(mpi).address == "127.0.0.1");
+  mpi["OMPI_COMM_WORLD_LOCAL_SIZE"] = "1";
+  CHECK_THAT(refusal_of([&] { placed_by(mpi); }), ContainsSubstring("MASTER_ADDR is not set"));
+  CHECK(placed_by({{"PMI_RANK", "3"}, {"PMI_SIZE", "4"}, {"MPI_LOCALRANKID", "1"}, {"MASTER_ADDR", "a"}}).rank == 3);
+  CHECK_THAT(refusal_of([] { placed_by({{"RANK", "2"}, {"WORLD_SIZE", "2"}}); }), ContainsSubstring("RANK is '2'"));
+  CHECK_THAT(refusal_of([] { placed_by({{"RANK", "0"}}); }), ContainsSubstring("WORLD_SIZE is not set"));
+  CHECK(placed_by({}).size == 1);
+}
+
+json train_on(const etude::World& world) {
+  const auto net = make_net();
+  etude::Trainer{net, etude::Sgd{}, etude::ConstantLr{}, etude::AnyParallelPolicy(etude::DdpPolicy{world})}.fit(
+      make_batches({2, 3, 4}), {.max_epoch = 2, .accum_grad = 2 / world.size()});
+  return weights_of(net);
+}
+
+const ChildProgram kHostsGroup("host's group", [](const json&) {
+  using Gloo = c10d::ProcessGroupGloo;
+  const etude::detail::Placement place = etude::detail::Environment().placement();
+  const etude::detail::StorePtr store = etude::detail::open_store(place.address, place.port, false, 60);
+  const auto options = Gloo::Options::create();
+  options->devices.push_back(Gloo::createDeviceForHostname("127.0.0.1"));
+  ::setenv("GLOO_SOCKET_IFNAME", "lo", 1);
+  const auto group = c10::make_intrusive<Gloo>(store, place.rank, place.size, options);
+  const json weights = train_on(etude::adopt_group(group, store));
+  std::vector sum{torch::ones({1})};
+  group->allreduce(sum)->wait();
+  return json{weights, sum[0].item<int>()};
+});
+
+TEST_CASE("a host hands over its own process group, and has it back afterwards", "[ranks]") {
+  const json result = Job(kHostsGroup.command({}), 2).results()[1];
+  CHECK(distance(result[0], train_on(etude::World(torch::kCPU))) < 1e-6);
+  CHECK(result[1] == 2);
+}
+
+const ChildProgram kJoin("join", [](const json&) { return etude::World::from_env({.device = torch::kCPU}).size(); });
+
+TEST_CASE("a rank that never comes is named", "[ranks]") {
+  const auto store = etude::detail::open_store("127.0.0.1", 0, /*serve=*/true, 60);
+  support::Process first(kJoin.command({}), {"RANK=0", "WORLD_SIZE=2", "MASTER_ADDR=127.0.0.1", "ETUDE_LAUNCHED=1",
+                                             "ETUDE_TIMEOUT=1", "MASTER_PORT=" + std::to_string(store->getPort())});
+  CHECK_THAT(ChildProgram::outcome(first)["error"], ContainsSubstring("rank 1 of 2 did not join"));
+}
+
+/// It writes its process id, and then does what the job says for its rank: exit with a status, or wait for a signal.
+const ChildProgram kLaunched("launched", [](const json& job) -> json {
+  const etude::detail::SignalWatch signals;
+  const etude::World world = etude::World::from_env({.device = torch::kCPU});
+  std::cout << etude::detail::concat("pid ", ::getpid(), "\n") << std::flush;
+  etude::detail::gather(world, etude::detail::Topic::start);
+  while (job[world.rank()].is_null() && etude::detail::SignalWatch::signal() == 0) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+  std::_Exit(job[world.rank()].is_null() ? 75 : job[world.rank()].get<int>());
+});
+
+const ChildProgram kLauncher("launcher", [](const json& job) {
+  const etude::LaunchResult result =
+      etude::launch({.nproc = 2, .command = kLaunched.command(job), .grace_seconds = 0.2});
+  return json{result.status, result.failure};
+});
+
+TEST_CASE("the launcher passes signals on, ends all ranks when one fails, and leaves none behind", "[ranks]") {
+  const auto outcome = [](const json& job, int signal) {
+    support::Process launcher(kLauncher.command(job));
+    const std::array pids{launcher.read_line().value().substr(4), launcher.read_line().value().substr(4)};
+    launcher.signal(signal);
+    json ended = ChildProgram::outcome(launcher, 30);  // which waits until no rank holds the pipe
+    for (const std::string& pid : pids) {
+      CHECK((signal == SIGKILL || !fs::exists("/proc/" + pid)));
+    }
+    return ended;
+  };
+  CHECK(outcome({0, 0}, 0)["result"] == json{0, ""});
+  CHECK(outcome({nullptr, nullptr}, SIGTERM)["result"] == json{75, ""});
+  CHECK(outcome({nullptr, 3}, 0)["result"] == json{3, "rank 1 exited with status 3"});
+  CHECK(outcome({nullptr, nullptr}, SIGKILL)["status"] == 128 + SIGKILL);
+  CHECK_THAT(refusal_of([] { etude::launch({.command = {"/no/such/program"}}); }),
+             ContainsSubstring("/no/such/program"));
+}
+
+}  // namespace
+}  // namespace testing
