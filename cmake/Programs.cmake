@@ -25,4 +25,6 @@ function(etude_add_program name precompiled)
   add_executable(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE ${precompiled})
   target_precompile_headers(${name} REUSE_FROM ${precompiled})
+  # Files that are compiled together share their instantiations.
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ON)
 endfunction()

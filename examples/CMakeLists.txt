@@ -1,4 +1,4 @@
-etude_add_precompiled(example_base)
+etude_add_precompiled(example_base <etude/etude.hpp> <CLI/CLI.hpp>)
 target_compile_options(example_base PUBLIC "$<$<CONFIG:Release>:-O2>") # -O3 only takes longer to compile
 target_include_directories(example_base PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_libraries(example_base PUBLIC yaml-cpp::yaml-cpp CLI11::CLI11)
@@ -6,7 +6,7 @@ target_link_libraries(example_base PUBLIC yaml-cpp::yaml-cpp CLI11::CLI11)
 etude_add_program(etude-quickstart example_base quickstart/quickstart.cpp)
 
 etude_add_program(etude-bench example_base bench/main.cpp bench/overhead.cpp bench/ranks.cpp bench/saves.cpp bench/worker.cpp)
-set_property(SOURCE bench/main.cpp PROPERTY COMPILE_DEFINITIONS "ETUDE_PEERS_SCRIPT=\"${CMAKE_CURRENT_SOURCE_DIR}/bench/peers.py\"")
+target_compile_definitions(example_base PUBLIC "ETUDE_PEERS_SCRIPT=\"${CMAKE_CURRENT_SOURCE_DIR}/bench/peers.py\"")
 
 if(TARGET SndFile::sndfile)
   etude_add_program(etude-asr example_base asr/main.cpp asr/audio.cpp asr/decode.cpp asr/inspect.cpp asr/prepare.cpp asr/train.cpp)

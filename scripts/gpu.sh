@@ -10,6 +10,7 @@ cmake -S . -B $build -DCMAKE_BUILD_TYPE=Release "$@"
 cmake --build $build --parallel "$(nproc)"
 $build/bin/etude-tests '[gpu]' # fails if every test is skipped for want of a GPU
 ctest --test-dir $build --parallel 4 --output-on-failure
+ETUDE_TEST_DEVICE=cuda $build/bin/etude-tests '[ranks]' # NCCL ranks, which share the GPU
 $build/bin/etude-bench
 
 if [[ -n ${ETUDE_AN4_DIR:-} ]]; then

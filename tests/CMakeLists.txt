@@ -1,5 +1,5 @@
 # Tests spend their time inside LibTorch, so they are compiled without optimisation, which is several times quicker.
-etude_add_precompiled(test_base <catch2/catch_all.hpp> <torch/script.h>)
+etude_add_precompiled(test_base <catch2/catch_all.hpp> <torch/script.h> <etude/etude.hpp>)
 target_compile_options(test_base PUBLIC -O0)
 target_include_directories(test_base PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/examples")
 target_link_libraries(test_base PUBLIC Catch2::Catch2 yaml-cpp::yaml-cpp)
@@ -11,8 +11,9 @@ if(NOT TARGET etude-asr)
   list(FILTER sources EXCLUDE REGEX "/tests/asr/")
 endif()
 etude_add_program(etude-tests test_base main.cpp ${sources})
-# Files that are compiled together share their instantiations.
-set_target_properties(etude-tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8)
+list(LENGTH sources count)
+math(EXPR half "${count} / 2 + 2")
+set_target_properties(etude-tests PROPERTIES UNITY_BUILD_BATCH_SIZE ${half})
 add_dependencies(etude-tests etude-quickstart)
 if(TARGET etude-asr)
   add_dependencies(etude-tests etude-asr)

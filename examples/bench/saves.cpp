@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "bench/contest.hpp"
+#include "support/heap.hpp"
 #include "support/resident.hpp"
 #include "support/scratch.hpp"
 
@@ -65,6 +66,7 @@ nlohmann::json saving_run(bool time_first) {
 }  // namespace
 
 nlohmann::ordered_json saves(const Settings& settings) {
+  support::return_freed_memory();
   torch::set_num_threads(static_cast<int>(std::thread::hardware_concurrency()));
   std::vector<Contender> contenders{{"etude", [] { return saving_run(false); }},
                                     {"etude, a run's first save", [] { return saving_run(true); }}};

@@ -36,7 +36,12 @@ class Work:
         self.model.to(self.device)
         stored = torch.load(folder / "batches.pt")["state_dict"]
         self.batches = [
-            {"speech": stored[f"{i}.speech"], "lengths": torch.tensor(sizes), "text": stored[f"{i}.text"], "sizes": sizes}
+            {
+                "speech": stored[f"{i}.speech"],
+                "lengths": torch.tensor(sizes),
+                "text": stored[f"{i}.text"],
+                "sizes": sizes,
+            }
             for i, sizes in enumerate(self.settings["lengths"])
         ]
         self.ms = 0.0

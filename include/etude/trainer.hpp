@@ -31,7 +31,7 @@ class Trainer {
   template <class Train, class Valid>
     requires(!std::same_as<std::remove_cvref_t<Valid>, FitOptions>)
   Summary fit(Train&& train, Valid&& valid, const FitOptions& options = {}) {
-    if constexpr (kUsable && detail::check_source<Train>()) {
+    if constexpr (kUsable && detail::check_training_source<Train>()) {
       detail::Team team(detail::parts_of(model_, optimizer_, scheduler_, policies_));
       return team.together([&] {
         detail::Session run(team, options, detail::facts_of("training", train), detail::facts_of("validation", valid));

@@ -82,7 +82,7 @@ json train_with_fault(const Rank& rank, const std::string& policy, const std::st
   net->tamper = [&](const Batch&, etude::StepOutput&) { at(net->is_training() ? "forward" : "validation"); };
   rig.after = {[&](etude::Run&) { at("callback"); }};
   rig.counter.on_save = [&] { at("save"); };
-  rig.fit(net, {.max_epoch = 3, .accum_grad = 2}, noisy_loader(40, 3, 2), noisy_loader(9));
+  rig.fit(net, {.max_epoch = 3, .accum_grad = 2}, noisy_loader(42, 3, 2), noisy_loader(9));
   return weights_of(net);
 }
 

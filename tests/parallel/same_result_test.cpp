@@ -14,7 +14,7 @@ const RankProgram kConformer(
       rig.optimizer = etude::Sgd{{.lr = 0.02, .momentum = 0.9}};
       const auto train = speech_loader(32, 1);
       const etude::Summary summary = rig.fit(
-          model, {.max_epoch = 2, .accum_grad = rank.job["window"].get<int>() / rank.world.size(), .grad_clip = 5},
+          model, {.max_epoch = 2, .accum_grad = rank.job["window"].get<int>() / rank.world.size(), .grad_clip = 3},
           train, speech_loader(5));
       return {{"weights", weights_of(model)},
               {"batches", train.size()},
@@ -28,7 +28,7 @@ void check_conformer(int ranks, const json& job) {
   const json truth = kConformer.alone({{"window", job["window"]}});
   CHECK(std::gcd(truth["batches"].get<int>(), 12) == 1);
   CHECK(distance(truth["weights"], weights_of(make_ctc())) > 0.01);
-  CHECK(truth["grad_norm"] > 5);
+  CHECK(truth["grad_norm"] > 3);
   for_each_result(kConformer.run(ranks, job), [&](const json& result) {
     CHECK(distance(result["weights"], truth["weights"]) < 1e-5);
     CHECK(result["utterances"] == 64);

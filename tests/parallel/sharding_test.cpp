@@ -17,7 +17,7 @@ TEST_CASE("LibTorch still reports each use of a marked tensor, of its views, and
   } owner;
   const Tensor plain = torch::ones({2, 2});
   const Tensor weight = torch::zeros({2, 2}, torch::requires_grad());
-  weight.set_data(Interception::marked(plain));
+  Interception::point(weight, plain, /*marked=*/true);
   Interception::enlist(plain.storage().unsafeGetStorageImpl(), owner, 0);
   const Tensor view = weight.t();
   CHECK(std::exchange(owner.uses, 0) == 1);
@@ -55,11 +55,11 @@ TEST_CASE("shards that hold 3 and 4 have the norm 5, and replicas count once", "
 }
 
 /// A layered LSTM, an operator that names three units, and weights that are not contiguous.
-struct Awkward : torch::nn::Module {
-  Awkward() { convolution->weight.set_data(convolution->weight.contiguous(at::MemoryFormat::ChannelsLast)); }
+struct Intricate : torch::nn::Module {
+  Intricate() { convolution->weight.set_data(convolution->weight.contiguous(at::MemoryFormat::ChannelsLast)); }
 
   etude::StepOutput forward(const Batch& batch) {
-    const Tensor image = convolution(batch.x.view({-1, 2, 2, 1})).view({-1, 1, 4});
+    const Tensor image = convolution(batch.x.view({-1, 2, 2, 1})).reshape({-1, 1, 4});
     const Tensor states = std::get<0>(lstm(image)).squeeze(1);
     const Tensor table = embedding(torch::zeros({batch.size()}, batch.x.options().dtype(torch::kLong)));
     const Tensor all = torch::cat({convolution->bias, lstm->named_parameters()["bias_hh_l1"], embedding->weight[1]});
@@ -87,13 +87,13 @@ torch::jit::Module scripted_net() {
   return whole;
 }
 
-const RankProgram kAwkward(
-    "awkward", RankProgram::for_each_policy([](const Rank& rank, const std::string& policy) {
+const RankProgram kIntricate(
+    "intricate", RankProgram::for_each_policy([](const Rank& rank, const std::string& policy) {
       const etude::FitOptions options{.max_epoch = 3, .accum_grad = 2 / rank.world.size()};
       const json by_type =
           policy == "fsdp" ? json{{"units", {{"types", {"LSTM"}}, {"names", {"conv*"}}}}} : json::object();
       torch::manual_seed(1);
-      const auto model = std::make_shared<Awkward>();
+      const auto model = std::make_shared<Intricate>();
       rank.rig(policy, by_type).fit(model, options, make_batches({3, 2, 4}));
 
       const torch::jit::Module script = scripted_net();
@@ -107,8 +107,8 @@ const RankProgram kAwkward(
     }));
 
 TEST_CASE("LSTMs, sparse gradients, channels-last weights and TorchScript train sharded", "[ranks]") {
-  const json truth = kAwkward.alone();
-  for_each_result(kAwkward.run(2, {{"unit", 10}, {"policies", {"ddp", "zero1", "zero3", "fsdp"}}}),
+  const json truth = kIntricate.alone();
+  for_each_result(kIntricate.run(2, {{"unit", 10}, {"policies", {"ddp", "zero1", "zero3", "fsdp"}}}),
                   [&](const json& result) {
                     CHECK(distance(result[0], truth[0]) < 1e-5);
                     CHECK(distance(result[1], truth[1]) < 1e-5);

@@ -117,6 +117,7 @@ struct Batch {
   std::vector<std::string> keys{};
 
   std::int64_t size() const { return x.size(0); }
+  std::vector<std::vector<std::int64_t>> shapes() const { return {x.sizes().vec()}; }
   Batch to(torch::Device device) const { return {etude::to_device(x, device), etude::to_device(y, device), keys}; }
 };
 

@@ -3,18 +3,19 @@ train_data_set_list: build/release/demo/data/train.jsonl
 valid_data_set_list: build/release/demo/data/dev.jsonl
 output_dir: exp/an4
 seed: 0
-ncpu: 2
+ncpu: 1  # its operators are too small to gain from a second thread, so that core loads the data
 
 frontend_conf:
   fs: 16000
   n_mels: 80
+  subtract_mean: true
 
 specaug_conf:
   time_stretch: 0.15
   mel_scale: 0.1
-  offset: 0.4
+  offset: 0.2
   num_freq_mask: 2
-  max_freq_mask: 15
+  max_freq_mask: 10
   num_time_mask: 2
   max_time_mask: 20
 
@@ -23,7 +24,7 @@ encoder_conf:
   attention_heads: 4
   linear_units: 256
   num_blocks: 4
-  cnn_module_kernel: 15
+  cnn_module_kernel: 31
   subsampling_channels: 16
   dropout_rate: 0.0
   macaron_style: false
@@ -34,24 +35,27 @@ model_conf:
 
 dataset_conf:
   batch_type: length
-  batch_size: 1600
-  sort_size: 256
+  batch_size: 1500
+  sort_size: 1024
+  pad_multiple: 8
   num_workers: 1
 
 optim: adamw
 optim_conf:
-  lr: 0.004
+  lr: 0.006
   betas: [0.9, 0.98]
   weight_decay: 0.05
 
 scheduler: custom_lambdalr
 scheduler_conf:
   warmup_steps: 1200
-  total_steps: 8200
+  total_steps: 8050
   min_lr_ratio: 0.02
 
 train_conf:
-  max_epoch: 50
+  max_epoch: 52
   grad_clip: 5
   log_interval: 100
   validate_interval: 0
+  keep_nbest_models: 5
+  avg_keep_nbest_models_type: cer

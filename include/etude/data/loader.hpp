@@ -55,12 +55,12 @@ class Loader {
   }
 
   /// Chooses the order and the randomness of the passes that follow. The trainer calls both; epochs count from 0.
-  void set_seed(std::uint64_t seed) {
+  void set_seed(std::uint64_t seed) const {
     if (std::exchange(seed_, seed) != seed) {
       plan();
     }
   }
-  void set_epoch(std::int64_t epoch) {
+  void set_epoch(std::int64_t epoch) const {
     if (std::exchange(epoch_, epoch) != epoch) {
       plan();
     }
@@ -124,7 +124,7 @@ class Loader {
   std::default_sentinel_t end() const { return {}; }
 
  private:
-  void plan() { batches_ = std::make_shared<const std::vector<Indices>>(sampler_.batches(seed_, epoch_)); }
+  void plan() const { batches_ = std::make_shared<const std::vector<Indices>>(sampler_.batches(seed_, epoch_)); }
 
   static Batch pinned(Batch batch, at::Device device) {
     const c10::DeviceGuard guard(device);  // or a worker would open a context on device 0
@@ -143,9 +143,10 @@ class Loader {
   BatchSampler sampler_;
   Make make_;
   LoaderOptions options_;
-  std::uint64_t seed_ = 0;
-  std::int64_t epoch_ = 0;
-  std::shared_ptr<const std::vector<Indices>> batches_;
+  // A const loader has to reshuffle too.
+  mutable std::uint64_t seed_ = 0;
+  mutable std::int64_t epoch_ = 0;
+  mutable std::shared_ptr<const std::vector<Indices>> batches_;
 };
 
 template <class Make>

@@ -45,6 +45,17 @@ constexpr bool check_source() {
 }
 
 template <class Given>
+constexpr bool check_training_source() {
+  using Source = std::remove_reference_t<decltype(source_of(std::declval<Given&>()))>;
+  constexpr bool stuck = requires(std::remove_const_t<Source>& source) { source.set_epoch(0); } &&
+                         !requires(Source& source) { source.set_epoch(0); };
+  static_assert(!stuck,
+                "etude: the training data is const, so its set_epoch cannot be called and every epoch would be alike: "
+                "drop the const");
+  return check_source<Given>();
+}
+
+template <class Given>
 Dealing dealing_of(Given& given) {
   using Source = std::remove_reference_t<decltype(source_of(given))>;
   if constexpr (requires { given.dealt_source; }) {

@@ -3,8 +3,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <cstdlib>
-#include <cstring>
 #include <exception>
 #include <functional>
 #include <map>
@@ -14,12 +12,8 @@
 
 #include "etude/core/checksum.hpp"
 #include "etude/core/peers.hpp"
+#include "etude/parallel/gloo.hpp"
 #include "etude/parallel/link.hpp"
-
-#ifndef USE_C10D_GLOO
-#define USE_C10D_GLOO
-#endif
-#include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 namespace etude::detail {
 
@@ -132,18 +126,8 @@ class Fabric final : public Peers {
   BackendPtr make_backend(const std::string& name, int place, int count, at::Device device) {
     const StorePtr store = under(name, options_.store);
     const auto timeout = as_duration(watch_.timeout() + 15);  // the watch has the better message, so it goes first
-    if (device.is_cuda()) {
-      return watch_.adopt(make_nccl(store, place, count, timeout));
-    }
-    using Gloo = c10d::ProcessGroupGloo;
-    const auto options = Gloo::Options::create(timeout);
-    if (const char* interfaces = std::getenv("GLOO_SOCKET_IFNAME"); interfaces != nullptr && *interfaces != '\0') {
-      options->devices.push_back(Gloo::createDeviceForInterface(split(interfaces, ',').front()));
-    } else {
-      options->devices.push_back(options_.address.empty() ? Gloo::createDefaultDevice()
-                                                          : Gloo::createDeviceForHostname(options_.address));
-    }
-    return watch_.adopt(c10::make_intrusive<Gloo>(store, place, count, options));
+    return watch_.adopt(device.is_cuda() ? make_nccl(store, place, count, timeout)
+                                         : make_gloo(store, place, count, timeout, options_.address));
   }
 
   std::string failure_text(const std::string& message) const {

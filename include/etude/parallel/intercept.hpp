@@ -29,12 +29,10 @@ class Interception {
     virtual std::string name_of(std::size_t unit) const = 0;
   };
 
-  /// A tensor on the same memory, whose use is reported to the owner that its storage is enlisted with.
-  static at::Tensor marked(const at::Tensor& tensor) {
-    auto impl = c10::make_intrusive<c10::TensorImpl>(c10::Storage(tensor.storage()), tensor.key_set().add(kKey),
-                                                     tensor.dtype());
-    impl->set_sizes_and_strides(tensor.sizes(), tensor.strides(), tensor.storage_offset());
-    return at::Tensor(std::move(impl));
+  /// Gives a weight other memory. If `marked`, its use is then reported to the owner that this is enlisted with.
+  static void point(const at::Tensor& weight, const at::Tensor& memory, bool marked) {
+    const c10::impl::ExcludeDispatchKeyGuard unreported(kKey);  // set_data itself runs an operator
+    weight.set_data(marked ? with_mark(memory) : memory);
   }
 
   static void enlist(const c10::StorageImpl* storage, Owner& owner, std::size_t unit) {
@@ -56,6 +54,14 @@ class Interception {
 
   Interception() : library_(torch::Library::IMPL, "_", kKey, __FILE__, __LINE__) {
     library_.fallback(torch::CppFunction::makeFromBoxedFunction<&intercept>());
+  }
+
+  static at::Tensor with_mark(const at::Tensor& tensor) {
+    instance();
+    auto impl = c10::make_intrusive<c10::TensorImpl>(c10::Storage(tensor.storage()), tensor.key_set().add(kKey),
+                                                     tensor.dtype());
+    impl->set_sizes_and_strides(tensor.sizes(), tensor.strides(), tensor.storage_offset());
+    return at::Tensor(std::move(impl));
   }
 
   static Interception& instance() {

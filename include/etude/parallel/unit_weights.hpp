@@ -51,8 +51,7 @@ class UnitWeights {
     }
     own_working_ = shards_.own_part(working_.whole());
     for (std::size_t member = 0; member < members_.size(); ++member) {
-      const at::Tensor view = view_of(working_.whole(), member);
-      members_[member].weight.set_data(plan.on_demand ? Interception::marked(view) : view);
+      Interception::point(members_[member].weight, view_of(working_.whole(), member), /*marked=*/plan.on_demand);
     }
     release();
   }
@@ -143,8 +142,8 @@ class UnitWeights {
   void hand_back(const at::Tensor& whole) {
     for (std::size_t member = 0; member < members_.size(); ++member) {
       const auto& [weight, strides, home] = members_[member];
-      weight.set_data(
-          at::empty_strided(weight.sizes(), strides, whole.options().device(home)).copy_(view_of(whole, member)));
+      const at::Tensor own = at::empty_strided(weight.sizes(), strides, whole.options().device(home));
+      Interception::point(weight, own.copy_(view_of(whole, member)), /*marked=*/false);
     }
     members_.clear();
   }
