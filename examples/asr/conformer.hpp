@@ -25,6 +25,11 @@ struct EncoderOptions {
   bool macaron_style = true;
   /// Sinusoidal positions. The convolutions alone are enough for short utterances.
   bool positional_encoding = true;
+  /// Taken from the first head's attention scores for each frame of distance, and half as much by each further head
+  /// (Press et al., 2022). With little data, attention that starts out local finds the alignment sooner.
+  double distance_penalty = 0;
+  /// Multiplies the initial weights of each branch's last layer. Below 1, a block starts nearer to the identity.
+  double branch_gain = 1;
 };
 
 inline void read_options(etude::Section& section, EncoderOptions& options) {
@@ -37,6 +42,8 @@ inline void read_options(etude::Section& section, EncoderOptions& options) {
   section.read_within("dropout_rate", options.dropout_rate, 0.0, 0.99);
   section.read("macaron_style", options.macaron_style);
   section.read("positional_encoding", options.positional_encoding);
+  section.read_within("distance_penalty", options.distance_penalty, 0.0, 100.0);
+  section.read_within("branch_gain", options.branch_gain, 0.0, 100.0);
   if (options.output_size % options.attention_heads != 0 || options.output_size % 2 != 0) {
     section.fail("output_size", "must be even, and a multiple of attention_heads");
   }
@@ -101,13 +108,24 @@ TORCH_MODULE(FeedForward);
 struct AttentionImpl : torch::nn::Module {
   explicit AttentionImpl(const EncoderOptions& o)
       : heads(o.attention_heads),
+        distance_penalty(o.distance_penalty),
         norm(register_module("norm", torch::nn::LayerNorm(torch::nn::LayerNormOptions({o.output_size})))),
         in(register_module("in", torch::nn::Linear(o.output_size, 3 * o.output_size))),
         out(register_module("out", torch::nn::Linear(o.output_size, o.output_size))) {}
 
   torch::Tensor forward(const torch::Tensor& x, const torch::Tensor& real) {
     const torch::Tensor packed = in(norm(x)).view({x.size(0), x.size(1), 3, heads, -1}).permute({2, 0, 3, 1, 4});
-    return out(attend(packed, real.view({x.size(0), 1, 1, -1})).transpose(1, 2).flatten(2));
+    return out(attend(packed, mask_of(real)).transpose(1, 2).flatten(2));
+  }
+
+  torch::Tensor mask_of(const torch::Tensor& real) const {
+    torch::Tensor keys = real.view({real.size(0), 1, 1, -1});
+    if (distance_penalty == 0) {
+      return keys;
+    }
+    const torch::Tensor time = torch::arange(real.size(1), real.options().dtype(torch::kFloat));
+    const torch::Tensor slopes = -distance_penalty * torch::arange(0, -heads, -1, time.options()).exp2();
+    return torch::where(keys, slopes.view({-1, 1, 1}) * (time - time.unsqueeze(1)).abs(), -INFINITY);
   }
 
   static torch::Tensor attend(torch::Tensor packed, const torch::Tensor& mask) {
@@ -121,6 +139,7 @@ struct AttentionImpl : torch::nn::Module {
   }
 
   std::int64_t heads;
+  double distance_penalty;
   torch::nn::LayerNorm norm;
   torch::nn::Linear in, out;
 };
@@ -160,7 +179,13 @@ struct BlockImpl : torch::nn::Module {
         attention(register_module("attention", Attention(o))),
         convolution(register_module("convolution", Convolution(o))),
         feed_forward(register_module("feed_forward", FeedForward(o))),
-        norm(register_module("norm", torch::nn::LayerNorm(torch::nn::LayerNormOptions({o.output_size})))) {}
+        norm(register_module("norm", torch::nn::LayerNorm(torch::nn::LayerNormOptions({o.output_size})))) {
+    for (const auto& entry : named_parameters()) {
+      if (entry.key().find(".out.") != std::string::npos) {
+        entry.value().detach().mul_(o.branch_gain);
+      }
+    }
+  }
 
   torch::Tensor forward(torch::Tensor x, const torch::Tensor& real) {
     const auto add = [&](const torch::Tensor& branch, double share) {

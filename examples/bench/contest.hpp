@@ -35,8 +35,11 @@ inline Contender served(const std::string& name, const std::vector<std::string>&
   const auto store = etude::detail::open_store("127.0.0.1", 0, /*serve=*/true, 600);
   const auto processes = std::make_shared<std::deque<support::Process>>();
   for (int rank = 0; rank < ranks; ++rank) {
-    const std::vector variables{concat("RANK=", rank), concat("WORLD_SIZE=", ranks), concat("MASTER_ADDR=127.0.0.1"),
-                                concat("MASTER_PORT=", store->getPort()), concat("TORCHELASTIC_USE_AGENT_STORE=True"),
+    const std::vector variables{concat("RANK=", rank),
+                                concat("WORLD_SIZE=", ranks),
+                                concat("MASTER_ADDR=127.0.0.1"),
+                                concat("MASTER_PORT=", store->getPort()),
+                                concat("TORCHELASTIC_USE_AGENT_STORE=True"),
                                 concat("GLOO_SOCKET_IFNAME=lo")};
     processes->emplace_back(command, ranks > 1 ? variables : std::vector<std::string>{}, /*capture_errors=*/false);
   }
@@ -49,29 +52,32 @@ inline Contender served(const std::string& name, const std::vector<std::string>&
     throw etude::InputError("'" + name + "' ended early; for a peer, --python must have torch and funasr");
   };
   std::ranges::for_each(*processes, answer);
-  return {name, [store, processes, answer] {
-            std::ranges::for_each(*processes, [](const support::Process& process) { process.write_line("round"); });
-            nlohmann::json figures;
-            for (support::Process& process : *processes) {
-              const nlohmann::json theirs = answer(process);
-              for (const auto& item : theirs.items()) {
-                if (!figures.contains(item.key()) || (item.key().ends_with("_mb") && item.value() > figures[item.key()])) {
-                  figures[item.key()] = item.value();
-                }
-              }
+  return {
+      name, [store, processes, answer] {
+        std::ranges::for_each(*processes, [](const support::Process& process) { process.write_line("round"); });
+        nlohmann::json figures;
+        for (support::Process& process : *processes) {
+          const nlohmann::json theirs = answer(process);
+          for (const auto& item : theirs.items()) {
+            if (!figures.contains(item.key()) || (item.key().ends_with("_mb") && item.value() > figures[item.key()])) {
+              figures[item.key()] = item.value();
             }
-            return figures;
-          }};
+          }
+        }
+        return figures;
+      }};
 }
 
 /// A workload in peers.py.
-inline Contender peer(const Settings& settings, const std::string& name, std::vector<std::string> workload, int ranks = 1) {
+inline Contender peer(const Settings& settings, const std::string& name, std::vector<std::string> workload,
+                      int ranks = 1) {
   workload.insert(workload.begin(), {settings.python, settings.peers_script});
   return served(name, workload, ranks);
 }
 
 /// A workload in worker.cpp.
-inline Contender own(const Settings& settings, const std::string& name, std::vector<std::string> workload, int ranks = 1) {
+inline Contender own(const Settings& settings, const std::string& name, std::vector<std::string> workload,
+                     int ranks = 1) {
   workload.insert(workload.begin(), {settings.program, "--serve"});
   return served(name, workload, ranks);
 }

@@ -31,8 +31,13 @@ void print_table(const std::string& workload, const nlohmann::ordered_json& resu
 
 int run(int argc, char** argv) {
   const std::map<std::string, nlohmann::ordered_json (*)(const bench::Settings&)> workloads{
-      {"overhead", bench::overhead}, {"saves", bench::saves}, {"ranks", bench::ranks}, {"stages", bench::stages}, {"memory", bench::memory}};
-  bench::Settings settings{.peers_script = ETUDE_PEERS_SCRIPT, .program = std::filesystem::read_symlink("/proc/self/exe")};
+      {"overhead", bench::overhead},
+      {"saves", bench::saves},
+      {"ranks", bench::ranks},
+      {"stages", bench::stages},
+      {"memory", bench::memory}};
+  bench::Settings settings{.peers_script = ETUDE_PEERS_SCRIPT,
+                           .program = std::filesystem::read_symlink("/proc/self/exe")};
   std::vector<std::string> chosen = etude::detail::names_of(workloads);
   bool json = false;
   CLI::App app("Times etude against its peers, in turn.", "etude-bench");

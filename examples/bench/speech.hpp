@@ -23,7 +23,8 @@ struct SpeechWork {
   std::string device = "cpu";
   bool bf16 = false;
   std::int64_t pad_multiple = 8;
-  NLOHMANN_DEFINE_TYPE_INTRUSIVE(SpeechWork, encoder, interctc_weight, lengths, warm_up, threads, device, bf16, pad_multiple)
+  NLOHMANN_DEFINE_TYPE_INTRUSIVE(SpeechWork, encoder, interctc_weight, lengths, warm_up, threads, device, bf16,
+                                 pad_multiple)
 
   static constexpr std::int64_t kTokens = 30;
   static constexpr double kRate = 1e-4;
@@ -35,8 +36,8 @@ struct SpeechWork {
       symbols[i] = std::string(1, static_cast<char>('A' + i));
     }
     const auto options = etude::options_from<asr::EncoderOptions>(etude::Section({encoder}));
-    return std::make_shared<asr::CtcModelImpl>(asr::ModelOptions{.encoder = options, .interctc_weight = interctc_weight},
-                                               asr::Tokens(symbols));
+    return std::make_shared<asr::CtcModelImpl>(
+        asr::ModelOptions{.encoder = options, .interctc_weight = interctc_weight}, asr::Tokens(symbols));
   }
 
   void write(const std::filesystem::path& dir) const {
@@ -73,8 +74,8 @@ struct SpeechWork {
 };
 
 /// Batches as etude's sampler makes them from lengths between `shortest` and `longest`.
-inline std::vector<std::vector<std::int64_t>> sampled_lengths(std::size_t count, std::int64_t shortest, std::int64_t longest,
-                                                              std::int64_t budget) {
+inline std::vector<std::vector<std::int64_t>> sampled_lengths(std::size_t count, std::int64_t shortest,
+                                                              std::int64_t longest, std::int64_t budget) {
   etude::Rng rng(1);
   std::vector<std::int64_t> all(count * budget / shortest);
   std::ranges::generate(all, [&] { return rng.integer(shortest, longest); });
@@ -89,8 +90,14 @@ inline std::vector<std::vector<std::int64_t>> sampled_lengths(std::size_t count,
 
 /// The model and the batch size of examples/asr/conf/an4.yaml, on lengths like AN4's.
 inline SpeechWork demo_work() {
-  return {.encoder = {{"output_size", 64}, {"linear_units", 256}, {"num_blocks", 4}, {"cnn_module_kernel", 31},
-                      {"subsampling_channels", 16}, {"dropout_rate", 0}, {"macaron_style", false}, {"positional_encoding", false}},
+  return {.encoder = {{"output_size", 64},
+                      {"linear_units", 256},
+                      {"num_blocks", 4},
+                      {"cnn_module_kernel", 31},
+                      {"subsampling_channels", 16},
+                      {"dropout_rate", 0},
+                      {"macaron_style", false},
+                      {"positional_encoding", false}},
           .interctc_weight = 0.3,
           .lengths = sampled_lengths(120, 100, 450, 1500),
           .warm_up = 10};

@@ -18,7 +18,8 @@ struct Probe {
   void on_update_end(etude::Run& run) const { after_update(run); }
 };
 
-etude::AnyParallelPolicy policy_of(const std::string& variant, const etude::World& world, const etude::UnitOptions& units) {
+etude::AnyParallelPolicy policy_of(const std::string& variant, const etude::World& world,
+                                   const etude::UnitOptions& units) {
   if (variant.starts_with("stage ")) {
     return etude::DeepSpeedLikePolicy(world, {.stage = variant.at(6) - '0', .units = units});
   }
@@ -29,7 +30,8 @@ etude::AnyParallelPolicy policy_of(const std::string& variant, const etude::Worl
 std::array<double, 3> traffic_of(const etude::World& world) {
   const etude::detail::Fabric* fabric = etude::detail::fabric_of(world);
   return fabric == nullptr ? std::array<double, 3>{}
-                           : std::array{static_cast<double>(fabric->transfers().bytes), static_cast<double>(fabric->transfers().collectives),
+                           : std::array{static_cast<double>(fabric->transfers().bytes),
+                                        static_cast<double>(fabric->transfers().collectives),
                                         static_cast<double>(fabric->agreements().collectives)};
 }
 
@@ -59,8 +61,12 @@ nlohmann::json train_speech(const std::string& variant, const fs::path& dir) {
     }
   }};
   const etude::Summary summary =
-      etude::Trainer{model, etude::AdamW{{.lr = SpeechWork::kRate}}, etude::ConstantLr{}, policy_of(variant, world, {.types = {"Block"}}),
-                     etude::AmpPolicy{{.dtype = work.bf16 ? torch::kBFloat16 : torch::kFloat}}, probe}
+      etude::Trainer{model,
+                     etude::AdamW{{.lr = SpeechWork::kRate}},
+                     etude::ConstantLr{},
+                     policy_of(variant, world, {.types = {"Block"}}),
+                     etude::AmpPolicy{{.dtype = work.bf16 ? torch::kBFloat16 : torch::kFloat}},
+                     probe}
           .fit(work.read_batches(dir), {.max_epoch = 1, .grad_clip = SpeechWork::kClip, .log_interval = 0});
   figures["loss"] = summary.train.metrics.at("loss");
   return figures;
@@ -73,7 +79,9 @@ nlohmann::json measure_memory(const std::string& variant, const fs::path& dir) {
   torch::set_num_threads(1);
   const etude::World world = etude::World::from_env({.device = torch::kCPU});
   const etude::AnyParallelPolicy policy = policy_of(variant, world, {});
-  const auto step = [](torch::nn::Sequential& layers, const torch::Tensor& x) { return etude::StepOutput{layers->forward(x).sum()}; };
+  const auto step = [](torch::nn::Sequential& layers, const torch::Tensor& x) {
+    return etude::StepOutput{layers->forward(x).sum()};
+  };
   nlohmann::json figures{{"ms", 0}};
   const auto peak = [] {
     const double bytes = support::memory_figure("VmHWM");
@@ -97,8 +105,12 @@ nlohmann::json measure_memory(const std::string& variant, const fs::path& dir) {
       }
     }};
     peak();
-    etude::Trainer{etude::with_loss(model, step), etude::AdamW{}, etude::ConstantLr{}, policy,
-                   etude::CheckpointPolicy{{.dir = dir / "exp"}}, probe}
+    etude::Trainer{etude::with_loss(model, step),
+                   etude::AdamW{},
+                   etude::ConstantLr{},
+                   policy,
+                   etude::CheckpointPolicy{{.dir = dir / "exp"}},
+                   probe}
         .fit(std::vector(64, torch::ones({4, 1024})), {.accum_grad = 2, .max_update = updates});
     figures["save_and_end_mb"] = std::max(figures.value("save_and_end_mb", 0.0), peak());
   }

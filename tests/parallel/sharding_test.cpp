@@ -79,11 +79,11 @@ torch::jit::Module scripted_net() {
     torch::jit::Module layer("Layer");
     layer.register_attribute("training", c10::BoolType::get(), true);
     layer.register_parameter("w", (torch::randn({4, 4}) / 2).requires_grad_(), false);
-    layer.define("def forward(self, x):\n  return torch.tanh(x.matmul(self.w.t()) * 2 + 1)");
+    layer.define("def forward(self, x):\n  return torch.tanh(x.matmul(self.w.t()) * 2 + 1)\n");
     whole.register_module(name, layer);
   }
   whole.register_attribute("training", c10::BoolType::get(), true);
-  whole.define("def forward(self, x):\n  return self.c(self.b(self.a(x))).sum(1, True)");
+  whole.define("def forward(self, x):\n  return self.c.forward(self.b.forward(self.a.forward(x))).sum(1, True)\n");
   return whole;
 }
 

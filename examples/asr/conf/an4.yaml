@@ -29,6 +29,7 @@ encoder_conf:
   dropout_rate: 0.0
   macaron_style: false
   positional_encoding: false
+  branch_gain: 0.1
 
 model_conf:
   interctc_weight: 0.3
@@ -48,12 +49,12 @@ optim_conf:
 
 scheduler: custom_lambdalr
 scheduler_conf:
-  warmup_steps: 1200
-  total_steps: 8050
+  warmup_steps: 1000
+  total_steps: 8300
   min_lr_ratio: 0.02
 
 train_conf:
-  max_epoch: 52
+  max_epoch: 48
   grad_clip: 5
   log_interval: 100
   validate_interval: 0
