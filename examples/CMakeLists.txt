@@ -1,4 +1,4 @@
-etude_add_precompiled(example_base <etude/etude.hpp> <CLI/CLI.hpp>)
+etude_add_precompiled(example_base)
 target_compile_options(example_base PUBLIC "$<$<CONFIG:Release>:-O2>") # -O3 only takes longer to compile
 target_include_directories(example_base PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_libraries(example_base PUBLIC yaml-cpp::yaml-cpp CLI11::CLI11)

@@ -1,5 +1,5 @@
 # Tests spend their time inside LibTorch, so they are compiled without optimisation, which is several times quicker.
-etude_add_precompiled(test_base <catch2/catch_all.hpp> <torch/script.h> <etude/etude.hpp>)
+etude_add_precompiled(test_base <catch2/catch_all.hpp> <torch/script.h>)
 target_compile_options(test_base PUBLIC -O0)
 target_include_directories(test_base PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/examples")
 target_link_libraries(test_base PUBLIC Catch2::Catch2 yaml-cpp::yaml-cpp)

@@ -1,5 +1,6 @@
 // `etude-asr decode`
 #include <algorithm>
+#include <cctype>
 #include <iomanip>
 #include <iostream>
 #include <set>
@@ -20,7 +21,9 @@ namespace fs = std::filesystem;
 std::vector<etude::Utterance> read_inputs(const std::vector<std::string>& inputs) {
   std::vector<etude::Utterance> utterances;
   for (const std::string& input : inputs) {
-    if (input.ends_with(".jsonl") || input.ends_with(".json")) {
+    std::string extension = fs::path(input).extension().string();
+    std::ranges::transform(extension, extension.begin(), [](unsigned char c) { return std::tolower(c); });
+    if (extension == ".jsonl" || extension == ".json") {
       const etude::Manifest manifest = etude::read_manifest(input, {.require_target = false});
       utterances.insert(utterances.end(), manifest.utterances.begin(), manifest.utterances.end());
     } else {

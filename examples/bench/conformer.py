@@ -17,6 +17,7 @@ DEFAULTS = {
     "dropout_rate": 0.1,
     "macaron_style": True,
     "positional_encoding": True,
+    "distance_penalty": 0,
 }
 
 
@@ -57,13 +58,22 @@ class FeedForward(Branch):
 
 
 class Attention(Branch):
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, width: int, heads: int, distance_penalty: float) -> None:
         super().__init__(width, 3 * width, width)
         self.heads = heads
+        self.distance_penalty = distance_penalty
+
+    def mask_of(self, real: Tensor) -> Tensor:
+        keys = real.view(real.size(0), 1, 1, -1)
+        if self.distance_penalty == 0:
+            return keys
+        time = torch.arange(real.size(1), device=real.device, dtype=torch.float32)
+        slopes = -self.distance_penalty * torch.arange(0, -self.heads, -1, device=real.device).exp2()
+        return torch.where(keys, slopes.view(-1, 1, 1) * (time - time.unsqueeze(1)).abs(), -math.inf)
 
     def forward(self, x: Tensor, real: Tensor) -> Tensor:
         parts = self.enter(x).view(x.size(0), x.size(1), 3, self.heads, -1).permute(2, 0, 3, 1, 4).unbind()
-        mixed = functional.scaled_dot_product_attention(*parts, real.view(x.size(0), 1, 1, -1))
+        mixed = functional.scaled_dot_product_attention(*parts, self.mask_of(real))
         return self.out(mixed.transpose(1, 2).flatten(2))
 
 
@@ -85,7 +95,7 @@ class Block(nn.Module):
         width, units = options["output_size"], options["linear_units"]
         self.dropout_rate = options["dropout_rate"]
         self.macaron = FeedForward(width, units, units) if options["macaron_style"] else None
-        self.attention = Attention(width, options["attention_heads"])
+        self.attention = Attention(width, options["attention_heads"], options["distance_penalty"])
         self.convolution = Convolution(width, options["cnn_module_kernel"])
         self.feed_forward = FeedForward(width, units, units)
         self.norm = nn.LayerNorm(width)

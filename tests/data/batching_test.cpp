@@ -43,8 +43,8 @@ TEST_CASE("any sampler gives each utterance once or rejects it, within the budge
 }
 
 TEST_CASE("orders differ by epoch and seed, repeat, and split into disjoint, complete shares") {
-  etude::Loader loader(BatchSampler(std::vector<std::int64_t>(64, 1), {.batch_size = 1}),
-                       [](const Indices& indices, etude::Rng&) { return indices[0]; });
+  const etude::Loader loader(BatchSampler(std::vector<std::int64_t>(64, 1), {.batch_size = 1}),
+                             [](const Indices& indices, etude::Rng&) { return indices[0]; });
   std::set<Indices> orders;
   for (const auto& [seed, epoch] : {std::pair{0, 0}, {0, 1}, {0, 2}, {1, 0}, {0, 1}}) {
     loader.set_seed(seed);

@@ -271,6 +271,18 @@ const RankProgram kByTokens("by tokens", RankProgram::for_each_policy([](const R
                                           -10 * dial->value()};
                             }));
 
+const RankProgram kIdleStart(
+    "idle start", RankProgram::for_each_policy([](const Rank& rank, const std::string& policy) {
+      const auto dial = std::make_shared<Dial>();
+      const std::vector<Reading> data{{.weight = 0}, {.grad = 1}, {.grad = 2}, {.grad = 6}};
+      rank.rig(policy, {{"uneven", "stop_with_shortest"}}).fit(dial, {.max_epoch = 1, .accum_grad = 2}, data);
+      return json(dial->value());
+    }));
+
+TEST_CASE("a rank whose very first batch has no weight stays in step", "[ranks]") {
+  for_each_result(kIdleStart.run(2), [](const json& value) { CHECK(value == Approx(-0.3)); });
+}
+
 TEST_CASE("1 token with loss 10 on one rank and 9 with loss 1 on another give 1.9", "[ranks]") {
   for_each_result(kByTokens.run(2), [](const json& result) { CHECK(distance(result, {1.9, 1.9, 1.9}) < 1e-6); });
 }

@@ -132,7 +132,7 @@ class RankProgram {
  private:
   static torch::Device device() {
     const char* name = std::getenv("ETUDE_TEST_DEVICE");
-    return torch::Device(name != nullptr ? name : "cpu");
+    return {name != nullptr ? name : "cpu"};
   }
 
   Main main_;

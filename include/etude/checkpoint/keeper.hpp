@@ -42,6 +42,15 @@ class Keeper final : public Checkpointer {
     seen_validations_ = run.validations();
   }
 
+  Keeper(const Keeper&) = delete;
+  Keeper& operator=(const Keeper&) = delete;
+
+  // A rank that has died will never hand its files in.
+  ~Keeper() override {
+    const Peers* peers = run_.world().peers();
+    writer_.close_within(peers != nullptr && peers->intact() ? 60 : 1);
+  }
+
   void poll() override {
     writer_idle(std::chrono::milliseconds(0));
     if (options_.save_minutes > 0 && since_save_.seconds() >= 60 * options_.save_minutes) {

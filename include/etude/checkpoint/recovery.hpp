@@ -29,7 +29,8 @@ class Recovery {
       find_newest();
     }
     if (!options.resume_from.empty()) {
-      origin_ = std::filesystem::absolute(options.resume_from / "").lexically_normal().parent_path().string();
+      // As given: the working folder of a restart may be another.
+      origin_ = (options.resume_from / "").lexically_normal().parent_path().string();
       if (!chosen_ || book().at("origin") != origin_) {
         take_named();
       }

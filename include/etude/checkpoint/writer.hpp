@@ -39,11 +39,13 @@ class CheckpointWriter {
 
   // When `fit` throws, the save in flight is still worth finishing.
   ~CheckpointWriter() {
-    closing_ = true;
     if (job_.valid()) {
       job_.wait();
     }
   }
+
+  /// Call before the end: from now on it waits only so long for the other ranks' files.
+  void close_within(int seconds) { seconds_left_ = seconds; }
 
   /// Call only when idle.
   void start(Job job) {
@@ -78,6 +80,9 @@ class CheckpointWriter {
     persist("export the weights", whole, [&] { export_all(job); });
   }
 
+  /// An empty file that tells rank 0 not to wait for receipts.
+  static constexpr const char* kGivenUp = "given-up";
+
   static std::filesystem::path receipt_of(const std::filesystem::path& partial, int rank) {
     return partial / concat("receipt.", rank, ".json");
   }
@@ -87,7 +92,12 @@ class CheckpointWriter {
     const std::string action = "save the checkpoint " + name;
     const std::string untouched = "; the earlier checkpoints are untouched";
     nlohmann::json files;
-    persist(action, untouched, [&] { files = write_own(partial, state); });
+    try {
+      persist(action, untouched, [&] { files = write_own(partial, state); });
+    } catch (const Error&) {
+      std::ofstream(partial / kGivenUp).close();
+      throw;
+    }
     if (rank_ > 0) {
       return;
     }
@@ -128,9 +138,10 @@ class CheckpointWriter {
   nlohmann::json collect_receipt(const std::filesystem::path& path) const {
     Stopwatch since_closing;
     for (std::error_code code; !std::filesystem::exists(path, code);) {
-      if (!closing_) {
+      if (seconds_left_ < 0) {
         since_closing.lap();
-      } else if (since_closing.seconds() > 2) {
+      } else if (since_closing.seconds() > seconds_left_ ||
+                 std::filesystem::exists(path.parent_path() / kGivenUp, code)) {
         throw Error("gave up waiting for " + path.string());
       }
       std::this_thread::sleep_for(std::chrono::milliseconds(5));
@@ -224,7 +235,7 @@ class CheckpointWriter {
   Store store_;
   StageProbe probe_;
   std::string exported_best_;
-  std::atomic<bool> closing_ = false;
+  std::atomic<int> seconds_left_ = -1;
   std::mutex mutex_;
   std::vector<Notice> notices_;
   std::future<void> job_;

@@ -128,9 +128,9 @@ class RunRecord : public Resumable {
   }
 
   /// Always from the same rank, so that the result does not depend on how often it is done.
-  void share_buffers() { team_.engine->share_buffers(lead_rank_); }
+  void share_buffers() const { team_.engine->share_buffers(lead_rank_); }
 
-  void refresh_weights() {
+  void refresh_weights() const {
     gather(world(), Topic::weights);  // a rank that has failed says so here, where the others can hear it
     team_.engine->refresh_weights();
   }

@@ -56,6 +56,7 @@ class Updater {
         backward(output, note);
         clock_.enter(nullptr);
         verdict_->tally().add(note, output);
+        settle_reference();
         return;
       } catch (const std::exception& error) {
         if (!is_out_of_memory(error) || (team_.world.peers() != nullptr && team_.world.peers()->failing())) {
@@ -70,6 +71,7 @@ class Updater {
       cache_.release();
     }
     verdict_->tally().add(std::move(note));
+    settle_reference();
   }
 
   /// Queues the step, which the device skips if it must, and returns without its outcome. `window` gets the sums over
@@ -78,9 +80,7 @@ class Updater {
     const torch::NoGradGuard no_grad;
     doing(team_.world, "the step of update ", update);
     clock_.enter(&Timing::backward);  // waiting for the other ranks' gradients
-    if (reference_ == 0 && team_.world.size() > 1) {
-      agree_on_reference(0);
-    }
+    settle_reference();
     if (own_.losses.defined()) {
       own_.weight = own_.weight.defined() ? own_.weight + host_weight_ : scalar(host_weight_);
     }
@@ -114,6 +114,13 @@ class Updater {
     const std::vector<nlohmann::json> all = gather(team_.world, Topic::reference, own);
     const auto first = std::ranges::find_if(all, [](const nlohmann::json& weight) { return weight > 0; });
     reference_ = first != all.end() ? std::exp2(std::round(std::log2(first->get<double>()))) : 1;
+  }
+
+  /// For a rank whose first batch had no backward, or that has no batch.
+  void settle_reference() {
+    if (reference_ == 0 && team_.world.size() > 1) {
+      agree_on_reference(0);
+    }
   }
 
   void backward(const StepOutput& output, const BatchNote& note) {

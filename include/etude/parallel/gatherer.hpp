@@ -38,7 +38,8 @@ class Gatherer final : public Interception::Owner {
   std::string name_of(std::size_t unit) const override { return weights_[units_[unit].plan().indices.front()].first; }
 
   void need(std::span<const std::size_t> named) override {
-    if (!recent_.empty() && std::ranges::all_of(named, [&](std::size_t unit) { return unit == recent_.back(); })) {
+    if (!recent_.empty() && units_[recent_.back()].present() &&
+        std::ranges::all_of(named, [&](std::size_t unit) { return unit == recent_.back(); })) {
       return;
     }
     for (const std::size_t unit : named) {
@@ -51,10 +52,10 @@ class Gatherer final : public Interception::Owner {
     expect(prefetch_ ? successors_[pass_][recent_.back()] : std::nullopt);
     std::ranges::fill(wanted_, 0);
     for (const std::size_t unit : named) {
-      wanted_[unit] = units_[unit].present() ? 0 : 1;
+      want(unit);
     }
-    if (expected_ && !units_[*expected_].present()) {
-      wanted_[*expected_] = 1;
+    if (expected_) {
+      want(*expected_);
     }
     if (std::ranges::count(wanted_, 1) > 0) {
       request_();
@@ -88,6 +89,13 @@ class Gatherer final : public Interception::Owner {
   }
 
  private:
+  void want(std::size_t unit) {
+    if (!units_[unit].present()) {
+      units_[unit].reserve();
+      wanted_[unit] = 1;
+    }
+  }
+
   /// A unit's successor is the one that had to be fetched after it, the last time in the same direction.
   void note_use(std::size_t unit) {
     if (std::erase(recent_, unit) == 0 && !recent_.empty()) {

@@ -85,6 +85,7 @@ class RankEngine final : public Engine {
 
   Window close(Window own) override {
     gatherer_->set_backward(false);
+    gatherer_->release_all();
     reducer_->launch_until(reducer_->units().size());
     const std::vector<nlohmann::json> all = gather(world_, Topic::window, report_of(own));
     Window window = merged(all);

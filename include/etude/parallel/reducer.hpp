@@ -143,7 +143,10 @@ class Reducer {
 
   void arrive(std::size_t unit) {
     const std::scoped_lock lock(mutex_);
-    if (active_ && awaited_[unit] > 0 && --awaited_[unit] == 0) {
+    if (!active_ || awaited_[unit] == 0) {
+      return;
+    }
+    if (--awaited_[unit] == 0) {
       collect(unit);
       advance();
     }

@@ -14,8 +14,8 @@ namespace etude::detail {
 /// until the reduction has landed in this rank's part, after each backward.
 class UnitGrads {
  public:
-  UnitGrads(const UnitPlan& plan, const NamedTensors& weights, const Sharding& sharding, Link shards, Link replicas,
-            at::Device device)
+  UnitGrads(const UnitPlan& plan, const NamedTensors& weights, const Sharding& sharding, const Link& shards,
+            Link replicas, at::Device device)
       : indices_(plan.indices),
         transient_(sharding.stage >= 2),
         link_(shards.size() > 1 ? shards : replicas),

@@ -31,7 +31,7 @@ class UnitWeights {
               at::Device device)
       : plan_(plan), shards_(std::move(shards)), device_(device) {
     const torch::NoGradGuard no_grad;
-    Flat full(plan.length, at::device(device).dtype(plan.master));
+    const Flat full(plan.length, at::device(device).dtype(plan.master));
     full.whole().zero_();
     for (std::size_t member = 0; member < plan.indices.size(); ++member) {
       const at::Tensor& weight = weights[plan.indices[member]].second;
@@ -75,7 +75,10 @@ class UnitWeights {
 
   const UnitPlan& plan() const { return plan_; }
   const c10::StorageImpl* storage() const { return working_.storage(); }
-  bool present() const { return working_.present(); }
+  /// Whether the working copy is whole, or on its way to that.
+  bool present() const { return !plan_.on_demand || gathered_; }
+  /// Takes the memory for a gather ahead of it, while a lack of memory concerns this rank alone.
+  void reserve() const { working_.allocate(); }
 
   /// This rank's elements of a member, for the optimizer.
   std::pair<at::Tensor, Slice> piece(std::size_t member) const {
@@ -95,6 +98,7 @@ class UnitWeights {
       }
     }
     work_ = shards_.gather_parts(working_.whole());
+    gathered_ = true;
   }
 
   void await() {
@@ -106,6 +110,7 @@ class UnitWeights {
     await();
     if (plan_.on_demand) {
       working_.release();
+      gathered_ = false;
     }
   }
 
@@ -157,6 +162,7 @@ class UnitWeights {
   at::Tensor master_;  // the same memory as `own_working_`, where that is always present and as good
   at::Tensor staged_;  // a copy on the device, where only the optimizer is offloaded
   WorkPtr work_;
+  bool gathered_ = false;
 };
 
 }  // namespace etude::detail

@@ -152,7 +152,8 @@ inline void assign(const std::vector<at::Tensor*>& places, const Tensors& values
 }
 
 template <class Function, class... Args>
-auto recompute_in(const std::optional<ModuleView>& module, Function function, Args... args) {
+auto recompute_in(const std::optional<ModuleView>& module, const Function& given, Args... args) {
+  Function function = given;  // NOLINT(performance-unnecessary-copy-initialization): it may be a mutable one
   if (!at::GradMode::is_enabled()) {
     return std::invoke(function, args...);
   }
@@ -188,14 +189,14 @@ auto recompute_in(const std::optional<ModuleView>& module, Function function, Ar
 /// Arguments and results may be tensors, standard containers of them, and other values. The function is copied, and
 /// what it captures by reference must live until backward has run.
 template <class First, class... Rest>
-auto recompute(First first, Rest... rest) {
+auto recompute(const First& first, Rest... rest) {
   if constexpr (!detail::AnyModule<First>) {
-    return detail::recompute_in(std::nullopt, std::move(first), std::move(rest)...);
+    return detail::recompute_in<std::decay_t<First>>(std::nullopt, first, std::move(rest)...);
   } else if constexpr (requires { std::invoke(rest...); }) {
     return detail::recompute_in(ModuleView(first), std::move(rest)...);
   } else {
-    return detail::recompute_in(
-        ModuleView(first), [first](auto&... args) mutable { return first->forward(args...); }, std::move(rest)...);
+    const auto forward = [module = first](auto&... args) mutable { return module->forward(args...); };
+    return detail::recompute_in(ModuleView(first), forward, std::move(rest)...);
   }
 }
 
