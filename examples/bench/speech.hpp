@@ -97,7 +97,8 @@ inline SpeechWork demo_work() {
                       {"subsampling_channels", 16},
                       {"dropout_rate", 0},
                       {"macaron_style", false},
-                      {"positional_encoding", false}},
+                      {"positional_encoding", false},
+                      {"distance_penalty", 0.5}},
           .interctc_weight = 0.3,
           .lengths = sampled_lengths(120, 100, 450, 1500),
           .warm_up = 10};

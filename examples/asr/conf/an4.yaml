@@ -15,9 +15,9 @@ specaug_conf:
   mel_scale: 0.1
   offset: 0.2
   num_freq_mask: 2
-  max_freq_mask: 10
+  max_freq_mask: 6
   num_time_mask: 2
-  max_time_mask: 20
+  max_time_mask: 10
 
 encoder_conf:
   output_size: 64
@@ -29,7 +29,8 @@ encoder_conf:
   dropout_rate: 0.0
   macaron_style: false
   positional_encoding: false
-  branch_gain: 0.1
+  distance_penalty: 0.5
+  branch_gain: 0.25  # at 1, some seeds take half the run to find CTC's alignment
 
 model_conf:
   interctc_weight: 0.3
@@ -37,24 +38,24 @@ model_conf:
 dataset_conf:
   batch_type: length
   batch_size: 1500
-  sort_size: 1024
+  sort_size: 200
   pad_multiple: 8
   num_workers: 1
 
 optim: adamw
 optim_conf:
-  lr: 0.006
+  lr: 0.005
   betas: [0.9, 0.98]
   weight_decay: 0.05
 
 scheduler: custom_lambdalr
 scheduler_conf:
   warmup_steps: 1000
-  total_steps: 8300
+  total_steps: 7400
   min_lr_ratio: 0.02
 
 train_conf:
-  max_epoch: 48
+  max_epoch: 44
   grad_clip: 5
   log_interval: 100
   validate_interval: 0
