@@ -14,7 +14,8 @@ foreach(case IN LISTS cases)
   add_test(NAME "does not compile: ${name}"
     COMMAND "${CMAKE_COMMAND}" "-DBUILD=${PROJECT_BINARY_DIR}" -DTARGET=misuse_${name} "-DMESSAGE=${message}"
       -P "${CMAKE_CURRENT_SOURCE_DIR}/ExpectError.cmake")
-  set_tests_properties("does not compile: ${name}" PROPERTIES RESOURCE_LOCK build_tree)
+  # They run one at a time, so they start first, beside the other tests.
+  set_tests_properties("does not compile: ${name}" PROPERTIES RESOURCE_LOCK build_tree COST 100)
 endforeach()
 
 # With no case chosen it compiles, so each failure is the misuse's own.
