@@ -12,7 +12,7 @@ int run_child(const std::string& name, const std::string& argument) {
   try {
     outcome["result"] = testing::ChildProgram::all().at(name)(nlohmann::json::parse(argument));
   } catch (const std::exception& error) {
-    outcome["error"] = etude::detail::message_of(error);
+    outcome["error"] = etude::message_of(error);
   }
   std::cout << etude::detail::concat(testing::ChildProgram::kMark, outcome.dump(), "\n") << std::flush;
   return outcome.contains("error") ? 1 : 0;

@@ -64,7 +64,7 @@ std::pair<sf_count_t, sf_count_t> range_of(const etude::Utterance& utterance, co
   }
   const double seconds = static_cast<double>(info.frames) / info.samplerate;
   if (utterance.start > seconds || utterance.start + utterance.duration.value_or(0) > seconds + slack) {
-    refuse(path, etude::detail::concat("it ends at ", seconds, " s, before the utterance does; correct the manifest"));
+    refuse(path, "it ends at " + std::to_string(seconds) + " s, before the utterance does; correct the manifest");
   }
   const sf_count_t first = std::llround(utterance.start * info.samplerate);
   const sf_count_t left = info.frames - first;

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <filesystem>
 #include <limits>
+#include <nlohmann/json.hpp>
 #include <string>
 #include <vector>
 
@@ -13,6 +14,11 @@ inline constexpr int kFailed = 1;
 inline constexpr int kBadInput = 2;
 /// sysexits' EX_TEMPFAIL: the run was saved, and wants to be started again.
 inline constexpr int kPreempted = 75;
+
+/// A path that is not UTF-8 has its bad bytes replaced.
+inline std::string json_line(const nlohmann::ordered_json& value) {
+  return value.dump(-1, ' ', /*ensure_ascii=*/false, nlohmann::json::error_handler_t::replace) + "\n";
+}
 
 /// Writes train.jsonl, dev.jsonl and test.jsonl for a copy of AN4.
 int prepare_an4(const std::filesystem::path& source, const std::filesystem::path& out);

@@ -125,7 +125,7 @@ class CtcModelImpl : public torch::nn::Module {
   }
 
   static std::span<const std::int64_t> row(const torch::Tensor& ids, std::int64_t index, std::int64_t length) {
-    return {ids[index].const_data_ptr<std::int64_t>(), static_cast<std::size_t>(length)};
+    return {ids[index].data_ptr<std::int64_t>(), static_cast<std::size_t>(length)};
   }
 
   ModelOptions options_;

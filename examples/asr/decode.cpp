@@ -10,7 +10,6 @@
 #include "etude/checkpoint/pretrained.hpp"
 #include "etude/config/yaml.hpp"
 #include "etude/data/read_manifest.hpp"
-#include "etude/report/json.hpp"
 
 namespace asr {
 namespace {
@@ -55,7 +54,7 @@ void print_json(const std::vector<etude::Utterance>& utterances, const std::vect
     by_key[utterances[i].key] = hypotheses[i];
   }
   // With no references the rates are not finite, which JSON writes as null.
-  std::cout << etude::detail::json_text({{"cer", errors.cer()}, {"wer", errors.wer()}, {"hypotheses", by_key}});
+  std::cout << json_line({{"cer", errors.cer()}, {"wer", errors.wer()}, {"hypotheses", by_key}});
 }
 
 void print_text(const std::vector<etude::Utterance>& utterances, const std::vector<std::string>& hypotheses,

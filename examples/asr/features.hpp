@@ -83,7 +83,7 @@ class FeatureStore {
     }
     const auto listed = [](const torch::Tensor& tensor) {
       const torch::Tensor values = tensor.to(torch::kFloat);
-      return std::vector<float>(values.const_data_ptr<float>(), values.const_data_ptr<float>() + values.numel());
+      return std::vector<float>(values.data_ptr<float>(), values.data_ptr<float>() + values.numel());
     };
     const torch::Tensor mean = sums_[0] / frames_;
     return {listed(mean), listed((sums_[1] / frames_ - mean.square()).clamp_min(1e-4).sqrt())};

@@ -2,27 +2,29 @@
 #include "etude/checkpoint/inspect.hpp"
 
 #include <algorithm>
+#include <iomanip>
 #include <iostream>
+#include <sstream>
 
 #include "asr/commands.hpp"
-#include "etude/report/json.hpp"
-#include "etude/report/lines.hpp"
 
 namespace asr {
 namespace {
 
 std::string line_of(const etude::CheckpointInfo& info) {
-  using etude::detail::concat;
-  using etude::detail::figure;
-  std::string line = info.path.filename().string();
   if (!info.problem.empty()) {
-    return line + "  DAMAGED  " + info.problem;
+    return info.path.filename().string() + "  DAMAGED  " + info.problem;
   }
-  line += concat("  ok  ", info.epochs, " epochs  ", figure(static_cast<double>(info.bytes) / 1e6), " MB ");
+  std::ostringstream line;
+  line << info.path.filename().string() << "  ok  " << info.epochs << " epochs  " << std::fixed << std::setprecision(1)
+       << static_cast<double>(info.bytes) / 1e6 << " MB " << std::defaultfloat << std::setprecision(4);
   for (const auto& [name, score] : info.scores) {
-    line += concat(" ", name, " ", figure(score));
+    line << ' ' << name << ' ' << score;
   }
-  return line + (info.best_by.empty() ? "" : "  best by " + etude::detail::list_of(info.best_by));
+  for (const std::string& metric : info.best_by) {
+    line << "  best by " << metric;
+  }
+  return line.str();
 }
 
 }  // namespace
@@ -44,7 +46,7 @@ int inspect(const std::filesystem::path& dir, bool json) {
                     {"best_by", info.best_by}});
     std::cout << (json ? "" : line_of(info) + "\n");
   }
-  std::cout << (json ? etude::detail::json_text(list) : "");
+  std::cout << (json ? json_line(list) : "");
   return std::ranges::all_of(all, [](const auto& info) { return info.problem.empty(); }) ? 0 : kFailed;
 }
 

@@ -67,7 +67,7 @@ int main(int argc, char** argv) {
     return run(argc, argv);
   } catch (const std::exception& error) {
     std::cout.flush();
-    std::cerr << "etude-asr: " + etude::detail::message_of(error) + "\n";  // in one piece, beside other ranks
+    std::cerr << "etude-asr: " + etude::message_of(error) + "\n";  // in one piece, beside other ranks
     return dynamic_cast<const etude::InputError*>(&error) != nullptr ? asr::kBadInput : asr::kFailed;
   }
 }

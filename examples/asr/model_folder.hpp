@@ -3,13 +3,13 @@
 
 #include <filesystem>
 #include <nlohmann/json.hpp>
+#include <sstream>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "asr/settings.hpp"
 #include "etude/config/yaml.hpp"
-#include "etude/core/agreement.hpp"
 #include "etude/core/run.hpp"
 
 namespace asr {
@@ -29,14 +29,14 @@ class ModelFolder {
     if (run.world().rank() != 0) {
       return;
     }
-    etude::detail::make_folder(dir_);
-    etude::detail::write_text(dir_ / "config.yaml", etude::to_yaml(config_));
+    etude::save_text(dir_ / "config.yaml", etude::to_yaml(config_));
     profile_->save(dir_);
     for (const etude::Notice& notice : notices_) {
       run.tell(notice);
     }
-    run.tell({.message = etude::detail::concat("training on ", run.world().size(), " x ", run.world().device().type(),
-                                               " into ", dir_.string())});
+    run.tell({.message = "training on " + std::to_string(run.world().size()) + " x " +
+                         c10::DeviceTypeName(run.world().device().type(), /*lower_case=*/true) + " into " +
+                         dir_.string()});
   }
 
   etude::State save_state() const {
@@ -88,8 +88,17 @@ class ModelFolder {
     return facts;
   }
 
-  static std::string changes(const etude::Facts& before, const etude::Facts& now) {
-    return etude::detail::list_of(etude::detail::differences(before, now));
+  static std::string changes(const nlohmann::json& before, const nlohmann::json& now) {
+    nlohmann::json all = before;
+    all.update(now);
+    std::ostringstream text;
+    for (const auto& item : all.items()) {
+      const std::string was = before.value(item.key(), "absent");
+      if (const std::string is = now.value(item.key(), "absent"); was != is) {
+        text << (text.view().empty() ? "" : ", ") << item.key() << " was " << was << " and is " << is;
+      }
+    }
+    return text.str();
   }
 
   std::filesystem::path dir_;

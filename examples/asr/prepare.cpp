@@ -9,24 +9,30 @@
 #include "asr/commands.hpp"
 #include "asr/text.hpp"
 #include "etude/formats/files.hpp"
+#include "etude/formats/text_file.hpp"
 
 namespace asr {
 namespace {
 
 namespace fs = std::filesystem;
 
+[[noreturn]] void refuse(const fs::path& path, std::size_t line, const std::string& problem) {
+  throw etude::InputError(path.string() + ":" + std::to_string(line) + ": " + problem);
+}
+
 /// From each line "<s> YES </s> (an251-fash-b)", the id and the words. The test set's lines have no tags.
 std::map<std::string, std::string> read_transcripts(const fs::path& path) {
   std::map<std::string, std::string> transcripts;
-  etude::detail::LineReader reader(path);
-  for (std::string line; reader.next(line);) {
+  std::size_t number = 0;
+  for (const std::string& line : etude::read_lines(path)) {
+    ++number;
     std::vector<std::string> words = words_of(line);
     if (words.empty()) {
       continue;
     }
     const std::string id = words.back();
     if (!id.starts_with('(') || !id.ends_with(')')) {
-      reader.fail("the line must end with its utterance's id in brackets");
+      refuse(path, number, "the line must end with its utterance's id in brackets");
     }
     words.pop_back();
     std::string text;
@@ -34,7 +40,7 @@ std::map<std::string, std::string> read_transcripts(const fs::path& path) {
       text += word == "<s>" || word == "</s>" ? "" : word + " ";
     }
     if (!transcripts.emplace(id.substr(1, id.size() - 2), normalised(text)).second) {
-      reader.fail(id + " has a transcript already: keep one");
+      refuse(path, number, id + " has a transcript already: keep one");
     }
   }
   return transcripts;
@@ -45,15 +51,17 @@ std::vector<std::string> read_part(const fs::path& corpus, const std::string& pa
   const fs::path transcription = corpus / "etc" / ("an4_" + part + ".transcription");
   const std::map<std::string, std::string> transcripts = read_transcripts(transcription);
   std::map<std::string, std::string> line_by_id;
-  etude::detail::LineReader reader(corpus / "etc" / ("an4_" + part + ".fileids"));
-  for (std::string line; reader.next(line);) {
-    const std::string id(etude::detail::trimmed(line));
+  const fs::path ids = corpus / "etc" / ("an4_" + part + ".fileids");
+  std::size_t number = 0;
+  for (const std::string& line : etude::read_lines(ids)) {
+    ++number;
+    const std::string id = normalised(line);
     const std::string key = fs::path(id).filename().string();
     if (id.empty()) {
       continue;
     }
     if (!transcripts.contains(key)) {
-      reader.fail(key + " has no transcript: add it to " + transcription.string());
+      refuse(ids, number, key + " has no transcript: add it to " + transcription.string());
     }
     const fs::path flac = corpus / "flac" / (id + ".flac");
     const fs::path audio = fs::absolute(fs::exists(flac) ? flac : corpus / "wav" / (id + ".wav")).lexically_normal();
@@ -65,7 +73,7 @@ std::vector<std::string> read_part(const fs::path& corpus, const std::string& pa
     line_by_id[id] = entry.dump() + "\n";
   }
   if (line_by_id.size() < (part == "train" ? 2U : 1U)) {
-    reader.fail("too few utterances: check that this is AN4");
+    refuse(ids, number, "too few utterances: check that this is AN4");
   }
   std::vector<std::string> lines;
   lines.reserve(line_by_id.size());
@@ -76,11 +84,11 @@ std::vector<std::string> read_part(const fs::path& corpus, const std::string& pa
 }
 
 void write_manifest(const fs::path& path, std::span<const std::string> lines) {
-  etude::detail::replace_file(path, [&](const etude::detail::File& file) {
-    for (const std::string& line : lines) {
-      file.write(line);
-    }
-  });
+  std::string text;
+  for (const std::string& line : lines) {
+    text += line;
+  }
+  etude::save_text(path, text);
   std::cout << path.string() << ": " << lines.size() << " utterances\n";
 }
 
@@ -91,7 +99,6 @@ int prepare_an4(const fs::path& source, const fs::path& out) {
   const std::vector<std::string> test = read_part(source, "test");
   // AN4 has no dev set. Its first 100 training utterances are by speakers who say none of the others.
   const std::size_t dev = std::min<std::size_t>(100, (train.size() + 8) / 9);
-  etude::detail::make_folder(out);
   write_manifest(out / "train.jsonl", std::span(train).subspan(dev));
   write_manifest(out / "dev.jsonl", std::span(train).first(dev));
   write_manifest(out / "test.jsonl", test);

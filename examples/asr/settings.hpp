@@ -33,9 +33,8 @@ struct DataProfile {
   Cmvn cmvn;
 
   void save(const std::filesystem::path& dir) const {
-    etude::detail::write_text(dir / "tokens.json", nlohmann::json(tokens.symbols()).dump() + "\n");
-    etude::detail::write_text(dir / "cmvn.json",
-                              nlohmann::json{{"mean", cmvn.mean}, {"std", cmvn.deviation}}.dump() + "\n");
+    etude::save_text(dir / "tokens.json", nlohmann::json(tokens.symbols()).dump() + "\n");
+    etude::save_text(dir / "cmvn.json", nlohmann::json{{"mean", cmvn.mean}, {"std", cmvn.deviation}}.dump() + "\n");
   }
 
   static DataProfile load(const std::filesystem::path& dir) {

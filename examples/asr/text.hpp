@@ -1,14 +1,12 @@
 // Transcripts as words and characters, and error rates over them.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <sstream>
 #include <string>
-#include <string_view>
 #include <vector>
 
-#include "etude/formats/text_file.hpp"
+#include "etude/core/edit_distance.hpp"
 
 namespace asr {
 
@@ -32,10 +30,10 @@ inline std::string normalised(const std::string& text) {
 
 /// The UTF-8 characters of the normalised text, spaces included.
 inline std::vector<std::string> characters_of(const std::string& text) {
-  const std::string plain = normalised(text);
   std::vector<std::string> characters;
-  for (std::string_view rest = plain; !rest.empty(); rest.remove_prefix(characters.back().size())) {
-    characters.emplace_back(rest.substr(0, std::max<std::size_t>(1, etude::detail::utf8_length(rest))));
+  for (const char byte : normalised(text)) {
+    const bool continues = !characters.empty() && (static_cast<unsigned char>(byte) & 0xc0U) == 0x80;
+    (continues ? characters.back() : characters.emplace_back()) += byte;
   }
   return characters;
 }
@@ -48,9 +46,9 @@ struct Errors {
   std::size_t words = 0;
 
   void add(const std::string& reference, const std::string& hypothesis) {
-    character_errors += etude::detail::edit_distance(characters_of(reference), characters_of(hypothesis));
+    character_errors += etude::edit_distance(characters_of(reference), characters_of(hypothesis));
     characters += characters_of(reference).size();
-    word_errors += etude::detail::edit_distance(words_of(reference), words_of(hypothesis));
+    word_errors += etude::edit_distance(words_of(reference), words_of(hypothesis));
     words += words_of(reference).size();
   }
 

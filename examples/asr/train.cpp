@@ -42,9 +42,6 @@ int dry_run(const Recipe& recipe, const Dataset& train, const std::optional<Data
 }
 
 int launch(const TrainArguments& arguments) {
-  if (etude::detail::Environment().placement().size > 1) {
-    throw etude::InputError("--nproc starts ranks of its own, but another launcher has started this one: leave it out");
-  }
   const etude::LaunchResult result = etude::launch({.nproc = arguments.nproc, .command = arguments.command});
   if (!result.failure.empty() && result.status != kBadInput) {
     throw etude::Error(result.failure);

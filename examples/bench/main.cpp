@@ -95,7 +95,7 @@ int main(int argc, char** argv) {
   try {
     return run(argc, argv);
   } catch (const std::exception& error) {
-    std::cerr << "etude-bench: " << etude::detail::message_of(error) << '\n';
+    std::cerr << "etude-bench: " << etude::message_of(error) << '\n';
     return dynamic_cast<const etude::InputError*>(&error) != nullptr ? 2 : 1;
   }
 }

@@ -39,9 +39,7 @@ class Process {
     if (capture_errors) {
       posix_spawn_file_actions_adddup2(&actions, output[1], STDERR_FILENO);
     }
-    for (char* const* entry = environ; *entry != nullptr; ++entry) {
-      environment.emplace_back(*entry);
-    }
+    environment = etude::detail::over_environment(std::move(environment));
     const int failed =
         ::posix_spawnp(&pid_, name_.c_str(), &actions, nullptr, etude::detail::pointers_to(command).data(),
                        etude::detail::pointers_to(environment).data());
@@ -115,7 +113,7 @@ class Process {
     if (!status_) {
       int status = 0;
       ::waitpid(pid_, &status, 0);
-      status_ = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+      status_ = etude::detail::exit_status(status);
     }
     return *status_;
   }

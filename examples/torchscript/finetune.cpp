@@ -58,7 +58,7 @@ etude::StepOutput ctc_step(torch::jit::Module& model, const etude::SpeechBatch& 
 }
 
 etude::StepOutput score(torch::jit::Module& model, const etude::SpeechBatch& batch, const asr::Tokens& tokens) {
-  const auto ids = [](const torch::Tensor& row) { return std::span(row.const_data_ptr<std::int64_t>(), row.numel()); };
+  const auto ids = [](const torch::Tensor& row) { return std::span(row.data_ptr<std::int64_t>(), row.numel()); };
   const torch::Tensor path = model.forward({batch.speech.values}).toTensor().argmax(-1).cpu();
   const torch::Tensor text = batch.text.values.cpu();
   asr::Errors errors;
@@ -74,7 +74,12 @@ void fine_tune(Arguments given) {
   if (files["tokens.txt"].empty()) {
     throw etude::InputError(given.model + " has no tokens.txt inside: make it with export.py");
   }
-  const asr::Tokens tokens(etude::detail::split(files["tokens.txt"], '\n'));
+  std::vector<std::string> symbols;
+  std::istringstream lines(files["tokens.txt"]);
+  for (std::string line; std::getline(lines, line);) {
+    symbols.push_back(line);
+  }
+  const asr::Tokens tokens(symbols);
   for (int layer = 0; layer < given.frozen_layers; ++layer) {
     given.freeze.push_back("wav2vec2.encoder.layers." + std::to_string(layer));
   }
@@ -133,7 +138,7 @@ int main(int argc, char** argv) {
   try {
     return finetune::run(argc, argv);
   } catch (const std::exception& error) {
-    std::cerr << "etude-finetune: " + etude::detail::message_of(error) + "\n";
+    std::cerr << "etude-finetune: " + etude::message_of(error) + "\n";
     return dynamic_cast<const etude::InputError*>(&error) != nullptr ? 2 : 1;
   }
 }

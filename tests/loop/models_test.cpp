@@ -1,4 +1,5 @@
 // The kinds of model that the trainer takes, and what it says about a wrong step.
+#include <torch/csrc/jit/frontend/tracer.h>
 #include <torch/script.h>
 
 #include "support/testing.hpp"
@@ -87,6 +88,53 @@ TEST_CASE("a host may call fit with gradients off, but not with a model made und
   const c10::InferenceMode serving;
   CHECK(Rig{}.fit(net, {.max_epoch = 2}, batches).updates == 2);
   CHECK_THAT(error_of([&] { Rig{}.fit(make_net(), {}, batches); }), ContainsSubstring("made under InferenceMode"));
+}
+
+TEST_CASE("batches that a host has made under InferenceMode train as ordinary ones do") {
+  const auto step = [](torch::nn::Linear& module, const Tensor& x) {
+    return etude::StepOutput{module(x).square().mean()};
+  };
+  const auto weights_after = [&](bool serving) {
+    torch::manual_seed(0);
+    const torch::nn::Linear line(2, 1);
+    const c10::InferenceMode mode(serving);
+    etude::Trainer{etude::with_loss(line, step), etude::Sgd{}, etude::ConstantLr{}, on_cpu()}.fit(
+        std::vector{torch::ones({3, 2})}, {.max_epoch = 2});
+    return line->weight;
+  };
+  CHECK(weights_after(true).equal(weights_after(false)));
+}
+
+TEST_CASE("a traced module trains as its source does, and a frozen one validates but says why it cannot train") {
+  torch::jit::Module traced("Traced");
+  traced.register_parameter("weight", torch::zeros({1, 4}, torch::requires_grad()), /*is_buffer=*/false);
+  traced.register_attribute("training", c10::BoolType::get(), false);
+  const std::vector<Batch> batches = make_batches({3, 5});
+  const Tensor weight = traced.attr("weight").toTensor();
+  const auto tracing = torch::jit::tracer::trace(
+      {batches[0].x}, [&](torch::jit::Stack in) { return torch::jit::Stack{torch::linear(in[0].toTensor(), weight)}; },
+      [](const Tensor&) { return std::string(); }, /*strict=*/true, /*force_outplace=*/false, &traced);
+  traced.type()->addMethod(traced._ivalue()->compilation_unit()->create_function(
+      c10::QualifiedName(traced.type()->name().value(), "forward"), tracing.first->graph));
+
+  const auto trainer_of = [](const auto& module, const auto& forward) {
+    const auto step = [forward](auto& model, const Batch& batch) {
+      return etude::StepOutput{torch::mse_loss(forward(model, batch.x), batch.y), batch.size()};
+    };
+    return etude::Trainer{etude::with_loss(module, step), etude::Sgd{}, etude::ConstantLr{}, on_cpu()};
+  };
+  const auto call = [](torch::jit::Module& module, const Tensor& x) { return module({x}).toTensor(); };
+  const torch::nn::Linear source(torch::nn::LinearOptions(4, 1).bias(false));
+  torch::nn::init::zeros_(source->weight);
+  trainer_of(source, [](auto& module, const Tensor& x) { return module(x); }).fit(batches, {.max_epoch = 3});
+  trainer_of(traced, call).fit(batches, {.max_epoch = 3});
+  CHECK(weight.abs().sum().item<double>() > 0);
+  CHECK(weight.allclose(source->weight, 0, 1e-6));
+
+  auto frozen = trainer_of(torch::jit::freeze(traced), call);
+  CHECK(std::abs(frozen.validate(batches).metrics.at("loss") -
+                 trainer_of(traced, call).validate(batches).metrics.at("loss")) < 1e-6);
+  CHECK_THAT(error_of([&] { frozen.fit(batches); }), ContainsSubstring("do not freeze a TorchScript module"));
 }
 
 TEST_CASE("a step that cannot be trained on is named, with its batch") {

@@ -93,6 +93,25 @@ TEST_CASE("a host hands over its own process group, and has it back afterwards",
   CHECK(result[1] == 2);
 }
 
+const RankProgram kTwoTrainers("two trainers", [](const Rank& rank) {
+  SavingRig first = rank.rig("ddp");
+  json seen;
+  first.after = {[&](etude::Run&) {
+    seen["other thread"] =
+        std::async(std::launch::async, [&] { return error_of([&] { train_on(rank.world); }); }).get();
+  }};
+  seen["updates"] = first.fit(make_net(), {.max_epoch = 1}, make_batches({2, 3})).updates;
+  seen["in turn"] = std::async(std::launch::async, train_on, rank.world).get();
+  return seen;
+});
+
+TEST_CASE("two trainers share a World in turn, and are refused at once", "[ranks]") {
+  const json seen = kTwoTrainers.run(2)[1];
+  CHECK_THAT(seen["other thread"], ContainsSubstring("run them in turn"));
+  CHECK(seen["updates"] == 1);
+  CHECK(distance(seen["in turn"], train_on(etude::World(torch::kCPU))) < 1e-6);
+}
+
 const ChildProgram kJoin("join", [](const json&) { return etude::World::from_env({.device = torch::kCPU}).size(); });
 
 TEST_CASE("a rank that never comes is named", "[ranks]") {
@@ -135,6 +154,8 @@ TEST_CASE("the launcher passes signals on, ends all ranks when one fails, and le
   CHECK(outcome({nullptr, nullptr}, SIGTERM)["result"] == json{75, ""});
   CHECK(outcome({nullptr, 3}, 0)["result"] == json{3, "rank 1 exited with status 3"});
   CHECK(outcome({nullptr, nullptr}, SIGKILL)["status"] == 128 + SIGKILL);
+  support::Process rank(kLauncher.command({0, 0}), {"RANK=0", "WORLD_SIZE=2", "MASTER_ADDR=127.0.0.1"});
+  CHECK_THAT(ChildProgram::outcome(rank)["error"], ContainsSubstring("another launcher"));
   CHECK_THAT(refusal_of([] { etude::launch({.command = {"/no/such/program"}}); }),
              ContainsSubstring("/no/such/program"));
 }

@@ -143,7 +143,7 @@ inline json listed(const etude::NamedTensors& tensors) {
   std::vector<double> values;
   for (const auto& [name, tensor] : tensors) {
     const Tensor flat = tensor.detach().cpu().to(torch::kDouble).contiguous();
-    values.insert(values.end(), flat.const_data_ptr<double>(), flat.const_data_ptr<double>() + flat.numel());
+    values.insert(values.end(), flat.data_ptr<double>(), flat.data_ptr<double>() + flat.numel());
   }
   return values;
 }

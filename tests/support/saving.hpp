@@ -3,6 +3,10 @@
 
 #include "support/testing.hpp"
 
+struct etude::detail::ProbedCheckpoints {
+  static CheckpointPolicy make(const CheckpointOptions& options, const StageProbe& probe) { return {options, probe}; }
+};
+
 namespace testing {
 
 /// A callback with state of each kind.
@@ -44,7 +48,7 @@ struct SavingRig {
     return etude::Trainer{model,
                           etude::AnyOptimizer(std::ref(optimizer)),
                           etude::AnyScheduler(std::ref(scheduler)),
-                          etude::CheckpointPolicy{saving, probe},
+                          etude::detail::ProbedCheckpoints::make(saving, probe),
                           parallel.value_or(etude::DdpPolicy{etude::World(device)}),
                           etude::AmpPolicy{amp},
                           etude::JsonReporter{{.dir = saving.dir}},

@@ -10,25 +10,33 @@
 
 namespace etude {
 
+namespace detail {
+struct ProbedCheckpoints;  // the tests define it
+}
+
 /// Saves a run in the background, so that `fit` goes on from where it was after being killed at any instant.
 class CheckpointPolicy {
  public:
   using category = CheckpointCategory;
 
   CheckpointPolicy() : CheckpointPolicy(CheckpointOptions{}) {}
-  /// `probe` is for etude's own tests.
-  explicit CheckpointPolicy(
-      const CheckpointOptions& options, detail::StageProbe probe = [](std::string_view) {})
-      : options_(detail::check(options)), probe_(std::move(probe)) {}
+  explicit CheckpointPolicy(const CheckpointOptions& options) : CheckpointPolicy(options, [](std::string_view) {}) {}
 
   const CheckpointOptions& options() const { return options_; }
 
   /// Locks the folder and resumes the run, for the length of one call to `fit`.
-  std::unique_ptr<detail::Checkpointer> make_checkpointer(detail::Resumable& run) const {
-    return std::make_unique<detail::Keeper>(run, options_, probe_);
+  template <class Keeper = detail::Keeper<>>
+  std::unique_ptr<detail::Checkpointer> make_checkpointer(detail::Resumable& run,
+                                                          const detail::StateAccess& state) const {
+    return std::make_unique<Keeper>(run, state, options_, probe_);
   }
 
  private:
+  friend struct detail::ProbedCheckpoints;
+
+  CheckpointPolicy(const CheckpointOptions& options, detail::StageProbe probe)
+      : options_(detail::check(options)), probe_(std::move(probe)) {}
+
   CheckpointOptions options_;
   detail::StageProbe probe_;
 };

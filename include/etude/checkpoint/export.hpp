@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "etude/checkpoint/reader.hpp"
+#include "etude/checkpoint/used_weights.hpp"
 #include "etude/formats/pt_writer.hpp"
 
 namespace etude::detail {

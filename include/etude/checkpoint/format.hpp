@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "etude/core/checkpointing.hpp"
+#include "etude/core/checksum.hpp"
 #include "etude/formats/exact_json.hpp"
 #include "etude/formats/safetensors.hpp"
 

@@ -1,9 +1,8 @@
-// Chooses which parameters a fine-tuning run trains, and counts them.
+// Chooses which parameters a fine-tuning run trains.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
-#include <iomanip>
 #include <string>
 #include <vector>
 
@@ -25,14 +24,6 @@ struct FreezeOptions {
   /// Freeze all whose name has neither "lora_" nor, as in FunASR, "cif".
   bool lora_only = false;
   LoraBias lora_bias = LoraBias::none;
-};
-
-/// A model's size. A tied weight counts once.
-struct ModelSummary {
-  std::int64_t parameters = 0;
-  std::int64_t trainable = 0;
-  /// Of the parameters and the buffers.
-  std::int64_t bytes = 0;
 };
 
 namespace detail {
@@ -67,29 +58,6 @@ void freeze(const Module& module, const FreezeOptions& options) {
       tensor.set_requires_grad(false);
     }
   }
-}
-
-/// Counts the parameters of a torch::nn or TorchScript module.
-template <class Module>
-ModelSummary summarize(const Module& module) {
-  ModelSummary summary;
-  for (const auto& [name, weight] : ModuleView(module).parameters()) {
-    summary.parameters += weight.numel();
-    summary.trainable += weight.requires_grad() ? weight.numel() : 0;
-    summary.bytes += weight.numel() * weight.element_size();
-  }
-  for (const auto& [name, buffer] : ModuleView(module).buffers()) {
-    summary.bytes += buffer.numel() * buffer.element_size();
-  }
-  return summary;
-}
-
-/// "1200 parameters, 300 trainable (25%), 0.0048 MB"
-inline std::string to_string(const ModelSummary& summary) {
-  const double share =
-      static_cast<double>(summary.trainable) / static_cast<double>(std::max<std::int64_t>(summary.parameters, 1));
-  return detail::concat(summary.parameters, " parameters, ", summary.trainable, " trainable (", std::setprecision(4),
-                        100 * share, "%), ", static_cast<double>(summary.bytes) / 1e6, " MB");
 }
 
 }  // namespace etude

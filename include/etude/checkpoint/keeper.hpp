@@ -22,10 +22,14 @@
 
 namespace etude::detail {
 
+/// A template only so that a program that never saves does not compile it: g++ optimises every override that it can
+/// see.
+template <class = void>
 class Keeper final : public Checkpointer {
  public:
-  Keeper(Resumable& run, CheckpointOptions options, const StageProbe& probe)
+  Keeper(Resumable& run, StateAccess state, CheckpointOptions options, const StageProbe& probe)
       : run_(run),
+        state_(std::move(state)),
         options_(std::move(options)),
         copy_(run.world().device()),
         writer_(options_, run.world().rank(), probe) {
@@ -48,7 +52,7 @@ class Keeper final : public Checkpointer {
 
   // A rank that has died will never hand its files in.
   ~Keeper() override {
-    const Peers* peers = run_.world().peers();
+    const Peers* peers = peers_of(run_.world());
     writer_.close_within(peers != nullptr && peers->intact() ? 60 : 1);
   }
 
@@ -135,8 +139,8 @@ class Keeper final : public Checkpointer {
     if (const std::string place = found.at("place"); !place.empty()) {
       const std::filesystem::path path =
           local ? store.path_of(ranking_.entries.back().name) : std::filesystem::path(place);
-      run_.restore(recovery ? *recovery->chosen() : CheckpointReader(path, /*trusted=*/true),
-                   options_.allow_changed_data);
+      state_.restore(recovery ? *recovery->chosen() : CheckpointReader(path, /*trusted=*/true),
+                     options_.allow_changed_data);
     }
     for (const std::string& warning : recovery ? recovery->tidy() : std::vector<std::string>{}) {
       warn(warning);
@@ -171,7 +175,7 @@ class Keeper final : public Checkpointer {
     const std::filesystem::path path = folder / ".shared";
     std::string word = concat(std::random_device()());
     if (world.rank() == 0) {
-      write_text(path, word);
+      save_text(path, word);
     }
     word = from_first(world, Topic::checkpoint, word);
     std::string seen;
@@ -212,7 +216,7 @@ class Keeper final : public Checkpointer {
     doing(run_.world(), "the save after update ", run_.updates());
     wait_for_writer();  // there is one copy, and the writer may still be reading it
     ranking_.add({Store::name_of(++serial_, run_.updates()), scores}, options_);
-    RunState state = copy_.take(run_.capture());
+    RunState state = copy_.take(state_.capture());
     state.values["checkpoints"] = {
         {"kept", ranking_.entries}, {"criteria", json_of(options_.criteria)}, {"origin", origin_}};
     writer_.start(
@@ -246,6 +250,7 @@ class Keeper final : public Checkpointer {
   }
 
   Resumable& run_;
+  StateAccess state_;
   CheckpointOptions options_;
   std::optional<SignalWatch> signals_;
   std::optional<FolderLock> lock_;

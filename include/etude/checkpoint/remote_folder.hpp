@@ -133,8 +133,8 @@ class RemoteFolder {
       }
     }
     std::random_device random;
-    std::string made = concat(kMark, std::hex, random(), random());
-    write_text(store_.root() / made, "");
+    std::string made = concat(kMark, &std::hex, random(), random());
+    save_text(store_.root() / made, "");
     return made;
   }
 

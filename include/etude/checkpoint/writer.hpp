@@ -126,7 +126,7 @@ class CheckpointWriter {
       make_folder(partial);
       nlohmann::json files = write_parts(partial, state, rank_, probe_);
       if (rank_ > 0) {
-        write_text(receipt_of(partial, rank_), files.dump());
+        save_text(receipt_of(partial, rank_), files.dump());
       }
       return files;
     } catch (const Error&) {

@@ -74,7 +74,7 @@ inline std::vector<Criterion> criteria_of(Section& train_conf, const Criterion& 
 
 inline void read_options(Section& section, Criterion& options) {
   section.read("metric", options.metric);
-  section.choose("better", options.better, {{"lower", Better::lower}, {"higher", Better::higher}});
+  detail::read_better(section, options.better);
 }
 
 inline void read_options(Section& section, MirrorOptions& options) {
@@ -158,7 +158,7 @@ inline CheckpointOptions checkpoint_options_from(Section& train_conf, const std:
 }
 
 /// Each file that `init_param` names, with `scope_map`, `excludes` and `ignore_init_mismatch`.
-inline std::vector<PretrainedOptions> pretrained_from(Section& config) {
+inline std::vector<PretrainedOptions> pretrained_options_from(Section& config) {
   const std::vector<ScopeRule> scope_map = detail::scope_map_of(config);
   const std::vector<std::string> excludes = detail::patterns_of(config, "excludes");
   const bool ignore_mismatch = config.get("ignore_init_mismatch", true);

@@ -10,8 +10,9 @@
 #include <utility>
 #include <vector>
 
+#include "etude/config/choices.hpp"
+#include "etude/config/deepspeed_file.hpp"
 #include "etude/config/json_file.hpp"
-#include "etude/parallel/deepspeed_policy.hpp"
 
 namespace etude {
 namespace detail {
@@ -118,8 +119,7 @@ class DeepSpeedReader {
     ignore(bf16, {"immediate_grad_update", "check_grad_overflow"});
     fp16.finish();
     bf16.finish();
-    top.choose("communication_data_type", file_.options.reduce_dtype,
-               {{"fp32", at::kFloat}, {"fp16", at::kHalf}, {"bf16", at::kBFloat16}});
+    read_dtype(top, "communication_data_type", file_.options.reduce_dtype);
   }
 
   void read_loss_scale(Section& fp16) {

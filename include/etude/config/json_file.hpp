@@ -3,9 +3,7 @@
 
 #include <filesystem>
 #include <nlohmann/json.hpp>
-#include <set>
 #include <string>
-#include <vector>
 
 #include "etude/config/section.hpp"
 #include "etude/formats/strict_json.hpp"
@@ -15,14 +13,7 @@ namespace etude {
 
 /// Refuses a key that is there twice, a file over 1 MiB, and one that is more than 64 levels deep.
 inline Config load_json(const std::filesystem::path& path) {
-  detail::LineReader lines(path);
-  std::string text;
-  for (std::string line; lines.next(line);) {
-    text += line + "\n";
-    if (text.size() > (1U << 20U)) {
-      lines.fail("the file is larger than 1 MiB: check that it is the right one");
-    }
-  }
+  const std::string text = detail::read_settings(path, 1);
   try {
     return {detail::StrictJson::parse(text, /*comments=*/true), {{"", path.string()}}};
   } catch (const detail::StrictJson::Malformed& error) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "etude/amp/amp_policy.hpp"
+#include "etude/config/choices.hpp"
 #include "etude/config/section.hpp"
 #include "etude/core/fit_options.hpp"
 #include "etude/data/loader.hpp"
@@ -28,7 +29,7 @@ Options options_from(Section section, Options options = {}) {
 inline void read_options(Section& section, EarlyStopping& options) {
   section.read("patience", options.patience);
   section.read("metric", options.metric);
-  section.choose("better", options.better, {{"lower", Better::lower}, {"higher", Better::higher}});
+  detail::read_better(section, options.better);
   section.read("min_delta", options.min_delta);
 }
 
@@ -82,7 +83,7 @@ inline void read_options(Section& section, LossScalerOptions& options) {
 }
 
 inline void read_options(Section& section, AmpOptions& options) {
-  section.choose("dtype", options.dtype, {{"bf16", at::kBFloat16}, {"fp16", at::kHalf}, {"fp32", at::kFloat}});
+  detail::read_dtype(section, "dtype", options.dtype);
   options.scaler = options_from(section.section("scaler"), options.scaler);
 }
 
@@ -111,7 +112,7 @@ inline void read_options(Section& section, LoaderOptions& options) {
   section.read("pin_memory", options.pin_memory);
 }
 
-inline void read_options(Section& section, JsonReporterOptions& options) { section.read("dir", options.dir); }
+inline void read_options(Section& section, JsonOptions& options) { section.read("dir", options.dir); }
 
 inline void read_options(Section& section, ProfilerOptions& options) {
   section.read("path", options.path);

@@ -4,8 +4,8 @@
 #include "etude/config/options.hpp"
 #include "etude/optim/cyclic_lr.hpp"
 #include "etude/optim/deepspeed_lr.hpp"
-#include "etude/optim/schedulers.hpp"
 #include "etude/optim/several.hpp"
+#include "etude/optim/warmup_lr.hpp"
 
 namespace etude {
 namespace detail {

@@ -7,6 +7,7 @@
 #include <concepts>
 #include <cstdint>
 #include <filesystem>
+#include <initializer_list>
 #include <limits>
 #include <map>
 #include <memory>
@@ -87,14 +88,9 @@ class Section {
 
   /// Sets `value` to the choice that the key names, if that is there.
   template <class T>
-  void choose(const std::string& key, T& value, const std::vector<std::pair<std::string, T>>& choices) {
+  void choose(const std::string& key, T& value, std::initializer_list<std::pair<const char*, T>> choices) {
     if (has(key)) {
-      const auto name = get<std::string>(key, "");
-      const auto found = std::ranges::find(choices, name, &std::pair<std::string, T>::first);
-      if (found == choices.end()) {
-        fail(key, "cannot be '" + name + "': " + detail::suggest(name, detail::names_of(choices)));
-      }
-      value = found->second;
+      value = choices.begin()[place_among(key, detail::names_of(choices))].second;
     }
   }
 
@@ -131,7 +127,7 @@ class Section {
     for (const std::string& key : unread()) {
       for (const std::string& known : known_) {
         // "decoder_conf" is no slip of "encoder_conf".
-        if (detail::edit_distance(key, known) <= (known.size() >= 8 && key.starts_with(known[0]) ? 2U : 1U)) {
+        if (edit_distance(key, known) <= (known.size() >= 8 && key.starts_with(known[0]) ? 2U : 1U)) {
           fail(key, "is not a known key: " + detail::suggest(key, known_));
         }
       }
@@ -203,10 +199,19 @@ class Section {
     return config_->origins.contains(path) ? config_->origins.at(path) + ": " : "";
   }
 
+  std::size_t place_among(const std::string& key, const std::vector<std::string>& names) {
+    const auto name = get<std::string>(key, "");
+    const auto found = std::ranges::find(names, name);
+    if (found == names.end()) {
+      fail(key, "cannot be '" + name + "': " + detail::suggest(name, names));
+    }
+    return found - names.begin();
+  }
+
   std::string nearest_given(const std::string& key) const {
     if (values_ != nullptr) {
       for (const auto& item : values_->items()) {
-        if (item.key() != key && detail::edit_distance(key, item.key()) <= 2) {
+        if (item.key() != key && edit_distance(key, item.key()) <= 2) {
           return item.key();
         }
       }

@@ -179,7 +179,7 @@ class TrainingConfig {
     rest.read("cudnn_benchmark", backend.cudnn_benchmark);
     rest.read("cudnn_deterministic", backend.cudnn_deterministic);
     rest.read("enable_tf32", backend.enable_tf32);
-    pretrained = pretrained_from(rest);
+    pretrained = pretrained_options_from(rest);
     read_options(rest, freeze);
     rest.pass_over({"hub", "model_revision", "trust_remote_code", "backend", "log_level", "debug", "ngpu",
                     "unused_parameters", "dist_backend", "dist_init_method", "dist_launcher"});

@@ -160,14 +160,7 @@ inline void emit(YAML::Emitter& out, const nlohmann::json& value) {
 
 /// Reads a YAML file, or a JSON one.
 inline Config load_yaml(const std::filesystem::path& path) {
-  std::string text;
-  detail::LineReader reader(path);
-  for (std::string line; reader.next(line);) {
-    text += line + "\n";
-    if (text.size() > detail::LineReader::kMaxLineBytes) {
-      reader.fail("the file is longer than 16 MiB: check that it is a config");
-    }
-  }
+  const std::string text = detail::read_settings(path, 16);
   Config config;
   config.values = detail::YamlReader(config, path.string(), /*has_lines=*/true).parse(text, "");
   if (!config.values.is_object()) {

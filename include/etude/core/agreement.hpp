@@ -13,16 +13,11 @@ namespace etude::detail {
 
 /// Every rank's value, in the order of the ranks.
 inline std::vector<nlohmann::json> gather(const World& world, Topic topic, nlohmann::json own = {}) {
+  if (Peers* peers = peers_of(world)) {
+    return peers->gather(topic, own);
+  }
   std::vector<nlohmann::json> all;
-  if (world.peers() == nullptr) {
-    all.push_back(std::move(own));
-    return all;
-  }
-  std::string message;
-  nlohmann::json::to_msgpack(own, message);
-  for (const std::string& theirs : world.peers()->exchange(topic, message)) {
-    all.push_back(nlohmann::json::from_msgpack(theirs));
-  }
+  all.push_back(std::move(own));
   return all;
 }
 
@@ -37,8 +32,8 @@ inline bool all_agree(const World& world, Topic topic, bool own) {
 
 template <class... Words>
 void doing(const World& world, const Words&... words) {
-  if (world.peers() != nullptr) {
-    world.peers()->doing(concat(words...));
+  if (peers_of(world) != nullptr) {
+    peers_of(world)->doing(concat(words...));
   }
 }
 

@@ -1,6 +1,7 @@
-// What the trainer needs from a batch of any type: to move it to a device, count it, and name it in a message.
+// Finds the tensors in a batch of any type, and moves them to a device.
 #pragma once
 
+#include <c10/core/InferenceMode.h>
 #include <torch/data/example.h>
 #include <torch/types.h>
 
@@ -98,7 +99,9 @@ struct ToDevice {
   T operator()(T batch, at::Device device) const {
     for_each_leaf(batch, [device]<class Leaf>(Leaf& leaf) {
       if constexpr (std::same_as<Leaf, at::Tensor>) {
-        if (leaf.defined() && leaf.device() != device) {
+        if (leaf.defined() && leaf.device() == device && leaf.is_inference() && !c10::InferenceMode::is_enabled()) {
+          leaf = leaf.clone();  // the host has made it under InferenceMode, and backward could not keep it
+        } else if (leaf.defined() && leaf.device() != device) {
           leaf = device.is_cuda() ? pinned(leaf).to(device, /*non_blocking=*/true) : leaf.to(device);
         }
       } else if constexpr (!HasTo<Leaf> && !adl::HasOverload<Leaf>) {
@@ -117,86 +120,17 @@ struct ToDevice {
   }
 };
 
+}  // namespace detail
+
+/// `to_device(batch, device)` gives the batch on a device, as the trainer moves it. Tensors go to a GPU through pinned
+/// memory and without waiting, so it is also what a batch's own `to` should call.
+inline constexpr detail::ToDevice to_device{};
+
 /// A batch as a loader has made it; there is none if all its utterances were unreadable.
 template <class Batch>
 struct Loaded {
   std::optional<Batch> batch{};
   std::vector<Reject> unreadable{};
 };
-
-/// What is remembered of a batch until its update has a verdict.
-struct BatchNote {
-  std::int64_t index = 0;  // its place in the epoch's order
-  std::vector<std::string> keys{};
-  std::vector<std::vector<std::int64_t>> shapes{};
-  std::optional<std::int64_t> utterances{};
-  std::int64_t frames = 0;
-  std::int64_t padded_frames = 0;
-  /// The utterances that the loader had to leave out, and whether that was all of them.
-  std::vector<Reject> unreadable{};
-  bool empty = false;
-
-  std::string describe() const {
-    std::vector<std::string> sizes;
-    sizes.reserve(shapes.size());
-    for (const auto& shape : shapes) {
-      sizes.push_back(concat(at::IntArrayRef(shape)));
-    }
-    return concat("batch ", index + 1, keys.empty() ? "" : " (" + list_of(keys) + ")",
-                  sizes.empty() ? "" : " of shapes " + list_of(sizes, 4));
-  }
-};
-
-template <class T>
-concept Strings = std::ranges::range<T> && std::convertible_to<std::ranges::range_value_t<T>, std::string_view>;
-
-template <class Batch>
-void note_shapes(const Batch& batch, BatchNote& note) {
-  if constexpr (requires { note.shapes = batch.shapes(); }) {
-    note.shapes = batch.shapes();
-  } else {
-    for_each_leaf(batch, [&]<class Leaf>(const Leaf& leaf) {
-      if constexpr (std::same_as<Leaf, at::Tensor>) {
-        if (leaf.defined()) {
-          note.shapes.push_back(leaf.sizes().vec());
-        }
-      }
-    });
-  }
-}
-
-/// Reads whichever of `keys`, `size()`, `frames()`, `padded_frames()` and `shapes()` the batch has.
-template <class Batch>
-BatchNote note_of(const Batch& batch, std::int64_t index) {
-  BatchNote note{.index = index};
-  note_shapes(batch, note);
-  if constexpr (requires { requires Strings<decltype(batch.keys)>; }) {
-    note.keys = {batch.keys.begin(), batch.keys.end()};
-    if (!note.keys.empty()) {
-      note.utterances = std::ssize(note.keys);
-    }
-  }
-  // A container's size() counts its tensors, which need not be utterances.
-  if constexpr (!std::ranges::range<Batch> && requires { note.utterances = batch.size(); }) {
-    note.utterances = static_cast<std::int64_t>(batch.size());
-  } else if constexpr (std::same_as<Batch, at::Tensor> || is_example<Batch> || TupleLike<Batch>) {
-    if (!note.shapes.empty() && !note.shapes[0].empty()) {
-      note.utterances = note.shapes[0][0];
-    }
-  }
-  if constexpr (requires { note.frames = batch.frames(); }) {
-    note.frames = static_cast<std::int64_t>(batch.frames());
-  }
-  if constexpr (requires { note.padded_frames = batch.padded_frames(); }) {
-    note.padded_frames = static_cast<std::int64_t>(batch.padded_frames());
-  }
-  return note;
-}
-
-}  // namespace detail
-
-/// `to_device(batch, device)` gives the batch on a device, as the trainer moves it. Tensors go to a GPU through pinned
-/// memory and without waiting, so it is also what a batch's own `to` should call.
-inline constexpr detail::ToDevice to_device{};
 
 }  // namespace etude

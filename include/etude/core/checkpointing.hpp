@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -50,10 +51,13 @@ class Resumable : public Run {
   virtual bool validates() const = 0;
   /// How many validations there have been.
   virtual std::int64_t validations() const = 0;
-  /// All ranks make these two calls together.
-  virtual RunState capture() = 0;
+};
+
+/// All ranks make these calls together. They are not virtual, so that a program that never saves does not compile them.
+struct StateAccess {
+  std::function<RunState()> capture;
   /// Refuses a state that this run cannot go on from exactly, unless only the data differs and that is allowed.
-  virtual void restore(const SavedState& saved, bool allow_changed_data) = 0;
+  std::function<void(const SavedState& saved, bool allow_changed_data)> restore;
 };
 
 /// The places at which a run can be taken up again.

@@ -6,31 +6,14 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <iomanip>
 #include <string>
 #include <string_view>
 
+#include "etude/core/bytes.hpp"
 #include "etude/core/text.hpp"
 
 namespace etude::detail {
-
-static_assert(std::endian::native == std::endian::little, "etude: its file formats need a little-endian machine");
-
-/// The little-endian number at `offset`, which the caller has checked.
-template <class T>
-T number_at(std::string_view bytes, std::size_t offset = 0) {
-  T value{};
-  std::memcpy(&value, &bytes[offset], sizeof value);
-  return value;
-}
-
-template <class T>
-std::string little_endian(T value) {
-  std::string bytes(sizeof value, '\0');
-  std::memcpy(bytes.data(), &value, sizeof value);
-  return bytes;
-}
 
 class Checksum {
  public:
@@ -47,7 +30,7 @@ class Checksum {
   }
 
   /// 16 hexadecimal digits.
-  std::string text() const { return concat(std::hex, std::setfill('0'), std::setw(16), value()); }
+  std::string text() const { return concat(&std::hex, std::setfill('0'), std::setw(16), value()); }
 
  private:
   static constexpr std::size_t kStripe = 32;

@@ -27,13 +27,23 @@ class InputError : public Error {
   using Error::Error;
 };
 
+/// An exception's message, without the C++ stack trace that LibTorch appends.
+inline std::string message_of(const std::exception& error) {
+  const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
+  return from_torch != nullptr ? from_torch->what_without_backtrace() : error.what();
+}
+
 namespace detail {
+
+[[noreturn, gnu::cold]] inline void refuse_option(std::string_view name, const Word& value, std::string_view rule) {
+  throw InputError(joined_words({Word(name), Word(" is "), value, Word(", but it must be "), Word(rule)}));
+}
 
 /// Refuses an option's value unless `ok`. `rule` completes "it must be".
 template <class T>
 void require_option(bool ok, std::string_view name, const T& value, std::string_view rule) {
   if (!ok) {
-    throw InputError(concat(name, " is ", value, ", but it must be ", rule));
+    refuse_option(name, Word(value), rule);
   }
 }
 
@@ -46,12 +56,6 @@ inline void require_matches(std::string_view option, const std::vector<std::stri
                               list_of(names), ", or their modules"));
     }
   }
-}
-
-/// An exception's message, without the C++ stack trace that LibTorch appends.
-inline std::string message_of(const std::exception& error) {
-  const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
-  return from_torch != nullptr ? from_torch->what_without_backtrace() : error.what();
 }
 
 /// Whether an allocation failed. The CPU allocator and TorchScript say so only in their text.

@@ -26,20 +26,29 @@ inline std::vector<char*> pointers_to(std::vector<std::string>& strings) {
   return list;
 }
 
+/// These "NAME=value" entries, and this process's own for the other names.
+inline std::vector<std::string> over_environment(std::vector<std::string> variables) {
+  const auto given = static_cast<std::ptrdiff_t>(variables.size());
+  for (char* const* entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view text = *entry;
+    const auto same_name = [&](const std::string& own) { return text.starts_with(own.substr(0, own.find('=') + 1)); };
+    if (std::none_of(variables.begin(), variables.begin() + given, same_name)) {
+      variables.emplace_back(text);
+    }
+  }
+  return variables;
+}
+
+/// From what `waitpid` gives: the exit status, or 128 plus the signal that ended the process.
+inline int exit_status(int raw) { return WIFEXITED(raw) ? WEXITSTATUS(raw) : 128 + WTERMSIG(raw); }
+
 /// It has a process group of its own, so a Ctrl-C that asks the trainer to save does not end it. Its input stays open
 /// until `close_input`, or until this process ends.
 class HelperProcess {
  public:
   /// `output` and `errors` are descriptors for it to write to. `variables` are "NAME=value", on top of this process's.
   HelperProcess(std::vector<std::string> command, std::vector<std::string> variables, int output, int errors) {
-    const auto given = static_cast<std::ptrdiff_t>(variables.size());
-    for (char* const* entry = environ; *entry != nullptr; ++entry) {
-      const std::string_view text = *entry;
-      const auto same_name = [&](const std::string& own) { return text.starts_with(own.substr(0, own.find('=') + 1)); };
-      if (std::none_of(variables.begin(), variables.begin() + given, same_name)) {
-        variables.emplace_back(text);
-      }
-    }
+    variables = over_environment(std::move(variables));
     std::array<int, 2> input{-1, -1};
     int failure = ::pipe2(input.data(), O_CLOEXEC) == 0 ? 0 : errno;
     posix_spawn_file_actions_t actions;
@@ -86,7 +95,7 @@ class HelperProcess {
   std::optional<int> status() {
     int raw = 0;
     if (const pid_t ended = status_ ? 0 : ::waitpid(pid_, &raw, WNOHANG); ended > 0) {
-      status_ = WIFEXITED(raw) ? WEXITSTATUS(raw) : 128 + WTERMSIG(raw);
+      status_ = exit_status(raw);
     } else if (ended < 0) {
       status_ = 255;  // the host ignores SIGCHLD, so success cannot be told
     }

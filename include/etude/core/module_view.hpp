@@ -78,7 +78,7 @@ class ModuleView {
   }
 
   /// Puts the whole module in training or in evaluation mode.
-  void train(bool on) { script_ ? script_->train(on) : native_->train(on); }
+  void train(bool on) { script_ ? set_mode(*script_, on) : set_mode(*native_, on); }
 
   /// Whether each module is in training mode: the root, then the others, parents first.
   std::vector<bool> modes() const {
@@ -92,13 +92,24 @@ class ModuleView {
     std::size_t next = 0;
     for_each_module([&](auto& module) {
       if (next < modes.size() && module.is_training() != modes[next]) {
-        module.train(modes[next]);
+        set_mode(module, modes[next]);
       }
       ++next;
     });
   }
 
  private:
+  static void set_mode(torch::nn::Module& module, bool training) { module.train(training); }
+
+  /// Freezing takes a module's mode away, and its own `train` then fails.
+  static void set_mode(const torch::jit::Module& root, bool training) {
+    for (torch::jit::Module module : root.modules()) {
+      if (module.hasattr("training")) {
+        module.setattr("training", training);
+      }
+    }
+  }
+
   template <class Visit>
   void for_each_module(const Visit& visit) const {
     if (script_) {

@@ -65,9 +65,9 @@ class AnyOptimizer {
   bool needs_closure() const { return held_->needs_closure(); }
   bool accept_momentum() { return held_->accept_momentum(); }
   /// The parts of an `Optimizers`; otherwise this alone.
-  std::vector<AnyOptimizer*> members() { return held_->members(*this); }
+  std::vector<AnyOptimizer*> members(detail::Internal /*key*/) { return held_->members(*this); }
   /// For an `Optimizers`, the part that each bound parameter belongs to; otherwise empty.
-  std::span<const std::size_t> owners() const { return held_->owners(); }
+  std::span<const std::size_t> owners(detail::Internal /*key*/) const { return held_->owners(); }
   State save_state() const { return held_->save_state(); }
   void load_state(const State& state) { held_->load_state(state); }
 
@@ -111,14 +111,14 @@ class AnyOptimizer {
       return false;
     }
     std::vector<AnyOptimizer*> members(AnyOptimizer& self) override {
-      if constexpr (requires { optimizer.owners(), optimizer.members(); }) {
-        return optimizer.members();
+      if constexpr (requires { optimizer.members(detail::Internal{}); }) {
+        return optimizer.members(detail::Internal{});
       }
       return {&self};
     }
     std::span<const std::size_t> owners() const override {
-      if constexpr (requires { optimizer.owners(); }) {
-        return optimizer.owners();
+      if constexpr (requires { optimizer.owners(detail::Internal{}); }) {
+        return optimizer.owners(detail::Internal{});
       }
       return {};
     }

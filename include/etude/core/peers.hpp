@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <exception>
+#include <nlohmann/json.hpp>
 #include <string>
 #include <vector>
 
@@ -29,8 +30,8 @@ class Peers {
  public:
   virtual ~Peers() = default;
 
-  /// Every rank's message, in the order of the ranks. It throws if any rank has failed, died or stalled.
-  virtual std::vector<std::string> exchange(Topic topic, const std::string& message) = 0;
+  /// Every rank's value, in the order of the ranks. It throws if any rank has failed, died or stalled.
+  virtual std::vector<nlohmann::json> gather(Topic topic, const nlohmann::json& own) = 0;
   /// Makes the other ranks throw too, unless they have already.
   virtual void share_failure(const std::exception_ptr& failure) noexcept = 0;
   /// Whether the exception on its way up came from an exchange.

@@ -37,9 +37,9 @@ concept PrecisionPolicy = requires(T& policy, at::Device device, const at::Tenso
 
 /// Decides when a run is saved, and where it goes on from.
 template <class T>
-concept SavingPolicy = requires(T& policy, detail::Resumable& run) {
+concept SavingPolicy = requires(T& policy, detail::Resumable& run, const detail::StateAccess& state) {
   requires std::same_as<typename T::category, CheckpointCategory>;
-  { policy.make_checkpointer(run) } -> std::same_as<std::unique_ptr<detail::Checkpointer>>;
+  { policy.make_checkpointer(run, state) } -> std::same_as<std::unique_ptr<detail::Checkpointer>>;
 };
 
 /// Trains on one device. A trainer with no parallel policy behaves as if it had `OneDevicePolicy{}`.

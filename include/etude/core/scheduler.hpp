@@ -49,7 +49,7 @@ class AnyScheduler {
   double rate(double base, std::int64_t step) const { return held_->rate(base, step); }
   std::optional<double> momentum(std::int64_t step) const { return held_->momentum(step); }
   /// The parts of a `Schedulers`; otherwise this alone.
-  std::vector<AnyScheduler*> members() { return held_->members(*this); }
+  std::vector<AnyScheduler*> members(detail::Internal /*key*/) { return held_->members(*this); }
   std::string metric() const { return held_->metric(); }
   void observe(double value) { held_->observe(value); }
   State save_state() const { return held_->save_state(); }
@@ -82,8 +82,8 @@ class AnyScheduler {
       return std::nullopt;
     }
     std::vector<AnyScheduler*> members(AnyScheduler& self) override {
-      if constexpr (requires { std::vector<AnyScheduler*>(scheduler.members()); }) {
-        return scheduler.members();
+      if constexpr (requires { scheduler.members(detail::Internal{}); }) {
+        return scheduler.members(detail::Internal{});
       }
       return {&self};
     }

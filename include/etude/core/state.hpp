@@ -37,6 +37,9 @@ concept Stateful = requires(T& part, const State& state) {
 
 namespace detail {
 
+/// A member that takes this is for etude alone, and no member of a user's type is mistaken for one.
+struct Internal {};
+
 using Shape = std::vector<std::int64_t>;
 
 /// Where a flat piece lies in a tensor of this shape, counting elements in row-major order.

@@ -3,22 +3,52 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <initializer_list>
 #include <locale>
-#include <numeric>
+#include <memory>
 #include <sstream>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "etude/core/edit_distance.hpp"
+
 namespace etude::detail {
 
-/// Streams its arguments into one string, whatever the host's locale.
-template <class... Parts>
-std::string concat(const Parts&... parts) {
+/// Refers to anything that can be streamed.
+class Word {
+ public:
+  template <class T>
+  explicit Word(const T& value) : value_(static_cast<const void*>(std::addressof(value))), write_(write<T>) {}
+  explicit Word(const char* text) : value_(text), write_(write_text) {}
+
+  void write_to(std::ostream& out) const { write_(out, value_); }
+
+ private:
+  template <class T>
+  static void write(std::ostream& out, const void* value) {
+    out << *static_cast<const T*>(value);
+  }
+
+  static void write_text(std::ostream& out, const void* text) { out << static_cast<const char*>(text); }
+
+  const void* value_;
+  void (*write_)(std::ostream&, const void*);
+};
+
+[[gnu::noinline]] inline std::string joined_words(std::initializer_list<Word> words) {
   std::ostringstream out;
   out.imbue(std::locale::classic());
-  (out << ... << parts);
+  for (const Word& word : words) {
+    word.write_to(out);
+  }
   return std::move(out).str();
+}
+
+/// Streams its arguments into one string, whatever the host's locale. Hundreds of messages call it, so it is thin.
+template <class... Parts>
+std::string concat(const Parts&... parts) {
+  return joined_words({Word(parts)...});
 }
 
 /// "a, b, c", or "a, b and 7 more" past `limit` items.
@@ -39,22 +69,6 @@ std::vector<std::string> names_of(const Pairs& pairs) {
     names.emplace_back(name);
   }
   return names;
-}
-
-/// The fewest insertions, deletions and substitutions that turn one sequence into the other.
-template <class Sequence>
-std::size_t edit_distance(const Sequence& from, const Sequence& to) {
-  std::vector<std::size_t> row(to.size() + 1);
-  std::iota(row.begin(), row.end(), std::size_t{0});
-  for (const auto& item : from) {
-    std::size_t diagonal = row[0]++;
-    for (std::size_t j = 0; j < to.size(); ++j) {
-      const std::size_t substitution = diagonal + (item == to[j] ? 0 : 1);
-      diagonal = row[j + 1];
-      row[j + 1] = std::min({substitution, row[j] + 1, row[j + 1] + 1});
-    }
-  }
-  return row.back();
 }
 
 /// The fix for an unknown name: the known one that it is a slip of, or else the list of them.

@@ -1,14 +1,15 @@
 // etude's version, and what it needs from the compiler and from LibTorch.
 #pragma once
 
+// A failed include ends the compilation, where an #error would be buried under hundreds of others.
 #if __cplusplus < 202002L
-#error "etude needs C++20: link the CMake target etude::etude, or compile this file with -std=c++20"
+#include "etude needs C++20: link the CMake target etude::etude, or compile this file with -std=c++20"
 #endif
 
 #include <torch/version.h>
 
 #if TORCH_VERSION_MAJOR < 2 || (TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 4)
-#error "etude needs LibTorch 2.4 or later, for its fused optimizers: upgrade LibTorch"
+#include "etude needs LibTorch 2.4 or later, for its fused optimizers: upgrade LibTorch"
 #endif
 
 // Only a CUDA build of LibTorch has the first header, and only the CUDA Toolkit has the second.

@@ -14,6 +14,10 @@
 
 namespace etude {
 
+namespace detail {
+struct WorldAccess;
+}
+
 /// How to join a job.
 struct JoinOptions {
   /// By default the GPU with this rank's number on its machine, or the CPU if there is none.
@@ -35,11 +39,6 @@ class World {
   /// MASTER_PORT describe. With none of them, this process is alone. Later calls give the same World.
   static inline World from_env(const JoinOptions& options = {});  // defined in parallel/join.hpp
 
-  /// For etude's own use.
-  World(at::Device device, int rank, int size, std::shared_ptr<detail::Peers> peers)
-      : device_(device), rank_(rank), size_(size), peers_(std::move(peers)) {}
-  detail::Peers* peers() const { return peers_.get(); }
-
   /// The device that holds the model and its batches.
   at::Device device() const { return device_; }
   /// This process's number, from 0.
@@ -48,6 +47,11 @@ class World {
   int size() const { return size_; }
 
  private:
+  friend struct detail::WorldAccess;
+
+  World(at::Device device, int rank, int size, std::shared_ptr<detail::Peers> peers)
+      : device_(device), rank_(rank), size_(size), peers_(std::move(peers)) {}
+
   static at::Device resolve(at::Device device) {
     if (device.is_cpu()) {
       return at::kCPU;
@@ -68,4 +72,17 @@ class World {
   std::shared_ptr<detail::Peers> peers_;
 };
 
+namespace detail {
+
+struct WorldAccess {
+  static World make(at::Device device, int rank, int size, std::shared_ptr<Peers> peers) {
+    return {device, rank, size, std::move(peers)};
+  }
+  static Peers* peers(const World& world) { return world.peers_.get(); }
+};
+
+/// Null for a process that is alone.
+inline Peers* peers_of(const World& world) { return WorldAccess::peers(world); }
+
+}  // namespace detail
 }  // namespace etude

@@ -4,7 +4,7 @@
 #include <map>
 #include <set>
 
-#include "etude/core/batch.hpp"
+#include "etude/core/batch_note.hpp"
 #include "etude/core/stopwatch.hpp"
 
 namespace etude {

@@ -123,7 +123,7 @@ inline void add_cut(JsonRow& cut, ManifestBuilder& manifest) {
                                .channel = audio.channel}));
   }
   for (JsonRow& part : parts) {
-    const bool early = part.has("start") && part.rest()["start"] < 0;
+    const bool early = part.has("start") && part.rest()["start"].is_number() && part.rest()["start"].get<double>() < 0;
     const double start = early ? 0 : part.number("start").value_or(0);
     Utterance utterance = audio;
     utterance.duration = part.number("duration");

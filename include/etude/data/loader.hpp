@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "etude/core/batch.hpp"
+#include "etude/data/batch_stream.hpp"
 #include "etude/data/ordered_pool.hpp"
 #include "etude/data/sampler.hpp"
 
@@ -48,50 +49,6 @@ class UnreadableUtterance : public InputError {
 };
 
 namespace detail {
-
-/// Gives batches one by one.
-template <class Batch>
-class BatchStream {
- public:
-  explicit BatchStream(std::function<std::optional<Loaded<Batch>>()> next) : next_(std::move(next)) {}
-
-  /// For the trainer.
-  std::optional<Loaded<Batch>> next_loaded() { return next_(); }
-
-  /// A batch, or nothing at the end. Here an unreadable utterance is an InputError.
-  std::optional<Batch> next() {
-    std::optional<Loaded<Batch>> loaded = next_();
-    if (loaded && !loaded->unreadable.empty()) {
-      throw InputError(loaded->unreadable.front().reason);
-    }
-    return loaded ? std::move(loaded->batch) : std::nullopt;
-  }
-
- private:
-  std::function<std::optional<Loaded<Batch>>()> next_;
-};
-
-/// A single-pass iterator, for a range-based `for`.
-template <class Batch>
-class BatchIterator {
- public:
-  using value_type = Batch;
-  using difference_type = std::ptrdiff_t;
-
-  explicit BatchIterator(BatchStream<Batch> stream) : stream_(std::move(stream)), batch_(stream_.next()) {}
-
-  const Batch& operator*() const { return batch_.value(); }
-  BatchIterator& operator++() {
-    batch_ = stream_.next();
-    return *this;
-  }
-  void operator++(int) { ++*this; }
-  bool operator==(std::default_sentinel_t /*end*/) const { return !batch_; }
-
- private:
-  BatchStream<Batch> stream_;
-  std::optional<Batch> batch_;
-};
 
 inline LoaderOptions check(const LoaderOptions& o) {
   require_option(o.num_workers >= 0 && o.num_workers <= 1024, "num_workers", o.num_workers, "from 0 to 1024");
@@ -133,11 +90,8 @@ class Loader {
   /// What the batches depend on.
   Facts fingerprint() const { return sampler_.fingerprint(); }
 
-  /// One pass. `next()` gives a batch, or nothing at the end; dropping the stream stops its workers.
-  using Stream = detail::BatchStream<Batch>;
-
   /// A pass over batches `first`, `first + stride`, ..., bound for `device`. The others are not built.
-  Stream stream(std::int64_t first = 0, std::int64_t stride = 1, at::Device device = at::kCPU) const {
+  BatchStream<Batch> stream(std::int64_t first = 0, std::int64_t stride = 1, at::Device device = at::kCPU) const {
     detail::require_option(first >= 0 && stride >= 1, "a stream's stride", stride, "at least 1, from batch 0 or later");
     const std::int64_t left = std::max<std::int64_t>(0, std::ssize(*batches_) - first);
     const bool pin = options_.pin_memory && device.is_cuda();
@@ -150,9 +104,9 @@ class Loader {
       }
       return loaded;
     };
-    const auto pool = std::make_shared<detail::OrderedPool<detail::Loaded<Batch>>>(
+    const auto pool = std::make_shared<detail::OrderedPool<Loaded<Batch>>>(
         (left + stride - 1) / stride, build, options_.num_workers, options_.num_workers * options_.prefetch_factor);
-    return Stream([pool] { return pool->next(); });
+    return BatchStream<Batch>([pool] { return pool->next(); });
   }
 
   detail::BatchIterator<Batch> begin() const { return detail::BatchIterator(stream()); }
@@ -161,8 +115,8 @@ class Loader {
  private:
   void plan() const { batches_ = std::make_shared<const std::vector<Indices>>(sampler_.batches(seed_, epoch_)); }
 
-  static detail::Loaded<Batch> load(const Make& make, Indices indices, const Rng& fresh) {
-    detail::Loaded<Batch> loaded;
+  static Loaded<Batch> load(const Make& make, Indices indices, const Rng& fresh) {
+    Loaded<Batch> loaded;
     while (!indices.empty() && !loaded.batch) {
       try {
         Rng rng = fresh;

@@ -39,10 +39,9 @@ class SlicedLoader {
   }
 
   /// Batches are numbered across the slices, so windows and ranks go on across their borders. This must outlive it.
-  detail::BatchStream<Batch> stream(std::int64_t first = 0, std::int64_t stride = 1,
-                                    at::Device device = at::kCPU) const {
+  BatchStream<Batch> stream(std::int64_t first = 0, std::int64_t stride = 1, at::Device device = at::kCPU) const {
     return only_ ? only_->stream(first, stride, device)
-                 : detail::BatchStream<Batch>(Pass{this, seed_, epoch_, first, stride, device});
+                 : BatchStream<Batch>(Pass{this, seed_, epoch_, first, stride, device});
   }
 
   detail::BatchIterator<Batch> begin() const { return detail::BatchIterator(stream()); }
@@ -58,9 +57,9 @@ class SlicedLoader {
     at::Device device;
     std::int64_t slice = -1;
     std::int64_t size = 0;
-    std::optional<detail::BatchStream<Batch>> stream{};
+    std::optional<BatchStream<Batch>> stream{};
 
-    std::optional<detail::Loaded<Batch>> operator()() {
+    std::optional<Loaded<Batch>> operator()() {
       while (next >= size) {
         stream.reset();
         if (slice + 1 == owner->slices_) {

@@ -1,7 +1,7 @@
 // The length of a WAV or FLAC recording, from its header.
 #pragma once
 
-#include "etude/core/checksum.hpp"
+#include "etude/core/bytes.hpp"
 #include "etude/formats/input_file.hpp"
 
 namespace etude {

@@ -2,11 +2,13 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <chrono>
+#include <cstdint>
 #include <string>
 #include <vector>
 
-#include "etude/core/checksum.hpp"
+#include "etude/core/bytes.hpp"
 
 namespace etude::detail {
 

@@ -14,7 +14,8 @@
 
 #include "etude/core/error.hpp"
 
-namespace etude::detail {
+namespace etude {
+namespace detail {
 
 [[noreturn]] inline void fail_to(const std::string& action, const std::filesystem::path& path, int code = errno) {
   throw Error(concat("cannot ", action, " ", path.string(), ": ", std::generic_category().message(code),
@@ -114,8 +115,12 @@ void replace_file(const std::filesystem::path& path, const Fill& fill) {
   rename_path(aside, path);
 }
 
-inline void write_text(const std::filesystem::path& path, std::string_view text) {
-  replace_file(path, [&](const File& file) { file.write(text); });
+}  // namespace detail
+
+/// Writes a file, in a folder that is made if need be. It is whole or absent.
+inline void save_text(const std::filesystem::path& path, std::string_view text) {
+  detail::make_folder(path.parent_path());
+  detail::replace_file(path, [&](const detail::File& file) { file.write(text); });
 }
 
-}  // namespace etude::detail
+}  // namespace etude

@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "etude/core/checksum.hpp"
+#include "etude/core/bytes.hpp"
 #include "etude/formats/input_file.hpp"
 
 namespace etude::detail {

@@ -11,7 +11,7 @@
 #include <string>
 #include <string_view>
 
-#include "etude/core/checksum.hpp"
+#include "etude/core/bytes.hpp"
 #include "etude/formats/dtypes.hpp"
 #include "etude/formats/files.hpp"
 #include "etude/formats/stored_tensor.hpp"

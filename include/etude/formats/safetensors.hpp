@@ -12,7 +12,7 @@
 #include <utility>
 #include <vector>
 
-#include "etude/core/checksum.hpp"
+#include "etude/core/bytes.hpp"
 #include "etude/formats/dtypes.hpp"
 #include "etude/formats/files.hpp"
 #include "etude/formats/stored_tensor.hpp"

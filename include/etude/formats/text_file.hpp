@@ -17,7 +17,8 @@
 #include "etude/core/error.hpp"
 #include "etude/formats/gzip.hpp"
 
-namespace etude::detail {
+namespace etude {
+namespace detail {
 
 /// The length in bytes of the UTF-8 character that `text` starts with, or 0 if it does not start with one.
 inline std::size_t utf8_length(std::string_view text) {
@@ -151,4 +152,29 @@ class LineReader {
   std::int64_t number_ = 0;
 };
 
-}  // namespace etude::detail
+/// A whole file of settings, which may be `most_mib` long.
+inline std::string read_settings(const std::filesystem::path& path, std::size_t most_mib) {
+  LineReader reader(path);
+  std::string text;
+  for (std::string line; reader.next(line);) {
+    text += line + "\n";
+    if (text.size() > most_mib << 20U) {
+      reader.fail(concat("the file is longer than ", most_mib, " MiB: check that it is a config"));
+    }
+  }
+  return text;
+}
+
+}  // namespace detail
+
+/// A UTF-8 file's lines, without their ends or byte-order marks. It may be gzipped. Any fault is an InputError.
+inline std::vector<std::string> read_lines(const std::filesystem::path& path) {
+  detail::LineReader reader(path);
+  std::vector<std::string> lines;
+  for (std::string line; reader.next(line);) {
+    lines.push_back(line);
+  }
+  return lines;
+}
+
+}  // namespace etude

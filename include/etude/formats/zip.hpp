@@ -8,7 +8,7 @@
 #include <string>
 #include <string_view>
 
-#include "etude/core/checksum.hpp"
+#include "etude/core/bytes.hpp"
 #include "etude/formats/input_file.hpp"
 
 namespace etude::detail {

@@ -12,7 +12,7 @@
 #include <utility>
 #include <vector>
 
-#include "etude/core/batch.hpp"
+#include "etude/core/batch_note.hpp"
 #include "etude/core/error.hpp"
 #include "etude/core/world.hpp"
 #include "etude/loop/cursor.hpp"

@@ -37,7 +37,7 @@ inline double cpu_norm(const at::Tensor& dense, double p) {
   constexpr std::int64_t chunk = 65536;
   const std::int64_t count = dense.numel();
   if (p == 2 && count <= small && dense.scalar_type() == at::kFloat) {
-    return small_l2_norm({dense.const_data_ptr<float>(), static_cast<std::size_t>(count)});
+    return small_l2_norm({dense.data_ptr<float>(), static_cast<std::size_t>(count)});
   }
   const at::Tensor flat = dense.as_strided({count}, {1}).to(at::promote_types(dense.scalar_type(), at::kFloat));
   const std::int64_t whole = count / chunk * chunk;

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "etude/core/checkpointing.hpp"
-#include "etude/loop/identity.hpp"
 #include "etude/loop/running_average.hpp"
+#include "etude/loop/succession.hpp"
 #include "etude/loop/team.hpp"
 
 namespace etude::detail {

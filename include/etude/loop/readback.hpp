@@ -51,7 +51,7 @@ class Readback {
       arrived_->synchronize();
     }
     for (std::size_t i = 0; i < awaited_.size(); ++i) {
-      values_[awaited_[i]] = arriving_.const_data_ptr<double>()[i];
+      values_[awaited_[i]] = arriving_.data_ptr<double>()[i];
     }
   }
 

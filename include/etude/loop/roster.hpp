@@ -24,7 +24,7 @@ struct Schedule {
 class Roster {
  public:
   Roster(AnyOptimizer& optimizer, AnyScheduler& scheduler)
-      : optimizers_(optimizer.members()), schedulers_(scheduler.members()) {}
+      : optimizers_(optimizer.members({})), schedulers_(scheduler.members({})) {}
 
   std::int64_t size() const { return std::ssize(optimizers_); }
 

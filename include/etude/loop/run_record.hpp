@@ -59,34 +59,10 @@ class RunRecord : public Resumable {
             .unreadable_utterances = std::ssize(team_.unreadable.keys)};
   }
 
-  RunState capture() override {
-    ledger_.share();
-    ledger_.book_time();
-    share_buffers();
-    earlier_seconds_ += watch_.lap();
-    RunState state = PartsState(team_, average_).capture();
-    state.values.update(pack(*this));
-    state.values["identity"] = identity_;
-    return state;
-  }
-
-  void restore(const SavedState& saved, bool allow_changed_data) override {
-    Succession succession(identity_, saved, allow_changed_data);
-    succession.compare_rates(base_rates_, saved);
-    const std::vector<std::string> more = PartsState(team_, average_).restore(saved);
-    refresh_weights();
-    unpack(saved.values(), *this);
-    resumed_ = true;
-    data_changed_ = succession.data_changed;
-    progress_.batches = data_changed_ ? 0 : progress_.batches;
-    lead_rank_ = std::min(lead_rank_, world().size() - 1);
-    team_.mail.announce({.message = concat("resuming from ", saved.place(), " in epoch ", epoch(), ", after ",
-                                           progress_.updates, " updates")});
-    for (const auto& warnings : {succession.warnings, more}) {
-      for (const std::string& warning : warnings) {
-        team_.mail.announce({.kind = NoticeKind::warning, .message = warning});
-      }
-    }
+  StateAccess state_access() {
+    return {
+        .capture = [this] { return capture(); },
+        .restore = [this](const SavedState& saved, bool allow_changed_data) { restore(saved, allow_changed_data); }};
   }
 
   void fields(const auto& visit) {
@@ -121,6 +97,36 @@ class RunRecord : public Resumable {
         council_(team.mail, traits_.stop_with_shortest),
         base_rates_(team.optimizer.base_rates()) {
     team.unreadable.limit = options_.max_unreadable;
+  }
+
+  RunState capture() {
+    ledger_.share();
+    ledger_.book_time();
+    share_buffers();
+    earlier_seconds_ += watch_.lap();
+    RunState state = PartsState(team_, average_).capture();
+    state.values.update(pack(*this));
+    state.values["identity"] = identity_;
+    return state;
+  }
+
+  void restore(const SavedState& saved, bool allow_changed_data) {
+    Succession succession(identity_, saved, allow_changed_data);
+    succession.compare_rates(base_rates_, saved);
+    const std::vector<std::string> more = PartsState(team_, average_).restore(saved);
+    refresh_weights();
+    unpack(saved.values(), *this);
+    resumed_ = true;
+    data_changed_ = succession.data_changed;
+    progress_.batches = data_changed_ ? 0 : progress_.batches;
+    lead_rank_ = std::min(lead_rank_, world().size() - 1);
+    team_.mail.announce({.message = concat("resuming from ", saved.place(), " in epoch ", epoch(), ", after ",
+                                           progress_.updates, " updates")});
+    for (const auto& warnings : {succession.warnings, more}) {
+      for (const std::string& warning : warnings) {
+        team_.mail.announce({.kind = NoticeKind::warning, .message = warning});
+      }
+    }
   }
 
   void wish_to_save(Council::Wish wish, const std::string& request) {

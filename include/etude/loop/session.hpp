@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "etude/core/random.hpp"
+#include "etude/loop/dropped.hpp"
 #include "etude/loop/feed.hpp"
 #include "etude/loop/run_record.hpp"
 #include "etude/loop/torch_state.hpp"

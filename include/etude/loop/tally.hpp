@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "etude/core/batch.hpp"
+#include "etude/core/batch_note.hpp"
 #include "etude/core/error.hpp"
 #include "etude/core/meter.hpp"
 #include "etude/loop/readback.hpp"

@@ -17,8 +17,8 @@ namespace etude::detail {
 /// A trainer's parts, and what they share for the length of the call.
 struct Team : Parts {
   explicit Team(Parts parts) : Parts(std::move(parts)), mail(world, hooks), roster(optimizer, scheduler) {
-    if (world.peers() != nullptr) {
-      world.peers()->enter();
+    if (peers_of(world) != nullptr) {
+      peers_of(world)->enter();
     }
   }
   Team(const Team&) = delete;
@@ -26,8 +26,8 @@ struct Team : Parts {
 
   ~Team() {
     engine.reset();
-    if (world.peers() != nullptr) {
-      world.peers()->leave();
+    if (peers_of(world) != nullptr) {
+      peers_of(world)->leave();
     }
   }
 
@@ -61,8 +61,8 @@ struct Team : Parts {
 
   void wind_up(const std::exception_ptr& failure) const noexcept {
     try {
-      if (world.peers() != nullptr) {
-        world.peers()->share_failure(failure);
+      if (peers_of(world) != nullptr) {
+        peers_of(world)->share_failure(failure);
       }
       const std::vector<nlohmann::json> standings = gather(world, Topic::end, engine ? engine->standing() : nullptr);
       if (engine) {

@@ -70,7 +70,7 @@ class Updater {
         settle_reference();
         return;
       } catch (const std::exception& error) {
-        if (!is_out_of_memory(error) || (team_.world.peers() != nullptr && team_.world.peers()->failing())) {
+        if (!is_out_of_memory(error) || (peers_of(team_.world) != nullptr && peers_of(team_.world)->failing())) {
           throw;
         }
         const std::string message = message_of(error);
@@ -127,7 +127,7 @@ class Updater {
   /// Each rank offers its first weight, or 0 if it has had none, before it sends any gradient.
   void agree_on_reference(double own) {
     const std::vector<nlohmann::json> all = gather(team_.world, Topic::reference, own);
-    const auto first = std::ranges::find_if(all, [](const nlohmann::json& weight) { return weight > 0; });
+    const auto first = std::ranges::find_if(all, [](const nlohmann::json& weight) { return weight.get<double>() > 0; });
     reference_ = first != all.end() ? std::exp2(std::round(std::log2(first->get<double>()))) : 1;
   }
 
@@ -207,7 +207,7 @@ class Updater {
       return all;
     }
     for (std::size_t i = 0; i < all.size(); ++i) {
-      chosen.push_back(std::cmp_equal(team_.optimizer.owners()[i], verdict_->optim_idx) ? all[i] : at::Tensor());
+      chosen.push_back(std::cmp_equal(team_.optimizer.owners({})[i], verdict_->optim_idx) ? all[i] : at::Tensor());
     }
     return chosen;
   }

@@ -60,7 +60,7 @@ class FusedAdam : public FusedOptimizer {
         amsgrad_(options.amsgrad),
         decoupled_(decoupled) {
     for (const double beta : betas_) {
-      require_option(beta >= 0 && beta < 1, "one of betas", beta, "at least 0 and below 1");
+      require_share("one of betas", beta);
     }
     require_non_negative("eps", eps_);
   }

@@ -27,6 +27,10 @@ inline void require_non_negative(const std::string& name, double value) {
   require_option(std::isfinite(value) && value >= 0, name, value, "0 or more");
 }
 
+inline void require_share(const std::string& name, double value) {
+  require_option(value >= 0 && value < 1, name, value, "at least 0 and below 1");
+}
+
 /// The settings that differ by group. Group 0 is the default one.
 struct GroupSettings {
   GroupSettings(double lr, double weight_decay, const std::vector<ParamGroup>& groups)

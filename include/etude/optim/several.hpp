@@ -47,7 +47,7 @@ class Optimizers {
       const std::string name = detail::concat("optimizer ", i, "'s match");
       detail::require_option(!parts_[i].match.empty(), name, "empty", "a list of names");
       detail::require_matches(name, parts_[i].match, detail::names_of(shares[i]));
-      if (parts_[i].optimizer.needs_closure() || parts_[i].optimizer.members().size() > 1) {
+      if (parts_[i].optimizer.needs_closure() || parts_[i].optimizer.members({}).size() > 1) {
         throw InputError("neither L-BFGS nor a list of optimizers can be one of several: choose another");
       }
       parts_[i].optimizer.bind(shares[i]);
@@ -84,13 +84,13 @@ class Optimizers {
     return std::ranges::all_of(parts_, [](const OptimizerFor& part) { return part.optimizer.elementwise(); });
   }
 
-  std::vector<AnyOptimizer*> members() {
+  std::vector<AnyOptimizer*> members(detail::Internal /*key*/) {
     std::vector<AnyOptimizer*> all(parts_.size());
     std::ranges::transform(parts_, all.begin(), [](OptimizerFor& part) { return &part.optimizer; });
     return all;
   }
 
-  std::span<const std::size_t> owners() const { return owners_; }
+  std::span<const std::size_t> owners(detail::Internal /*key*/) const { return owners_; }
 
   /// A tensor that is named after a parameter keeps its name, by which it is sharded. Any other gets "<part>:" before
   /// it.
@@ -151,7 +151,7 @@ class Schedulers {
   Cadence cadence() const { return parts_.front().cadence(); }
   double rate(double base, std::int64_t step) const { return parts_.front().rate(base, step); }
 
-  std::vector<AnyScheduler*> members() {
+  std::vector<AnyScheduler*> members(detail::Internal /*key*/) {
     std::vector<AnyScheduler*> all(parts_.size());
     std::ranges::transform(parts_, all.begin(), [](AnyScheduler& part) { return &part; });
     return all;

@@ -35,15 +35,11 @@ class UnfusedOptimizer : public FusedOptimizer {
       for (std::size_t i = 0; i < list.weights.size(); ++i) {
         std::vector<at::Tensor> slots(list.slots.size());
         std::ranges::transform(list.slots, slots.begin(), [&](const auto& slot) { return slot[i]; });
-        rule({list.weights[i], list.grads[i].div_(step.grad_scale), std::move(slots), counts.const_data_ptr<float>()[i],
-              rate, decay, list.group});
+        rule({list.weights[i], list.grads[i].div_(step.grad_scale), std::move(slots), counts.data_ptr<float>()[i], rate,
+              decay, list.group});
       }
     });
   }
 };
-
-inline void require_share(const std::string& name, double value) {
-  require_option(value >= 0 && value < 1, name, value, "at least 0 and below 1");
-}
 
 }  // namespace etude::detail

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "etude/parallel/sharding.hpp"
+#include "etude/parallel/unit_plan.hpp"
 
 namespace etude {
 
@@ -69,7 +69,7 @@ inline MemoryEstimate estimate(const ModuleView& module, const Sharding& shardin
 
 inline std::string describe(const MemoryEstimate& memory, const Sharding& sharding) {
   const auto mb = [](std::int64_t bytes) {
-    return concat(std::fixed, std::setprecision(1), static_cast<double>(bytes) / 1e6, " MB");
+    return concat(&std::fixed, std::setprecision(1), static_cast<double>(bytes) / 1e6, " MB");
   };
   return concat("at stage ", sharding.stage, " each rank holds ", mb(memory.steady()), " of model state (weights ",
                 mb(memory.weights), ", gradients ", mb(memory.gradients), ", Adam's state ", mb(memory.optimizer),

@@ -2,15 +2,17 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <exception>
 #include <functional>
 #include <map>
 #include <string>
+#include <thread>
 #include <utility>
 #include <vector>
 
-#include "etude/core/checksum.hpp"
+#include "etude/core/bytes.hpp"
 #include "etude/core/peers.hpp"
 #include "etude/parallel/gloo.hpp"
 #include "etude/parallel/link.hpp"
@@ -62,7 +64,18 @@ class Fabric final : public Peers {
   /// For a failure that leaves this rank out of step with the others for good.
   [[noreturn]] void abandon(const std::string& why) { watch_.give_up(failure_text(why), "gave up"); }
 
-  std::vector<std::string> exchange(Topic topic, const std::string& message) override {
+  std::vector<nlohmann::json> gather(Topic topic, const nlohmann::json& own) override {
+    std::string message;
+    nlohmann::json::to_msgpack(own, message);
+    std::vector<nlohmann::json> all;
+    for (const std::string& theirs : exchange(topic, message)) {
+      all.push_back(nlohmann::json::from_msgpack(theirs));
+    }
+    return all;
+  }
+
+  /// The same for bytes.
+  std::vector<std::string> exchange(Topic topic, const std::string& message) {
     while (true) {
       std::vector<Frame> frames = swap_frames({topic, message}, watch_.timeout());
       throw_if_failed(frames);
@@ -103,14 +116,26 @@ class Fabric final : public Peers {
   void doing(const std::string& activity) override { watch_.doing(activity); }
 
   void enter() override {
-    watch_.require_intact();
-    watch_.roll().set_listening(true);
-    doing("its start");
+    if (std::thread::id none;
+        !user_.compare_exchange_strong(none, std::this_thread::get_id()) && none != std::this_thread::get_id()) {
+      throw Error("two trainers are using this World at once, so the ranks would fall out of step: run them in turn");
+    }
+    if (++depth_ == 1) {  // a callback may validate with a second trainer
+      watch_.roll().set_listening(true);
+      doing("its start");
+    }
+    if (!intact()) {
+      leave();
+      watch_.require_intact();
+    }
   }
 
   void leave() noexcept override {
-    watch_.roll().set_listening(false);
-    doing("the program's own code, outside the trainer");
+    if (--depth_ == 0) {
+      watch_.roll().set_listening(false);
+      doing("the program's own code, outside the trainer");
+      user_ = std::thread::id();
+    }
   }
 
  private:
@@ -207,6 +232,8 @@ class Fabric final : public Peers {
   std::map<std::pair<int, int>, Link> links_;
   Service service_;
   bool failing_ = false;
+  std::atomic<std::thread::id> user_;
+  int depth_ = 0;
 };
 
 }  // namespace etude::detail

@@ -11,6 +11,10 @@
 
 #include "etude/parallel/watch.hpp"
 
+#if !__has_include(<gloo/algorithm.h>)
+#error \
+    "etude needs its stand-ins for Gloo's headers: add `pkg-config --cflags etude`, or -I <prefix>/include/etude/stand-ins"
+#endif
 #ifndef USE_C10D_GLOO
 #define USE_C10D_GLOO
 #endif

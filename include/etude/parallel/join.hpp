@@ -11,6 +11,7 @@
 #include "etude/core/world.hpp"
 #include "etude/parallel/environment.hpp"
 #include "etude/parallel/fabric.hpp"
+#include "etude/parallel/rendezvous.hpp"
 
 namespace etude {
 namespace detail {
@@ -53,7 +54,7 @@ inline std::shared_ptr<Fabric> join(const Placement& place, at::Device device, d
 }
 
 /// Null for a process that is alone.
-inline Fabric* fabric_of(const World& world) { return static_cast<Fabric*>(world.peers()); }
+inline Fabric* fabric_of(const World& world) { return static_cast<Fabric*>(peers_of(world)); }
 
 }  // namespace detail
 
@@ -89,9 +90,9 @@ inline World adopt_group(const c10::intrusive_ptr<c10d::Backend>& group, const c
       detail::under(detail::Rendezvous(store, group->getRank(), group->getSize(), timeout).meet(), store);
   const detail::WatchOptions watch{
       .store = own, .rank = group->getRank(), .size = group->getSize(), .timeout = timeout, .first_serves_store = true};
-  return {device, watch.rank, watch.size,
-          std::make_shared<detail::Fabric>(
-              detail::FabricOptions{.watch = watch, .store = own, .device = device, .data = group})};
+  return detail::WorldAccess::make(device, watch.rank, watch.size,
+                                   std::make_shared<detail::Fabric>(detail::FabricOptions{
+                                       .watch = watch, .store = own, .device = device, .data = group}));
 }
 
 }  // namespace etude

@@ -18,6 +18,7 @@
 
 #include "etude/core/helper_process.hpp"
 #include "etude/core/signals.hpp"
+#include "etude/core/stopwatch.hpp"
 #include "etude/parallel/environment.hpp"
 #include "etude/parallel/store.hpp"
 
@@ -95,10 +96,9 @@ class Brood {
       if (ended < 0) {
         return LaunchResult{1, concat("rank ", rank, " has ended, but SIGCHLD is ignored, so how is not known")};
       }
-      return WIFEXITED(status)
-                 ? LaunchResult{WEXITSTATUS(status), concat("rank ", rank, " exited with status ", WEXITSTATUS(status))}
-                 : LaunchResult{128 + WTERMSIG(status),
-                                concat("rank ", rank, " was ended by signal ", WTERMSIG(status))};
+      return LaunchResult{exit_status(status), WIFEXITED(status)
+                                                   ? concat("rank ", rank, " exited with status ", WEXITSTATUS(status))
+                                                   : concat("rank ", rank, " was ended by signal ", WTERMSIG(status))};
     }
     return std::nullopt;
   }
@@ -108,24 +108,19 @@ class Brood {
 };
 
 inline std::vector<std::string> environment_of_rank(int rank, int nproc, int port) {
-  const unsigned threads = std::max(1U, std::thread::hardware_concurrency() / nproc);
-  std::map<std::string, std::string> variables{{"OMP_NUM_THREADS", concat(threads)}};
-  for (char* const* entry = environ; *entry != nullptr; ++entry) {
-    const std::string text = *entry;
-    variables[text.substr(0, text.find('='))] = text.substr(text.find('=') + 1);
+  std::vector<std::string> variables{concat("RANK=", rank),
+                                     concat("LOCAL_RANK=", rank),
+                                     concat("WORLD_SIZE=", nproc),
+                                     concat("LOCAL_WORLD_SIZE=", nproc),
+                                     "MASTER_ADDR=127.0.0.1",
+                                     concat("MASTER_PORT=", port),
+                                     "GLOO_SOCKET_IFNAME=lo",
+                                     "NCCL_SOCKET_IFNAME=lo",
+                                     "ETUDE_LAUNCHED=1"};
+  if (!Environment().has("OMP_NUM_THREADS")) {
+    variables.push_back(concat("OMP_NUM_THREADS=", std::max(1U, std::thread::hardware_concurrency() / nproc)));
   }
-  variables["RANK"] = variables["LOCAL_RANK"] = concat(rank);
-  variables["WORLD_SIZE"] = variables["LOCAL_WORLD_SIZE"] = concat(nproc);
-  variables["MASTER_ADDR"] = "127.0.0.1";
-  variables["MASTER_PORT"] = concat(port);
-  variables["GLOO_SOCKET_IFNAME"] = variables["NCCL_SOCKET_IFNAME"] = "lo";
-  variables["ETUDE_LAUNCHED"] = "1";
-  std::vector<std::string> environment;
-  environment.reserve(variables.size());
-  for (const auto& [name, value] : variables) {
-    environment.push_back(concat(name, "=", value));
-  }
-  return environment;
+  return over_environment(std::move(variables));
 }
 
 }  // namespace detail
@@ -140,6 +135,10 @@ inline LaunchResult launch(const LaunchOptions& options) {
   detail::require_option(options.nproc >= 1 && options.nproc <= 4096, "nproc", options.nproc, "from 1 to 4096");
   if (options.command.empty() || ::access(options.command[0].c_str(), X_OK) != 0) {
     throw InputError("launch needs the path of a program, but was given '" + detail::list_of(options.command, 1) + "'");
+  }
+  if (detail::Environment().placement().size > 1) {
+    throw InputError(
+        "another launcher has started this process as a rank, so it cannot start ranks too: leave nproc out");
   }
   const detail::SignalWatch signals;
   const auto store = detail::open_store("127.0.0.1", 0, /*serve=*/true, /*timeout=*/60);

@@ -13,16 +13,20 @@
 #include <vector>
 
 #include "etude/core/agreement.hpp"
+#include "etude/core/checksum.hpp"
 #include "etude/core/engine.hpp"
 #include "etude/parallel/broadcast.hpp"
 #include "etude/parallel/estimate.hpp"
 #include "etude/parallel/gatherer.hpp"
 #include "etude/parallel/join.hpp"
 #include "etude/parallel/reducer.hpp"
+#include "etude/parallel/window_report.hpp"
 
 namespace etude::detail {
 
 /// The ranks form groups of `shards`. Within a group each holds a part of the state; the groups are replicas.
+/// A template only so that a program on one device does not compile it: g++ optimises every override that it can see.
+template <class = void>
 class RankEngine final : public Engine {
  public:
   RankEngine(ModuleView module, World world, const Sharding& sharding)
@@ -89,7 +93,7 @@ class RankEngine final : public Engine {
     gatherer_->release_all();
     reducer_->launch_until(reducer_->units().size());
     const std::vector<nlohmann::json> all = gather(world_, Topic::window, report_of(own));
-    Window window = merged(all);
+    Window window = merged_window(all);
     if (!world_.device().is_cpu() && window.cancelled.empty() && window.weight.defined()) {
       const at::Tensor sums = own.weight.defined() ? at::stack({own.weight, own.losses})
                                                    : at::zeros({2}, at::device(world_.device()).dtype(at::kDouble));
@@ -98,7 +102,7 @@ class RankEngine final : public Engine {
       window.losses = sums[1];
     }
     if (window.cancelled.empty() && window.weight.defined()) {
-      complete(all);
+      complete(used_by_any(all, weights().size()));
     }
     if (const auto order = all.front().find("order"); order != all.front().end()) {
       reducer_->set_order(*order);
@@ -249,60 +253,27 @@ class RankEngine final : public Engine {
   }
 
   nlohmann::json report_of(const Window& own) const {
-    std::vector<std::uint8_t> used((weights().size() + 7) / 8);
-    for (std::size_t i = 0; i < weights().size(); ++i) {
-      const bool own_use = reducer_->used()[i] != 0 || weights()[i].second.grad().defined();
-      used[i / 8] |= own_use ? 1U << (i % 8) : 0U;
+    std::vector<bool> used(weights().size());
+    for (std::size_t i = 0; i < used.size(); ++i) {
+      used[i] = reducer_->used()[i] != 0 || weights()[i].second.grad().defined();
     }
-    nlohmann::json report{
-        {"cancelled", own.cancelled}, {"batches", own.batches}, {"used", nlohmann::json::binary(used)}};
-    if (own.weight.defined()) {
-      const bool known = own.weight.is_cpu();
-      report["sums"] = {known ? own.weight.item<double>() : 0, known ? own.losses.item<double>() : 0};
-    }
+    nlohmann::json report = window_report(own, used);
     if (!ordered_ && world_.rank() == 0 && reducer_->arrivals().size() == reducer_->units().size()) {
       report["order"] = reducer_->arrivals();
     }
     return report;
   }
 
-  static Window merged(const std::vector<nlohmann::json>& reports) {
-    Window window;
-    std::optional<std::array<double, 2>> sums;
-    for (std::size_t rank = 0; rank < reports.size(); ++rank) {
-      const nlohmann::json& report = reports[rank];
-      if (const std::string why = report.at("cancelled"); window.cancelled.empty() && !why.empty()) {
-        window.cancelled = concat("on rank ", rank, ", ", why);
-      }
-      window.batches += report.at("batches").get<std::int64_t>();
-      window.turns = std::max(window.turns, report.at("batches").get<std::int64_t>());
-      if (report.contains("sums")) {
-        const std::array<double, 2> before = sums.value_or(std::array<double, 2>{});
-        sums = {before[0] + report.at("sums")[0].get<double>(), before[1] + report.at("sums")[1].get<double>()};
-      }
-    }
-    if (sums) {
-      window.weight = at::scalar_tensor((*sums)[0], at::kDouble);
-      window.losses = at::scalar_tensor((*sums)[1], at::kDouble);
-    }
-    return window;
-  }
-
   /// Sets the gradient of each parameter that any rank has used.
-  void complete(const std::vector<nlohmann::json>& reports) {
-    std::vector<std::uint8_t> used((weights().size() + 7) / 8);
-    for (const nlohmann::json& report : reports) {
-      std::ranges::transform(used, report.at("used").get_binary(), used.begin(), std::bit_or());
-    }
-    const auto is_used = [&](std::size_t index) { return (used[index / 8] >> (index % 8) & 1U) != 0; };
+  void complete(const std::vector<bool>& used) {
     for (UnitGrads& unit : reducer_->units()) {
       unit.complete();
       for (std::size_t member = 0; member < unit.indices().size(); ++member) {
-        grads_[unit.indices()[member]] = is_used(unit.indices()[member]) ? unit.piece(member) : at::Tensor();
+        grads_[unit.indices()[member]] = used[unit.indices()[member]] ? unit.piece(member) : at::Tensor();
       }
     }
     for (std::size_t i = 0; i < grads_.size(); ++i) {
-      if (is_used(i) && !grads_[i].defined() && weights()[i].second.numel() > 0) {
+      if (used[i] && !grads_[i].defined() && weights()[i].second.numel() > 0) {
         grads_[i] = reduce_unfrozen(i);
       }
     }

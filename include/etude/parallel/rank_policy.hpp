@@ -43,11 +43,12 @@ class AnyParallelPolicy {
   }
 
   /// Takes the module over for the length of one call to `fit`.
+  template <class RankEngine = detail::RankEngine<>>
   std::unique_ptr<detail::Engine> make_engine(const ModuleView& module) const {
     if (world_.size() == 1 && !sharding_.flattens()) {
       return std::make_unique<detail::Engine>(module, world_.device());
     }
-    return std::make_unique<detail::RankEngine>(module, world_, sharding_);
+    return std::make_unique<RankEngine>(module, world_, sharding_);
   }
 
   void on_fit_begin(Run& run) const { start_(run); }

@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "etude/core/stopwatch.hpp"
 #include "etude/parallel/store.hpp"
 
 namespace etude::detail {

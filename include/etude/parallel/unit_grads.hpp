@@ -40,7 +40,6 @@ class UnitGrads {
 
   const std::vector<std::size_t>& indices() const { return indices_; }
   const at::Tensor& piece(std::size_t member) const { return pieces_[member]; }
-  bool in_flight() const { return in_flight_; }
 
   /// Moves the gradients that autograd has made into the buffer, and marks their parameters as used.
   void collect(std::vector<std::uint8_t>& used) {

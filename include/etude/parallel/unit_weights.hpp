@@ -11,7 +11,7 @@
 #include "etude/parallel/flat.hpp"
 #include "etude/parallel/intercept.hpp"
 #include "etude/parallel/link.hpp"
-#include "etude/parallel/sharding.hpp"
+#include "etude/parallel/unit_plan.hpp"
 
 namespace etude::detail {
 

@@ -16,7 +16,7 @@
 namespace etude {
 
 /// The options of JsonReporter.
-struct JsonReporterOptions {
+struct JsonOptions {
   /// The folder, which is created if need be.
   std::filesystem::path dir = "exp";
 };
@@ -26,7 +26,7 @@ class JsonReporter {
  public:
   static constexpr const char* state_name = "JsonReporter";
 
-  explicit JsonReporter(JsonReporterOptions options) : dir_(std::move(options.dir)) {}
+  explicit JsonReporter(JsonOptions options) : dir_(std::move(options.dir)) {}
 
   /// A fresh run keeps an earlier one's files as `<name>.<n>`. A resumed one goes on from the checkpoint's last row.
   void on_fit_begin(const Run& run) {
@@ -54,7 +54,7 @@ class JsonReporter {
 
   void on_fit_end(const Run& run) const {
     if (run.world().rank() == 0) {
-      detail::write_text(dir_ / "summary.json", detail::json_text(detail::json_of(run.summary()), 2));
+      save_text(dir_ / "summary.json", detail::json_text(detail::json_of(run.summary()), 2));
     }
   }
 

@@ -84,8 +84,7 @@ class Profiler {
     if (run.world().size() > 1) {
       path.replace_extension(detail::concat("rank", run.world().rank(), path.extension().string()));
     }
-    detail::make_folder(path.parent_path());
-    detail::write_text(path, "");  // LibTorch only logs a file that it cannot write
+    save_text(path, "");  // LibTorch only logs a file that it cannot write
     trace->save(path.string());
     run.tell({.message = "wrote a trace to " + path.string()});
   }

@@ -44,7 +44,7 @@ class WandbReporter {
     }
     if (!run.resumed() || id_.empty()) {
       std::random_device random;
-      id_ = detail::concat(std::hex, random(), random());
+      id_ = detail::concat(&std::hex, random(), random());
     }
     try {
       start();
