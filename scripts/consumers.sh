@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Builds and runs the projects in tests/consumers outside the checkout, one for each way of getting etude, and runs an
 # installed etude-asr. Needs a built build/release, pkg-config, glog and gflags. FetchContent takes the last commit.
-# Usage: scripts/consumers.sh [find_package|fetch_content|host|pkg_config|program...]
+# Usage: scripts/consumers.sh [find_package|bare_names|fetch_content|host|pkg_config|program...]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 checkout=$PWD build=$PWD/build/release
@@ -24,11 +24,13 @@ with_cmake() {
   cmake --build .
 }
 
-for route in ${@:-find_package fetch_content host pkg_config program}; do
+(($# > 0)) || set -- find_package bare_names fetch_content host pkg_config program
+for route in "$@"; do
   mkdir -p "$work/consumers/$route"
   cd "$work/consumers/$route"
   case $route in
     find_package) with_cmake ;;
+    bare_names) with_cmake "-DTORCH=$torch" "-DJSON=$json/include" ;;
     fetch_content) with_cmake "-DETUDE_URL=file://$checkout" "-DETUDE_COMMIT=$(git -C "$checkout" rev-parse HEAD)" ;;
     host) with_cmake "-DETUDE_DIR=$checkout" ;;
     pkg_config) PKG_CONFIG_PATH=$work/moved/share/pkgconfig make "TORCH=$torch" "JSON=$json/include" ;;

@@ -27,7 +27,7 @@ while read -r source; do
   entry=none # a file can have only one of each entry point
   case $source in
     tests/fuzz/*) entry=LLVMFuzzerTestOneInput ;;
-    examples/torchscript/* | tests/consumers/train.cpp) entry=main ;;
+    examples/torchscript/* | examples/bench/compile/* | tests/consumers/train.cpp) entry=main ;;
   esac
   {
     [[ $entry == none ]] || echo "#define $entry entry_$((++count))"
@@ -36,8 +36,8 @@ while read -r source; do
   } >>"$build/lint/$unit.cpp"
 done < <(git ls-files '*.cpp')
 
-mapfile -t system < <(grep -oE -- '-isystem [^ ]+' "$build/compile_commands.json" | sort -u | tr ' ' '\n')
+source scripts/flags.sh
 find "$build/lint" -name '*.cpp' -print0 | sort -z | xargs -0 -P "$(nproc)" -I{} clang-tidy --quiet --config-file=.clang-tidy {} -- \
-  -std=c++20 -Wall -Wextra "-I$PWD/include" "-I$PWD/examples" "-I$PWD/tests" "${system[@]}" \
+  "${flags[@]}" -Wall -Wextra \
   -idirafter "$(dirname "$(realpath "$(command -v clang-tidy)")")/../include" -DGLOG_USE_GLOG_EXPORT \
   '-DETUDE_SOURCE_DIR=""' '-DETUDE_PROGRAM_DIR=""' '-DETUDE_PEERS_SCRIPT=""' '-DETUDE_RCLONE=""'

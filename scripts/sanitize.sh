@@ -6,9 +6,9 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 out=build/sanitize
 mkdir -p $out
-mapfile -t system < <(grep -oE -- '-isystem [^ ]+' build/release/compile_commands.json | sort -u | tr ' ' '\n')
+source scripts/flags.sh
 lib=$(dirname "$(sed -n 's/^c10_LIBRARY:FILEPATH=//p' build/release/CMakeCache.txt)")
-flags=(-std=c++20 -g1 -Iinclude -Iexamples -Itests "${system[@]}")
+flags+=(-g1)
 libraries=("-L$lib" "-Wl,-rpath,$lib" -ltorch_cpu -lc10)
 
 case ${1:-} in
