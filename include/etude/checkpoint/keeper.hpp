@@ -157,7 +157,7 @@ class Keeper final : public Checkpointer {
     }
     std::future<void> fetching;
     if (run_.world().rank() == 0) {
-      fetching = std::async(std::launch::async, &Mirror::fetch, &mirror_.emplace(options_));
+      fetching = std::async(std::launch::async, &Mirror<>::fetch, &mirror_.emplace(options_));
     }
     wait_for_all(
         [&](auto patience) { return !fetching.valid() || fetching.wait_for(patience) == std::future_status::ready; });
@@ -255,8 +255,8 @@ class Keeper final : public Checkpointer {
   std::optional<SignalWatch> signals_;
   std::optional<FolderLock> lock_;
   HostCopy copy_;
-  std::optional<Mirror> mirror_;
-  CheckpointWriter writer_;  // after what its thread uses, so that it ends first
+  std::optional<Mirror<>> mirror_;
+  CheckpointWriter<> writer_;  // after what its thread uses, so that it ends first
 
   Ranking ranking_;
   std::string origin_;

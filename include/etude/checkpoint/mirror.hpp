@@ -11,6 +11,8 @@
 namespace etude::detail {
 
 /// Storage that cannot be reached never holds training up: the mirror says so once, and keeps trying.
+/// A template for Keeper's reason: a thread's function is an override too.
+template <class = void>
 class Mirror {
  public:
   explicit Mirror(const CheckpointOptions& options) : options_(options), remote_(options) {}

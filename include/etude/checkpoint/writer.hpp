@@ -23,6 +23,8 @@
 namespace etude::detail {
 
 /// Does one job at a time, on a thread of its own. Ranks that hold slices write those, and rank 0 does the rest.
+/// A template for Keeper's reason: a thread's function is an override too.
+template <class = void>
 class CheckpointWriter {
  public:
   struct Job {

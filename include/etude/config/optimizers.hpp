@@ -1,4 +1,4 @@
-// Optimizers from JSON, by FunASR's names.
+// Optimizers from JSON, by FunASR's names. The builders are templates, so that only their users compile them all.
 #pragma once
 
 #include "etude/config/options.hpp"
@@ -106,7 +106,8 @@ AnyOptimizer build_optimizer(Section& section) {
   return build_part<Part>(section, Options{});
 }
 
-inline AnyOptimizer build_lbfgs(Section& section) {
+template <class = void>
+AnyOptimizer build_lbfgs(Section& section) {
   torch::optim::LBFGSOptions options;
   section.read_within("lr", options.lr(), 0.0, 1e9);
   section.read_within("max_iter", options.max_iter(), 1, 1000000);
@@ -119,7 +120,8 @@ inline AnyOptimizer build_lbfgs(Section& section) {
   return stock<torch::optim::LBFGS>(options);
 }
 
-inline AnyOptimizer one_optimizer_from(Section& config) {
+template <class = void>
+AnyOptimizer one_optimizer_from(Section& config) {
   auto* build = build_optimizer<Adam, AdamOptions>;
   config.choose("optim", build,
                 {{"adam", build},
@@ -130,7 +132,7 @@ inline AnyOptimizer one_optimizer_from(Section& config) {
                  {"adagrad", build_optimizer<Adagrad, AdagradOptions>},
                  {"adamax", build_optimizer<Adamax, AdamaxOptions>},
                  {"asgd", build_optimizer<Asgd, AsgdOptions>},
-                 {"lbfgs", build_lbfgs},
+                 {"lbfgs", build_lbfgs<>},
                  {"rmsprop", build_optimizer<Rmsprop, RmspropOptions>},
                  {"rprop", build_optimizer<Rprop, RpropOptions>}});
   Section options = config.section("optim_conf");
@@ -140,7 +142,8 @@ inline AnyOptimizer one_optimizer_from(Section& config) {
 }  // namespace detail
 
 /// The optimizer that `optim` names, with `optim_conf`; or one for each item of `optimizers`, which has `match` too.
-inline AnyOptimizer optimizer_from(Section& config) {
+template <class = void>
+AnyOptimizer optimizer_from(Section& config) {
   std::vector<OptimizerFor> parts;
   for (Section& item : config.sections("optimizers")) {
     parts.push_back({item.require<std::vector<std::string>>("match"), detail::one_optimizer_from(item)});

@@ -1,4 +1,5 @@
-// Schedulers from JSON, by FunASR's and DeepSpeed's names.
+// Schedulers from JSON, by FunASR's and DeepSpeed's names. The builders are templates, so that only their users
+// compile them all.
 #pragma once
 
 #include "etude/config/options.hpp"
@@ -145,7 +146,8 @@ BuildScheduler scheduler_builder(const Options& defaults) {
   return [defaults](const Section& section) -> AnyScheduler { return build_part<Part>(section, defaults); };
 }
 
-inline AnyScheduler one_scheduler_from(Section& config, const ScheduleContext& context) {
+template <class = void>
+AnyScheduler one_scheduler_from(Section& config, const ScheduleContext& context) {
   const auto constant = [](const Section& section) -> AnyScheduler {
     section.finish();
     return ConstantLr{};
@@ -178,7 +180,8 @@ inline AnyScheduler one_scheduler_from(Section& config, const ScheduleContext& c
 }  // namespace detail
 
 /// The scheduler that `scheduler` names, with `scheduler_conf`; or that of each item of `optimizers`.
-inline AnyScheduler scheduler_from(Section& config, const ScheduleContext& context = {}) {
+template <class = void>
+AnyScheduler scheduler_from(Section& config, const ScheduleContext& context = {}) {
   std::vector<AnyScheduler> parts;
   for (Section& item : config.sections("optimizers")) {
     parts.push_back(detail::one_scheduler_from(item, context));

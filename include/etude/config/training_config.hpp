@@ -109,6 +109,7 @@ class TrainingConfig {
   Config config_;  // first, since the members below are read from it
 
  public:
+  template <class = void>  // as the builders that it calls are
   explicit TrainingConfig(Config config, const ProgramFacts& program = {})
       : config_(detail::with_train_conf(detail::interpolated(std::move(config)))),
         resolved(without_secrets(config_.values)),
@@ -119,6 +120,9 @@ class TrainingConfig {
     Section train_conf = rest.section("train_conf");
     read_top();
     train_conf.read("output_dir", output_dir);
+    fit = fit_options_from(train_conf, rest.get<std::uint64_t>("seed", 0));
+    scheduler =
+        scheduler_from(rest, {fit.max_update, detail::criterion_at(train_conf, "val_scheduler_criterion", 2)[1]});
     read_train_conf(train_conf, program.ranking);
     read_options(dataset_rest, data);
     for (Section known : {rest, dataset_rest}) {
@@ -191,10 +195,7 @@ class TrainingConfig {
   }
 
   void read_train_conf(Section& train_conf, const Criterion& ranking) {
-    fit = fit_options_from(train_conf, rest.get<std::uint64_t>("seed", 0));
     amp = amp_from(train_conf);
-    scheduler =
-        scheduler_from(rest, {fit.max_update, detail::criterion_at(train_conf, "val_scheduler_criterion", 2)[1]});
     checkpoints = checkpoint_options_from(train_conf, output_dir, fit, valid_data_set_list.has_value(), ranking);
     tensorboard = {output_dir, train_conf.get("use_tensorboard", true)};
     wandb = wandb_options_from(train_conf, output_dir);
