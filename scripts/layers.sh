@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Checks that includes point one way: a folder includes only itself and those of a lower level, and no policy another.
+# Also that the examples which users copy from keep to the public names.
 set -euo pipefail
 cd "$(dirname "$0")/../include/etude"
 
@@ -14,4 +15,8 @@ while IFS=' ' read -r file included; do
     status=1
   fi
 done < <(grep -rE '^#include "etude/' -- * | sed -E 's|:#include "etude/([^"]+)".*| \1|')
+if grep -rn 'detail::' ../../examples/{asr,quickstart,torchscript} >&2; then
+  echo "an example may not use etude::detail: make that name public, or do without it" >&2
+  status=1
+fi
 exit $status
