@@ -14,7 +14,7 @@ install() { [[ -d $1 ]] || micromamba create --yes --quiet --override-channels -
 
 # Without optimisation, which halves the time, and with LibTorch's assertions on.
 build_in() {
-  cmake -S . -B "$@" --log-level=WARNING -DCMAKE_BUILD_TYPE=None -DETUDE_WERROR=ON -DETUDE_TORCH_PYTHON=OFF
+  cmake -S . -B "$@" --log-level=WARNING -DCMAKE_BUILD_TYPE=None -DETUDE_WERROR=ON
   cmake --build "$1" --parallel "$(nproc)"
 }
 
@@ -27,6 +27,7 @@ check_version() {
   fi
   install "$work/$version" "libtorch=$version=cpu_mkl*" nlohmann_json yaml-cpp cli11 libsndfile catch2=3
   build_in "$build" "-DCMAKE_CXX_COMPILER=$compiler" "-DCMAKE_PREFIX_PATH=$work/$version"
+  grep -q "^Torch_DIR:PATH=$work/$version/" "$build/CMakeCache.txt"
   ctest --test-dir "$build" --parallel "$(nproc)" --timeout 600 --output-on-failure --no-tests=error
 }
 

@@ -128,7 +128,8 @@ TEST_CASE("the features match kaldi-native-fbank", "[peer]") {
   etude::save_pt(
       dir / "fbank.pt",
       {{"signal", signal}, {"features", fbank({signal.data_ptr<float>(), signal.data_ptr<float>() + signal.numel()})}});
-  CHECK(run_peer("fbank.py", "torch kaldi_native_fbank", {dir / "fbank.pt", std::to_string(rate)})["gap"] < 2e-3);
+  const auto found = run_peer("fbank.py", "torch kaldi_native_fbank", {dir / "fbank.pt", std::to_string(rate)});
+  CHECK(found.at("gap") < 2e-3);
 }
 
 TEST_CASE("error rates match jiwer", "[peer]") {
