@@ -8,7 +8,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 work=$PWD/build/versions
-(($# > 0)) || set -- old cuda {2.4.1,2.9.1,2.14.1}/{g++,clang++}
+(($# > 0)) || set -- old cuda {2.4.1,2.9.1}/{g++,clang++} 2.14.1/clang++ # 2.14.1/g++ is the ordinary build
 
 install() { [[ -d $1 ]] || micromamba create --yes --quiet --override-channels --channel conda-forge --prefix "$@"; }
 

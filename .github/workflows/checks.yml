@@ -32,7 +32,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        check: [old, 2.4.1/g++, 2.4.1/clang++, 2.9.1/g++, 2.9.1/clang++, 2.14.1/g++, 2.14.1/clang++]
+        check: [old, 2.4.1/g++, 2.4.1/clang++, 2.9.1/g++, 2.9.1/clang++, 2.14.1/clang++]
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2
