@@ -23,7 +23,8 @@ namespace etude {
 struct ConsoleOptions {
   /// Where to write. It must outlive the trainer.
   std::ostream* stream = &std::cout;
-  /// Whether a bar stands in for the lines between epochs. By default it does when the stream is a terminal.
+  /// Whether a bar stands in for the lines between epochs. By default it does when the stream is a terminal
+  /// that has a width.
   std::optional<bool> progress_bar{};
 };
 
@@ -77,9 +78,16 @@ class ConsoleReporter {
     return out_ == &std::cout ? STDOUT_FILENO : -1;
   }
 
+  /// 0 if the stream is no terminal.
+  std::size_t columns() const {
+    winsize window{};
+    return ::ioctl(descriptor(), TIOCGWINSZ, &window) == 0 ? window.ws_col : 0;
+  }
+
+  // mpirun gives each rank a terminal of no width, even when its own output goes to a file.
   bool is_terminal() const {
     const char* term = std::getenv("TERM");
-    return ::isatty(descriptor()) != 0 && (term == nullptr || std::string_view(term) != "dumb");
+    return columns() > 0 && (term == nullptr || std::string_view(term) != "dumb");
   }
 
   /// How near the run is to whichever limit it will meet first, if that can be known.
@@ -121,9 +129,8 @@ class ConsoleReporter {
     line += std::isnan(run.running_loss()) ? "" : " loss " + detail::figure(run.running_loss());
     line += " lr " + detail::figure(run.rate()) + eta_;
     // A line that wrapped could not be erased.
-    winsize window{};
-    if (::ioctl(descriptor(), TIOCGWINSZ, &window) == 0 && window.ws_col > 0) {
-      line.resize(std::min<std::size_t>(line.size(), window.ws_col - 1));
+    if (const std::size_t width = columns(); width > 0) {
+      line.resize(std::min(line.size(), width - 1));
     }
     *out_ << kErase << line << std::flush;
     drawn_ = true;
