@@ -80,8 +80,8 @@ std::string shown_on_terminal(std::uint16_t columns) {
   const winsize window{.ws_row = 24, .ws_col = columns, .ws_xpixel = 0, .ws_ypixel = 0};
   REQUIRE(::ioctl(terminal, TIOCSWINSZ, &window) == 0);
   ::setenv("TERM", "xterm", 1);
-  std::ostringstream shown;
-  std::streambuf* buffer = std::cerr.rdbuf(shown.rdbuf());
+  std::stringbuf shown;
+  std::streambuf* buffer = std::cerr.rdbuf(&shown);
   const int errors = ::dup(STDERR_FILENO);
   ::dup2(terminal, STDERR_FILENO);
   const auto put_back = c10::make_scope_exit([&] {

@@ -135,7 +135,7 @@ AnyOptimizer one_optimizer_from(Section& config) {
                  {"lbfgs", build_lbfgs<>},
                  {"rmsprop", build_optimizer<Rmsprop, RmspropOptions>},
                  {"rprop", build_optimizer<Rprop, RpropOptions>}});
-  Section options = config.section("optim_conf");
+  Section options = config.section("optim_conf");  // NOLINT(misc-const-correctness): build marks the keys that it reads
   return build(options);
 }
 
