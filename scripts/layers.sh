@@ -19,4 +19,8 @@ if grep -rn 'detail::' ../../examples/{asr,quickstart,torchscript} >&2; then
   echo "an example may not use etude::detail: make that name public, or do without it" >&2
   status=1
 fi
+if grep -rn 'remove_all(' . ../../examples ../../tests >&2; then
+  echo "std::filesystem::remove_all crashes beside PyPI's LibTorch: call etude::detail::remove_path" >&2
+  status=1
+fi
 exit $status

@@ -7,6 +7,8 @@
 #include <string>
 #include <system_error>
 
+#include "etude/formats/files.hpp"
+
 namespace support {
 
 /// It is removed with all that is in it.
@@ -21,10 +23,7 @@ class Scratch {
   }
   Scratch(const Scratch&) = delete;
   Scratch& operator=(const Scratch&) = delete;
-  ~Scratch() {
-    std::error_code ignored;
-    std::filesystem::remove_all(path_, ignored);
-  }
+  ~Scratch() { etude::detail::remove_tree(path_); }
 
   const std::filesystem::path& path() const { return path_; }
   std::filesystem::path operator/(const std::string& name) const { return path_ / name; }

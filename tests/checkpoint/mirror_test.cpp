@@ -114,7 +114,7 @@ TEST_CASE("the mirror neither starts over in the dark nor takes another run's pl
   std::ofstream(server.run() / "model.pt") << "someone else's";
   CHECK_THAT(mirror_refusal(S3Server::rig(dir / "owner")), ContainsSubstring("holds other files"));
   server.stop();
-  fs::remove_all(server.run());
+  etude::detail::remove_path(server.run());
   server.start();
   SavingRig owner = S3Server::rig(dir / "owner", 2);
   mirrored_fit(owner);

@@ -2,10 +2,12 @@
 #pragma once
 
 #include <fcntl.h>
+#include <ftw.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <cstddef>
+#include <cstdio>
 #include <filesystem>
 #include <string>
 #include <string_view>
@@ -37,11 +39,22 @@ inline void rename_path(const std::filesystem::path& from, const std::filesystem
   }
 }
 
+/// Removes a file, a link or a folder with all that is in it, and gives 0 or an errno. PyPI's libtorch.so exports a
+/// `std::filesystem::remove_all` that takes the place of the standard library's and crashes.
+inline int remove_tree(const std::filesystem::path& path) {
+  const auto remove_one = [](const char* name, const struct stat* /*status*/, int /*kind*/, FTW* /*place*/) {
+    return std::remove(name) == 0 || errno == ENOENT ? 0 : errno;
+  };
+  const int result = ::nftw(path.c_str(), remove_one, /*descriptors=*/16, FTW_DEPTH | FTW_PHYS);
+  if (result >= 0) {
+    return result;
+  }
+  return errno == ENOENT ? 0 : errno;
+}
+
 inline void remove_path(const std::filesystem::path& path) {
-  std::error_code code;
-  std::filesystem::remove_all(path, code);
-  if (code) {
-    fail_to("remove", path, code.value());
+  if (const int code = remove_tree(path); code != 0) {
+    fail_to("remove", path, code);
   }
 }
 
