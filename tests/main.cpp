@@ -22,6 +22,9 @@ int run_child(const std::string& name, const std::string& argument) {
 
 int main(int argc, char** argv) {
   torch::set_num_threads(1);  // tests run side by side, on tensors too small to gain from more
+  // Tests compare a GPU's results with the CPU's, and meet many shapes.
+  at::globalContext().setAllowTF32CuDNN(false);
+  at::globalContext().setSDPUseCuDNN(false);
   if (argc == 4 && std::string_view(argv[1]) == "--child") {
     return run_child(argv[2], argv[3]);
   }

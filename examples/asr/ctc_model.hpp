@@ -108,10 +108,13 @@ class CtcModelImpl : public torch::nn::Module {
   torch::Tensor ctc(const torch::Tensor& logits, const etude::SpeechBatch& batch) const {
     std::vector<std::int64_t> frames(batch.size());
     std::ranges::transform(batch.speech.sizes, frames.begin(), SubsamplingImpl::frames_after);
+    // CUDA's backward of this loss is not deterministic, and throws where that is required.
+    const torch::Device device = at::globalContext().deterministicAlgorithms() ? torch::kCPU : logits.device();
+    const torch::Tensor scores = logits.log_softmax(-1, torch::kFloat).transpose(0, 1).to(device);
     // Validation keeps utterances that are too short to spell, for the error rates, and takes no loss from them.
-    return torch::ctc_loss(logits.log_softmax(-1, torch::kFloat).transpose(0, 1), batch.text.values, frames,
-                           batch.text.sizes, Tokens::kBlank, at::Reduction::Sum, /*zero_infinity=*/!is_training()) /
-           batch.size();
+    const torch::Tensor sum = torch::ctc_loss(scores, batch.text.values.to(device), frames, batch.text.sizes,
+                                              Tokens::kBlank, at::Reduction::Sum, /*zero_infinity=*/!is_training());
+    return sum.to(logits.device()) / batch.size();
   }
 
   std::vector<std::string> greedy(const torch::Tensor& logits, const etude::Padded& speech) const {

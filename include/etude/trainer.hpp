@@ -54,8 +54,9 @@ class Trainer {
     return team.together([&] {
       const detail::DataFacts facts = detail::facts_of("validation", valid).pooled(team.world);
       facts.announce(team.mail);
-      team.module.to(team.world.device());
+      detail::start_validation(team);
       Report report = evaluate(detail::Evaluation(team, /*seed=*/0, facts.dealing), detail::source_of(valid));
+      team.finish_engine();
       team.mail.publish(report);
       return report;
     });

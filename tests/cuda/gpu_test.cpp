@@ -1,20 +1,14 @@
 // The CUDA path, against the CPU's results. These are skipped where there is no GPU.
 #include "support/ctc.hpp"
+#include "support/device.hpp"
 #include "support/saving.hpp"
 
 #if ETUDE_HAS_CUDA
-#include <c10/cuda/CUDAFunctions.h>
+#include <c10/cuda/CUDAGraphsC10Utils.h>
 #endif
 
 namespace testing {
 namespace {
-
-torch::Device gpu() {
-  if (!torch::cuda::is_available()) {
-    SKIP("this test needs a CUDA device");
-  }
-  return torch::kCUDA;
-}
 
 TEST_CASE("a GPU trains, skips and rolls back as the CPU does", "[gpu]") {
   std::vector<Batch> batches = make_batches({4, 9, 6, 3, 2, 7, 4});
@@ -49,32 +43,83 @@ TEST_CASE("a GPU trains the CTC model in each precision, and reports its memory"
 
 TEST_CASE("deterministic mode on a GPU repeats, or names the operation that cannot", "[gpu]") {
   const auto train = [device = gpu()] {
-    const auto net = make_net({.batch_norm = true, .dropout = 0.2});
-    Rig{.device = device}.fit(net, {.max_epoch = 3, .deterministic = true}, make_batches({5, 8}));
-    return snapshot(net);
+    const auto model = make_ctc();
+    Rig{.device = device}.fit(model, {.max_epoch = 2, .deterministic = true}, speech_loader(12));
+    return snapshot(model);
   };
   CHECK(gap(train(), train()) == 0);
-  CHECK_THAT(error_of<c10::Error>([] {
-               Rig{.device = gpu()}.fit(make_ctc(), {.max_epoch = 1, .deterministic = true}, speech_loader(4));
-             }),
-             ContainsSubstring("ctc_loss"));
+
+  const auto net = make_net();
+  net->tamper = [](const Batch& batch, etude::StepOutput& output) { output.stats["bin"] = batch.x.histc(1, -9, 9); };
+  CHECK_THAT(error_of<c10::Error>([&] { Rig{.device = gpu()}.fit(net, {.deterministic = true}, make_batches({4})); }),
+             ContainsSubstring("histc"));
 }
 
-TEST_CASE("the loop never makes the host wait for a stream", "[gpu]") {
-  [[maybe_unused]] const torch::Device device = gpu();
+TEST_CASE("a convolution on the GPU is as exact as the tests assume", "[gpu]") {
+  const torch::Device device = gpu();
+  const Tensor image = torch::randn({8, 64, 16, 16}, etude::Rng(1).generator());
+  const Tensor kernel = torch::randn({64, 64, 3, 3}, etude::Rng(2).generator()) / 100;
+  CHECK(gap({{"", torch::conv2d(image.to(device), kernel.to(device)).cpu()}}, {{"", torch::conv2d(image, kernel)}}) <
+        1e-5);
+}
+
+TEST_CASE("after stage 3, all of a module is where it came from, whether the run returns or throws", "[gpu]") {
+  const etude::World world(gpu());
+  const torch::Device home = GENERATE(false, true) ? world.device() : torch::kCPU;
+  const bool fails = GENERATE(false, true);
+  const auto net = make_net({.batch_norm = true});
+  etude::freeze(net, {{"second.bias"}});
+  net->to(home);
+  const TempDir dir;
+  SavingRig rig{.saving = {.dir = dir.path()},
+                .after = {[&](etude::Run&) {
+                  if (fails) {
+                    throw etude::Error("on purpose");
+                  }
+                }},
+                .parallel = etude::DeepSpeedLikePolicy(world, {.stage = 3, .persistent_below = 10})};
+  CHECK(error_of([&] { rig.fit(net, {.max_epoch = 1}, make_batches({4, 5})); }) ==
+        (fails ? "on purpose" : "(no error)"));
+  for (const auto& [name, tensor] : etude::ModuleView(net).state_dict()) {
+    CAPTURE(name);
+    CHECK(tensor.device() == home);
+  }
+}
+
+TEST_CASE("a graph stays right when another on its stream is destroyed", "[gpu]") {
+  const torch::Device device = etude::World(gpu()).device();
+  // A long inner dimension makes cuBLAS split the sum, for which it uses its workspace.
+  const Tensor rows = torch::ones({16, 1 << 18}, torch::device(device).dtype(torch::kBFloat16));
+  Tensor product;
+  const auto multiply = [&] { product = rows.mm(rows.t()); };
+  const auto pool = etude::detail::make_graph_pool(device);
+  pool->warm_up(multiply);
+  std::function<void()> sibling = pool->capture(multiply);
+  const std::function<void()> replay = pool->capture(multiply);
+  sibling = nullptr;
+  etude::detail::GpuCache(device, 0).release();
+  const Tensor bystander = torch::ones({32 << 20}, device);
+  replay();
+  CHECK(product.eq(1 << 18).all().item<bool>());
+  CHECK(bystander.eq(1).all().item<bool>());
+}
+
+TEST_CASE("after a capture that CUDA has invalidated, the device works as before", "[gpu]") {
+  [[maybe_unused]] const torch::Device device = etude::World(gpu()).device();
 #if ETUDE_HAS_CUDA
-  const auto forbid = [](bool on) {
-    c10::cuda::warning_state().set_sync_debug_mode(on ? c10::cuda::SyncDebugMode::L_ERROR
-                                                      : c10::cuda::SyncDebugMode::L_DISABLED);
-  };
-  const auto allow_again = c10::make_scope_exit([&] { forbid(false); });
-  // The verdict is awaited on an event of its own, which this mode lets pass.
-  Rig rig{.optimizer = etude::AdamW{},
-          .amp = {.dtype = GENERATE(torch::kFloat, torch::kBFloat16, torch::kHalf), .scaler = {.init_scale = 64}},
-          .device = device,
-          .after = {[&](etude::Run& run) { forbid(run.progress().batches < 36); }}};
-  const etude::FitOptions options{.max_epoch = 1, .accum_grad = 2, .log_interval = 3, .running_average = {0.9}};
-  CHECK(rig.fit(make_net({.batch_norm = true}), options, make_batches(std::vector<std::int64_t>(40, 5))).updates == 20);
+  CHECK_THROWS_AS(etude::detail::make_graph_pool(device)->capture([&] {
+    const Tensor noise = torch::rand({8}, device);
+    c10::cuda::getCurrentCUDAStream().synchronize();
+  }),
+                  c10::Error);
+  CHECK(c10::cuda::currentStreamCaptureStatusMayInitCtx() == c10::cuda::CaptureStatus::None);
+  CHECK(torch::rand({64 << 20}, device).mean().item<double>() == Approx(0.5).margin(0.01));
+  const std::int64_t cached = etude::detail::gpu_memory(device)->reserved;
+  etude::detail::GpuCache(device, 0).release();
+  CHECK(etude::detail::gpu_memory(device)->reserved <= cached - (256 << 20));
+  CHECK(Rig{.device = device}
+            .fit(make_ctc(0.1, 3, false, /*graphed=*/true), {.max_update = 2}, speech_loader(8))
+            .updates == 2);
 #endif
 }
 

@@ -88,6 +88,39 @@ struct InPlace {
   void to(torch::Device device) { value = value.to(device); }
 };
 
+struct WithSpeaker : etude::SpeechBatch {
+  std::string speaker;
+};
+
+struct WithLabels : etude::SpeechBatch {
+  Tensor labels;
+};
+WithLabels to_device(const WithLabels& batch, torch::Device device) {
+  return {batch.to(device), batch.labels.to(device)};
+}
+
+struct Unpacking {
+  Tensor value;
+  std::vector<Tensor> to(torch::Device device) const { return {value.to(device)}; }
+};
+
+TEST_CASE("a batch that inherits its `to` reaches the device, and one whose `to` gives something else is refused") {
+  const etude::Padded padded = etude::pad({torch::ones({3, 2})});
+  const etude::SpeechBatch speech{{"a"}, padded, padded};
+  const WithSpeaker moved = etude::to_device(WithSpeaker{speech, "ann"}, torch::kMeta);
+  CHECK(moved.speech.values.is_meta());
+  CHECK(moved.text.lengths.is_meta());
+  CHECK(moved.speaker == "ann");
+
+  const WithLabels labelled = etude::to_device(WithLabels{speech, torch::ones({1})}, torch::kMeta);
+  CHECK(labelled.speech.values.is_meta());
+  CHECK(labelled.labels.is_meta());
+
+  CHECK(etude::to_device(Unpacking{padded.values}, torch::kCPU).value.is_same(padded.values));
+  CHECK_THAT(error_of([&] { etude::to_device(Unpacking{padded.values}, torch::kMeta); }),
+             ContainsSubstring("make it return the batch"));
+}
+
 TEST_CASE("a batch reaches its device by a member, by an overload, or as standard containers") {
   const Tensor one = torch::ones({1});
   const std::tuple batch{std::map<std::string, Tensor>{{"x", one}, {"undefined", Tensor()}},

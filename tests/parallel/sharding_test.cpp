@@ -106,7 +106,7 @@ const RankProgram kIntricate(
       return json{weights_of(model), weights_of(script), model->convolution->weight.strides().vec()};
     }));
 
-TEST_CASE("LSTMs, sparse gradients, channels-last weights and TorchScript train sharded", "[ranks]") {
+TEST_CASE("LSTMs, sparse gradients, channels-last weights and TorchScript train sharded", "[ranks][two-ranks]") {
   const json truth = kIntricate.alone();
   for_each_result(kIntricate.run(2, {{"unit", 10}, {"policies", {"ddp", "zero1", "zero3", "fsdp"}}}),
                   [&](const json& result) {
@@ -140,7 +140,8 @@ const RankProgram kLowered(
               {"losses", {summary.valid->metrics.at("loss"), again.metrics.at("loss")}}};
     }));
 
-TEST_CASE("with bf16 working weights, BatchNorm stays fp32 and agrees, and a plain model loads the export", "[ranks]") {
+TEST_CASE("with bf16 working weights, BatchNorm stays fp32 and agrees, and a plain model loads the export",
+          "[ranks][two-ranks]") {
   for_each_result(kLowered.run(2, {{"unit", 1500}}), [](const json& result) {
     CHECK(result["during"] == json{true, true});
     CHECK(distance(result["state"], result["exported"]) == 0);
@@ -230,7 +231,7 @@ const RankProgram kOffload("offload", [](const Rank& rank) {
   return all;
 });
 
-TEST_CASE("offloading, overlap, prefetching and persistence change no result", "[ranks]") {
+TEST_CASE("offloading, overlap, prefetching and persistence change no result", "[ranks][two-ranks]") {
   const json all = kOffload.run(2)[0];
   for (const json& weights : all) {
     CHECK(distance(weights, all[0]) < 1e-6);

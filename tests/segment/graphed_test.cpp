@@ -6,10 +6,6 @@
 namespace testing {
 namespace {
 
-torch::Device graph_device() {
-  return torch::cuda::is_available() && GENERATE(false, true) ? torch::kCUDA : torch::kCPU;
-}
-
 /// Net, with its step in a function that a test gives.
 struct Segmented : Net {
   using Predict = std::function<Tensor(const std::shared_ptr<Segmented>&, const Tensor&)>;
@@ -46,7 +42,7 @@ double gap_to_eager(const Segmented::Predict& body, const std::vector<Batch>& ba
 }
 
 TEST_CASE("20 replays under Adam and a warm-up equal eager execution", "[graphs]") {
-  const torch::Device device = graph_device();
+  const torch::Device device = each_device();
   const auto tapes = TapePool::install();
   int calls = 0;
   const auto body = [&](const Holder& net, const Tensor& x) {
@@ -63,7 +59,7 @@ TEST_CASE("20 replays under Adam and a warm-up equal eager execution", "[graphs]
 
 TEST_CASE("graphs whose shapes alternate equal eager execution, with accumulation, a loss scale and a skip",
           "[graphs]") {
-  const torch::Device device = graph_device();
+  const torch::Device device = each_device();
   const at::ScalarType dtype = GENERATE(torch::kFloat, torch::kBFloat16, torch::kHalf);
   const auto tapes = TapePool::install();
   std::vector<Batch> batches = make_batches({4, 9, 4, 6, 9, 9, 4, 6, 6, 4, 9});
@@ -77,7 +73,7 @@ TEST_CASE("graphs whose shapes alternate equal eager execution, with accumulatio
 }
 
 TEST_CASE("a Conformer trains the same with graphs, on the sampler's few shapes", "[graphs]") {
-  const torch::Device device = graph_device();
+  const torch::Device device = each_device();
   const auto tapes = TapePool::install();
   const etude::BatchSampler sampler({30, 55, 41, 28, 33, 60, 47, 25, 52, 38, 44, 31},
                                     {.batch_type = etude::BatchType::length, .batch_size = 130, .num_shapes = 2});
@@ -97,7 +93,7 @@ TEST_CASE("a Conformer trains the same with graphs, on the sampler's few shapes"
 }
 
 TEST_CASE("graphs follow one another, repeat, take plain values, and leave unused weights alone", "[graphs]") {
-  const torch::Device device = graph_device();
+  const torch::Device device = each_device();
   const auto tapes = TapePool::install();
   const auto body = [](const Holder& net, const Tensor& x) {
     const auto inner = [&](const Tensor& hidden, double gain) {
@@ -116,7 +112,7 @@ TEST_CASE("graphs follow one another, repeat, take plain values, and leave unuse
 }
 
 TEST_CASE("graphs follow a callback that freezes weights and changes a module's mode", "[graphs]") {
-  const torch::Device device = graph_device();
+  const torch::Device device = each_device();
   const auto tapes = TapePool::install();
   const auto change = [](etude::Run& run) {
     run.module().parameters()[0].second.requires_grad_(run.updates() < 3 || run.updates() > 5);
@@ -139,7 +135,7 @@ TEST_CASE("shapes beyond the bound run eagerly, with one warning") {
 }
 
 TEST_CASE("a segment that cannot be captured is refused with the reason, and leaves the model as it was", "[graphs]") {
-  const torch::Device device = graph_device();
+  const torch::Device device = each_device();
   const auto tapes = TapePool::install();
   const Tensor outside = torch::ones({4}, device);
   Tensor cached;
@@ -168,7 +164,7 @@ TEST_CASE("a segment that cannot be captured is refused with the reason, and lea
 }
 
 TEST_CASE("a host value that a replay has frozen is caught by the checks", "[graphs]") {
-  const torch::Device device = graph_device();
+  const torch::Device device = each_device();
   const auto tapes = TapePool::install();
   const auto failure = [&](int change_at, const etude::GraphOptions& graphs) {
     int batch = 0;
@@ -198,7 +194,7 @@ TEST_CASE("a backward through an earlier batch's replay is refused") {
 }
 
 TEST_CASE("a graphed run resumes as if it had not stopped", "[graphs]") {
-  const torch::Device device = graph_device();
+  const torch::Device device = each_device();
   const auto tapes = TapePool::install();
   const TempDir straight;
   const TempDir broken;
@@ -230,7 +226,7 @@ const RankProgram kGraphedRanks("graphed ranks",
                                   return result;
                                 }));
 
-TEST_CASE("graphs work under DDP and stages 1 and 2, and stage 3 refuses them", "[ranks]") {
+TEST_CASE("graphs work under DDP and stages 1 and 2, and stage 3 refuses them", "[ranks][two-ranks]") {
   const std::vector<json> ranks = kGraphedRanks.run(2, {{"narrow", GENERATE(false, true)}});
   for (const json& rank : ranks) {
     for (const char* name : {"ddp", "zero1", "zero2"}) {

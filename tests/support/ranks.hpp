@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "support/child.hpp"
+#include "support/device.hpp"
 #include "support/saving.hpp"
 
 namespace testing {
@@ -98,7 +99,7 @@ class RankProgram {
 
   RankProgram(const std::string& name, const Main& main)
       : main_(main), child_(name, [main](const json& given) {
-          return main({etude::World::from_env({.device = device()}), given["job"], given["dir"]});
+          return main({etude::World::from_env({.device = chosen_device()}), given["job"], given["dir"]});
         }) {}
 
   /// A main that runs this function once for each name in the job's "policies", and gives the results by name.
@@ -125,16 +126,11 @@ class RankProgram {
   json alone(json job = json::object(), const fs::path& dir = "") const {
     const TempDir fresh;
     job["policies"] = {"ddp"};
-    const json result = main_({etude::World(device()), job, dir.empty() ? fresh.path() : dir});
+    const json result = main_({etude::World(chosen_device()), job, dir.empty() ? fresh.path() : dir});
     return result.contains("ddp") ? result["ddp"] : result;
   }
 
  private:
-  static torch::Device device() {
-    const char* name = std::getenv("ETUDE_TEST_DEVICE");
-    return {name != nullptr ? name : "cpu"};
-  }
-
   Main main_;
   ChildProgram child_;
 };

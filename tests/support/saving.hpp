@@ -121,13 +121,13 @@ inline std::vector<std::int64_t> saved_updates(const fs::path& dir) {
   return updates;
 }
 
-/// The log's rows, without what depends on the clock.
+/// The log's rows, without what depends on the clock or on what the GPU's allocator has held before.
 inline std::vector<nlohmann::json> timeless_rows(const fs::path& dir) {
   std::vector<nlohmann::json> rows;
   for (const nlohmann::json& row : read_rows(dir / "metrics.jsonl")) {
     nlohmann::json& kept = rows.emplace_back();
     for (const auto& item : row.items()) {
-      if (item.key().find("second") == std::string::npos) {
+      if (item.key().find("second") == std::string::npos && !item.key().starts_with("gpu_")) {
         kept[item.key()] = item.value();
       }
     }

@@ -217,6 +217,7 @@ class Keeper final : public Checkpointer {
     wait_for_writer();  // there is one copy, and the writer may still be reading it
     ranking_.add({Store::name_of(++serial_, run_.updates()), scores}, options_);
     RunState state = copy_.take(state_.capture());
+    require_intact(run_.world());
     state.values["checkpoints"] = {
         {"kept", ranking_.entries}, {"criteria", json_of(options_.criteria)}, {"origin", origin_}};
     writer_.start(

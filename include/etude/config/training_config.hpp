@@ -20,6 +20,8 @@ struct BackendOptions {
   std::optional<bool> cudnn_benchmark{};
   bool cudnn_deterministic = true;
   bool enable_tf32 = true;
+  /// Let attention use cuDNN, as LibTorch prefers to on an H100. That builds a plan for each new shape, which is slow.
+  bool cudnn_attention = false;
 
   /// Sets them for the whole process.
   void apply(at::Device device) const {
@@ -29,6 +31,7 @@ struct BackendOptions {
       context.setBenchmarkCuDNN(cudnn_benchmark.value_or(context.benchmarkCuDNN()));
       context.setDeterministicCuDNN(cudnn_deterministic);
       context.setAllowTF32CuBLAS(enable_tf32);
+      context.setSDPUseCuDNN(cudnn_attention);
     }
   }
 };
@@ -183,6 +186,7 @@ class TrainingConfig {
     rest.read("cudnn_benchmark", backend.cudnn_benchmark);
     rest.read("cudnn_deterministic", backend.cudnn_deterministic);
     rest.read("enable_tf32", backend.enable_tf32);
+    rest.read("cudnn_attention", backend.cudnn_attention);
     pretrained = pretrained_options_from(rest);
     read_options(rest, freeze);
     rest.pass_over({"hub", "model_revision", "trust_remote_code", "backend", "log_level", "debug", "ngpu",

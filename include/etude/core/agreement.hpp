@@ -30,6 +30,21 @@ inline bool all_agree(const World& world, Topic topic, bool own) {
   return std::ranges::all_of(gather(world, topic, own), [](const nlohmann::json& answer) { return answer == true; });
 }
 
+/// Call after waiting for the device, and before using what it has computed: the wait may have ended because a
+/// collective was aborted.
+inline void require_intact(const World& world) {
+  if (peers_of(world) != nullptr) {
+    peers_of(world)->require_intact();
+  }
+}
+
+/// After this, a rank may exit without cutting a collective short. All ranks call it together.
+inline void flush(const World& world) {
+  if (peers_of(world) != nullptr) {
+    peers_of(world)->flush();
+  }
+}
+
 template <class... Words>
 void doing(const World& world, const Words&... words) {
   if (peers_of(world) != nullptr) {

@@ -17,6 +17,7 @@
 #include <utility>
 #include <vector>
 
+#include "etude/core/error.hpp"
 #include "etude/core/report.hpp"
 
 namespace etude {
@@ -90,8 +91,42 @@ void for_each_leaf(T& value, const Visit& visit) {
 
 /// Page-locked memory is what lets a copy to a GPU run while the host goes on.
 inline at::Tensor pinned(const at::Tensor& tensor) {
-  return tensor.defined() && tensor.is_cpu() && tensor.layout() == at::kStrided ? tensor.contiguous().pin_memory()
-                                                                                : tensor;
+  if (!tensor.defined() || !tensor.is_cpu() || tensor.layout() != at::kStrided) {
+    return tensor;
+  }
+  return (tensor.is_non_overlapping_and_dense() ? tensor : tensor.contiguous()).pin_memory();
+}
+
+/// What a batch's `to` or `pin_memory` may return: the batch, or, if the member is inherited, that base of it.
+template <class Result, class Batch>
+concept Replaces =
+    std::is_class_v<Result> && (std::derived_from<Batch, Result> || std::is_assignable_v<Batch&, Result>);
+
+template <class Batch, Replaces<Batch> Result>
+void replace(Batch& batch, Result result) {
+  if constexpr (std::derived_from<Batch, Result>) {
+    static_cast<Result&>(batch) = std::move(result);
+  } else {
+    batch = std::move(result);
+  }
+}
+
+/// Moves a batch by its member `to`, which works in place or returns the result.
+template <class Batch>
+void call_to(Batch& batch, at::Device device) {
+  using Result = std::remove_const_t<decltype(batch.to(device))>;
+  if constexpr (adl::HasOverload<Batch> && std::is_class_v<Result> && !std::same_as<Result, Batch>) {
+    batch = adl::call_overload(batch, device);  // it knows all of the batch, and the member only a part
+  } else if constexpr (Replaces<Result, Batch>) {
+    replace(batch, batch.to(device));
+  } else if constexpr (std::is_class_v<Result> && HasTo<const Batch>) {
+    if (!device.is_cpu()) {
+      throw Error(
+          "the batch's `to` returns another type, so the batch would stay on the host: make it return the batch");
+    }
+  } else {
+    batch.to(device);
+  }
 }
 
 struct ToDevice {
@@ -110,10 +145,8 @@ struct ToDevice {
                       "to(torch::Device) const`, or declare `Batch to_device(const Batch&, torch::Device)` beside it");
       } else if constexpr (!HasTo<Leaf>) {
         leaf = adl::call_overload(leaf, device);
-      } else if constexpr (std::same_as<decltype(leaf.to(device)), Leaf>) {
-        leaf = leaf.to(device);
       } else {
-        leaf.to(device);
+        call_to(leaf, device);
       }
     });
     return batch;
@@ -131,6 +164,8 @@ template <class Batch>
 struct Loaded {
   std::optional<Batch> batch{};
   std::vector<Reject> unreadable{};
+  /// Whether making the next batch leaves this one's memory alone.
+  bool owns_memory = false;
 };
 
 }  // namespace etude

@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "etude/core/gradient_mask.hpp"
 #include "etude/core/module_view.hpp"
 #include "etude/core/state.hpp"
 
@@ -63,8 +64,11 @@ class Engine {
   /// Brings the module's weights up to date after those tensors have changed. Together.
   virtual void refresh_weights() {}
 
-  /// `last` says that this rank has no further batch in the window.
-  virtual void backward(const at::Tensor& loss, const at::Tensor& factor, bool /*last*/) { loss.backward(factor); }
+  /// Accumulates the gradient of `loss` x `factor`, unless the boolean scalar `keep` is defined and false. `last` says
+  /// that this rank has no further batch in the window.
+  virtual void backward(const at::Tensor& loss, const at::Tensor& factor, const at::Tensor& keep, bool /*last*/) {
+    accumulate_if(keep, weights_, [&] { loss.backward(factor); });
+  }
 
   /// Takes this rank's sums, and gives those of all ranks. Together.
   virtual Window close(Window own) { return own; }

@@ -69,6 +69,9 @@ class ModuleView {
   /// The same for all views of one module.
   const void* address() const { return script_ ? static_cast<const void*>(script_->_ivalue().get()) : native_.get(); }
 
+  /// The TorchScript module, if it is one.
+  const std::optional<torch::jit::Module>& script(detail::Internal /*key*/) const { return script_; }
+
   /// Moves the module, unless it is there already.
   void to(at::Device device) {
     if (std::ranges::all_of(state_dict(), [&](const auto& entry) { return entry.second.device() == device; })) {

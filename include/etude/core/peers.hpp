@@ -38,6 +38,10 @@ class Peers {
   virtual bool failing() const = 0;
   /// False once the ranks can no longer be brought into step.
   virtual bool intact() const = 0;
+  /// Throws the reason if they cannot.
+  virtual void require_intact() const = 0;
+  /// Returns once every rank's collectives have ended on its device. All ranks call it together.
+  virtual void flush() = 0;
 
   /// What to say that this rank was doing, should it fail: "forward, in update 3".
   virtual void doing(const std::string& activity) = 0;

@@ -4,17 +4,25 @@
 #include <c10/core/Device.h>
 #include <c10/util/FunctionRef.h>
 
+#include <exception>
 #include <functional>
 #include <memory>
 
 #include "etude/core/error.hpp"
 
 #if ETUDE_HAS_CUDA
+#include <ATen/core/CachingHostAllocator.h>
 #include <ATen/cuda/CUDAGraph.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/cuda.h>
+#include <torch/types.h>
+#define ETUDE_GRAPHS_FREE_WORKSPACES (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 12)
+#if ETUDE_GRAPHS_FREE_WORKSPACES
+#include <ATen/cuda/CUDAContextLight.h>
+#endif
 #endif
 
 namespace etude::detail {
@@ -49,15 +57,25 @@ class CudaGraphPool final : public GraphPool {
   std::function<void()> capture(Work work) override {
     const auto graph = std::make_shared<at::cuda::CUDAGraph>();
     aside([&] {
+      drop_cublas_workspace();
+      const auto drop_again = c10::make_scope_exit([this] { drop_cublas_workspace(); });
       // Other threads go on pinning batches and writing checkpoints.
       graph->capture_begin(pool_, cudaStreamCaptureModeThreadLocal);
+      std::exception_ptr failure;
       try {
         work();
       } catch (...) {
-        abandon(*graph);
-        throw;
+        failure = std::current_exception();
       }
-      graph->capture_end();
+      try {
+        graph->capture_end();
+      } catch (const c10::Error&) {
+        failure = failure ? failure : std::current_exception();  // the work's own is the one to report
+        leave_capture_mode();
+      }
+      if (failure) {
+        std::rethrow_exception(failure);
+      }
     });
     return [graph] { graph->replay(); };
   }
@@ -76,12 +94,33 @@ class CudaGraphPool final : public GraphPool {
     stream_.synchronize();
   }
 
-  static void abandon(at::cuda::CUDAGraph& graph) {
+  /// From LibTorch 2.12, destroying a graph frees its stream's cuBLAS workspace, whichever other graphs use it. With
+  /// none there before a capture or after it, each graph has its workspace in the pool, which lives as long as they do.
+  void drop_cublas_workspace() const {
+#if ETUDE_GRAPHS_FREE_WORKSPACES
+    at::cuda::clearCublasWorkspacesForStream(stream_);
+#endif
+  }
+
+  /// If CUDA has invalidated a capture, `capture_end` throws before it has told the allocators and the generator.
+  void leave_capture_mode() const {
+    namespace allocator = c10::cuda::CUDACachingAllocator;
+    cudaGetLastError();  // clears it
     try {
-      graph.capture_end();
-    } catch (const c10::Error&) {
-      cudaGetLastError();  // clears it; the work's own failure is the one to report
+      allocator::endAllocateToPool(stream_.device_index(), pool_);
+      allocator::releasePool(stream_.device_index(), pool_);
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 11
+      at::getHostAllocator(at::kCUDA)->end_allocate_to_pool(pool_);
+      at::getHostAllocator(at::kCUDA)->release_pool(pool_);
+#endif
+    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): `capture_end` had got as far as that
     }
+    // Only the end of a capture lets the generator serve eager kernels again.
+    const at::Tensor scratch = at::empty({1}, stream_.device());
+    at::cuda::CUDAGraph trivial;
+    trivial.capture_begin({0, 0}, cudaStreamCaptureModeThreadLocal);
+    scratch.fill_(1);
+    trivial.capture_end();
   }
 
   c10::cuda::CUDAStream stream_;

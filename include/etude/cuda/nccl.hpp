@@ -19,13 +19,22 @@
 
 namespace etude::detail {
 
+inline bool is_nccl(const c10d::Backend& backend) { return backend.getBackendName() == "nccl"; }
+
 inline c10::intrusive_ptr<c10d::Backend> make_nccl([[maybe_unused]] const c10::intrusive_ptr<c10d::Store>& store,
                                                    [[maybe_unused]] int rank, [[maybe_unused]] int size,
                                                    [[maybe_unused]] std::chrono::milliseconds timeout) {
 #if ETUDE_HAS_NCCL
   const auto options = c10d::ProcessGroupNCCL::Options::create();
   options->timeout = timeout;
-  return c10::make_intrusive<c10d::ProcessGroupNCCL>(store, rank, size, options);
+  auto group = c10::make_intrusive<c10d::ProcessGroupNCCL>(store, rank, size, options);
+  // By default, LibTorch's watchdog ends the process on a failed collective, before etude's can name the rank. Only
+  // the environment offers that setting, and this is a library.
+  struct Access : c10d::ProcessGroupNCCL {
+    static auto error_handling() { return &Access::asyncErrorHandling_; }
+  };
+  (*group).*Access::error_handling() = c10d::NoHandling;
+  return group;
 #else
   throw InputError(
       "several ranks on GPUs need NCCL, but this program was compiled without it: put nccl.h and the CUDA Toolkit's "

@@ -95,10 +95,12 @@ class Loader {
     detail::require_option(first >= 0 && stride >= 1, "a stream's stride", stride, "at least 1, from batch 0 or later");
     const std::int64_t left = std::max<std::int64_t>(0, std::ssize(*batches_) - first);
     const bool pin = options_.pin_memory && device.is_cuda();
+    const bool built_ahead = options_.num_workers > 0;  // otherwise `make` may write each batch over the last
     const auto build = [=, make = make_, batches = batches_, seed = seed_, epoch = epoch_](std::size_t turn) {
       const std::int64_t index = first + (static_cast<std::int64_t>(turn) * stride);
       auto loaded =
           load(make, (*batches)[index], Rng(detail::derive_seed(seed, detail::Draw::augmentation, epoch, index)));
+      loaded.owns_memory = built_ahead;
       if (pin && loaded.batch) {
         loaded.batch = pinned(std::move(*loaded.batch), device);
       }
@@ -135,6 +137,8 @@ class Loader {
     const c10::DeviceGuard guard(device);  // or a worker would open a context on device 0
     if constexpr (requires { batch = batch.pin_memory(); }) {
       batch = batch.pin_memory();
+    } else if constexpr (requires { detail::replace(batch, batch.pin_memory()); }) {
+      detail::replace(batch, batch.pin_memory());
     } else if constexpr (std::ranges::range<Batch> || detail::TupleLike<Batch> || detail::is_example<Batch>) {
       detail::for_each_leaf(batch, []<class Leaf>(Leaf& leaf) {
         if constexpr (std::same_as<Leaf, at::Tensor>) {

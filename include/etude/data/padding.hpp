@@ -19,7 +19,8 @@ struct Padded {
   at::Tensor values{};
   /// Each sequence's length, as int64, on the same device as `values`.
   at::Tensor lengths{};
-  /// The same lengths on the host, where `ctc_loss` and slicing can use them without waiting for a GPU.
+  /// The same lengths on the host, for slicing and for `ctc_loss`. On a GPU, `ctc_loss` still waits for the work that
+  /// is queued, since it copies them there with blocking calls.
   std::vector<std::int64_t> sizes{};
 
   Padded to(at::Device device) const { return {to_device(values, device), to_device(lengths, device), sizes}; }
@@ -72,7 +73,7 @@ inline Padded pad(const std::vector<at::Tensor>& sequences, double value = 0, st
       padded.values[i].narrow(0, 0, padded.sizes[i]).copy_(sequences[i]);
     }
   }
-  padded.lengths = at::tensor(padded.sizes, at::kLong).to(first.device());
+  padded.lengths = to_device(at::tensor(padded.sizes, at::kLong), first.device());
   return padded;
 }
 

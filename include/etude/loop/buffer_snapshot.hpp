@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "etude/core/device.hpp"
 #include "etude/core/state.hpp"
 
 namespace etude::detail {
@@ -53,7 +54,7 @@ class BufferSnapshot {
 
   /// Restores if the scalar `skip` is not 0, without reading it from a GPU.
   void restore_if(const at::Tensor& skip) {
-    if (skip.is_cpu() || !std::ranges::all_of(packs_, &Pack::fits)) {
+    if (!is_asynchronous(skip.device()) || !std::ranges::all_of(packs_, &Pack::fits)) {
       if (!packs_.empty() && skip.item<float>() != 0) {
         restore();
       }

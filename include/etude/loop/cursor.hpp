@@ -99,12 +99,17 @@ void drain(torch::data::DataLoaderBase<Dataset, Batch, Request>* loader) {
 }
 inline void drain(const void* /*any other source*/) {}
 
+/// Whether all of a source's batches exist at once, as a container's do.
+template <class Source>
+concept StoresBatches =
+    std::ranges::forward_range<Source> && std::is_lvalue_reference_v<std::ranges::range_reference_t<Source>>;
+
 /// Gives the next batch, or nothing at the end.
 template <class Batch>
 using Cursor = std::function<std::optional<Loaded<Batch>>()>;
 
-/// Batches `first`, `first + stride`, ... A batch is not asked for before the one before it has been used, since an
-/// iterator may write each into the same memory. `before_draw(index)` is called before the source makes a batch.
+/// Batches `first`, `first + stride`, ... An iterator may write each into the same memory, so it is not advanced
+/// until the next batch is asked for. `before_draw(index)` is called before the source makes a batch.
 template <class Source>
 Cursor<BatchOf<Source>> open_cursor(Source& source, std::int64_t first, std::int64_t stride, at::Device device,
                                     const std::function<void(std::int64_t)>& before_draw) {
@@ -117,7 +122,7 @@ Cursor<BatchOf<Source>> open_cursor(Source& source, std::int64_t first, std::int
         return std::nullopt;
       }
       before_draw(next);
-      return Loaded<Batch>{std::ranges::begin(source)[std::exchange(next, next + stride)]};
+      return Loaded<Batch>{std::ranges::begin(source)[std::exchange(next, next + stride)], {}, StoresBatches<Source>};
     };
   } else {
     drain(&source);
@@ -129,7 +134,7 @@ Cursor<BatchOf<Source>> open_cursor(Source& source, std::int64_t first, std::int
         before_draw(++index);
       }
       next += stride;
-      return *at != std::end(source) ? std::optional(Loaded<Batch>{**at}) : std::nullopt;
+      return *at != std::end(source) ? std::optional(Loaded<Batch>{**at, {}, StoresBatches<Source>}) : std::nullopt;
     };
   }
 }

@@ -94,7 +94,7 @@ class Evaluation {
   // A value that is not finite stays in the mean: leaving it out would flatter a broken model.
   void read() {
     tally_.numbers().send();
-    tally_.numbers().wait();
+    tally_.wait(team_.world);
     meter_.add(tally_.sum([&](const std::string& name, const BatchNote& note) {
       if (warned_.insert(name).second) {
         team_.mail.tell({.kind = NoticeKind::warning,

@@ -1,9 +1,7 @@
 // One pass over a data source, with each batch delivered on the device.
 #pragma once
 
-#include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <cstdint>
 #include <exception>
@@ -13,8 +11,10 @@
 #include <vector>
 
 #include "etude/core/batch_note.hpp"
+#include "etude/core/device.hpp"
 #include "etude/core/error.hpp"
 #include "etude/core/world.hpp"
+#include "etude/loop/copy_stream.hpp"
 #include "etude/loop/cursor.hpp"
 #include "etude/loop/phase_clock.hpp"
 
@@ -41,33 +41,6 @@ inline FeedPlan share_of(const World& world, Dealing dealing, std::int64_t taken
           .stride = world.size(),
           .own_source = own};
 }
-
-/// A second stream, on which the next batch is copied to a GPU while this one is trained on.
-class CopyStream {
- public:
-  explicit CopyStream(at::Device device)
-      : main_(c10::impl::VirtualGuardImpl(device.type()).getStream(device)),
-        side_(c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, /*isHighPriority=*/false)) {}
-
-  /// The copy may be given memory that an earlier batch has freed, so it waits for the work queued until now.
-  c10::Stream after_queued_work() const {
-    wait(side_, main_);
-    return side_;
-  }
-
-  /// Makes the work queued from now on wait for the copies.
-  void join() const { wait(main_, side_); }
-
- private:
-  static void wait(const c10::Stream& waiter, const c10::Stream& other) {
-    c10::Event event(other.device_type());
-    event.record(other);
-    event.block(waiter);
-  }
-
-  c10::Stream main_;
-  c10::Stream side_;
-};
 
 /// A batch on the device, or the failure to find room for it there.
 template <class Batch>
@@ -131,7 +104,9 @@ class Feed {
     next_.reset();
     if (copies_) {
       copies_->join();
-      more();
+    }
+    if (is_asynchronous(plan_.device) && owns_memory_) {
+      more();  // so that the next batch travels while this one is trained on
     }
     return delivery;
   }
@@ -147,11 +122,15 @@ class Feed {
 
  private:
   void fetch() {
+    if (copies_ && !owns_memory_) {
+      copies_->synchronize();
+    }
     std::optional<Loaded<Batch>> loaded = cursor_();
     if (!loaded) {
       ended_ = true;
       return;
     }
+    owns_memory_ = loaded->owns_memory;
     std::optional<Batch>& batch = loaded->batch;
     const std::int64_t index = std::exchange(index_, index_ + plan_.stride);
     Delivery<Batch>& delivery = next_.emplace();
@@ -177,6 +156,7 @@ class Feed {
   Cursor<Batch> cursor_;
   std::optional<CopyStream> copies_;
   std::optional<Delivery<Batch>> next_;
+  bool owns_memory_ = false;  // the batch that was fetched last
   bool ended_ = false;
 };
 

@@ -10,6 +10,8 @@
 #include <span>
 #include <vector>
 
+#include "etude/core/device.hpp"
+
 namespace etude::detail {
 
 /// A plain loop: for a small tensor, dispatching an operator costs more than the arithmetic.
@@ -54,7 +56,7 @@ inline double cpu_norm(const at::Tensor& dense, double p) {
 /// The p-norm of each of a non-empty list of dense tensors, as one fp64 vector on their device. Their own p-norm is the
 /// norm of the whole, and the first that is not finite points at the culprit.
 inline at::Tensor norms_of(std::vector<at::Tensor> tensors, double p) {
-  if (!tensors.front().is_cpu()) {
+  if (is_asynchronous(tensors.front().device())) {
     const at::Tensor zero = at::zeros({1}, tensors.front().options());
     std::ranges::replace_if(tensors, [](const at::Tensor& tensor) { return tensor.numel() == 0; }, zero);
     return at::stack(at::_foreach_norm(tensors, p)).to(at::kDouble);

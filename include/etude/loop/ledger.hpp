@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "etude/core/device.hpp"
 #include "etude/core/meter.hpp"
 #include "etude/core/run.hpp"
 #include "etude/cuda/memory.hpp"
@@ -58,8 +59,11 @@ class Ledger {
     unsettled_ = std::move(verdict);
     rates_ = std::move(rates);
     last_epoch_ = progress_.epochs + 1;
-    // The end of the run may hang on this verdict.
-    if (streak_.length > 0 || options_.max_skipped_in_a_row == 1 || progress_.updates + 1 == options_.max_update) {
+    // Any skip in a row may be the one at the loss scale's floor, but that is not worth a wait for the device.
+    const bool may_be_last = streak_.length + 1 >= options_.max_skipped_in_a_row ||
+                             progress_.updates + 1 == options_.max_update ||
+                             (streak_.length > 0 && !is_asynchronous(team_.world.device()));
+    if (may_be_last) {
       settle();
     }
   }
@@ -71,7 +75,7 @@ class Ledger {
     }
     const TraceSpan span("etude::verdict");
     const std::unique_ptr<Verdict> verdict = std::move(unsettled_);
-    verdict->tally().numbers().wait();
+    verdict->tally().wait(team_.world);
     const bool applied = verdict->applied();
     const auto keep = [&](const std::string& name, const BatchNote& note) {
       if (applied && warned_.insert(name).second) {

@@ -41,6 +41,7 @@ struct Parts {
   AnyScheduler scheduler;
   World world{at::kCPU};
   std::function<std::unique_ptr<Engine>(const ModuleView&)> make_engine{};
+  std::function<std::unique_ptr<Engine>(const ModuleView&)> make_validation_engine{};
   Precision precision{};
   std::function<std::unique_ptr<Checkpointer>(RunRecord&)> make_checkpointer{};
   Hooks hooks{};
@@ -67,6 +68,11 @@ void add_policy(Parts& parts, T& policy) {
   if constexpr (ParallelPolicy<T>) {
     parts.world = policy.world();
     parts.make_engine = [&policy](const ModuleView& module) { return policy.make_engine(module); };
+    if constexpr (requires { policy.make_validation_engine(parts.module); }) {
+      parts.make_validation_engine = [&policy](const ModuleView& module) {
+        return policy.make_validation_engine(module);
+      };
+    }
   } else if constexpr (PrecisionPolicy<T>) {
     parts.precision = {.start = [&policy](at::Device device) { policy.start(device); },
                        .forward =

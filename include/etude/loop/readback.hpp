@@ -23,20 +23,28 @@ class Readback {
   Slot add(const Number& number) {
     if (number.is_tensor() && number.tensor().device() == device_) {
       // The copy drops the autograd graph, and is safe from later writes to the user's tensor.
-      tensors_.push_back(number.tensor().detach().to(at::kDouble, /*non_blocking=*/false, /*copy=*/true).squeeze());
-      awaited_.push_back(values_.size());
-      values_.push_back(0);
-    } else {
-      values_.push_back(number.value());
+      return add_all(number.tensor().detach().to(at::kDouble, /*non_blocking=*/false, /*copy=*/true).view({1}));
     }
+    values_.push_back(number.value());
     return values_.size() - 1;
+  }
+
+  /// Takes an fp64 vector that nothing writes to before `send`, and gives the first of its consecutive slots.
+  Slot add_all(const at::Tensor& vector) {
+    const Slot first = values_.size();
+    tensors_.push_back(vector.to(device_));
+    values_.resize(first + vector.numel());
+    for (Slot slot = first; slot < values_.size(); ++slot) {
+      awaited_.push_back(slot);
+    }
+    return first;
   }
 
   void send() {
     if (tensors_.empty()) {
       return;
     }
-    arriving_ = at::stack(tensors_);
+    arriving_ = at::cat(tensors_);
     tensors_.clear();
     if (device_.is_cuda()) {
       arriving_ = at::empty(arriving_.sizes(), at::dtype(at::kDouble).pinned_memory(true))
@@ -50,8 +58,9 @@ class Readback {
     if (arrived_) {
       arrived_->synchronize();
     }
-    for (std::size_t i = 0; i < awaited_.size(); ++i) {
-      values_[awaited_[i]] = arriving_.data_ptr<double>()[i];
+    const double* next = awaited_.empty() ? nullptr : arriving_.const_data_ptr<double>();
+    for (const Slot slot : awaited_) {
+      values_[slot] = *next++;
     }
   }
 

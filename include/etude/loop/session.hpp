@@ -120,7 +120,12 @@ class Session final : public RunRecord {
   }
 
   void end_update() {
-    ledger_.settle();  // the rate depends on whether the update before this one was applied
+    try {
+      ledger_.settle();  // the rate depends on whether the update before this one was applied
+    } catch (const Error&) {
+      updater_.restore_buffers();  // the run has ended with that update, so this one leaves no trace
+      throw;
+    }
     Schedule schedule = team_.roster.next(base_rates_, progress_, ledger_.passed_over());
     Window window;
     auto verdict = updater_.finish(schedule, ledger_.attempt(), window);
@@ -223,8 +228,7 @@ class Session final : public RunRecord {
     reach(Moment::end);
     share_buffers();
     average_.apply();
-    gather(world(), Topic::weights);
-    team_.engine->finish();
+    team_.finish_engine();
     team_.hooks.on_fit_end(*this);
     if (checkpointer_) {
       checkpointer_->close();

@@ -43,7 +43,7 @@ inline at::ScalarType autocast_of(const Team& team) {
 inline Engine& start_engine(Team& team) {
   const c10::DeviceGuard on_device(team.world.device());
   require_trainable(team.module.parameters());
-  team.engine = team.make_engine(team.module);
+  team.set_engine(team.make_engine(team.module));
   const EngineTraits traits = team.engine->traits();
   if (traits.flat && !team.optimizer.elementwise()) {
     throw InputError(
@@ -65,6 +65,16 @@ inline Engine& start_engine(Team& team) {
   }
   require_same(team.world, facts);
   return *team.engine;
+}
+
+/// Puts the module on the device, or each rank's part of it where the policy shards the weights.
+inline void start_validation(Team& team) {
+  const c10::DeviceGuard on_device(team.world.device());
+  if (auto engine = team.make_validation_engine ? team.make_validation_engine(team.module) : nullptr) {
+    team.set_engine(std::move(engine));
+  } else {
+    team.module.to(team.world.device());
+  }
 }
 
 }  // namespace etude::detail

@@ -8,7 +8,9 @@
 #include <utility>
 #include <vector>
 
+#include "etude/core/agreement.hpp"
 #include "etude/core/batch_note.hpp"
+#include "etude/core/device.hpp"
 #include "etude/core/error.hpp"
 #include "etude/core/meter.hpp"
 #include "etude/loop/readback.hpp"
@@ -25,18 +27,21 @@ inline void require_scalar(const Number& number, const std::string& what, const 
   }
 }
 
-/// The step's weight, unless reading it would wait for a device.
-inline std::optional<double> known_weight(const StepOutput& output, const BatchNote& note) {
-  require_scalar(output.weight, "weight", note);
-  if (output.weight.is_tensor() && !output.weight.tensor().is_cpu()) {
-    return std::nullopt;
-  }
-  const double weight = output.weight.value();
+inline double checked_weight(double weight, const BatchNote& note) {
   if (!std::isfinite(weight) || weight < 0) {
     throw Error(concat("the model's weight for ", note.describe(), " is ", weight,
                        ": return the number of utterances, tokens or frames that the loss is a mean over"));
   }
   return weight;
+}
+
+/// The step's weight, unless reading it would wait for a device.
+inline std::optional<double> known_weight(const StepOutput& output, const BatchNote& note) {
+  require_scalar(output.weight, "weight", note);
+  if (output.weight.is_tensor() && is_asynchronous(output.weight.tensor().device())) {
+    return std::nullopt;
+  }
+  return checked_weight(output.weight.value(), note);
 }
 
 class Tally {
@@ -65,7 +70,16 @@ class Tally {
   Readback& numbers() { return numbers_; }
   const Readback& numbers() const { return numbers_; }
 
-  /// The sums, after `numbers().wait()`. `keep(name, note)` is asked about each value that is not finite.
+  /// Waits for the numbers that were sent, and checks the weights that the host had not seen.
+  void wait(const World& world) {
+    numbers_.wait();
+    require_intact(world);
+    for (const Entry& batch : batches_) {
+      checked_weight(numbers_[batch.weight], batch.note);
+    }
+  }
+
+  /// The sums, after `wait`. `keep(name, note)` is asked about each value that is not finite.
   template <class Keep>
   Meter sum(const Keep& keep) const {
     Meter meter;

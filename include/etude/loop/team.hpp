@@ -5,11 +5,13 @@
 
 #include <exception>
 #include <memory>
+#include <optional>
 #include <utility>
 
 #include "etude/loop/mail.hpp"
 #include "etude/loop/parts.hpp"
 #include "etude/loop/roster.hpp"
+#include "etude/loop/script_fusion.hpp"
 #include "etude/loop/unreadable.hpp"
 
 namespace etude::detail {
@@ -37,11 +39,28 @@ struct Team : Parts {
     try {
       auto result = work();
       mail.gather(Topic::end);
+      flush(world);
       return result;
     } catch (...) {
       wind_up(std::current_exception());
       tell_of(std::current_exception());
       throw;
+    }
+  }
+
+  void set_engine(std::unique_ptr<Engine> made) {
+    engine = std::move(made);
+    if (engine->traits().weights_move) {
+      no_fusion_.emplace(*this);
+    }
+  }
+
+  /// Makes the module an ordinary one again, if an engine has it. All ranks call it together.
+  void finish_engine() {
+    if (engine) {
+      gather(world, Topic::weights);  // a rank that has failed says so here, where the others can hear it
+      engine->finish();
+      no_fusion_.reset();
     }
   }
 
@@ -69,9 +88,12 @@ struct Team : Parts {
         engine->catch_up(standings);
         engine->finish();
       }
+      flush(world);
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the first failure is the one to report
     }
   }
+
+  std::optional<NoScriptFusion> no_fusion_;
 };
 
 }  // namespace etude::detail

@@ -11,6 +11,7 @@
 
 #include "etude/core/segment_host.hpp"
 #include "etude/cuda/memory.hpp"
+#include "etude/cuda/rnn_dropout.hpp"
 #include "etude/loop/buffer_snapshot.hpp"
 #include "etude/loop/grad_noise.hpp"
 #include "etude/loop/packing.hpp"
@@ -46,6 +47,9 @@ class Updater {
     optim_idx_.reset();
     buffers_.take();
   }
+
+  /// Undoes what the window's forward passes have done to the buffers.
+  void restore_buffers() { buffers_.restore(); }
 
   /// The batches that this rank has put into the window.
   std::int64_t taken() const { return own_.batches; }
@@ -121,6 +125,7 @@ class Updater {
   StepOutput forward(Step step) {
     ++segments_.batch;
     const Lend hosting(SegmentHost::current, &segments_);
+    const LayerwiseRnnDropout rnn_dropout(device_);
     return team_.precision.forward(device_, step);
   }
 
@@ -139,7 +144,10 @@ class Updater {
   }
 
   void backward(const StepOutput& output, const BatchNote& note) {
-    const std::optional<double> weight = known_weight(output, note);
+    std::optional<double> weight = known_weight(output, note);
+    if (!weight && reference_ == 0) {
+      weight = checked_weight(output.weight.value(), note);  // the run's one wait for a weight that is on the device
+    }
     if (weight == 0) {
       return;
     }
@@ -150,22 +158,30 @@ class Updater {
                          "NoGradGuard"));
     }
     if (reference_ == 0) {
-      agree_on_reference(output.weight.value());  // the run's one wait for a weight that is on the device
+      agree_on_reference(*weight);
     }
+    at::Tensor loss = output.loss.detach().to(device_, at::kDouble).squeeze();
     at::Tensor factor;
+    at::Tensor keep;
     if (weight) {
       host_weight_ += *weight / reference_;
       factor = scalar(*weight / reference_);
     } else {
-      factor = output.weight.tensor().detach().to(at::kDouble).squeeze() / reference_;
+      // A negative weight makes the device skip the update, and the host refuses it once it has read it.
+      factor = output.weight.tensor().detach().to(device_, at::kDouble).squeeze() / reference_;
+      factor.masked_fill_(factor < 0, NAN);
       own_.weight = own_.weight.defined() ? own_.weight + factor : factor;
+      // Without weight, the loss and its gradients may be 0/0. Alone in its window, such a batch is skipped anyway.
+      if (options_.accum_grad * team_.world.size() > 1) {
+        keep = factor != 0;
+        loss = loss.where(keep, 0);
+      }
     }
-    const at::Tensor loss = output.loss.detach().to(device_, at::kDouble).squeeze();
     own_.losses = own_.losses.defined() ? own_.losses.addcmul(loss, factor) : loss * factor;
     if (const at::Tensor scale = team_.precision.loss_scale(); scale.defined()) {
       factor = factor * scale;
     }
-    engine_.backward(output.loss, factor.to(output.loss.options()).view(output.loss.sizes()),
+    engine_.backward(output.loss, factor.to(output.loss.options()).view(output.loss.sizes()), keep,
                      /*last=*/own_.batches == options_.accum_grad);
   }
 

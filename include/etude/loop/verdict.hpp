@@ -54,14 +54,15 @@ class Verdict {
                          optim_idx == kAllOptimizers ? "the model" : concat("optimizer ", optim_idx),
                          " a gradient: register the modules that compute it"));
     }
-    norms_ = engine.whole_norms(norms_of(used, p), p);
-    const at::Tensor scaled_norm = at::linalg_vector_norm(norms_, p);
+    const at::Tensor norms = engine.whole_norms(norms_of(used, p), p);
+    const at::Tensor scaled_norm = at::linalg_vector_norm(norms, p);
     const at::Tensor norm = scaled_norm / divisor;
     const at::Tensor poison = window.losses * 0;  // NaN if any batch's loss was not finite
     const at::Tensor clip = limit > 0 ? ((norm + 1e-6) / limit).clamp_min(1) : at::Tensor();
     Decision decision{.grad_scale = (clip.defined() ? divisor * clip : divisor).to(at::kFloat),
-                      .overflow = (scaled_norm * poison).isnan().to(at::kFloat),
+                      .overflow = (scaled_norm * poison).isnan().logical_and_(divisor).to(at::kFloat),
                       .skip = (norm * poison).isnan().to(at::kFloat)};
+    norms_ = tally_.numbers().add_all(norms);
     norm_ = tally_.numbers().add(norm);
     losses_ = tally_.numbers().add(window.losses);
     weight_ = tally_.numbers().add(window.weight);
@@ -87,11 +88,15 @@ class Verdict {
       return cancelled() ? cancelled_ : "its weight is zero";
     }
     std::string reason = std::isfinite(read(losses_)) ? "" : concat("the loss is ", read(losses_));
-    const at::Tensor bad = at::nonzero(~norms_.cpu().isfinite());
-    if (bad.numel() > 0) {
-      reason += concat(reason.empty() ? "" : " and ", "the gradient of '",
-                       parameters[used_[bad[0].item<std::int64_t>()]].first, "' is not finite",
-                       bad.numel() > 1 ? concat(" (nor are ", bad.numel() - 1, " more)") : "");
+    std::vector<std::size_t> bad;
+    for (std::size_t i = 0; i < used_.size(); ++i) {
+      if (!std::isfinite(read(norms_ + i))) {
+        bad.push_back(used_[i]);
+      }
+    }
+    if (!bad.empty()) {
+      reason += concat(reason.empty() ? "" : " and ", "the gradient of '", parameters[bad.front()].first,
+                       "' is not finite", bad.size() > 1 ? concat(" (nor are ", bad.size() - 1, " more)") : "");
     }
     return reason.empty() ? "the gradient's norm is not finite" : reason;
   }
@@ -101,7 +106,7 @@ class Verdict {
 
   Tally tally_;
   std::string cancelled_;
-  at::Tensor norms_;
+  Readback::Slot norms_ = 0;       // the first of them
   std::vector<std::size_t> used_;  // which parameter each norm belongs to
   Readback::Slot norm_ = 0;
   Readback::Slot losses_ = 0;

@@ -9,8 +9,8 @@
 
 namespace etude::detail {
 
-/// Tensors of any types travel together, as bytes, through a bounded buffer on `device`. An expanded or sparse tensor
-/// is a constant, and stays as it is.
+/// Tensors of any types travel together, as bytes, through a bounded buffer on `device`. An expanded, sparse or
+/// inference tensor is a constant, and stays as it is.
 inline void broadcast_all(const NamedTensors& tensors, int from, const Link& link, at::Device device) {
   constexpr std::int64_t most_bytes = std::int64_t{32} << 20U;
   const torch::NoGradGuard no_grad;
@@ -37,7 +37,7 @@ inline void broadcast_all(const NamedTensors& tensors, int from, const Link& lin
   };
   for (const auto& [name, tensor] : tensors) {
     if (link.size() > 1 && tensor.layout() == at::kStrided && tensor.is_non_overlapping_and_dense() &&
-        tensor.numel() > 0) {
+        !tensor.is_inference() && tensor.numel() > 0) {
       pack.push_back(tensor);
       starts.push_back(starts.back() + static_cast<std::int64_t>((tensor.nbytes() + 15) / 16 * 16));
     }

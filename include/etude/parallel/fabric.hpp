@@ -60,6 +60,7 @@ class Fabric final : public Peers {
   }
 
   void set_service(Service service) { service_ = std::move(service); }
+  bool has_service() const { return service_ != nullptr; }
 
   /// For a failure that leaves this rank out of step with the others for good.
   [[noreturn]] void abandon(const std::string& why) { watch_.give_up(failure_text(why), "gave up"); }
@@ -113,6 +114,15 @@ class Fabric final : public Peers {
 
   bool failing() const override { return failing_ || !intact(); }
   bool intact() const override { return watch_.intact(); }
+  void require_intact() const override { watch_.require_intact(); }
+
+  void flush() override {
+    if (options_.device.is_cuda() || (options_.data && is_nccl(*options_.data))) {
+      watch_.flush();
+      exchange(Topic::end, "");
+    }
+  }
+
   void doing(const std::string& activity) override { watch_.doing(activity); }
 
   void enter() override {

@@ -35,6 +35,8 @@ class Interception {
     weight.set_data(marked ? with_mark(memory) : memory);
   }
 
+  static bool is_marked(const at::Tensor& weight) { return weight.key_set().has(kKey); }
+
   static void enlist(const c10::StorageImpl* storage, Owner& owner, std::size_t unit) {
     Interception& all = instance();
     const std::scoped_lock lock(all.mutex_);

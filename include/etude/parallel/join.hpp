@@ -80,16 +80,19 @@ inline World adopt_group(const c10::intrusive_ptr<c10d::Backend>& group, const c
   if (!group || !store) {
     throw InputError("adopt_group was given a null group or store: pass the group, and the store it was made with");
   }
-  const at::Device device =
-      World(options.device.value_or(group->getBackendName() == "nccl" ? at::kCUDA : at::kCPU)).device();
+  const at::Device device = World(options.device.value_or(detail::is_nccl(*group) ? at::kCUDA : at::kCPU)).device();
   if (group->getSize() == 1) {
     return World(device);
   }
   const double timeout = detail::timeout_of(options);
   const detail::StorePtr own =
       detail::under(detail::Rendezvous(store, group->getRank(), group->getSize(), timeout).meet(), store);
-  const detail::WatchOptions watch{
-      .store = own, .rank = group->getRank(), .size = group->getSize(), .timeout = timeout, .first_serves_store = true};
+  const detail::WatchOptions watch{.store = own,
+                                   .rank = group->getRank(),
+                                   .size = group->getSize(),
+                                   .timeout = timeout,
+                                   .first_serves_store = true,
+                                   .hosts_group = true};
   return detail::WorldAccess::make(device, watch.rank, watch.size,
                                    std::make_shared<detail::Fabric>(detail::FabricOptions{
                                        .watch = watch, .store = own, .device = device, .data = group}));

@@ -14,10 +14,7 @@ class Link {
  public:
   Link() = default;
   Link(BackendPtr backend, Watch& watch, Traffic& traffic)
-      : backend_(std::move(backend)),
-        watch_(&watch),
-        traffic_(&traffic),
-        on_device_(backend_->getBackendName() == "nccl") {}
+      : backend_(std::move(backend)), watch_(&watch), traffic_(&traffic), on_device_(is_nccl(*backend_)) {}
 
   int rank() const { return backend_ ? backend_->getRank() : 0; }
   int size() const { return backend_ ? backend_->getSize() : 1; }
@@ -68,9 +65,22 @@ class Link {
 
   /// Under NCCL this only makes the current stream wait.
   void wait(const WorkPtr& work) const {
+    if (!work) {
+      return;
+    }
+    watch_->require_intact();
+    if (on_device_) {
+      watch_->call_nccl([&] { work->wait(); });
+    } else {
+      watch_->await(*work, watch_->timeout());
+    }
+  }
+
+  /// Makes the host wait too.
+  void synchronize(const WorkPtr& work) const {
+    wait(work);
     if (work) {
-      watch_->require_intact();
-      on_device_ ? void(work->wait()) : watch_->await(*work, watch_->timeout());
+      watch_->await_device();
     }
   }
 
@@ -83,7 +93,13 @@ class Link {
     watch_->require_intact();
     ++traffic_->collectives;
     traffic_->bytes += static_cast<std::int64_t>(tensor.nbytes());
-    return begin();
+    if (!on_device_) {
+      return begin();
+    }
+    WorkPtr work;
+    watch_->call_nccl([&] { work = begin(); });
+    watch_->track(work, tensor.device());
+    return work;
   }
 
   BackendPtr backend_;

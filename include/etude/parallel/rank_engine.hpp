@@ -14,6 +14,7 @@
 
 #include "etude/core/agreement.hpp"
 #include "etude/core/checksum.hpp"
+#include "etude/core/device.hpp"
 #include "etude/core/engine.hpp"
 #include "etude/parallel/broadcast.hpp"
 #include "etude/parallel/estimate.hpp"
@@ -35,6 +36,7 @@ class RankEngine final : public Engine {
         world_(std::move(world)),
         fabric_(fabric_of(world_)),
         sharding_(sharding),
+        home_(sharding.stage == 3 && !weights().empty() ? weights().front().second.device() : world_.device()),
         pieces_(weights()),
         slices_(pieces_.size()),
         grads_(pieces_.size()) {
@@ -48,14 +50,19 @@ class RankEngine final : public Engine {
       replicas_ = fabric_->link(shards, world_.size() / shards);
     }
     broadcast_all(weights(), 0, all_, world_.device());
-    build(plans);
-    share_buffers(0);
+    try {
+      build(plans);
+      share_buffers(0);
+    } catch (...) {
+      hand_back();
+      throw;
+    }
     if (fabric_ != nullptr) {
       fabric_->set_service([this](const std::vector<std::string>& requests) { serve(requests); });
     }
   }
 
-  ~RankEngine() override { dismiss(); }
+  ~RankEngine() override { hand_back(); }
 
   EngineTraits traits() const override {
     return {.flat = sharding_.flattens(),
@@ -81,9 +88,10 @@ class RankEngine final : public Engine {
     std::ranges::for_each(units_, &UnitWeights::await);
   }
 
-  void backward(const at::Tensor& loss, const at::Tensor& factor, bool last) override {
+  void backward(const at::Tensor& loss, const at::Tensor& factor, const at::Tensor& keep, bool last) override {
     gatherer_->set_backward(true);
-    reducer_->backward(loss, factor, last);
+    // The reducer masks the gradients of its units. A parameter that a callback has unfrozen is in none.
+    accumulate_if(keep, weights(), [&] { reducer_->backward(loss, factor, keep, last); });
     gatherer_->set_backward(false);
     gatherer_->release_all();
   }
@@ -94,7 +102,7 @@ class RankEngine final : public Engine {
     reducer_->launch_until(reducer_->units().size());
     const std::vector<nlohmann::json> all = gather(world_, Topic::window, report_of(own));
     Window window = merged_window(all);
-    if (!world_.device().is_cpu() && window.cancelled.empty() && window.weight.defined()) {
+    if (is_asynchronous(world_.device()) && window.cancelled.empty() && window.weight.defined()) {
       const at::Tensor sums = own.weight.defined() ? at::stack({own.weight, own.losses})
                                                    : at::zeros({2}, at::device(world_.device()).dtype(at::kDouble));
       all_.wait(all_.reduce(sums));
@@ -179,6 +187,7 @@ class RankEngine final : public Engine {
     for (; !units_.empty(); units_.pop_front()) {
       units_.front().finish();
     }
+    move_rest(home_);
   }
 
  private:
@@ -205,7 +214,7 @@ class RankEngine final : public Engine {
     std::vector<UnitGrads> grads;
     for (const UnitPlan& plan : plans) {
       if (sharding_.flattens()) {
-        const UnitWeights& unit = units_.emplace_back(plan, weights(), sharding_, shards_, device);
+        const UnitWeights& unit = units_.emplace_back(plan, weights(), sharding_, shards_, device, home_);
         for (std::size_t member = 0; member < plan.indices.size(); ++member) {
           std::tie(pieces_[plan.indices[member]].second, slices_[plan.indices[member]]) = unit.piece(member);
         }
@@ -214,14 +223,32 @@ class RankEngine final : public Engine {
         grads.emplace_back(plan, weights(), sharding_, shards_, replicas_, device);
       }
     }
+    move_rest(device);
+    const std::function<void()> request = [this] { this->request(); };
+    reducer_.emplace(std::move(grads), weights(), sharding_.overlap, sharding_.stage >= 2 ? request : nullptr);
+    gatherer_.emplace(units_, weights(), sharding_.prefetch, request);
+  }
+
+  /// Moves the buffers, and the parameters that are in no unit.
+  void move_rest(at::Device device) const {
     for (const auto& [name, tensor] : module_.state_dict()) {
       if (tensor.device() != device) {
         tensor.set_data(tensor.detach().to(device));
       }
     }
-    const std::function<void()> request = [this] { this->request(); };
-    reducer_.emplace(std::move(grads), weights(), sharding_.overlap, sharding_.stage >= 2 ? request : nullptr);
-    gatherer_.emplace(units_, weights(), sharding_.prefetch, request);
+  }
+
+  /// Makes the module an ordinary one again without the other ranks, unless `finish` has done so with them.
+  void hand_back() noexcept {
+    const bool finished = !reducer_ && units_.empty();
+    dismiss();
+    units_.clear();
+    try {
+      if (!finished) {
+        move_rest(home_);
+      }
+    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the device has failed, which the run has thrown
+    }
   }
 
   void dismiss() {
@@ -296,6 +323,7 @@ class RankEngine final : public Engine {
   World world_;
   Fabric* fabric_;
   Sharding sharding_;
+  at::Device home_;  // a model whose weights are sharded may not fit the device, so it goes back to where it came from
   std::string description_;
   Link all_;
   Link shards_;

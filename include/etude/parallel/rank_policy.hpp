@@ -51,6 +51,23 @@ class AnyParallelPolicy {
     return std::make_unique<RankEngine>(module, world_, sharding_);
   }
 
+  /// The same for one call to `validate`. It gives null where the module only has to be moved to the device.
+  template <class RankEngine = detail::RankEngine<>>
+  std::unique_ptr<detail::Engine> make_validation_engine(const ModuleView& module) const {
+    const detail::Fabric* fabric = detail::fabric_of(world_);
+    const auto sharded = [](const auto& entry) { return detail::Interception::is_marked(entry.second); };
+    // A callback may validate during `fit`, whose engine then has the ranks, and perhaps this module.
+    const bool in_fit =
+        (fabric != nullptr && fabric->has_service()) || std::ranges::any_of(module.parameters(), sharded);
+    if (sharding_.stage < 3 || in_fit || (world_.size() == 1 && !sharding_.offload_weights)) {
+      return nullptr;
+    }
+    detail::Sharding sharding = sharding_;
+    sharding.forward_only = true;
+    sharding.working_dtype = at::kFloat;
+    return std::make_unique<RankEngine>(module, world_, sharding);
+  }
+
   void on_fit_begin(Run& run) const { start_(run); }
 
  protected:

@@ -58,7 +58,8 @@ class Reducer {
   const std::vector<std::uint8_t>& used() const { return used_; }
   std::size_t launches() const { return next_; }
 
-  void backward(const at::Tensor& loss, const at::Tensor& factor, bool last) {
+  void backward(const at::Tensor& loss, const at::Tensor& factor, const at::Tensor& keep, bool last) {
+    keep_ = keep;
     begin(last);
     try {
       advance();
@@ -153,7 +154,7 @@ class Reducer {
   }
 
   void collect(std::size_t unit) {
-    units_[unit].collect(used_);
+    units_[unit].collect(used_, keep_);
     arrivals_.push_back(unit);
   }
 
@@ -171,7 +172,7 @@ class Reducer {
       if (std::exchange(awaited_[unit], 0) > 0) {
         collect(unit);
       } else if (launched_[unit] == 0 && active_) {
-        units_[unit].collect(used_);
+        units_[unit].collect(used_, keep_);
       } else {
         require_no_latecomer(unit);
       }
@@ -210,6 +211,7 @@ class Reducer {
   std::size_t next_ = 0;
   bool active_ = false;
   bool last_ = false;
+  at::Tensor keep_;
   std::mutex mutex_;
 };
 

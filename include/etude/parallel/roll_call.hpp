@@ -44,6 +44,17 @@ class RollCall {
     shared_->waiting = on;
   }
 
+  /// The same for collectives on the device, which the rank may be waiting for anywhere.
+  void set_device_waiting(bool on) {
+    const std::scoped_lock lock(shared_->mutex);
+    shared_->device_waiting = on;
+  }
+
+  std::string activity() const {
+    const std::scoped_lock lock(shared_->mutex);
+    return shared_->activity;
+  }
+
   void set_activity(const std::string& activity) {
     {
       const std::scoped_lock lock(shared_->mutex);
@@ -103,7 +114,7 @@ class RollCall {
     std::optional<std::string> look() {
       std::unique_lock lock(mutex);
       const std::optional<std::string> own = cause;
-      const std::string answer = waiting ? "" : activity;
+      const std::string answer = waiting || device_waiting ? "" : activity;
       lock.unlock();
       if (own) {
         put(store, "call", "");
@@ -153,6 +164,7 @@ class RollCall {
     std::condition_variable changed;
     bool listening = false;
     bool waiting = false;
+    bool device_waiting = false;
     bool closed = false;
     bool lost = false;
     std::string activity = "its start";

@@ -47,6 +47,8 @@ struct Sharding {
   bool prefetch = true;
   Uneven uneven = Uneven::train_on_all;
   bool share_buffers_each_update = false;
+  /// For validation alone: every parameter counts as frozen.
+  bool forward_only = false;
 
   int shards(int ranks) const {
     if (group_size > 0 && ranks % group_size != 0) {

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "etude/core/gradient_mask.hpp"
 #include "etude/parallel/unit_weights.hpp"
 
 namespace etude::detail {
@@ -41,8 +42,9 @@ class UnitGrads {
   const std::vector<std::size_t>& indices() const { return indices_; }
   const at::Tensor& piece(std::size_t member) const { return pieces_[member]; }
 
-  /// Moves the gradients that autograd has made into the buffer, and marks their parameters as used.
-  void collect(std::vector<std::uint8_t>& used) {
+  /// Moves the gradients that autograd has made into the buffer, and marks their parameters as used. They count as
+  /// zeros if `keep` is defined and false.
+  void collect(std::vector<std::uint8_t>& used, const at::Tensor& keep) {
     const torch::NoGradGuard no_grad;
     std::vector<at::Tensor> targets;
     std::vector<at::Tensor> sources;
@@ -55,6 +57,9 @@ class UnitGrads {
     }
     if (sources.empty()) {
       return;
+    }
+    if (keep.defined()) {
+      zero_unless(sources, keep);
     }
     land();
     if (filled_) {

@@ -119,6 +119,12 @@ class UnitChooser {
   std::map<std::string, std::int64_t> loose_sizes_;  // by module, of the parameters in no chosen one
 };
 
+/// Whether this is a matrix of an RNN, GRU or LSTM, which have the same names in C++ and in Python.
+inline bool is_recurrent_weight(std::string_view name) {
+  name.remove_prefix(name.rfind('.') + 1);
+  return name.starts_with("weight_ih_l") || name.starts_with("weight_hh_l") || name.starts_with("weight_hr_l");
+}
+
 /// The units in the model's order. Frozen parameters are in none, unless they are to be gathered on demand.
 inline std::vector<UnitPlan> plan_units(const ModuleView& module, const Sharding& sharding, int shards) {
   constexpr std::int64_t alignment = 16;
@@ -128,13 +134,17 @@ inline std::vector<UnitPlan> plan_units(const ModuleView& module, const Sharding
   std::vector<UnitPlan> plans;
   std::map<std::tuple<std::string, at::ScalarType, at::ScalarType, bool>, std::size_t> open;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
-    const at::Tensor& weight = parameters[i].second;
-    // Norms and biases stay in fp32: they are small, and LayerNorm and BatchNorm need that.
-    const bool lowered = weight.scalar_type() == at::kFloat && weight.dim() > 1;
-    const bool stays = weight.numel() < sharding.persistent_below || (sharding.working_dtype != at::kFloat && !lowered);
+    const auto& [name, weight] = parameters[i];
+    // Norms and biases stay in fp32: they are small, and LayerNorm and BatchNorm need that. A recurrent layer's
+    // matrices do too, since cuDNN needs them in the dtype of its biases.
+    const bool matrix = weight.scalar_type() == at::kFloat && weight.dim() > 1;
+    const bool lowered = matrix && !is_recurrent_weight(name);
+    const bool writable = weight.is_non_overlapping_and_dense() && !weight.is_inference();
+    const bool stays =
+        weight.numel() < sharding.persistent_below || (sharding.working_dtype != at::kFloat && !matrix) || !writable;
     const UnitPlan kind{.master = weight.scalar_type(),
                         .working = lowered ? sharding.working_dtype : weight.scalar_type(),
-                        .trainable = weight.requires_grad(),
+                        .trainable = weight.requires_grad() && !sharding.forward_only,
                         .on_demand = sharding.stage == 3 && !stays && weight.is_floating_point()};
     if (weight.numel() == 0 || (!kind.trainable && !kind.on_demand)) {
       continue;

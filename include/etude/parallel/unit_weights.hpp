@@ -27,15 +27,16 @@ inline std::array<std::int64_t, 3> overlap(const UnitPlan& plan, std::size_t mem
 /// While this lives, the user's parameters are views of its flat copy.
 class UnitWeights {
  public:
+  /// The model computes on `device`, and its parameters are on `home` afterwards.
   UnitWeights(const UnitPlan& plan, const NamedTensors& weights, const Sharding& sharding, Link shards,
-              at::Device device)
-      : plan_(plan), shards_(std::move(shards)), device_(device) {
+              at::Device device, at::Device home)
+      : plan_(plan), shards_(std::move(shards)), device_(device), home_(home) {
     const torch::NoGradGuard no_grad;
     const Flat full(plan.length, at::device(device).dtype(plan.master));
     full.whole().zero_();
     for (std::size_t member = 0; member < plan.indices.size(); ++member) {
       const at::Tensor& weight = weights[plan.indices[member]].second;
-      members_.push_back({weight, weight.strides().vec(), plan.on_demand ? weight.device() : device});
+      members_.push_back({weight, weight.strides().vec()});
       view_of(full.whole(), member).copy_(weight);
     }
     const bool offloaded = plan.trainable ? sharding.offload_optimizer : sharding.offload_weights;
@@ -58,19 +59,13 @@ class UnitWeights {
   UnitWeights(const UnitWeights&) = delete;
   UnitWeights& operator=(const UnitWeights&) = delete;
 
-  // With a rank lost, what only it had is gone. NaN says so; the checkpoint has the weights.
   ~UnitWeights() {
-    if (members_.empty()) {
-      return;
+    try {
+      if (!members_.empty()) {
+        salvage();
+      }
+    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the device has failed, which the run has thrown
     }
-    const torch::NoGradGuard no_grad;
-    at::Tensor whole = working_.whole();
-    if (plan_.on_demand || work_) {
-      whole = at::full({plan_.length}, std::numeric_limits<double>::quiet_NaN(), master_.options());
-    }
-    whole = whole.to(plan_.master);
-    shards_.own_part(whole).copy_(master_);
-    hand_back(whole);
   }
 
   const UnitPlan& plan() const { return plan_; }
@@ -128,7 +123,7 @@ class UnitWeights {
     release();
     const at::Tensor whole = at::empty({plan_.length}, at::device(device_).dtype(plan_.master));
     shards_.own_part(whole).copy_(master_);
-    shards_.wait(shards_.gather_parts(whole));
+    shards_.synchronize(shards_.gather_parts(whole));
     hand_back(whole);
   }
 
@@ -136,8 +131,19 @@ class UnitWeights {
   struct Member {
     at::Tensor weight;
     Shape strides;
-    at::Device home;  // a model that is sharded because it does not fit the device goes back to where it came from
   };
+
+  /// With a rank lost, what only it had is gone. NaN says so; the checkpoint has the weights.
+  void salvage() {
+    const torch::NoGradGuard no_grad;
+    at::Tensor whole = working_.whole();
+    if (plan_.on_demand || work_) {
+      whole = at::full({plan_.length}, std::numeric_limits<double>::quiet_NaN(), master_.options());
+    }
+    whole = whole.to(plan_.master);
+    shards_.own_part(whole).copy_(master_);
+    hand_back(whole);
+  }
 
   at::Tensor view_of(const at::Tensor& whole, std::size_t member) const {
     const at::Tensor& weight = members_[member].weight;
@@ -146,8 +152,8 @@ class UnitWeights {
 
   void hand_back(const at::Tensor& whole) {
     for (std::size_t member = 0; member < members_.size(); ++member) {
-      const auto& [weight, strides, home] = members_[member];
-      const at::Tensor own = at::empty_strided(weight.sizes(), strides, whole.options().device(home));
+      const auto& [weight, strides] = members_[member];
+      const at::Tensor own = at::empty_strided(weight.sizes(), strides, whole.options().device(home_));
       Interception::point(weight, own.copy_(view_of(whole, member)), /*marked=*/false);
     }
     members_.clear();
@@ -156,6 +162,7 @@ class UnitWeights {
   UnitPlan plan_;
   Link shards_;
   at::Device device_;
+  at::Device home_;
   std::vector<Member> members_;
   Flat working_;
   at::Tensor own_working_;

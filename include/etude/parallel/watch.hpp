@@ -1,9 +1,14 @@
 // Waits for collectives, and turns one that fails or does not end into an error that names a rank.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
+#include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <exception>
+#include <future>
+#include <mutex>
 #include <string>
 #include <thread>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
@@ -11,12 +16,12 @@
 #include <vector>
 
 #include "etude/cuda/nccl.hpp"
+#include "etude/parallel/device_watchdog.hpp"
 #include "etude/parallel/roll_call.hpp"
 
 namespace etude::detail {
 
 using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
-using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
 struct WatchOptions {
   StorePtr store{};
@@ -25,6 +30,8 @@ struct WatchOptions {
   int size = 1;
   double timeout = 600;
   bool first_serves_store = false;
+  /// Whether gradients go through the host's own group, of which only etude's collectives may be aborted.
+  bool hosts_group = false;
 };
 
 /// The collectives that this rank has issued, and the bytes that it has put into them.
@@ -36,23 +43,29 @@ struct Traffic {
 class Watch {
  public:
   explicit Watch(const WatchOptions& options)
-      : options_(options), roll_(options.store, options.board, options.rank, options.size) {}
+      : options_(options),
+        roll_(options.store, options.board, options.rank, options.size),
+        device_watchdog_(roll_, options.timeout, [this](const std::string& symptom) { break_off("", symptom); }) {}
   Watch(const Watch&) = delete;
   Watch& operator=(const Watch&) = delete;
 
   // A backend's destructor would wait for the collectives that can no longer end.
   ~Watch() {
+    const std::scoped_lock lock(mutex_);
     if (!intact()) {
       std::ranges::for_each(backends_, [](BackendPtr& backend) { backend.release(); });
     }
   }
 
   double timeout() const { return options_.timeout; }
-  bool intact() const { return broken_.empty(); }
+  bool intact() const { return !broken_; }
   const std::string& activity() const { return activity_; }
   RollCall& roll() { return roll_; }
 
-  BackendPtr adopt(BackendPtr backend) { return backends_.emplace_back(std::move(backend)); }
+  BackendPtr adopt(BackendPtr backend) {
+    const std::scoped_lock lock(mutex_);
+    return backends_.emplace_back(std::move(backend));
+  }
 
   void doing(const std::string& activity) {
     if (activity != activity_ && intact()) {
@@ -62,7 +75,8 @@ class Watch {
 
   void require_intact() const {
     if (!intact()) {
-      throw Error(broken_);
+      const std::scoped_lock lock(mutex_);  // the process may exit next, so the abort has to be over
+      throw Error(reason_);
     }
   }
 
@@ -78,23 +92,76 @@ class Watch {
     roll_.set_waiting(false);
   }
 
+  /// Makes a call to NCCL, which throws if it has found a rank gone.
+  void call_nccl(c10::function_ref<void()> call) {
+    try {
+      call();
+    } catch (const c10::DistError& error) {
+      give_up("", "got \"" + message_of(error) + "\"");
+    }
+  }
+
+  /// Watches a collective on the device until it ends.
+  void track(WorkPtr work, at::Device device) { device_watchdog_.track(std::move(work), device); }
+
+  /// Waits for all of those.
+  void await_device() {
+    while (intact() && !device_watchdog_.idle()) {
+      std::this_thread::sleep_for(std::chrono::microseconds(200));
+    }
+    require_intact();
+  }
+
+  /// Also waits until LibTorch's own watchdog has let them go, so that it makes no CUDA call as the process exits.
+  void flush() {
+    await_device();
+    for (const BackendPtr& backend : backends_) {
+      if (is_nccl(*backend)) {
+        backend->waitForPendingWorks();
+      }
+    }
+  }
+
   /// Ends this rank's part in the job, and with it the others'.
   [[noreturn]] void give_up(const std::string& cause, const std::string& symptom) {
-    require_intact();
-    const std::string unreachable =
-        options_.first_serves_store ? "rank 0, which serves the ranks' store, died or froze" : "the launcher is gone";
-    broken_ = concat(roll_.call(cause).value_or(unreachable), " (rank ", options_.rank, " ", symptom, " during ",
-                     activity_, ")");
-    for (const BackendPtr& backend : backends_) {
-      abort_nccl(*backend);
-    }
-    if (options_.rank == 0 && options_.first_serves_store) {
-      std::this_thread::sleep_for(std::chrono::seconds(1));  // for the others to read the verdict
-    }
-    throw Error(broken_);
+    break_off(cause, symptom);
+    throw Error(reason_);
   }
 
  private:
+  /// The training thread and the device's watchdog may both get here, and the first one's reason stands.
+  void break_off(const std::string& cause, const std::string& symptom) {
+    const std::scoped_lock lock(mutex_);
+    if (!intact()) {
+      return;
+    }
+    const std::string unreachable =
+        options_.first_serves_store ? "rank 0, which serves the ranks' store, died or froze" : "the launcher is gone";
+    reason_ = concat(roll_.call(cause).value_or(unreachable), " (rank ", options_.rank, " ", symptom, " during ",
+                     roll_.activity(), ")");
+    broken_ = true;  // before the abort lets the training thread go on with wrong values
+    abort_device_work();
+    if (options_.rank == 0 && options_.first_serves_store) {
+      std::this_thread::sleep_for(std::chrono::seconds(1));  // for the others to read the verdict
+    }
+  }
+
+  /// All at once, since aborting one group may wait for the kernels of another. An abort that fails is left at that.
+  void abort_device_work() {
+    std::vector<std::future<void>> aborts;
+    aborts.reserve(backends_.size() + 1);
+    for (const BackendPtr& backend : backends_) {
+      aborts.push_back(std::async(std::launch::async, [&backend] { abort_nccl(*backend); }));
+    }
+    if (options_.hosts_group) {
+      aborts.push_back(std::async(std::launch::async, [this] {
+        for (const WorkPtr& work : device_watchdog_.queued()) {
+          work->abort();
+        }
+      }));
+    }
+  }
+
   bool ended(c10d::Work& work, const std::string& cause) {
     try {
       return work.wait(std::chrono::milliseconds(250));
@@ -110,7 +177,10 @@ class Watch {
   RollCall roll_;
   std::vector<BackendPtr> backends_;
   std::string activity_ = "its start";
-  std::string broken_;
+  mutable std::mutex mutex_;
+  std::atomic<bool> broken_ = false;
+  std::string reason_;
+  DeviceWatchdog device_watchdog_;  // last, so that its thread ends first
 };
 
 }  // namespace etude::detail

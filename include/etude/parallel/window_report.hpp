@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "etude/core/device.hpp"
 #include "etude/core/engine.hpp"
 
 namespace etude::detail {
@@ -22,7 +23,7 @@ inline nlohmann::json window_report(const Window& own, const std::vector<bool>& 
   }
   nlohmann::json report{{"cancelled", own.cancelled}, {"batches", own.batches}, {"used", nlohmann::json::binary(bits)}};
   if (own.weight.defined()) {
-    const bool known = own.weight.is_cpu();
+    const bool known = !is_asynchronous(own.weight.device());
     report["sums"] = {known ? own.weight.item<double>() : 0, known ? own.losses.item<double>() : 0};
   }
   return report;

@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "etude/core/segment_host.hpp"
+#include "etude/cuda/rnn_dropout.hpp"
 #include "etude/segment/node.hpp"
 #include "etude/segment/replay.hpp"
 
@@ -35,6 +36,7 @@ struct Recomputation {
     const c10::impl::ForceDispatchKeyGuard keys(c10::impl::tls_local_dispatch_key_set());
     const at::AutoGradMode with_grad(true);
     const UncachedCasts uncached;
+    const LayerwiseRnnDropout rnn_dropout(circumstances.device());
     circumstances.restore();
     return segment(inputs);
   }
@@ -53,6 +55,7 @@ inline Tensors run_recomputed(const Segment& first, Segment again, const Tensors
   {
     const Lend inside(running_wrapper, Wrapper::recompute);
     const UncachedCasts uncached;
+    const LayerwiseRnnDropout rnn_dropout(recomputation.circumstances.device());
     const Tensors own = detached(inputs);
     const std::uint64_t start = at::sequence_number::peek();
     const Tensors results = first(own);

@@ -29,6 +29,8 @@ class Circumstances {
     }
   }
 
+  at::Device device() const { return device_; }
+
   /// The same things, as they are now.
   Circumstances now() const { return {device_, buffers_}; }
 
