@@ -1,31 +1,25 @@
 #!/usr/bin/env bash
-# Builds, tests and benchmarks on a machine with a GPU and a CUDA LibTorch, such as the one in Python's torch.
-# With ETUDE_AN4_DIR set, it also trains the demo's recipe in fp32, bf16, fp16 and with graphs. ETUDE_PYTHON names a
-# Python with torch and funasr, for the peers.
-# Usage: scripts/gpu.sh [CMAKE_OPTION...], such as -DETUDE_WITH_AUDIO=OFF where there is no libsndfile.
+# Tests and measures etude on a GPU; docs/gpu.md has the details.
+#   scripts/gpu.sh build [PROGRAM...]      on any machine: compiles the programs, and packs all that `run` needs
+#   scripts/gpu.sh run [STEP...] [OPTION...]  on the GPU's machine: takes the steps, and compiles nothing
+#   scripts/gpu.sh [CMAKE_OPTION...]       on a machine that has both a compiler and a GPU: builds and runs in place
+# ETUDE_PYTHON names the Python to use, and ETUDE_AN4_DIR a copy of AN4. `build` and `run` take --help.
 set -euo pipefail
-cd "$(dirname "$0")/.."
+root=$(cd "$(dirname "$0")/.." && pwd)
+python=("${ETUDE_PYTHON:-python3}" -B)
+
+case ${1:-} in
+  build | run) exec "${python[@]}" "$root/scripts/gpu/$1.py" "${@:2}" ;;
+esac
+
+cd "$root"
 build=build/gpu
-
+device=${ETUDE_TEST_DEVICE:-cuda}
 cmake -S . -B $build -DCMAKE_BUILD_TYPE=Release "$@"
-cmake --build $build --parallel "$(nproc)"
-$build/bin/etude-tests '[gpu]' # fails if every test is skipped for want of a GPU
-$build/bin/etude-tests '[graphs]'
-ctest --test-dir $build --parallel 4 --output-on-failure
-ETUDE_TEST_DEVICE=cuda $build/bin/etude-tests '[ranks]' # NCCL ranks, which share the GPU
-$build/bin/etude-bench --rounds 5 ${ETUDE_PYTHON:+--python "$ETUDE_PYTHON"}
+cmake --build $build --parallel "$(nproc)" --target all etude-gpu-tests
 
-if [[ -n ${ETUDE_AN4_DIR:-} ]]; then
-  $build/bin/etude-asr prepare an4 "$ETUDE_AN4_DIR" $build/an4
-  train() {
-    out=$build/an4/$1
-    rm -rf "$out"
-    $build/bin/etude-asr train --config examples/asr/conf/an4.yaml ++device=cuda "${@:2}" "++output_dir=$out" \
-      ++train_data_set_list=$build/an4/train.jsonl ++valid_data_set_list=$build/an4/dev.jsonl | tail -n 3
-    $build/bin/etude-asr decode --model-dir "$out" --show 0 $build/an4/test.jsonl
-  }
-  train fp32
-  train bf16 ++train_conf.use_bf16=true
-  train fp16 ++train_conf.use_fp16=true
-  train graphs ++graphed=true ++dataset_conf.num_shapes=24 ++train_conf.graphs.check_interval=100
-fi
+status=0
+"${python[@]}" scripts/gpu/run.py --device "$device" --programs $build/bin --out $build/results || status=$?
+ETUDE_TEST_DEVICE=cpu ctest --test-dir $build --parallel 4 --timeout 600 --output-on-failure || status=$?
+ETUDE_TEST_DEVICE=$device $build/bin/etude-tests '[ranks]' || status=$? # NCCL ranks, which share the GPU
+exit $status

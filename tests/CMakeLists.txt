@@ -25,8 +25,21 @@ if(TARGET etude-asr)
   target_sources(etude-tests PRIVATE "${PROJECT_SOURCE_DIR}/examples/asr/audio.cpp")
 endif()
 
+# The part of them that scripts/gpu.sh takes to another machine. It reads no file of the sources or of the build.
+file(GLOB gpu_sources CONFIGURE_DEPENDS cuda/*_test.cpp)
+etude_add_program(etude-gpu-tests test_base main.cpp ${gpu_sources} parallel/sharding_test.cpp segment/graphed_test.cpp)
+set_target_properties(etude-gpu-tests PROPERTIES EXCLUDE_FROM_ALL ON UNITY_BUILD_BATCH_SIZE 0 EXPORT_COMPILE_COMMANDS OFF)
+
 include(Catch)
 catch_discover_tests(etude-tests PROPERTIES SKIP_RETURN_CODE 4)
+
+find_program(ETUDE_PYTHON3 python3)
+add_test(NAME "the GPU script outlasts steps that crash or hang"
+  COMMAND "${ETUDE_PYTHON3}" -B "${CMAKE_CURRENT_SOURCE_DIR}/gpu_script/runner_test.py")
+if(NOT ETUDE_PYTHON3)
+  message(WARNING "The GPU script's test is left out: it needs python3")
+  set_tests_properties("the GPU script outlasts steps that crash or hang" PROPERTIES DISABLED ON)
+endif()
 
 add_subdirectory(compile_fail)
 add_subdirectory(docs)

@@ -32,7 +32,7 @@ def attention_bias(real: Tensor, heads: int, distance_penalty: float) -> Tensor:
         slopes = -distance_penalty * torch.arange(0, -heads, -1, device=real.device).exp2()
         penalty = slopes.view(-1, 1, 1) * (time - time.unsqueeze(1)).abs()
     bias = torch.where(real.view(real.size(0), 1, 1, -1), penalty, -math.inf)
-    return bias.to(torch.get_autocast_dtype("cuda")) if torch.is_autocast_enabled("cuda") else bias
+    return bias.to(torch.get_autocast_dtype("cuda")) if bias.is_cuda and torch.is_autocast_enabled("cuda") else bias
 
 
 class Subsampling(nn.Module):

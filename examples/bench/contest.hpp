@@ -21,6 +21,15 @@ struct Settings {
   bool no_compile = false;
   std::string peers_script{};
   std::string program{};
+
+  // For the workloads of the large Conformer.
+  std::string device = "cpu";
+  /// A tiny model on a few short batches, with a GPU's contenders. Its times mean nothing.
+  bool small = false;
+  /// The contenders to run; all, if it is empty.
+  std::vector<std::string> only{};
+  /// Where etude writes a trace of three updates.
+  std::string trace{};
 };
 
 /// `round()` does one round's work, and gives its "ms" and any other figures.
@@ -84,28 +93,38 @@ inline Contender own(const Settings& settings, const std::string& name, std::vec
 }
 
 /// For each contender: the median, least and most milliseconds, and the other figures of the untimed first round.
-/// "loss_gap" is the relative difference from the first contender's loss.
+/// "loss_gap" is the relative difference from the first contender's loss. One that fails has only an "error".
 inline nlohmann::ordered_json contest(const std::vector<Contender>& contenders, int rounds) {
   nlohmann::ordered_json results;
   std::vector<std::vector<double>> times(contenders.size());
   for (int round = 0; round <= rounds; ++round) {
     for (std::size_t i = 0; i < contenders.size(); ++i) {
-      nlohmann::json figures = contenders[i].round();
-      if (round == 0) {
-        figures.erase("ms");
-        results[contenders[i].name] = figures;
-      } else {
-        times[i].push_back(figures.at("ms"));
+      if (round > 0 && results[contenders[i].name].contains("error")) {
+        continue;
+      }
+      try {
+        nlohmann::json figures = contenders[i].round();
+        if (round == 0) {
+          figures.erase("ms");
+          results[contenders[i].name] = figures;
+        } else {
+          times[i].push_back(figures.at("ms"));
+        }
+      } catch (const etude::Error& error) {
+        results[contenders[i].name] = {{"error", error.what()}};
       }
     }
   }
   for (std::size_t i = 0; i < contenders.size(); ++i) {
+    if (results[contenders[i].name].contains("error")) {
+      continue;
+    }
     std::ranges::sort(times[i]);
     results[contenders[i].name].update(
         {{"median_ms", times[i][times[i].size() / 2]}, {"min_ms", times[i].front()}, {"max_ms", times[i].back()}});
   }
   for (nlohmann::ordered_json& figures : results) {
-    if (figures.contains("loss")) {
+    if (figures.contains("loss") && results.front().contains("loss")) {
       figures["loss_gap"] = std::abs((figures["loss"].get<double>() / results.front()["loss"].get<double>()) - 1);
     }
   }
@@ -118,11 +137,11 @@ nlohmann::ordered_json overhead(const Settings& settings);
 /// The demo's model and batches, on one thread.
 nlohmann::ordered_json demo(const Settings& settings);
 
-/// A 33.8M Conformer on batches of one shape: in bf16 on a GPU if there is one, else in fp32 on the CPU.
+/// A 33.8M Conformer on batches of one shape: in bf16 on a GPU, and in fp32 on the CPU.
 nlohmann::ordered_json conformer(const Settings& settings, std::size_t utterances, std::int64_t frames);
 
-/// The same model on utterances of 2 to 15 s. With `num_shapes` 0, the batches are padded as little as they can be.
-nlohmann::ordered_json corpus(const Settings& settings, std::int64_t num_shapes);
+/// The same model on utterances of 2 to 15 s, padded as little as they can be, or `rounded` to few shapes.
+nlohmann::ordered_json corpus(const Settings& settings, bool rounded);
 
 /// Batches of 25,000 frames from features in memory, with SpecAugment.
 nlohmann::ordered_json loader(const Settings& settings);

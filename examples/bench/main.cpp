@@ -1,5 +1,6 @@
 // etude-bench: times etude against its peers.
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <filesystem>
 #include <iomanip>
 #include <iostream>
@@ -11,15 +12,21 @@
 namespace {
 
 void print_table(const std::string& workload, const nlohmann::ordered_json& results) {
-  const bool timed = results.front().contains("median_ms");
+  const auto first =
+      std::find_if(results.begin(), results.end(), [](auto& figures) { return figures.contains("median_ms"); });
+  const bool timed = first != results.end();
   std::cout << workload << (timed ? ": median ms (least to most), and the ratio to the first\n" : "\n");
   for (const auto& [name, figures] : results.items()) {
     std::cout << "  " << std::left << std::setw(30) << name;
+    if (figures.contains("error")) {
+      std::cout << "failed\n";
+      continue;
+    }
     if (timed) {
       const double median = figures["median_ms"];
       std::cout << std::setprecision(4) << median << " (" << figures["min_ms"].get<double>() << " to "
                 << figures["max_ms"].get<double>() << ")  " << std::setprecision(3)
-                << median / results.front()["median_ms"].get<double>() << "x";
+                << median / first->at("median_ms").get<double>() << "x";
     }
     for (const auto& [key, value] : figures.items()) {
       if (!key.ends_with("_ms")) {
@@ -36,8 +43,8 @@ int run(int argc, char** argv) {
       {"16x400", [](const auto& given) { return bench::conformer(given, 16, 400); }},
       {"50x500", [](const auto& given) { return bench::conformer(given, 50, 500); }},
       {"200x500", [](const auto& given) { return bench::conformer(given, 200, 500); }},
-      {"corpus", [](const auto& given) { return bench::corpus(given, 0); }},
-      {"corpus-rounded", [](const auto& given) { return bench::corpus(given, 16); }},
+      {"corpus", [](const auto& given) { return bench::corpus(given, false); }},
+      {"corpus-rounded", [](const auto& given) { return bench::corpus(given, true); }},
       {"demo", bench::demo},
       {"loader", bench::loader},
       {"manifests", bench::manifests},
@@ -49,8 +56,10 @@ int run(int argc, char** argv) {
   bench::Settings settings{.peers_script = ETUDE_PEERS_SCRIPT,
                            .program = std::filesystem::read_symlink("/proc/self/exe")};
   std::vector<std::string> chosen{"overhead", "demo", "loader", "saves", "ranks"};
+  const std::vector<std::string> large{"16x400", "50x500", "200x500", "corpus", "corpus-rounded"};
   if (etude::World().device().is_cuda()) {
-    chosen.insert(chosen.end(), {"16x400", "50x500", "200x500", "corpus", "corpus-rounded"});
+    settings.device = "cuda";
+    chosen.insert(chosen.end(), large.begin(), large.end());
   }
   bool json = false;
   CLI::App app("Times etude against its peers, in turn.", "etude-bench");
@@ -60,6 +69,16 @@ int run(int argc, char** argv) {
   app.add_option("--rounds", settings.rounds, "Timed rounds [9]")->check(CLI::PositiveNumber);
   app.add_option("--python", settings.python, "A Python with torch and funasr, to time those too");
   app.add_flag("--no-compile", settings.no_compile, "Leave torch.compile out, which takes minutes to start");
+  app.add_option("--peers", settings.peers_script, "peers.py, if it has moved since the build")
+      ->check(CLI::ExistingFile);
+  CLI::App* for_large = app.add_option_group("For " + etude::detail::list_of(large));
+  for_large->add_option("--device", settings.device, "cpu or cuda [" + settings.device + "]")
+      ->check(CLI::IsMember({"cpu", "cuda"}));
+  for_large->add_flag("--small", settings.small, "Rehearse with a tiny model and a GPU's contenders");
+  CLI::Option* only =
+      for_large->add_option("--only", settings.only, "Run this contender; may be repeated")->allow_extra_args(false);
+  for_large->add_option("--trace", settings.trace, "Trace three of etude's updates into this file, which slows them")
+      ->needs(only);
   std::vector<std::string> serve;
   app.add_option("--serve", serve)->expected(3)->group("");
   try {
@@ -69,6 +88,11 @@ int run(int argc, char** argv) {
   }
   if (!serve.empty()) {
     return bench::serve_rounds(serve);
+  }
+  for (const std::string& name : chosen) {
+    if (for_large->count_all() > 0 && std::ranges::find(large, name) == large.end()) {
+      throw etude::InputError("--device, --small, --only and --trace do not apply to " + name + ": run it apart");
+    }
   }
   nlohmann::ordered_json all;
   for (const std::string& name : chosen) {
@@ -80,6 +104,9 @@ int run(int argc, char** argv) {
   std::cout << (json ? all.dump(2) + "\n" : "");
   for (const auto& [workload, results] : all.items()) {
     for (const auto& [name, figures] : results.items()) {
+      if (figures.contains("error")) {
+        throw etude::Error("in " + workload + ", " + figures["error"].get<std::string>());
+      }
       // Compiled dropout draws other numbers, and bf16 rounds.
       if (figures.contains("loss_gap") && !(figures["loss_gap"].get<double>() < 0.02)) {
         throw etude::Error(etude::detail::concat("in ", workload, ", the loss of ", name, " is over 2% off"));

@@ -31,10 +31,14 @@ struct SpeechWork {
   int threads = 1;
   std::string device = "cpu";
   bool bf16 = false;
+  /// Where etude writes a trace of the first three timed updates, if anywhere.
+  std::string trace{};
+  /// Whether it is a rehearsal, in which torch.compile calls no compiler.
+  bool small = false;
   /// What etude seeds each batch with, so that the peers drop out the same units. `write` sets them.
   std::vector<std::uint64_t> seeds{};
   NLOHMANN_DEFINE_TYPE_INTRUSIVE(SpeechWork, encoder, interctc_weight, tokens, batches, passes, warm_up, threads,
-                                 device, bf16, seeds)
+                                 device, bf16, trace, small, seeds)
 
   static constexpr double kRate = 1e-4;
   static constexpr double kClip = 5;

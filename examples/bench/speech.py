@@ -36,6 +36,7 @@ class Work:
         self.device = torch.device(self.settings["device"])
         self.rank, self.ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         torch.set_num_threads(self.settings["threads"])
+        torch.backends.cuda.enable_cudnn_sdp(len(self.settings["batches"]) == 1)  # as in worker.cpp
         if self.ranks > 1 and not dist.is_initialized():
             dist.init_process_group("gloo")
         self.model = CtcModel(self.settings["encoder"], self.settings["interctc_weight"], self.settings["tokens"])
@@ -121,7 +122,8 @@ def wrapped(work: Work, variant: str) -> torch.nn.Module:
         fixed = len(work.settings["batches"]) == 1
         mode = "reduce-overhead" if work.device.type == "cuda" else None
         name = "scores" if fixed else "encode"
-        setattr(model, name, torch.compile(getattr(model, name), mode=mode))
+        how = {"backend": "aot_eager"} if work.settings["small"] else {"mode": mode}
+        setattr(model, name, torch.compile(getattr(model, name), **how))
     return model
 
 

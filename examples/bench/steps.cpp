@@ -1,4 +1,5 @@
 // The speech workloads on one device.
+#include <optional>
 #include <thread>
 
 #include "asr/augment.hpp"
@@ -9,39 +10,102 @@
 namespace bench {
 namespace {
 
-nlohmann::ordered_json race(const Settings& settings, SpeechWork work) {
-  const support::Scratch dir;
-  work.write(dir.path());
-  std::vector contenders{own(settings, "etude", {"speech", "ddp", dir.path()})};
-  if (work.bf16) {
-    contenders.push_back(own(settings, "etude, bf16 weights", {"speech", "bf16 weights", dir.path()}));
-    contenders.push_back(own(settings, "etude, bf16 weights, graphs", {"speech", "graphs", dir.path()}));
+/// A contender before its process is started.
+struct Entrant {
+  std::string name;
+  /// worker.cpp's name for it, or speech.py's.
+  std::string variant;
+  bool python = false;
+  /// Whether it gets the batches that are padded as little as they can be, in place of the workload's.
+  bool least_padding = false;
+};
+
+std::vector<Entrant> entrants_of(const Settings& settings, bool bf16, bool has_least_padding) {
+  std::vector<Entrant> all{{"etude", "ddp"}};
+  if (bf16) {
+    all.insert(all.end(), {{"etude, bf16 weights", "bf16 weights"}, {"etude, bf16 weights, graphs", "graphs"}});
   }
-  contenders.push_back(own(settings, "plain LibTorch", {"speech", "plain", dir.path()}));
+  all.push_back({"plain LibTorch", "plain"});
   if (!settings.python.empty()) {
-    contenders.push_back(peer(settings, "PyTorch by hand", {"speech", "by hand", dir.path()}));
-    contenders.push_back(peer(settings, "FunASR", {"speech", "funasr", dir.path()}));
+    all.insert(all.end(), {{"PyTorch by hand", "by hand", true}, {"FunASR", "funasr", true}});
+    if (has_least_padding) {
+      all.push_back({"FunASR, least padding", "funasr", true, true});
+    }
     if (!settings.no_compile) {
-      contenders.push_back(peer(settings, "torch.compile", {"speech", "compile", dir.path()}));
+      all.push_back({"torch.compile", "compile", true});
     }
   }
+  if (settings.only.empty()) {
+    return all;
+  }
+  std::vector<std::string> names(all.size());
+  std::ranges::transform(all, names.begin(), &Entrant::name);
+  std::vector<Entrant> chosen;
+  for (const std::string& name : settings.only) {
+    const auto found = std::ranges::find(all, name, &Entrant::name);
+    if (found == all.end()) {
+      throw etude::InputError("--only names '" + name + "', which is no contender here (the peers need --python): " +
+                              etude::detail::suggest(name, names));
+    }
+    chosen.push_back(*found);
+  }
+  return chosen;
+}
+
+/// FunASR gains nothing from few shapes, so where `work` has them, it also runs on `least_padding`.
+nlohmann::ordered_json race(const Settings& settings, SpeechWork work, std::optional<SpeechWork> least_padding = {}) {
+  const std::vector<Entrant> entrants = entrants_of(settings, work.bf16, least_padding.has_value());
+  const support::Scratch dir;
+  const support::Scratch other_dir;
+  work.write(dir.path());
+  std::vector<Contender> contenders;
+  for (const Entrant& entrant : entrants) {
+    if (entrant.least_padding) {
+      least_padding->write(other_dir.path());
+    }
+    const std::vector<std::string> workload{"speech", entrant.variant,
+                                            (entrant.least_padding ? other_dir : dir).path()};
+    contenders.push_back(entrant.python ? peer(settings, entrant.name, workload)
+                                        : own(settings, entrant.name, workload));
+  }
   nlohmann::ordered_json results = contest(contenders, settings.rounds);
-  for (nlohmann::ordered_json& figures : results) {
-    figures["frames_per_second"] = 1000 * work.frames_per_batch() / figures["median_ms"].get<double>();
+  for (const Entrant& entrant : entrants) {
+    nlohmann::ordered_json& figures = results[entrant.name];
+    if (figures.contains("median_ms")) {
+      const double frames = (entrant.least_padding ? *least_padding : work).frames_per_batch();
+      figures["frames_per_second"] = 1000 * frames / figures["median_ms"].get<double>();
+    }
+    if (entrant.least_padding != entrants.front().least_padding) {
+      figures.erase("loss_gap");  // the batches differ
+    }
   }
   return results;
 }
 
 /// 12 blocks of width 256 over AISHELL's 4,234 tokens: 33.8M parameters.
-SpeechWork large_work(std::vector<BatchLengths> batches, std::int64_t passes, std::int64_t warm_up) {
-  const bool gpu = torch::cuda::is_available();
-  return {.tokens = 4234,
-          .batches = std::move(batches),
-          .passes = passes,
-          .warm_up = warm_up,
-          .threads = static_cast<int>(std::clamp(std::thread::hardware_concurrency(), 1U, 4U)),
-          .device = gpu ? "cuda" : "cpu",
-          .bf16 = gpu};
+SpeechWork large_work(const Settings& settings, std::vector<BatchLengths> batches, std::int64_t passes,
+                      std::int64_t warm_up) {
+  SpeechWork work{.tokens = 4234,
+                  .batches = std::move(batches),
+                  .passes = passes,
+                  .warm_up = warm_up,
+                  .threads = static_cast<int>(std::clamp(std::thread::hardware_concurrency(), 1U, 4U)),
+                  .device = settings.device,
+                  .bf16 = settings.device == "cuda" || settings.small,
+                  .trace = settings.trace,
+                  .small = settings.small};
+  if (settings.small) {
+    work.encoder = {{"output_size", 32}, {"linear_units", 64}, {"num_blocks", 2}, {"subsampling_channels", 4}};
+    work.tokens = 30;
+  }
+  return work;
+}
+
+SpeechWork corpus_work(const Settings& settings, bool rounded) {
+  std::vector<BatchLengths> batches =
+      settings.small ? sampled(24, 50, 200, 600, rounded ? 2 : 0) : sampled(1500, 200, 1500, 25000, rounded ? 16 : 0);
+  const std::int64_t epoch = std::ssize(batches);
+  return large_work(settings, std::move(batches), 3, 2 * epoch);  // a graph is checked on its second use
 }
 
 }  // namespace
@@ -49,14 +113,18 @@ SpeechWork large_work(std::vector<BatchLengths> batches, std::int64_t passes, st
 nlohmann::ordered_json demo(const Settings& settings) { return race(settings, demo_work()); }
 
 nlohmann::ordered_json conformer(const Settings& settings, std::size_t utterances, std::int64_t frames) {
-  const bool gpu = torch::cuda::is_available();
-  return race(settings, large_work({{std::vector(utterances, frames), frames}}, gpu ? 20 : 2, gpu ? 5 : 1));
+  if (settings.small) {
+    utterances = std::max<std::size_t>(2, utterances / 25);
+    frames /= 5;
+  }
+  const bool quick = settings.device == "cuda" || settings.small;
+  return race(settings,
+              large_work(settings, {{std::vector(utterances, frames), frames}}, quick ? 20 : 2, quick ? 5 : 1));
 }
 
-nlohmann::ordered_json corpus(const Settings& settings, std::int64_t num_shapes) {
-  std::vector<BatchLengths> batches = sampled(1500, 200, 1500, 25000, num_shapes);
-  const std::int64_t epoch = std::ssize(batches);
-  return race(settings, large_work(std::move(batches), 3, 2 * epoch));  // a graph is checked on its second use
+nlohmann::ordered_json corpus(const Settings& settings, bool rounded) {
+  return race(settings, corpus_work(settings, rounded),
+              rounded ? std::optional(corpus_work(settings, false)) : std::nullopt);
 }
 
 nlohmann::ordered_json loader(const Settings& settings) {

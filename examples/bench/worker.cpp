@@ -107,6 +107,7 @@ nlohmann::json train_speech(const std::string& variant, const fs::path& dir) {
   const SpeechWork work = nlohmann::json::parse(std::ifstream(dir / "work.json"));
   support::keep_freed_memory();
   torch::set_num_threads(work.threads);
+  at::globalContext().setSDPUseCuDNN(work.batches.size() == 1);  // it builds a plan for each new shape
   const etude::World world = etude::World::from_env({.device = torch::Device(work.device)});
   const auto make_room = c10::make_scope_exit([&] { etude::detail::GpuCache(world.device(), 0).release(); });
   const auto model = work.make_model(/*graphed=*/variant == "graphs");
@@ -123,6 +124,9 @@ nlohmann::json train_speech(const std::string& variant, const fs::path& dir) {
                           etude::ConstantLr{},
                           policy_of(variant, world, {.types = {"Block"}}),
                           etude::AmpPolicy{{.dtype = work.bf16 ? torch::kBFloat16 : torch::kFloat}},
+                          etude::Profiler{{.path = work.trace,
+                                           .first_update = work.warm_up + 1,
+                                           .updates = work.trace.empty() ? 0 : 3}},
                           Probe{[&](etude::Run& run) { timer.reach(run.progress().batches / world.size()); }}}
                .fit(batches, {.max_epoch = 1, .grad_clip = SpeechWork::kClip, .log_interval = 0})
                .train.metrics.at("loss");
