@@ -21,6 +21,10 @@ target_compile_features(etude INTERFACE cxx_std_20)
 target_link_libraries(etude INTERFACE
   "$<TARGET_NAME_IF_EXISTS:torch>" "$<TARGET_NAME_IF_EXISTS:nlohmann_json::nlohmann_json>" Threads::Threads ${CMAKE_DL_LIBS})
 
+include(cmake/CompiledSources.cmake)
+include(cmake/Compiled.cmake)
+etude_add_compiled(${etude_sources})
+
 if(ETUDE_BUILD_EXAMPLES OR ETUDE_BUILD_TESTS)
   include(cmake/Programs.cmake)
   add_subdirectory(examples)

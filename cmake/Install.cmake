@@ -9,10 +9,13 @@ install(TARGETS etude EXPORT etudeTargets COMPONENT library)
 install(EXPORT etudeTargets NAMESPACE etude:: DESTINATION ${package_dir} COMPONENT library)
 
 write_basic_package_version_file(etudeConfigVersion.cmake COMPATIBILITY AnyNewerVersion ARCH_INDEPENDENT)
-install(FILES cmake/etudeConfig.cmake cmake/HostDependencies.cmake "${PROJECT_BINARY_DIR}/etudeConfigVersion.cmake"
-  DESTINATION ${package_dir} COMPONENT library)
+install(FILES cmake/etudeConfig.cmake cmake/Compiled.cmake cmake/HostDependencies.cmake
+  "${PROJECT_BINARY_DIR}/etudeConfigVersion.cmake" DESTINATION ${package_dir} COMPONENT library)
 configure_file(cmake/etude.pc.in etude.pc @ONLY)
-install(FILES "${PROJECT_BINARY_DIR}/etude.pc" DESTINATION share/pkgconfig COMPONENT library)
+configure_file(cmake/etude-compiled.pc.in etude-compiled.pc @ONLY)
+install(FILES "${PROJECT_BINARY_DIR}/etude.pc" "${PROJECT_BINARY_DIR}/etude-compiled.pc" DESTINATION share/pkgconfig
+  COMPONENT library)
+install(FILES ${etude_sources} DESTINATION share/etude/src COMPONENT library)
 install(FILES LICENSE examples/wandb/follow.py DESTINATION share/etude COMPONENT library)
 
 if(TARGET etude-asr)

@@ -12,6 +12,10 @@ add_library(etude_program INTERFACE)
 target_link_libraries(etude_program INTERFACE etude::etude)
 target_compile_options(etude_program INTERFACE -Wall -Wextra "$<$<BOOL:${ETUDE_WERROR}>:-Werror>")
 
+target_link_libraries(etude_compiled PRIVATE etude_program)
+target_compile_options(etude_compiled PRIVATE "$<$<CONFIG:Release>:-O2>") # -O3 only takes longer to compile
+set_target_properties(etude_compiled PROPERTIES CXX_EXTENSIONS OFF CXX_COMPILER_LAUNCHER "${CMAKE_CXX_COMPILER_LAUNCHER}")
+
 # Defines a library whose precompiled header others reuse. LibTorch's headers take most of the time to compile a file.
 function(etude_add_precompiled name)
   file(CONFIGURE OUTPUT "${CMAKE_CURRENT_BINARY_DIR}/${name}.cpp" CONTENT "")
@@ -20,10 +24,11 @@ function(etude_add_precompiled name)
   target_precompile_headers(${name} PRIVATE <torch/torch.h> <nlohmann/json.hpp> ${ARGN})
 endfunction()
 
-# Defines a program on such a library, from the sources that follow.
+# Defines a program on such a library, from the sources that follow. It is in compiled mode, unless HEADER_ONLY is given.
 function(etude_add_program name precompiled)
-  add_executable(${name} ${ARGN})
-  target_link_libraries(${name} PRIVATE ${precompiled})
+  cmake_parse_arguments(PARSE_ARGV 2 arg HEADER_ONLY "" "")
+  add_executable(${name} ${arg_UNPARSED_ARGUMENTS})
+  target_link_libraries(${name} PRIVATE ${precompiled} "$<$<NOT:$<BOOL:${arg_HEADER_ONLY}>>:etude::compiled>")
   target_precompile_headers(${name} REUSE_FROM ${precompiled})
   # Files that are compiled together share their instantiations.
   set_target_properties(${name} PROPERTIES UNITY_BUILD ON)

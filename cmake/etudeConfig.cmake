@@ -1,6 +1,11 @@
-# Defines etude::etude, for find_package(etude).
+# Defines etude::etude and etude::compiled, for find_package(etude).
 cmake_policy(PUSH)
 cmake_policy(VERSION 3.12...3.25)
 include("${CMAKE_CURRENT_LIST_DIR}/HostDependencies.cmake" NO_POLICY_SCOPE)
 include("${CMAKE_CURRENT_LIST_DIR}/etudeTargets.cmake")
+if(NOT TARGET etude::compiled)
+  include("${CMAKE_CURRENT_LIST_DIR}/Compiled.cmake")
+  file(GLOB etude_sources "${CMAKE_CURRENT_LIST_DIR}/../../etude/src/*.cpp")
+  etude_add_compiled(${etude_sources})
+endif()
 cmake_policy(POP)

@@ -3,10 +3,10 @@ target_compile_options(example_base PUBLIC "$<$<CONFIG:Release>:-O2>") # -O3 onl
 target_include_directories(example_base PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_libraries(example_base PUBLIC yaml-cpp::yaml-cpp CLI11::CLI11)
 
-etude_add_program(etude-quickstart example_base quickstart/quickstart.cpp)
+etude_add_program(etude-quickstart example_base HEADER_ONLY quickstart/quickstart.cpp)
 
 etude_add_program(etude-bench example_base bench/main.cpp bench/manifests.cpp bench/overhead.cpp bench/ranks.cpp bench/saves.cpp bench/steps.cpp bench/worker.cpp)
-target_compile_definitions(example_base PUBLIC "ETUDE_PEERS_SCRIPT=\"${CMAKE_CURRENT_SOURCE_DIR}/bench/peers.py\"")
+target_compile_definitions(etude-bench PRIVATE "ETUDE_PEERS_SCRIPT=\"${CMAKE_CURRENT_SOURCE_DIR}/bench/peers.py\"")
 
 configure_file(wandb/follow.py "${PROJECT_BINARY_DIR}/share/etude/follow.py" COPYONLY)
 

@@ -1,9 +1,14 @@
 #!/usr/bin/env bash
 # Builds and runs the projects in tests/consumers outside the checkout, one for each way of getting etude, and runs an
 # installed etude-asr. Needs a built build/release, pkg-config, glog and gflags. FetchContent takes the last commit.
-# Usage: scripts/consumers.sh [find_package|bare_names|fetch_content|host|pkg_config|program...]
+# Usage: scripts/consumers.sh [--compiled] [find_package|bare_names|fetch_content|host|pkg_config|mixed|program...]
 set -euo pipefail
 cd "$(dirname "$0")/.."
+package=etude target=etude::etude
+if [[ ${1:-} == --compiled ]]; then
+  package=etude-compiled target=etude::compiled
+  shift
+fi
 checkout=$PWD build=$PWD/build/release
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
@@ -19,21 +24,21 @@ mv "$work/installed" "$work/moved"
 
 with_cmake() {
   # conda-forge's LibTorch needs the C++ runtime that lies beside it.
-  cmake -S . -B . --log-level=WARNING "-DCMAKE_PREFIX_PATH=$work/unpacked;$torch;$json" \
+  cmake -S . -B . --no-warn-unused-cli --log-level=WARNING "-DCMAKE_PREFIX_PATH=$work/unpacked;$torch;$json" "-DTARGET_OF_ETUDE=$target" \
     "-DCMAKE_EXE_LINKER_FLAGS=-L$torch/lib -Wl,-rpath,$torch/lib" "$@"
-  cmake --build .
+  cmake --build . --parallel "$(nproc)"
 }
 
-(($# > 0)) || set -- find_package bare_names fetch_content host pkg_config program
+(($# > 0)) || set -- find_package bare_names fetch_content host pkg_config mixed program
 for route in "$@"; do
   mkdir -p "$work/consumers/$route"
   cd "$work/consumers/$route"
   case $route in
-    find_package) with_cmake ;;
+    find_package | mixed) with_cmake ;;
     bare_names) with_cmake "-DTORCH=$torch" "-DJSON=$json/include" ;;
     fetch_content) with_cmake "-DETUDE_URL=file://$checkout" "-DETUDE_COMMIT=$(git -C "$checkout" rev-parse HEAD)" ;;
     host) with_cmake "-DETUDE_DIR=$checkout" ;;
-    pkg_config) PKG_CONFIG_PATH=$work/moved/share/pkgconfig make "TORCH=$torch" "JSON=$json/include" ;;
+    pkg_config) PKG_CONFIG_PATH=$work/moved/share/pkgconfig make -j "$(nproc)" "PACKAGE=$package" "TORCH=$torch" "JSON=$json/include" ;;
     program) ln -s "$work/moved/bin/etude-asr" consumer ;;
   esac
   if [[ $route == program ]]; then

@@ -1,9 +1,13 @@
 #!/usr/bin/env bash
 # Checks that each header compiles alone, without a warning. Needs a configured build/release; CXX names the compiler.
-# Usage: scripts/headers.sh [HEADER...]
+# Usage: scripts/headers.sh [--compiled] [HEADER...]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/flags.sh
+if [[ ${1:-} == --compiled ]]; then
+  flags+=(-DETUDE_COMPILED)
+  shift
+fi
 compile=("${CXX:-g++}" "${flags[@]}" -Wall -Wextra -Werror -x)
 out=build/headers
 mkdir -p $out

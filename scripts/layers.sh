@@ -1,21 +1,30 @@
 #!/usr/bin/env bash
-# Checks that includes point one way: a folder includes only itself and those of a lower level, and no policy another.
-# Also that the examples which users copy from keep to the public names.
+# Checks that includes point one way: a folder, and its namesake under detail/, includes only those of a lower level, and
+# no policy includes another. Also that the examples keep to the public names.
 set -euo pipefail
 cd "$(dirname "$0")/../include/etude"
 
-declare -A level=([core]=0 [formats]=1 [cuda]=1 [amp]=2 [checkpoint]=2 [data]=2 [loop]=2 [optim]=2 [parallel]=2 [report]=2
-  [segment]=2 [config]=3 [trainer.hpp]=3 [etude.hpp]=4)
+declare -A level=([core]=0 [formats]=1 [cuda]=1 [amp]=2 [checkpoint]=2 [data]=2 [loop]=2 [optim]=2 [parallel]=2
+  [report]=2 [segment]=2 [config]=3 [trainer.hpp]=3 [etude.hpp]=4 [testing]=4 [testing.hpp]=5)
+folder_of() {
+  local path=${1#detail/}
+  case ${path%%/*} in
+    comm | zero) folder=parallel ;;
+    policy) folder=core ;;
+    *) folder=${path%%/*} ;;
+  esac
+}
 status=0
 while IFS=' ' read -r file included; do
-  from=${file%%/*} to=${included%%/*}
+  folder_of "$file" && from=$folder
+  folder_of "$included" && to=$folder
   if [[ $from != "$to" && ${level[$from]} -le ${level[$to]} ]] || [[ $from == trainer.hpp && $to != loop && $to != core ]] ||
     [[ $file == *_policy.hpp && $included == *_policy.hpp && $included != parallel/rank_policy.hpp ]]; then
-    echo "include/etude/$file may not include etude/$included: let the two meet in core/" >&2
+    echo "include/etude/$file may not include etude/$included: move what they share to core/ or policy/" >&2
     status=1
   fi
 done < <(grep -rE '^#include "etude/' -- * | sed -E 's|:#include "etude/([^"]+)".*| \1|')
-if grep -rn 'detail::' ../../examples/{asr,quickstart,torchscript} >&2; then
+if grep -rnE 'detail(::|/)' ../../examples >&2; then
   echo "an example may not use etude::detail: make that name public, or do without it" >&2
   status=1
 fi

@@ -12,23 +12,26 @@ ruff check .
 ruff format --check .
 mypy
 
-# Parsing LibTorch takes most of clang-tidy's time, so the sources are checked in a few large files.
+# Parsing LibTorch takes most of clang-tidy's time, so the sources are checked in a few large files. Only the first is
+# header-only, so the library's definitions are checked once.
 rm -rf "$build/lint"
 mkdir -p "$build/lint"
+echo '#include <etude/testing.hpp>' >"$build/lint/0-library.cpp"
 count=0
 while read -r source; do
   case $source in
+    examples/quickstart/* | tests/released/names.cpp) unit=0-library ;;
     examples/asr/* | examples/torchscript/* | tests/consumers/train.cpp) unit=2-asr ;;
     examples/bench/* | tests/compile_fail/* | tests/fuzz/*) unit=3-bench ;;
-    tests/parallel/* | tests/optim/* | tests/segment/* | examples/quickstart/*) unit=1-ranks ;;
     tests/consumers/host/*) unit=4-host ;;
-    *) unit=0-tests ;;
+    *) unit=1-tests ;;
   esac
   entry=none # a file can have only one of each entry point
   case $source in
     tests/fuzz/*) entry=LLVMFuzzerTestOneInput ;;
     examples/torchscript/* | examples/bench/compile/* | tests/consumers/train.cpp) entry=main ;;
   esac
+  [[ -f $build/lint/$unit.cpp ]] || echo '#define ETUDE_COMPILED' >"$build/lint/$unit.cpp"
   {
     [[ $entry == none ]] || echo "#define $entry entry_$((++count))"
     echo "#include \"$PWD/$source\"  // NOLINT(bugprone-suspicious-include)"

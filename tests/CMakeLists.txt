@@ -34,12 +34,15 @@ include(Catch)
 catch_discover_tests(etude-tests PROPERTIES SKIP_RETURN_CODE 4)
 
 find_program(ETUDE_PYTHON3 python3)
-add_test(NAME "the GPU script outlasts steps that crash or hang"
-  COMMAND "${ETUDE_PYTHON3}" -B "${CMAKE_CURRENT_SOURCE_DIR}/gpu_script/runner_test.py")
-if(NOT ETUDE_PYTHON3)
-  message(WARNING "The GPU script's test is left out: it needs python3")
-  set_tests_properties("the GPU script outlasts steps that crash or hang" PROPERTIES DISABLED ON)
+if(ETUDE_PYTHON3)
+  add_test(NAME "the GPU script outlasts steps that crash or hang"
+    COMMAND "${ETUDE_PYTHON3}" -B "${CMAKE_CURRENT_SOURCE_DIR}/gpu_script/runner_test.py")
+  add_test(NAME "the wandb follower sends each row once"
+    COMMAND "${ETUDE_PYTHON3}" -B "${CMAKE_CURRENT_SOURCE_DIR}/wandb/follow_test.py")
+else()
+  message(WARNING "The tests of the Python scripts are left out: they need python3")
 endif()
 
 add_subdirectory(compile_fail)
 add_subdirectory(docs)
+add_subdirectory(released)

@@ -24,7 +24,7 @@ jobs:
       - run: echo "ETUDE_AN4_DIR=$PWD/build/an4" >>"$GITHUB_ENV"
       - run: bash .ci/run
       - run: scripts/headers.sh
-      - run: scripts/consumers.sh
+      - run: scripts/consumers.sh && scripts/consumers.sh --compiled
 
   versions:
     runs-on: ubuntu-24.04

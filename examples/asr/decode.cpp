@@ -9,6 +9,8 @@
 #include "asr/settings.hpp"
 #include "etude/checkpoint/pretrained.hpp"
 #include "etude/config/yaml.hpp"
+#include "etude/core/world.hpp"
+#include "etude/data/manifest.hpp"
 #include "etude/data/read_manifest.hpp"
 
 namespace asr {

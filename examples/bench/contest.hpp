@@ -4,12 +4,13 @@
 #include <algorithm>
 #include <deque>
 #include <functional>
+#include <iostream>
 #include <memory>
 #include <nlohmann/json.hpp>
 #include <string>
 #include <vector>
 
-#include "etude/parallel/store.hpp"
+#include "etude/testing/ranks.hpp"
 #include "support/process.hpp"
 
 namespace bench {
@@ -41,17 +42,11 @@ struct Contender {
 /// A program on one or more ranks, which answers each line on its input with a round's figures. It stays alive between
 /// rounds, so that its start is not timed. The figures are rank 0's, or the largest for those that end in "_mb".
 inline Contender served(const std::string& name, const std::vector<std::string>& command, int ranks) {
-  using etude::detail::concat;
-  const auto store = etude::detail::open_store("127.0.0.1", 0, /*serve=*/true, 600);
+  const etude::testing::LocalJob job(ranks);
   const auto processes = std::make_shared<std::deque<support::Process>>();
   for (int rank = 0; rank < ranks; ++rank) {
-    const std::vector variables{concat("RANK=", rank),
-                                concat("WORLD_SIZE=", ranks),
-                                concat("MASTER_ADDR=127.0.0.1"),
-                                concat("MASTER_PORT=", store->getPort()),
-                                concat("TORCHELASTIC_USE_AGENT_STORE=True"),
-                                concat("GLOO_SOCKET_IFNAME=lo")};
-    processes->emplace_back(command, ranks > 1 ? variables : std::vector<std::string>{}, /*capture_errors=*/false);
+    processes->emplace_back(command, ranks > 1 ? job.environment(rank) : std::vector<std::string>{},
+                            /*capture_errors=*/false);
   }
   const auto answer = [name](support::Process& process) {
     while (const auto line = process.read_line(1800)) {
@@ -63,7 +58,7 @@ inline Contender served(const std::string& name, const std::vector<std::string>&
   };
   std::ranges::for_each(*processes, answer);
   return {
-      name, [store, processes, answer] {
+      name, [job, processes, answer] {
         std::ranges::for_each(*processes, [](const support::Process& process) { process.write_line("round"); });
         nlohmann::json figures;
         for (support::Process& process : *processes) {
@@ -93,8 +88,9 @@ inline Contender own(const Settings& settings, const std::string& name, std::vec
 }
 
 /// For each contender: the median, least and most milliseconds, and the other figures of the untimed first round.
-/// "loss_gap" is the relative difference from the first contender's loss. One that fails has only an "error".
-inline nlohmann::ordered_json contest(const std::vector<Contender>& contenders, int rounds) {
+/// "loss_gap" is the relative difference from the first contender's loss. One that fails has only an "error". With
+/// `echo`, each round's figures go to the standard error as they come, so that a time limit loses none of them.
+inline nlohmann::ordered_json contest(const std::vector<Contender>& contenders, int rounds, bool echo = false) {
   nlohmann::ordered_json results;
   std::vector<std::vector<double>> times(contenders.size());
   for (int round = 0; round <= rounds; ++round) {
@@ -104,6 +100,9 @@ inline nlohmann::ordered_json contest(const std::vector<Contender>& contenders, 
       }
       try {
         nlohmann::json figures = contenders[i].round();
+        if (echo) {
+          std::cerr << contenders[i].name << ", round " << round << ": " << figures << "\n";
+        }
         if (round == 0) {
           figures.erase("ms");
           results[contenders[i].name] = figures;

@@ -63,7 +63,7 @@ int run(int argc, char** argv) {
   }
   bool json = false;
   CLI::App app("Times etude against its peers, in turn.", "etude-bench");
-  app.add_option("WORKLOADS", chosen, "Which to run [" + etude::detail::list_of(chosen) + "]")
+  app.add_option("WORKLOADS", chosen, "Which to run [" + c10::Join(", ", chosen) + "]")
       ->check(CLI::IsMember(workloads));
   app.add_flag("--json", json, "Print one JSON object");
   app.add_option("--rounds", settings.rounds, "Timed rounds [9]")->check(CLI::PositiveNumber);
@@ -71,7 +71,7 @@ int run(int argc, char** argv) {
   app.add_flag("--no-compile", settings.no_compile, "Leave torch.compile out, which takes minutes to start");
   app.add_option("--peers", settings.peers_script, "peers.py, if it has moved since the build")
       ->check(CLI::ExistingFile);
-  CLI::App* for_large = app.add_option_group("For " + etude::detail::list_of(large));
+  CLI::App* for_large = app.add_option_group("For " + c10::Join(", ", large));
   for_large->add_option("--device", settings.device, "cpu or cuda [" + settings.device + "]")
       ->check(CLI::IsMember({"cpu", "cuda"}));
   for_large->add_flag("--small", settings.small, "Rehearse with a tiny model and a GPU's contenders");
@@ -109,7 +109,7 @@ int run(int argc, char** argv) {
       }
       // Compiled dropout draws other numbers, and bf16 rounds.
       if (figures.contains("loss_gap") && !(figures["loss_gap"].get<double>() < 0.02)) {
-        throw etude::Error(etude::detail::concat("in ", workload, ", the loss of ", name, " is over 2% off"));
+        throw etude::Error(c10::str("in ", workload, ", the loss of ", name, " is over 2% off"));
       }
     }
   }

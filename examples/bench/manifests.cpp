@@ -3,13 +3,13 @@
 #include <fstream>
 
 #include "bench/contest.hpp"
+#include "etude/testing/temp_dir.hpp"
 #include "support/resident.hpp"
-#include "support/scratch.hpp"
 
 namespace bench {
 
 nlohmann::json load_manifest(const std::string& /*variant*/, const std::filesystem::path& path) {
-  const etude::detail::Stopwatch watch;
+  const support::Stopwatch watch;
   const etude::Manifest manifest = etude::read_manifest(path);
   const double reading = watch.seconds();
   const etude::EpochPlan plan =
@@ -21,10 +21,10 @@ nlohmann::json load_manifest(const std::string& /*variant*/, const std::filesyst
 }
 
 nlohmann::ordered_json manifests(const Settings& settings) {
-  const support::Scratch dir;
+  const etude::testing::TempDir dir;
   std::vector<Contender> contenders;
   for (const int millions : {1, 10}) {
-    const std::filesystem::path path = dir.path() / etude::detail::concat(millions, "M.jsonl");
+    const std::filesystem::path path = dir.path() / c10::str(millions, "M.jsonl");
     std::ofstream out(path);
     etude::Rng rng(1);
     for (int i = 0; i < millions * 1000000; ++i) {

@@ -39,7 +39,7 @@ Contender timed(const std::string& name,
   return {name, [train]() -> nlohmann::json {
             const auto model = std::make_shared<Chain>();
             const std::vector<torch::Tensor> batches(kUpdates, torch::arange(8 * 16).cos().view({8, 16}));
-            const etude::detail::Stopwatch watch;
+            const support::Stopwatch watch;
             train(model, batches);
             const double ms = 1000 * watch.seconds() / kUpdates;
             return {{"ms", ms}, {"loss", model->forward(batches[0]).loss.item<double>()}};

@@ -3,9 +3,9 @@
 #include <thread>
 
 #include "bench/contest.hpp"
+#include "etude/testing/temp_dir.hpp"
 #include "support/heap.hpp"
 #include "support/resident.hpp"
-#include "support/scratch.hpp"
 
 namespace bench {
 namespace {
@@ -15,7 +15,7 @@ struct StallTimer {
   std::filesystem::path dir{};
   std::vector<double> stalls{};
   double resident_before = 0;
-  etude::detail::Stopwatch watch{};
+  support::Stopwatch watch{};
 
   void on_update_end(etude::Run& run) {
     if (run.updates() == 2) {
@@ -29,7 +29,7 @@ struct StallTimer {
     if (run.updates() % 2 == 0) {
       run.request_save();
     }
-    watch.lap();
+    watch = {};
   }
 
   void on_update_begin(etude::Run& run) {
@@ -41,7 +41,7 @@ struct StallTimer {
 
 /// A run's first save also has to get the memory for its copy.
 nlohmann::json saving_run(bool time_first) {
-  const support::Scratch dir;
+  const etude::testing::TempDir dir;
   torch::nn::Sequential model;
   for (int i = 0; i < 32; ++i) {
     model->push_back(torch::nn::Linear(1024, 1024));

@@ -11,6 +11,19 @@
 
 namespace bench {
 
+/// The seeds that the first batches of a run get, as a model sees them.
+inline std::vector<std::uint64_t> seeds_of_batches(std::int64_t count) {
+  std::vector<std::uint64_t> seeds;
+  const auto step = [&seeds](torch::nn::Linear& layer, const torch::Tensor& x) {
+    seeds.push_back(at::globalContext().defaultGenerator(at::kCPU).current_seed());
+    return etude::StepOutput{layer(x).sum()};
+  };
+  etude::Trainer{etude::with_loss(torch::nn::Linear(1, 1), step), etude::Sgd{}, etude::ConstantLr{},
+                 etude::OneDevicePolicy{torch::kCPU}}
+      .fit(std::vector(count, torch::ones({1, 1})), {.max_epoch = 1});
+  return seeds;
+}
+
 /// Each batch's utterances' lengths in frames, and the length that it is padded to.
 struct BatchLengths {
   std::vector<std::int64_t> sizes{};
@@ -76,13 +89,11 @@ struct SpeechWork {
         speech.push_back(torch::randn({frames, 80}));
         text.push_back(torch::randint(2, tokens, {frames / 16}, torch::kLong));
       }
-      tensors.emplace_back(etude::detail::concat(i, ".speech"), etude::pad(speech, 0, batches[i].padded).values);
-      tensors.emplace_back(etude::detail::concat(i, ".text"), etude::pad(text).values);
+      tensors.emplace_back(c10::str(i, ".speech"), etude::pad(speech, 0, batches[i].padded).values);
+      tensors.emplace_back(c10::str(i, ".text"), etude::pad(text).values);
     }
     etude::save_pt(dir / "batches.pt", tensors);
-    while (std::ssize(seeds) < count()) {
-      seeds.push_back(etude::detail::derive_seed(0, etude::detail::Draw::training, 0, std::ssize(seeds)));
-    }
+    seeds = seeds_of_batches(count());
     std::ofstream(dir / "work.json") << nlohmann::json(*this);
   }
 
@@ -90,7 +101,7 @@ struct SpeechWork {
   std::vector<etude::SpeechBatch> read_batches(const std::filesystem::path& dir) const {
     const etude::WeightsFile file(dir / "batches.pt");
     const auto padded = [&](std::size_t i, const char* part, std::vector<std::int64_t> sizes) {
-      const etude::Padded read{file.read(etude::detail::concat(i, part)), torch::tensor(sizes), std::move(sizes)};
+      const etude::Padded read{file.read(c10::str(i, part)), torch::tensor(sizes), std::move(sizes)};
       return device == "cpu" ? read : read.pin_memory();
     };
     std::vector<etude::SpeechBatch> all;

@@ -5,7 +5,7 @@
 #include "asr/augment.hpp"
 #include "bench/contest.hpp"
 #include "bench/speech.hpp"
-#include "support/scratch.hpp"
+#include "etude/testing/temp_dir.hpp"
 
 namespace bench {
 namespace {
@@ -44,8 +44,9 @@ std::vector<Entrant> entrants_of(const Settings& settings, bool bf16, bool has_l
   for (const std::string& name : settings.only) {
     const auto found = std::ranges::find(all, name, &Entrant::name);
     if (found == all.end()) {
-      throw etude::InputError("--only names '" + name + "', which is no contender here (the peers need --python): " +
-                              etude::detail::suggest(name, names));
+      throw etude::InputError("--only names '" + name +
+                              "', which is no contender here (the peers need --python): choose from " +
+                              c10::Join(", ", names));
     }
     chosen.push_back(*found);
   }
@@ -55,8 +56,8 @@ std::vector<Entrant> entrants_of(const Settings& settings, bool bf16, bool has_l
 /// FunASR gains nothing from few shapes, so where `work` has them, it also runs on `least_padding`.
 nlohmann::ordered_json race(const Settings& settings, SpeechWork work, std::optional<SpeechWork> least_padding = {}) {
   const std::vector<Entrant> entrants = entrants_of(settings, work.bf16, least_padding.has_value());
-  const support::Scratch dir;
-  const support::Scratch other_dir;
+  const etude::testing::TempDir dir;
+  const etude::testing::TempDir other_dir;
   work.write(dir.path());
   std::vector<Contender> contenders;
   for (const Entrant& entrant : entrants) {
@@ -68,7 +69,7 @@ nlohmann::ordered_json race(const Settings& settings, SpeechWork work, std::opti
     contenders.push_back(entrant.python ? peer(settings, entrant.name, workload)
                                         : own(settings, entrant.name, workload));
   }
-  nlohmann::ordered_json results = contest(contenders, settings.rounds);
+  nlohmann::ordered_json results = contest(contenders, settings.rounds, /*echo=*/!settings.only.empty());
   for (const Entrant& entrant : entrants) {
     nlohmann::ordered_json& figures = results[entrant.name];
     if (figures.contains("median_ms")) {
@@ -143,8 +144,8 @@ nlohmann::ordered_json loader(const Settings& settings) {
     return etude::pad(speech, 0, sampler.padded_length(indices));
   };
   const auto timed = [&](std::int64_t workers) {
-    return Contender{etude::detail::concat("workers: ", workers), [&, workers]() -> nlohmann::json {
-                       const etude::detail::Stopwatch watch;
+    return Contender{c10::str("workers: ", workers), [&, workers]() -> nlohmann::json {
+                       const support::Stopwatch watch;
                        auto stream =
                            etude::Loader(sampler, make, {.num_workers = workers}).stream(0, 1, etude::World().device());
                        double batches = 0;

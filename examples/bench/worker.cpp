@@ -43,12 +43,12 @@ class RoundTimer {
     }
     if (updates == warm_up_) {
       before_ = traffic();
-      figures_["warm_up_s"] = watch_.lap();
+      figures_["warm_up_s"] = std::exchange(watch_, {}).seconds();
       return;
     }
     const auto timed = static_cast<double>(updates_ - warm_up_);
     figures_["ms"] = 1000 * watch_.seconds() / timed;
-    const auto gpu = etude::detail::gpu_memory(world_.device());
+    const auto gpu = etude::gpu_memory(world_.device());
     figures_["peak_mb"] = (gpu ? static_cast<double>(gpu->peak_reserved) : support::memory_figure("VmHWM")) / 1e6;
     if (const std::array<double, 3> after = traffic(); world_.size() > 1) {
       figures_.update({{"mb_sent", (after[0] - before_[0]) / timed / 1e6},
@@ -62,17 +62,15 @@ class RoundTimer {
  private:
   /// All that this rank has sent so far, for data and for agreeing.
   std::array<double, 3> traffic() const {
-    const etude::detail::Fabric* fabric = etude::detail::fabric_of(world_);
-    return fabric == nullptr ? std::array<double, 3>{}
-                             : std::array{static_cast<double>(fabric->transfers().bytes),
-                                          static_cast<double>(fabric->transfers().collectives),
-                                          static_cast<double>(fabric->agreements().collectives)};
+    const etude::Communicator::Traffic sent = etude::Communicator(world_).traffic();
+    return {static_cast<double>(sent.bytes), static_cast<double>(sent.collectives),
+            static_cast<double>(sent.exchanges)};
   }
 
   etude::World world_;
   std::int64_t warm_up_;
   std::int64_t updates_;
-  etude::detail::Stopwatch watch_;
+  support::Stopwatch watch_;
   std::array<double, 3> before_{};
   nlohmann::json figures_;
 };
@@ -84,7 +82,8 @@ double train_plainly(asr::CtcModelImpl& model, const std::vector<etude::SpeechBa
   model.to(device);
   const std::vector<torch::Tensor> parameters = model.parameters();
   torch::optim::AdamW optimizer(parameters, SpeechWork::kRate);
-  etude::detail::Mean mean;
+  double losses = 0;
+  double utterances = 0;
   for (std::int64_t i = 0; i < std::ssize(batches); ++i) {
     torch::manual_seed(work.seeds[i]);
     optimizer.zero_grad();
@@ -96,11 +95,11 @@ double train_plainly(asr::CtcModelImpl& model, const std::vector<etude::SpeechBa
     loss.backward();
     torch::nn::utils::clip_grad_norm_(parameters, SpeechWork::kClip);
     optimizer.step();
-    const auto utterances = static_cast<double>(batches[i].size());
-    mean.add({loss.item<double>() * utterances, utterances});
+    losses += loss.item<double>() * static_cast<double>(batches[i].size());
+    utterances += static_cast<double>(batches[i].size());
     timer.reach(i + 1);
   }
-  return mean.value();
+  return losses / utterances;
 }
 
 nlohmann::json train_speech(const std::string& variant, const fs::path& dir) {
@@ -109,7 +108,7 @@ nlohmann::json train_speech(const std::string& variant, const fs::path& dir) {
   torch::set_num_threads(work.threads);
   at::globalContext().setSDPUseCuDNN(work.batches.size() == 1);  // it builds a plan for each new shape
   const etude::World world = etude::World::from_env({.device = torch::Device(work.device)});
-  const auto make_room = c10::make_scope_exit([&] { etude::detail::GpuCache(world.device(), 0).release(); });
+  const auto make_room = c10::make_scope_exit([&] { etude::empty_gpu_cache(world.device()); });
   const auto model = work.make_model(/*graphed=*/variant == "graphs");
   etude::load_pretrained(model, {.path = dir / "weights.pt", .strict = true});
   const std::vector<etude::SpeechBatch> batches = work.read_batches(dir);

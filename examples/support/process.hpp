@@ -7,16 +7,18 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <csignal>
 #include <optional>
 #include <string>
 #include <system_error>
+#include <utility>
 #include <vector>
 
-#include "etude/core/helper_process.hpp"
-#include "etude/core/stopwatch.hpp"
+#include "etude/core/error.hpp"
+#include "support/stopwatch.hpp"
 
 namespace support {
 
@@ -39,10 +41,13 @@ class Process {
     if (capture_errors) {
       posix_spawn_file_actions_adddup2(&actions, output[1], STDERR_FILENO);
     }
-    environment = etude::detail::over_environment(std::move(environment));
-    const int failed =
-        ::posix_spawnp(&pid_, name_.c_str(), &actions, nullptr, etude::detail::pointers_to(command).data(),
-                       etude::detail::pointers_to(environment).data());
+    if (!environment.empty()) {
+      environment.insert(environment.begin(), "env");
+      command.insert(command.begin(), environment.begin(), environment.end());
+    }
+    std::vector<char*> arguments(command.size() + 1);
+    std::ranges::transform(command, arguments.begin(), [](std::string& word) { return word.data(); });
+    const int failed = ::posix_spawnp(&pid_, arguments[0], &actions, nullptr, arguments.data(), environ);
     posix_spawn_file_actions_destroy(&actions);
     ::close(input[0]);
     ::close(output[1]);
@@ -76,7 +81,7 @@ class Process {
 
   /// The next line of output, or nothing at its end.
   std::optional<std::string> read_line(double seconds = 120) {
-    const etude::detail::Stopwatch watch;
+    const support::Stopwatch watch;
     while (text_.find('\n', consumed_) == std::string::npos) {
       if (!read_some(seconds - watch.seconds())) {
         return std::nullopt;
@@ -88,7 +93,7 @@ class Process {
 
   /// Waits for the end, and gives the exit status, or 128 plus the signal that ended it.
   int wait(double seconds = 120) {
-    const etude::detail::Stopwatch watch;
+    const support::Stopwatch watch;
     while (read_some(seconds - watch.seconds())) {
     }
     return reap();
@@ -113,7 +118,7 @@ class Process {
     if (!status_) {
       int status = 0;
       ::waitpid(pid_, &status, 0);
-      status_ = etude::detail::exit_status(status);
+      status_ = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
     }
     return *status_;
   }

@@ -94,7 +94,11 @@ void fine_tune(Arguments given) {
                          given.fsdp ? etude::AnyParallelPolicy(etude::FsdpPolicy{world}) : etude::DdpPolicy{world},
                          etude::CheckpointPolicy{{.dir = given.out}},
                          etude::ConsoleReporter{}};
-  const auto test = [&] { given.test.empty() ? void() : void(trainer.validate(loader_of(given.test, tokens, false))); };
+  const auto test = [&] {
+    if (!given.test.empty()) {
+      trainer.validate(loader_of(given.test, tokens, false));
+    }
+  };
   test();
   trainer.fit(loader_of(given.train, tokens, true), {.grad_clip = 1, .max_update = given.updates, .log_interval = 10});
   test();

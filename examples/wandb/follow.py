@@ -22,8 +22,11 @@ class Follower:
         self.folder = folder
         self.memory = memory
         memory.seek(0)
-        # A resumed run repeats the rows since its checkpoint, so the last place that was sent is remembered.
-        self.sent: list[int] = json.loads(memory.read() or "[0, 0, 0]")
+        # A resumed run repeats the rows since its checkpoint. So the last update and epoch that were sent are
+        # remembered, with the rows that they had: as a list of names, or as the place of the last in KINDS.
+        *place, rows = json.loads(memory.read() or "[0, 0, []]")
+        self.sent: list[int] = place
+        self.sent_rows: list[str] = rows if isinstance(rows, list) else KINDS[: rows + 1]
         self.offset = 0
         self.uploaded: dict[str, int] = {}
         config = folder / "config.yaml"
@@ -36,7 +39,7 @@ class Follower:
         )
         self.run.define_metric("*", step_metric="updates")
         if self.run.resumed:  # on another machine
-            self.sent = max(self.sent, [self.run.summary.get("updates", 0), 0, 0])
+            self.sent = max(self.sent, [self.run.summary.get("updates", 0), 0])
 
     def send_rows(self) -> None:
         with (self.folder / "metrics.jsonl").open("rb") as log:
@@ -46,12 +49,19 @@ class Follower:
             self.offset += len(line) + 1
             row = json.loads(line)
             kind = row.pop("kind")
-            if kind in KINDS and (place := [row["updates"], row["epoch"], KINDS.index(kind)]) > self.sent:
-                updates = row.pop("updates")
-                self.run.log({"updates": updates} | {f"{kind}/{name}": value for name, value in row.items()})
-                self.sent = place
+            if kind not in KINDS:
+                continue
+            place = [row.pop("updates"), row["epoch"]]
+            prefix = f"{kind}/{row.pop('set')}" if isinstance(row.get("set"), str) else kind
+            # Several validation sets, and values that callbacks have logged, share an update and a kind.
+            row_name = f"{prefix} {sorted(row)}" if row.pop("only_logged", False) else prefix
+            if place > self.sent:
+                self.sent, self.sent_rows = place, []
+            if place == self.sent and row_name not in self.sent_rows:
+                self.run.log({"updates": place[0]} | {f"{prefix}/{name}": value for name, value in row.items()})
+                self.sent_rows.append(row_name)
         self.memory.truncate(0)
-        print(json.dumps(self.sent), file=self.memory, flush=True)
+        print(json.dumps([*self.sent, self.sent_rows]), file=self.memory, flush=True)
 
     def progress_before(self, time: int) -> dict[str, Any] | None:
         """That of the checkpoint from which a file of this age was exported."""

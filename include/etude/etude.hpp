@@ -1,4 +1,4 @@
-// All of etude but config/yaml.hpp, which needs yaml-cpp.
+// All of etude but config/yaml.hpp, which needs yaml-cpp, and testing/.
 #pragma once
 
 #include "etude/core/version.hpp"
@@ -11,12 +11,15 @@
 #include "etude/checkpoint/inspect.hpp"
 #include "etude/checkpoint/pretrained.hpp"
 #include "etude/config/training_config.hpp"
+#include "etude/core/gpu_memory.hpp"
 #include "etude/data/dry_run.hpp"
 #include "etude/data/read_manifest.hpp"
 #include "etude/data/resample.hpp"
 #include "etude/data/sliced_loader.hpp"
 #include "etude/data/speech_batch.hpp"
 #include "etude/formats/pt_writer.hpp"
+#include "etude/formats/safetensors.hpp"
+#include "etude/formats/weights_file.hpp"
 #include "etude/optim/adam.hpp"
 #include "etude/optim/sgd.hpp"
 #include "etude/optim/stock.hpp"

@@ -1,21 +1,24 @@
-// The epoch loop.
+// The trainer, and below it the algorithm that it runs.
 #pragma once
 
 #include <concepts>
-#include <cstdint>
 #include <tuple>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
-#include "etude/loop/evaluation.hpp"
-#include "etude/loop/session.hpp"
+#include "etude/core/dealing.hpp"
+#include "etude/core/named_data.hpp"
+#include "etude/core/random.hpp"
+#include "etude/detail/loop/components.hpp"
+#include "etude/detail/loop/data_source.hpp"
 
 namespace etude {
 
 /// Trains a model with an optimizer and a scheduler. Policies, callbacks and reporters follow in any order.
 template <class Model, class Optim, class Scheduler, class... Policies>
 class Trainer {
-  // A misuse gives one static_assert; the `if constexpr` below keep further errors from burying it.
+  // A misuse gives one static_assert; the `if constexpr` below keeps further errors from burying it.
   static constexpr bool kUsable = detail::check_slots<Model, Optim, Scheduler, Policies...>();
   static_assert(kUsable || !kUsable);
 
@@ -26,17 +29,14 @@ class Trainer {
         scheduler_(std::move(scheduler)),
         policies_(std::move(policies)...) {}
 
-  /// Trains, and validates on `valid`. Unless it resumes a checkpoint, it starts from the model's present weights with
-  /// a fresh optimizer state.
+  /// Collective. Trains, and validates on `valid`: one data source, or several that are `named`. Unless it resumes a
+  /// checkpoint, it starts from the model's present weights with a fresh optimizer state.
   template <class Train, class Valid>
     requires(!std::same_as<std::remove_cvref_t<Valid>, FitOptions>)
   Summary fit(Train&& train, Valid&& valid, const FitOptions& options = {}) {
     if constexpr (kUsable && detail::check_training_source<Train>()) {
-      detail::Team team(detail::parts_of(model_, optimizer_, scheduler_, policies_));
-      return team.together([&] {
-        detail::Session run(team, options, detail::facts_of("training", train), detail::facts_of("validation", valid));
-        return run_epochs(run, team, detail::source_of(train), detail::source_of(valid));
-      });
+      return detail::fit(detail::components_of(model_, optimizer_, scheduler_, policies_),
+                         detail::training_source(model_, train), detail::validation_sources(model_, valid), options);
     }
     return {};
   }
@@ -47,19 +47,11 @@ class Trainer {
     return fit(train, detail::NoData{}, options);
   }
 
-  /// The weighted means of the loss and the stats over `valid`, in evaluation mode.
+  /// Collective. The weighted means of the loss and the stats over `valid`, in evaluation mode.
   template <class Valid>
   Report validate(Valid&& valid) {
-    detail::Team team(detail::parts_of(model_, optimizer_, scheduler_, policies_));
-    return team.together([&] {
-      const detail::DataFacts facts = detail::facts_of("validation", valid).pooled(team.world);
-      facts.announce(team.mail);
-      detail::start_validation(team);
-      Report report = evaluate(detail::Evaluation(team, /*seed=*/0, facts.dealing), detail::source_of(valid));
-      team.finish_engine();
-      team.mail.publish(report);
-      return report;
-    });
+    return detail::validate(detail::components_of(model_, optimizer_, scheduler_, policies_),
+                            detail::validation_sources(model_, valid));
   }
 
   /// What the trainer was built from.
@@ -72,64 +64,6 @@ class Trainer {
   }
 
  private:
-  template <class Train, class Valid>
-  Summary run_epochs(detail::Session& run, detail::Team& team, Train& train, Valid& valid) {
-    run.begin();
-    while (run.has_epochs_left()) {
-      detail::Feed feed(train, run.begin_epoch());
-      run.expect_batches(feed.size(), feed.more());
-      while (run.may_update() && run.more()) {
-        update(run, feed);
-        run.agree(feed.more());
-        if (run.validation_due() && run.more()) {  // the epoch's end has a validation of its own
-          validate_in(run, team, valid);
-        }
-        run.reach(run.more() ? detail::Moment::update : detail::Moment::last_update);
-      }
-      if (run.interrupted() || run.more()) {
-        break;
-      }
-      run.report_epoch(feed.drain());
-      validate_in(run, team, valid);
-      run.end_epoch();
-    }
-    if (run.needs_last_validation()) {
-      validate_in(run, team, valid, /*scheduled=*/false);
-    }
-    return run.finish();
-  }
-
-  /// One update, from up to `accum_grad` batches of this rank's: at an epoch's end it may have fewer, or none.
-  template <class Feed>
-  void update(detail::Session& run, Feed& feed) {
-    run.begin_update();
-    for (std::int64_t taken = 0; taken < run.options().accum_grad && run.takes(feed.more()); ++taken) {
-      const auto next = std::make_shared<decltype(feed.take())>(feed.take());
-      run.accumulate(std::move(next->note), [this, next] { return detail::train_step(model_, next->batch()); });
-    }
-    run.end_update();
-  }
-
-  template <class Valid>
-  void validate_in(detail::Session& run, detail::Team& team, Valid& valid, bool scheduled = true) {
-    if constexpr (!std::same_as<Valid, detail::NoData>) {
-      const detail::Dealing dealing = run.begin_validation();
-      Report report = evaluate(detail::Evaluation(team, run.options().seed, dealing), valid);
-      run.end_validation(std::move(report), scheduled);
-    }
-  }
-
-  template <class Valid>
-  Report evaluate(detail::Evaluation pass, Valid& valid) {
-    if constexpr (detail::check_source<Valid>()) {
-      for (detail::Feed feed(valid, pass.feed_plan()); pass.goes_on(feed.more());) {
-        auto next = feed.take();
-        pass.add(std::move(next.note), [&] { return detail::validation_step(model_, next.batch()); });
-      }
-    }
-    return pass.finish();
-  }
-
   Model model_;
   Optim optimizer_;
   Scheduler scheduler_;
@@ -137,3 +71,77 @@ class Trainer {
 };
 
 }  // namespace etude
+
+#if !defined(ETUDE_COMPILED) || defined(ETUDE_COMPILING_TRAINER)
+#include "etude/detail/loop/entry_points.hpp"
+
+namespace etude::detail {
+
+/// The epoch loop. With several ranks, all take the same steps.
+ETUDE_INLINE Summary TrainingLoop::run() {
+  begin_fit();  // resumes a checkpoint, if there is one
+  while (has_epochs_left()) {
+    BatchPrefetcher batches = begin_epoch();
+    while (may_update() && control_.epoch_goes_on()) {
+      update(batches);
+      sync_control(batches.more());  // the ranks learn of each other's data, and of requests to stop or to save
+      if (validation_due() && control_.epoch_goes_on()) {
+        validate();
+      }
+      save_if_due(control_.epoch_goes_on() ? SavePoint::update : SavePoint::last_update);
+    }
+    if (interrupted() || control_.epoch_goes_on()) {
+      break;
+    }
+    report_epoch(batches);
+    validate();
+    end_epoch();
+    save_if_due(SavePoint::epoch);
+  }
+  if (needs_last_validation()) {
+    validate(/*scheduled=*/false);
+  }
+  return end_fit();
+}
+
+/// One update. On a GPU all of it is only queued: the device decides whether to skip, and the host reads that later.
+ETUDE_INLINE void TrainingLoop::update(BatchPrefetcher& batches) {
+  begin_update();
+
+  // Gradient accumulation: forward and backward on each micro-batch, with the loss scaled under fp16. At an epoch's end
+  // a rank may have fewer, or none. Running out of memory (OOM) cancels the window on all ranks.
+  accumulator_.begin_window();
+  if (train_.has_loss_terms) {
+    accumulator_.all_reduce_term_weights(batches.look_ahead(options_.accum_grad));
+  }
+  while (accumulator_.micro_batches() < options_.accum_grad && takes_another(batches)) {
+    accumulator_.accumulate(batches.take(), metrics_.next_update());
+  }
+
+  // The learning rate depends on whether the update before this one was applied. If it was, reading that also has
+  // WeightEma take its weights into the EMA.
+  read_previous_step();
+  Schedule schedule = schedules_.next(state_.base_rates, state_.progress, state_.passed_over);
+
+  // The all-reduce: the strategy sums the gradients, and the weights of their batches, over the ranks. etude's own
+  // have begun that during backward, and finish it here.
+  ReducedWindow window = accumulator_.all_reduce(metrics_.next_update());
+
+  PendingStep step = stepper_.begin_step(window);
+  if (window.has_gradients()) {
+    ScaledGradients gradients = stepper_.gradients(window);
+    call_before_optimizer_step(gradients);
+    stepper_.add_noise(gradients, metrics_.next_update());
+    // Gradient clipping only finds a divisor, and any overflow. The step applies that, and then moves the loss scale.
+    const StepDecision decision = stepper_.clip(gradients, window, step);
+    stepper_.step(gradients, decision, schedule, accumulator_.closure(window));
+  } else {
+    stepper_.skip(window, step);
+  }
+  stepper_.end_step(step);
+
+  end_update(window.sums, std::move(step), std::move(schedule.rates));  // hands the step to the metrics
+}
+
+}  // namespace etude::detail
+#endif

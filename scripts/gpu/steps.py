@@ -55,6 +55,15 @@ TARGETS = {
 }
 
 
+def summarize(target: Target, figures: Figures) -> None:
+    """Adds a line on the contenders that have finished, and the ratio if all have."""
+    timed = {name: result for name, result in figures["contenders"].items() if "median_ms" in result}
+    figures["summary"] = ", ".join(f"{'etude' if n == ETUDE else n} {r['median_ms']:.1f} ms" for n, r in timed.items())
+    if timed.keys() >= {ETUDE, *target.peers}:
+        ratio = timed[ETUDE]["frames_per_second"] / max(timed[name]["frames_per_second"] for name in target.peers)
+        figures.update(ratio=ratio, target=target.ratio, summary=f"{ratio:.2f}x; {figures['summary']}")
+
+
 @dataclass(frozen=True)
 class Steps:
     """A method for each name in LIMITS. On the CPU they are a rehearsal: the same commands at small sizes."""
@@ -120,18 +129,14 @@ class Steps:
                 commands.run(*self.bench(target.workload, [ETUDE, *peers], target.rounds))
             )[target.workload]
         except PartError as error:
-            if error.stdout:  # one contender has failed, and the others have their figures
+            if error.stdout:  # a contender has failed or its loss is off, but there are figures
                 figures["contenders"] = json.loads(error.stdout)[target.workload]
+                summarize(target, figures)
             raise
-        results = figures["contenders"]
-        figures["summary"] = ", ".join(
-            f"{'etude' if n == ETUDE else n} {r['median_ms']:.1f} ms" for n, r in results.items()
-        )
+        summarize(target, figures)
         if not peers:
             raise PartError("skipped", "there is no ratio without the peers: set ETUDE_PYTHON to one with funasr")
-        ratio = results[ETUDE]["frames_per_second"] / max(results[name]["frames_per_second"] for name in peers)
-        figures.update(ratio=ratio, target=target.ratio, summary=f"{ratio:.2f}x; {figures['summary']}")
-        if self.on_gpu and ratio < target.ratio:
+        if self.on_gpu and figures["ratio"] < target.ratio:
             raise PartError("missed its target", f"the target is {target.ratio}x")
 
     def train(self, precision: str, commands: Commands, figures: Figures) -> None:

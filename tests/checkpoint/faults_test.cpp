@@ -1,6 +1,7 @@
 // Kills, failed writes, damaged files and rival runs.
 #include <sys/resource.h>
 
+#include <future>
 #include <thread>
 
 #include "support/child.hpp"
@@ -141,7 +142,11 @@ TEST_CASE("a damaged checkpoint is passed over with a warning, and a run never s
   CAPTURE(file, harm);
   const auto damage = [&](const fs::path& folder) {
     std::string bytes = read_file(folder / file);
-    harm == "truncate" ? bytes.resize(bytes.size() / 2) : void(bytes[bytes.size() - 2] ^= 1);
+    if (harm == "truncate") {
+      bytes.resize(bytes.size() / 2);
+    } else {
+      bytes[bytes.size() - 2] ^= 1;
+    }
     std::ofstream(folder / file, std::ios::binary) << bytes;
     if (harm == "remove") {
       fs::remove(folder / file);
@@ -216,7 +221,11 @@ TEST_CASE("signals preempt a run only on request, and the host's handlers come b
   const auto earlier = std::signal(SIGUSR1, note_signal);
   const auto train = [&](bool handle) {
     return SavingRig{.saving = {.dir = dir.path(), .resume = false, .handle_signals = handle},
-                     .after = {[](etude::Run& run) { run.updates() == 3 ? void(std::raise(SIGUSR1)) : void(); }}}
+                     .after = {[](etude::Run& run) {
+                       if (run.updates() == 3) {
+                         std::raise(SIGUSR1);
+                       }
+                     }}}
         .fit(std::make_shared<Dial>(), {.max_epoch = 1}, std::vector<Reading>(5));
   };
   CHECK(train(true).status == etude::Status::preempted);

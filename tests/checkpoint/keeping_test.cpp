@@ -1,4 +1,6 @@
 // When a run saves, what it keeps, and what it exports.
+#include "etude/detail/checkpoint/reader.hpp"
+#include "etude/detail/checkpoint/write_files.hpp"
 #include "support/saving.hpp"
 
 namespace testing {
@@ -211,8 +213,8 @@ TEST_CASE("a tensor that ranks saved in slices reads back whole, or in any other
   const auto write = [&](const std::vector<std::pair<std::int64_t, std::int64_t>>& ranges) {
     nlohmann::json files;
     for (int rank = 0; rank < std::ssize(ranges); ++rank) {
-      const Piece piece{whole.flatten().slice(0, ranges[rank].first, ranges[rank].second),
-                        Slice{{3, 4}, ranges[rank].first}};
+      const etude::TensorShard piece{whole.flatten().slice(0, ranges[rank].first, ranges[rank].second),
+                                     etude::FlatSlice{{3, 4}, ranges[rank].first}};
       files.update(write_parts(dir.path(), {.parts = {{"model", {{"w", piece}}}}}, rank, quiet));
     }
     write_manifest(dir.path(), nlohmann::json::object(), files, quiet);

@@ -117,6 +117,14 @@ etude::Summary wrong_counter(const Data& data) {
   return etude::Trainer{std::make_shared<Counting>(), etude::Sgd{}, etude::ConstantLr{}}.fit(data);
 }
 
+// error: term_weights must take the batch as const
+etude::Summary wrong_term_weights(const Data& data) {
+  struct Weighing : Net {
+    static std::map<std::string, int> term_weights(const torch::Tensor& /*x*/) { return {}; }
+  };
+  return etude::Trainer{std::make_shared<Weighing>(), etude::Sgd{}, etude::ConstantLr{}}.fit(data);
+}
+
 // error: pass a struct's members one by one
 torch::Tensor opaque_argument(const Model& net) {
   return etude::graphed(net, [](const Unmovable& batch) { return batch.x; }, Unmovable{});

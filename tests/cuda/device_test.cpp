@@ -1,6 +1,7 @@
 // The loop's code for a GPU. Each test runs it on the CPU, and on a GPU too if there is one.
 #include "support/device.hpp"
 
+#include "etude/detail/report/json.hpp"
 #include "support/ctc.hpp"
 #include "support/saving.hpp"
 
@@ -126,6 +127,9 @@ TEST_CASE("a source that reuses its buffers is not advanced before its batch has
   const etude::NamedTensors truth = train(source.batches);
   const auto queued = as_on_a_gpu(device);
   CHECK(gap(train(source), truth) < 1e-6);
+  const auto refill = [&](std::size_t index) -> const Batch& { return source.load(index); };
+  CHECK(gap(train(std::views::iota(std::size_t{0}, source.batches.size()) | std::views::transform(refill)), truth) <
+        1e-6);
   const etude::Loader without_workers(
       etude::BatchSampler({1, 1, 1, 1, 1}, {.batch_size = 1, .sort_size = 0, .shuffle = false}),
       [&](const etude::Indices& indices, etude::Rng& /*rng*/) { return source.load(indices[0]); });
@@ -175,6 +179,21 @@ TEST_CASE("the loop never makes the host wait for a stream, nor for the last upd
   CHECK(rig.fit(net, options, batches).updates == 17);
   CHECK(WaitCheck::found == std::vector<std::string>{});
   CHECK_THAT(rig.log.notices.at(0).message, ContainsSubstring("'first.weight' is not finite (nor are 5 more)"));
+}
+
+TEST_CASE("the loop never makes the host wait with weights in bf16, as the benchmarks have them", "[device]") {
+  const torch::Device device = each_device();
+  const auto queued = as_on_a_gpu(device);
+  const WaitCheck waits(device);
+  const auto after = [&](etude::Run& run) { waits.forbid(run.progress().batches < 10); };
+  etude::Trainer trainer{make_net(),
+                         etude::AdamW{},
+                         etude::ConstantLr{},
+                         etude::DdpPolicy(etude::World(device), {.working_dtype = torch::kBFloat16}),
+                         etude::AmpPolicy{{.dtype = torch::kBFloat16}},
+                         AfterUpdate{after}};
+  CHECK(trainer.fit(make_batches(std::vector<std::int64_t>(12, 5)), {.max_epoch = 1, .grad_clip = 1}).updates == 12);
+  CHECK(WaitCheck::found == std::vector<std::string>{});
 }
 
 TEST_CASE("overflows down to the loss scale's floor end the run, and leave the buffers as they were", "[device]") {

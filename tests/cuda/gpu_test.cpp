@@ -60,7 +60,7 @@ TEST_CASE("a convolution on the GPU is as exact as the tests assume", "[gpu]") {
   const Tensor image = torch::randn({8, 64, 16, 16}, etude::Rng(1).generator());
   const Tensor kernel = torch::randn({64, 64, 3, 3}, etude::Rng(2).generator()) / 100;
   CHECK(gap({{"", torch::conv2d(image.to(device), kernel.to(device)).cpu()}}, {{"", torch::conv2d(image, kernel)}}) <
-        1e-5);
+        5e-5);  // TF32 would be off by ten times that
 }
 
 TEST_CASE("after stage 3, all of a module is where it came from, whether the run returns or throws", "[gpu]") {
@@ -97,7 +97,7 @@ TEST_CASE("a graph stays right when another on its stream is destroyed", "[gpu]"
   std::function<void()> sibling = pool->capture(multiply);
   const std::function<void()> replay = pool->capture(multiply);
   sibling = nullptr;
-  etude::detail::GpuCache(device, 0).release();
+  etude::empty_gpu_cache(device);
   const Tensor bystander = torch::ones({32 << 20}, device);
   replay();
   CHECK(product.eq(1 << 18).all().item<bool>());
@@ -114,9 +114,9 @@ TEST_CASE("after a capture that CUDA has invalidated, the device works as before
                   c10::Error);
   CHECK(c10::cuda::currentStreamCaptureStatusMayInitCtx() == c10::cuda::CaptureStatus::None);
   CHECK(torch::rand({64 << 20}, device).mean().item<double>() == Approx(0.5).margin(0.01));
-  const std::int64_t cached = etude::detail::gpu_memory(device)->reserved;
-  etude::detail::GpuCache(device, 0).release();
-  CHECK(etude::detail::gpu_memory(device)->reserved <= cached - (256 << 20));
+  const std::int64_t cached = etude::gpu_memory(device)->reserved;
+  etude::empty_gpu_cache(device);
+  CHECK(etude::gpu_memory(device)->reserved <= cached - (256 << 20));
   CHECK(Rig{.device = device}
             .fit(make_ctc(0.1, 3, false, /*graphed=*/true), {.max_update = 2}, speech_loader(8))
             .updates == 2);

@@ -1,4 +1,5 @@
 // Recurrent networks, which cuDNN runs on a GPU.
+#include "etude/detail/cuda/rnn_dropout.hpp"
 #include "support/ranks.hpp"
 
 namespace testing {
@@ -97,6 +98,24 @@ TEST_CASE("dropout between recurrent layers makes no wait, and is the same under
     return snapshot(model);
   };
   CHECK(gap(train(true), train(false)) < 1e-6);
+}
+
+TEST_CASE("cuDNN takes each layer's weights as they are packed, with biases or without", "[gpu]") {
+  struct Warnings : c10::WarningHandler {
+    void process(const c10::Warning& warning) override { text += warning.msg(); }
+    std::string text;
+  } warnings;
+  const torch::Device device = gpu();
+  torch::nn::LSTM lstm(torch::nn::LSTMOptions(4, 8)
+                           .num_layers(2)
+                           .dropout(0.5)
+                           .bias(GENERATE(false, true))
+                           .bidirectional(GENERATE(false, true)));
+  lstm->to(device);
+  const c10::WarningUtils::WarningHandlerGuard listening(&warnings);
+  const etude::detail::LayerwiseRnnDropout layerwise(device);
+  lstm(torch::ones({3, 2, 4}, device));
+  CHECK(warnings.text.empty());
 }
 
 TEST_CASE("with 16-bit working weights, all of a recurrent network's parameters keep one dtype", "[device]") {

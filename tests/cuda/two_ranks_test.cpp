@@ -13,7 +13,7 @@ const std::vector<std::string> kEveryPolicy{"ddp", "zero1", "zero2", "zero3", "f
 const RankProgram kQueued(
     "queued", RankProgram::for_each_policy([](const Rank& rank, const std::string& policy) {
       const bool two = rank.world.size() == 2;
-      const etude::detail::Lend queued(etude::detail::cpu_is_asynchronous, two && rank.world.device().is_cpu());
+      const etude::detail::ScopedValue queued(etude::detail::cpu_is_asynchronous, two && rank.world.device().is_cpu());
       const etude::FitOptions options{.max_epoch = 2, .accum_grad = 4 / rank.world.size(), .grad_clip = 3};
       const auto conformer = make_ctc();
       SavingRig rig = rank.rig(policy, policy == "ddp" ? json::object() : json{{"units", {{"max_parameters", 1500}}}});

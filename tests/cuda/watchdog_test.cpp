@@ -3,6 +3,8 @@
 #include <csignal>
 #include <thread>
 
+#include "etude/detail/comm/c10d_backend.hpp"
+#include "etude/detail/comm/environment.hpp"
 #include "support/ranks.hpp"
 
 namespace testing {
@@ -30,12 +32,15 @@ struct QueuedGroup final : c10d::Backend {
   const std::string getBackendName() const override { return "nccl"; }  // NOLINT(readability-const-return-type)
 
   WorkPtr allreduce(std::vector<Tensor>& tensors, const c10d::AllreduceOptions& options) override {
+    std::this_thread::sleep_for(std::chrono::seconds(connects_for));
     return queue(gloo->allreduce(tensors, options));
   }
 
   WorkPtr broadcast(std::vector<Tensor>& tensors, const c10d::BroadcastOptions& options) override {
     return queue(gloo->broadcast(tensors, options));
   }
+
+  void waitForPendingWorks() override { flushed = true; }
 
   WorkPtr queue(const WorkPtr& real) {
     real->wait();
@@ -56,6 +61,9 @@ struct QueuedGroup final : c10d::Backend {
   etude::detail::BackendPtr gloo;
   /// How long each new collective takes.
   double seconds = 0;
+  /// How long the call that starts an all-reduce blocks.
+  int connects_for = 0;
+  bool flushed = false;
   std::vector<c10::intrusive_ptr<QueuedWork>> works;
 };
 
@@ -77,9 +85,16 @@ const ChildProgram kQueuedGroup("queued group", [](const json& job) {
     }
   }};
   const auto reach = [&](const std::string& here) {
+    if (job.contains("never_connects") && updates == 1) {
+      group->connects_for = 100;
+      std::this_thread::sleep_for(std::chrono::seconds(place.rank * 100));
+    }
     if (updates == 2 && here == job.value("place", "")) {
       if (place.rank == 1) {
-        job["dies"] ? void(std::raise(SIGKILL)) : std::this_thread::sleep_for(std::chrono::seconds(100));
+        if (job["dies"]) {
+          std::raise(SIGKILL);
+        }
+        std::this_thread::sleep_for(std::chrono::seconds(100));
       }
       group->synchronize();
     }
@@ -91,7 +106,7 @@ const ChildProgram kQueuedGroup("queued group", [](const json& job) {
     net->tamper = [&](const Batch&, etude::StepOutput&) { reach("save"); };
   }
   rig.fit(net, {.max_update = 4}, noisy_loader(30));
-  return json(group->idle());
+  return json(group->idle() && group->flushed);
 });
 
 TEST_CASE("a rank that is blocked on its device by another's death or stall is released, and names it", "[ranks]") {
@@ -103,6 +118,16 @@ TEST_CASE("a rank that is blocked on its device by another's death or stall is r
   CHECK_THAT(outcome.value("error", outcome.dump()),
              ContainsSubstring(dies ? "rank 1 died or froze (rank 0" : "rank 1 stalled during forward, in update 3") &&
                  ContainsSubstring("for its device"));
+}
+
+TEST_CASE("a rank that NCCL never releases from connecting names the other, and ends", "[ranks]") {
+  const TempDir dir;
+  const json job{{"dir", dir.path()}, {"never_connects", true}};
+  const json outcome = ChildProgram::outcome(Job(kQueuedGroup.command(job), 2, /*timeout=*/4)[0], 40);
+  CAPTURE(outcome);
+  CHECK(outcome["status"] == 1);
+  CHECK_THAT(outcome["output"], ContainsSubstring("rank 1 stalled during forward, in update 2") &&
+                                    ContainsSubstring("NCCL does not return"));
 }
 
 TEST_CASE("a state that was copied after a collective was aborted is not saved", "[ranks]") {

@@ -21,7 +21,7 @@ endforeach()
 file(GENERATE OUTPUT manual.cpp CONTENT "${source}")
 
 add_library(manual OBJECT EXCLUDE_FROM_ALL "${CMAKE_CURRENT_BINARY_DIR}/manual.cpp")
-target_link_libraries(manual PRIVATE test_base)
+target_link_libraries(manual PRIVATE test_base etude::compiled)
 target_precompile_headers(manual REUSE_FROM test_base)
 target_compile_options(manual PRIVATE -fsyntax-only -Wno-unused-variable -Wno-unused-but-set-variable)
 set_target_properties(manual PROPERTIES EXPORT_COMPILE_COMMANDS OFF)

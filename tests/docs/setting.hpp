@@ -3,6 +3,7 @@
 
 #include <etude/config/yaml.hpp>
 #include <etude/etude.hpp>
+#include <etude/testing.hpp>
 
 namespace manual {
 

@@ -1,5 +1,6 @@
 #include <etude/formats/audio_header.hpp>
 
+#include "etude/core/error.hpp"
 #include "fuzz/fuzz.hpp"
 
 // NOLINTNEXTLINE(readability-identifier-naming): libFuzzer's entry point

@@ -1,12 +1,12 @@
 #include <etude/data/read_manifest.hpp>
 
+#include "etude/testing/temp_dir.hpp"
 #include "fuzz/fuzz.hpp"
-#include "support/scratch.hpp"
 
 // Form feeds part the input into a manifest, a wav.scp, a text, a segments and an utt2dur.
 // NOLINTNEXTLINE(readability-identifier-naming): libFuzzer's entry point
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
-  static const support::Scratch dir;
+  static const etude::testing::TempDir dir;
   std::vector<std::string> parts = etude::detail::split(std::string(data, data + size), '\f');
   const std::array names{"manifest", "wav.scp", "text", "segments", "utt2dur"};
   for (std::size_t i = 0; i < names.size(); ++i) {

@@ -38,6 +38,8 @@ if "--only" in words:
     names = [words[i + 1] for i, word in enumerate(words) if word == "--only"]
     speeds = {name: 3 if name.startswith("etude") else 1 for name in names}
     print(json.dumps({words[0]: {n: {"median_ms": 6 / s, "frames_per_second": s} for n, s in speeds.items()}}))
+if fault == "wrong loss":
+    sys.exit("the loss is over 2% off")
 """
 
 
@@ -98,6 +100,11 @@ class RunTest(unittest.TestCase):
         self.assertEqual(self.start({}, "update").wait(120), 0)
         self.assertEqual(list(self.steps()), ["table", "update"])
         self.assertEqual(self.start({}, "table", "--device", "cpu").wait(120), 0)
+
+    def test_a_row_whose_loss_is_off_fails_but_keeps_its_ratio(self):
+        self.assertEqual(self.start({"200x500": "wrong loss"}, "table").wait(120), 1)
+        row = self.steps()["table"]["parts"]["200 x 500"]
+        self.assertEqual((row["status"], row["ratio"]), ("failed", 3))
 
     def test_results_are_on_the_disk_while_it_runs_and_a_signal_ends_its_commands(self):
         process = self.start({"corpus-rounded": "hang"}, "table")

@@ -92,7 +92,7 @@ TEST_CASE("callbacks hear of each stage, and one can stop the run") {
   CHECK(trainer.policy<Diary>().text == "<fit <e1 (1) (2) <v2> e1> <e2 (3) early_stopped>");
 }
 
-TEST_CASE("a verdict is read one update late, unless something hangs on it") {
+TEST_CASE("a step's outcome is read one update late, unless something depends on it") {
   std::vector<std::int64_t> known;
   Rig rig{.after = {[&](etude::Run& run) { known.push_back(run.progress().updates); }}};
   rig.fit(std::make_shared<Dial>(), {.max_update = 7, .log_interval = 4}, std::vector<Reading>(10));

@@ -1,4 +1,5 @@
 // The fused optimizers, against LibTorch's own.
+#include "etude/detail/loop/grad_norm.hpp"
 #include "support/testing.hpp"
 
 namespace testing {

@@ -17,10 +17,16 @@ const RankProgram kSkips("skips", RankProgram::for_each_policy([](const Rank& ra
                            std::vector<Batch> batches = make_batches({2, 3, 4, 5, 6, 7, 8, 9, 10, 11});
                            const auto net = make_net({.batch_norm = true});
                            std::int64_t size = 0;
-                           in_backward(*net, [&] { size == 7 ? run_out_of_memory() : void(); });
+                           in_backward(*net, [&] {
+                             if (size == 7) {
+                               run_out_of_memory();
+                             }
+                           });
                            net->tamper = [&](const Batch& batch, etude::StepOutput& output) {
                              size = batch.size();
-                             size == 5 ? run_out_of_memory() : void();
+                             if (size == 5) {
+                               run_out_of_memory();
+                             }
                              if (size == 9) {  // two frames cannot spell five labels
                                const Tensor scores =
                                    net->predict(batch.x).slice(0, 0, 6).view({2, 1, 3}).log_softmax(2);
@@ -117,8 +123,11 @@ TEST_CASE("an exception on one rank is thrown on all, and leaves whole modules a
 
 const RankProgram kLost("lost", [](const Rank& rank) {
   const auto fault = [&] {
-    rank.job["signal"] == 0 ? std::this_thread::sleep_for(std::chrono::seconds(100))
-                            : void(std::raise(rank.job["signal"]));
+    if (rank.job["signal"] == 0) {
+      std::this_thread::sleep_for(std::chrono::seconds(100));
+    } else {
+      std::raise(rank.job["signal"]);
+    }
   };
   return train_with_fault(rank, rank.job["policy"], rank.job.value("place", ""), rank.job.value("culprit", -1), fault,
                           make_net({.batch_norm = true, .dropout = 0.2}), "exp");
@@ -187,7 +196,7 @@ TEST_CASE("ranks with another model, other options, other data or another folder
   }
 }
 
-const RankProgram kWishes("wishes", [](const Rank& rank) {
+const RankProgram kRequests("requests", [](const Rank& rank) {
   SavingRig rig = rank.rig("ddp");
   rig.after = {[&](etude::Run& run) {
     run.tell({.kind = etude::NoticeKind::warning, .message = "from all"});
@@ -200,8 +209,8 @@ const RankProgram kWishes("wishes", [](const Rank& rank) {
   return json{to_string(summary.status), summary.updates, rig.warnings(), rig.log.reports.size()};
 });
 
-TEST_CASE("one rank's wish to stop counts for all, and only rank 0 reports", "[ranks]") {
-  const std::vector<json> ranks = kWishes.run(2);
+TEST_CASE("a request to stop on one rank applies to all, and only rank 0 reports", "[ranks]") {
+  const std::vector<json> ranks = kRequests.run(2);
   CHECK(ranks[0] == json{"early_stopped", 2, "from all\nfrom all\nrank 1: from one\n", 1});
   CHECK(ranks[1] == json{"early_stopped", 2, "", 0});
 }

@@ -1,4 +1,7 @@
 // Finding one's place in a job, and starting one.
+#include "etude/detail/comm/c10d_backend.hpp"
+#include "etude/detail/comm/environment.hpp"
+#include "etude/detail/core/signals.hpp"
 #include "support/ranks.hpp"
 
 namespace testing {
@@ -126,7 +129,7 @@ const ChildProgram kLaunched("launched", [](const json& job) -> json {
   const etude::detail::SignalWatch signals;
   const etude::World world = etude::World::from_env({.device = torch::kCPU});
   std::cout << etude::detail::concat("pid ", ::getpid(), "\n") << std::flush;
-  etude::detail::gather(world, etude::detail::Topic::start);
+  etude::Communicator(world).barrier();
   while (job[world.rank()].is_null() && etude::detail::SignalWatch::signal() == 0) {
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }

@@ -1,6 +1,8 @@
 // Whatever the policy and the layout, the weights are those of one process.
 #include <list>
 
+#include "etude/detail/checkpoint/reader.hpp"
+#include "etude/detail/checkpoint/recovery.hpp"
 #include "support/ctc.hpp"
 #include "support/ranks.hpp"
 
@@ -102,8 +104,7 @@ const RankProgram kAccumulation("accumulation", [](const Rank& rank) {
   const auto dial = std::make_shared<Dial>();
   std::vector<std::int64_t> reductions;
   SavingRig rig = rank.rig("ddp", rank.job);
-  rig.after = {
-      [&](etude::Run&) { reductions.push_back(etude::detail::fabric_of(rank.world)->transfers().collectives); }};
+  rig.after = {[&](etude::Run&) { reductions.push_back(etude::Communicator(rank.world).traffic().collectives); }};
   const double first = 1.0 + (4 * rank.number());
   const std::vector<Reading> own{{.grad = first}, {.grad = first + 2}, {.grad = 1.001}, {.grad = 1.001}};
   rig.fit(dial, {.max_epoch = 1, .accum_grad = 2}, etude::per_rank(own));

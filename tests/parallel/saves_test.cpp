@@ -1,4 +1,6 @@
 // Checkpoints of several ranks.
+#include "etude/detail/checkpoint/reader.hpp"
+#include "etude/detail/checkpoint/recovery.hpp"
 #include "support/ranks.hpp"
 
 namespace testing {
@@ -167,8 +169,7 @@ const RankProgram kFullDisk("full disk", RankProgram::for_each_policy([](const R
                               };
                               return json{train(1, 1), train(3, 1000),
                                           etude::inspect_checkpoints(rank.dir / policy).back().epochs,
-                                          etude::detail::all_agree(rank.world, etude::detail::Topic::end, true),
-                                          train(3, 0)};
+                                          etude::Communicator(rank.world).all_reduce_and(true), train(3, 0)};
                             }));
 
 TEST_CASE("a write that keeps failing on one rank is an error on all, and the old checkpoint still loads", "[ranks]") {

@@ -1,6 +1,7 @@
 // What only the sharding policies have to get right.
 #include <torch/script.h>
 
+#include "etude/detail/zero/weight_access_hook.hpp"
 #include "support/ctc.hpp"
 #include "support/ranks.hpp"
 #include "support/tensor_bytes.hpp"
@@ -9,16 +10,16 @@ namespace testing {
 namespace {
 
 TEST_CASE("LibTorch still reports each use of a marked tensor, of its views, and in backward") {
-  using etude::detail::Interception;
-  struct Counting final : Interception::Owner {
+  using etude::detail::WeightAccessHook;
+  struct Counting final : WeightAccessHook::Owner {
     void need(std::span<const std::size_t> units) override { uses += std::ssize(units); }
     std::string name_of(std::size_t /*unit*/) const override { return "it"; }
     std::int64_t uses = 0;
   } owner;
   const Tensor plain = torch::ones({2, 2});
   const Tensor weight = torch::zeros({2, 2}, torch::requires_grad());
-  Interception::point(weight, plain, /*marked=*/true);
-  Interception::enlist(plain.storage().unsafeGetStorageImpl(), owner, 0);
+  WeightAccessHook::point(weight, plain, /*marked=*/true);
+  WeightAccessHook::register_with(plain.storage().unsafeGetStorageImpl(), owner, 0);
   const Tensor view = weight.t();
   CHECK(std::exchange(owner.uses, 0) == 1);
   const Tensor loss =
@@ -29,7 +30,7 @@ TEST_CASE("LibTorch still reports each use of a marked tensor, of its views, and
   CHECK((weight.grad() + 1).sum().item<double>() > 0);
   CHECK(owner.uses == 0);
   CHECK_THAT(error_of([&] { weight.detach().clamp_(0, 1); }), ContainsSubstring("the write would be lost"));
-  Interception::dismiss(owner);
+  WeightAccessHook::unregister(owner);
 }
 
 struct Pair : torch::nn::Module {
@@ -166,7 +167,9 @@ const RankProgram kMemory(
         held = static_cast<double>(meter.held()) - before;
         peak = static_cast<double>(meter.take_peak()) - before;
         // One rank alone may look at a weight, whether or not that is sharded.
-        rank.number() == 1 && run.updates() == 1 ? void(model->parameters()[8].sum()) : void();
+        if (rank.number() == 1 && run.updates() == 1) {
+          model->parameters()[8].sum();
+        }
       }};
       const auto step = [](torch::nn::Sequential& layers, const Tensor& x) {
         return etude::StepOutput{layers->forward(x).sum()};

@@ -33,13 +33,15 @@ def records(path):
             parts = b""
 
 
-found = {"ids": [], "losses": [], "aliases": [], "config": []}
+found = {"ids": [], "losses": [], "rows": [], "aliases": [], "config": []}
 for path in sorted(folder.glob("wandb/offline-run-*/*.wandb")):
     for record in records(path):
         row = {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}
         if "train/loss" in row:
             found["losses"].append([row["updates"], row["train/loss"]])
+        found["rows"] += [row] if row else []
         found["aliases"] += record.artifact.aliases
         found["config"] += [item.key for item in record.run.config.update]
         found["ids"] += [record.run.run_id] if record.HasField("run") else []
-print(json.dumps({"train": curve("train", "loss"), "valid": curve("valid", "loss"), "wandb": found}))
+tags = sys.argv[2:] or ["loss", "loss"]
+print(json.dumps({"train": curve("train", tags[0]), "valid": curve("valid", tags[1]), "wandb": found}))

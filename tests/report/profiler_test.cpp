@@ -1,4 +1,5 @@
 // The profiler, and the warning about slow data.
+#include "etude/detail/loop/data_stall_detector.hpp"
 #include "support/testing.hpp"
 
 namespace testing {
@@ -16,7 +17,11 @@ TEST_CASE("the profiler traces the chosen updates with the loop's phases, and le
     }
   };
   CHECK(error_of([&] { trainer.fit(batches, {.max_epoch = 1}); }) == "on purpose");
-  net->tamper = [](const Batch& batch, etude::StepOutput&) { batch.keys[0] == "u4" ? void(batch.x.erf()) : void(); };
+  net->tamper = [](const Batch& batch, etude::StepOutput&) {
+    if (batch.keys[0] == "u4") {
+      batch.x.erf();
+    }
+  };
   trainer.fit(batches, {.max_epoch = 1});
 
   std::map<std::string, int> counts;
@@ -34,11 +39,11 @@ TEST_CASE("the profiler traces the chosen updates with the loop's phases, and le
 
 TEST_CASE("a run that keeps waiting for its data is told so, once") {
   const auto warnings = [](const std::function<etude::Timing(int)>& timing_of, double seconds) {
-    etude::detail::Hunger hunger;
+    etude::detail::DataStallDetector stalls;
     std::string told;
     for (int update = 0; update < 400; ++update) {
       const etude::Timing timing = timing_of(update);
-      told += hunger.observe(timing, seconds > 0 ? seconds : timing.data + timing.forward)
+      told += stalls.observe(timing, seconds > 0 ? seconds : timing.data + timing.forward)
                   .value_or(etude::Notice{})
                   .message;
     }

@@ -1,6 +1,7 @@
 #include <c10/util/ScopeExit.h>
 #include <sys/ioctl.h>
 
+#include "etude/detail/report/lines.hpp"
 #include "support/process.hpp"
 #include "support/testing.hpp"
 

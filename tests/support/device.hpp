@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "etude/detail/core/device.hpp"
 #include "support/testing.hpp"
 
 #if ETUDE_HAS_CUDA
@@ -38,7 +39,7 @@ inline torch::Device each_device() {
 
 /// While the result lives, the loop takes a GPU's branches on this device, also if it is the CPU.
 inline auto as_on_a_gpu(torch::Device device) {
-  return etude::detail::Lend(etude::detail::cpu_is_asynchronous, device.is_cpu());
+  return etude::detail::ScopedValue(etude::detail::cpu_is_asynchronous, device.is_cpu());
 }
 
 /// Finds calls that make the host wait for a stream. On a GPU, LibTorch throws at them, but lets a wait for an event

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <etude/testing.hpp>
 
 #include "support/child.hpp"
 #include "support/device.hpp"
@@ -15,20 +16,23 @@ using nlohmann::json;
 class Job {
  public:
   /// With `first_serves`, rank 0 serves the store, as under Slurm or mpirun.
-  Job(const std::vector<std::string>& command, int ranks, int timeout = 60, bool first_serves = false)
-      : store_(etude::detail::open_store("127.0.0.1", 0, /*serve=*/true, 60)) {
+  Job(const std::vector<std::string>& command, int ranks, int timeout = 60, bool first_serves = false) : job_(ranks) {
     using etude::detail::concat;
-    const int port = store_->getPort();
-    if (first_serves) {
-      store_.reset();
-    }
+    std::vector<std::vector<std::string>> environments;
     for (int rank = 0; rank < ranks; ++rank) {
+      std::vector<std::string>& variables = environments.emplace_back(job_->environment(rank));
       // With a host id each, NCCL lets the ranks share one GPU.
-      processes_.emplace_back(
-          command, std::vector{concat("RANK=", rank), concat("WORLD_SIZE=", ranks), concat("MASTER_PORT=", port),
-                               concat("MASTER_ADDR=127.0.0.1"), concat("ETUDE_TIMEOUT=", timeout),
-                               concat("ETUDE_LAUNCHED=", first_serves ? "" : "1"), concat("NCCL_HOSTID=", rank),
-                               concat("NCCL_SOCKET_IFNAME=lo")});
+      variables.insert(variables.end(), {concat("ETUDE_TIMEOUT=", timeout), concat("NCCL_HOSTID=", rank),
+                                         "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC=500"});
+      if (first_serves) {
+        variables.insert(variables.end(), {"ETUDE_LAUNCHED=", "TORCHELASTIC_USE_AGENT_STORE="});
+      }
+    }
+    if (first_serves) {
+      job_.reset();
+    }
+    for (const std::vector<std::string>& variables : environments) {
+      processes_.emplace_back(command, variables);
     }
   }
 
@@ -48,7 +52,7 @@ class Job {
   }
 
  private:
-  c10::intrusive_ptr<c10d::TCPStore> store_;
+  std::optional<etude::testing::LocalJob> job_;
   std::deque<support::Process> processes_;
 };
 
@@ -122,7 +126,7 @@ class RankProgram {
     return Job(command(dir.empty() ? fresh.path() : dir, job), ranks).results();
   }
 
-  /// The same in this process, with no parallel engine at all.
+  /// The same in this process, with no other rank.
   json alone(json job = json::object(), const fs::path& dir = "") const {
     const TempDir fresh;
     job["policies"] = {"ddp"};

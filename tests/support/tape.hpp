@@ -19,7 +19,8 @@ class TapePool final : public etude::detail::GraphPool {
   /// Puts tapes behind `etude::graphed` while the result lives.
   static auto install() {
     captures = replays = 0;
-    return etude::detail::Lend(for_cpu, +[]() -> std::unique_ptr<GraphPool> { return std::make_unique<TapePool>(); });
+    return etude::detail::ScopedValue(
+        for_cpu, +[]() -> std::unique_ptr<GraphPool> { return std::make_unique<TapePool>(); });
   }
 
   void warm_up(Work work) override {
@@ -35,7 +36,7 @@ class TapePool final : public etude::detail::GraphPool {
     }();
     Tape& tape = tapes_->emplace_back(Tape{.shape = shape_});
     {
-      const etude::detail::Lend lent(recording, &tape);
+      const etude::detail::ScopedValue lent(recording, &tape);
       const c10::impl::IncludeDispatchKeyGuard watch(kKey);
       work();
     }
@@ -45,7 +46,9 @@ class TapePool final : public etude::detail::GraphPool {
       const at::AutoDispatchBelowADInplaceOrView untracked;
       const etude::Autocast off(torch::kCPU, torch::kFloat);
       for (const Tape& other : *tapes) {
-        other.shape != tape.shape ? other.spoil() : void();
+        if (other.shape != tape.shape) {
+          other.spoil();
+        }
       }
       tape.play();
     };

@@ -9,7 +9,7 @@
 #include <functional>
 #include <iterator>
 
-#include "support/scratch.hpp"
+#include "etude/testing/temp_dir.hpp"
 
 namespace testing {
 
@@ -37,7 +37,7 @@ std::string error_of(const std::function<void()>& action) {
 
 inline std::string refusal_of(const std::function<void()>& action) { return error_of<etude::InputError>(action); }
 
-struct TempDir : support::Scratch {
+struct TempDir : etude::testing::TempDir {
   fs::path write(const std::string& name, const std::string& content) const {
     fs::create_directories((path() / name).parent_path());
     std::ofstream(path() / name, std::ios::binary) << content;
@@ -90,7 +90,7 @@ inline double gap(const etude::NamedTensors& a, const etude::NamedTensors& b) {
   return largest;
 }
 
-/// Keeps what a run reports. It never waits for a verdict.
+/// Keeps what a run reports. It never waits for a step's outcome.
 struct Recorder {
   std::vector<etude::Report> reports;
   std::vector<etude::Notice> notices;

@@ -5,14 +5,22 @@
 #include <string_view>
 #include <utility>
 
-#include "etude/checkpoint/keeper.hpp"
+#include "etude/checkpoint/format.hpp"
+#include "etude/checkpoint/options.hpp"
 #include "etude/core/policy.hpp"
 
 namespace etude {
 
 namespace detail {
+
 struct ProbedCheckpoints;  // the tests define it
-}
+
+/// A template only so that a program that never saves does not compile the manager.
+template <class Lazy>
+std::unique_ptr<Checkpointer> make_checkpoint_manager(Run& run, const StateAccess& state,
+                                                      const CheckpointOptions& options, const StageProbe& probe);
+
+}  // namespace detail
 
 /// Saves a run in the background, so that `fit` goes on from where it was after being killed at any instant.
 class CheckpointPolicy {
@@ -24,11 +32,10 @@ class CheckpointPolicy {
 
   const CheckpointOptions& options() const { return options_; }
 
-  /// Locks the folder and resumes the run, for the length of one call to `fit`.
-  template <class Keeper = detail::Keeper<>>
-  std::unique_ptr<detail::Checkpointer> make_checkpointer(detail::Resumable& run,
-                                                          const detail::StateAccess& state) const {
-    return std::make_unique<Keeper>(run, state, options_, probe_);
+  /// Collective. Locks the folder and resumes the run, for the length of one call to `fit`.
+  template <class Lazy = void>
+  std::unique_ptr<Checkpointer> make_checkpointer(Run& run, const StateAccess& state) const {
+    return detail::make_checkpoint_manager<Lazy>(run, state, options_, probe_);
   }
 
  private:
@@ -42,3 +49,7 @@ class CheckpointPolicy {
 };
 
 }  // namespace etude
+
+#ifndef ETUDE_COMPILED
+#include "etude/detail/checkpoint/checkpoint_policy_impl.hpp"
+#endif

@@ -28,15 +28,7 @@ struct FreezeOptions {
 
 namespace detail {
 
-inline bool is_trained_by_lora(const std::string& name, const std::vector<std::string>& names, LoraBias bias) {
-  const auto has = [&](const char* part) { return name.find(part) != std::string::npos; };
-  if (has("lora_") || has("cif") || (bias == LoraBias::all && has("bias"))) {
-    return true;
-  }
-  const std::string layer = name.substr(0, name.rfind('.') + 1);
-  return bias == LoraBias::lora_only && name == layer + "bias" &&
-         std::ranges::any_of(names, [&](const std::string& other) { return other.starts_with(layer + "lora_"); });
-}
+bool is_trained_by_lora(const std::string& name, const std::vector<std::string>& names, LoraBias bias);
 
 }  // namespace detail
 
@@ -61,3 +53,7 @@ void freeze(const Module& module, const FreezeOptions& options) {
 }
 
 }  // namespace etude
+
+#ifndef ETUDE_COMPILED
+#include "etude/detail/checkpoint/freeze_impl.hpp"
+#endif

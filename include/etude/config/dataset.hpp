@@ -19,71 +19,13 @@ struct DataOptions {
   double float_pad_value = 0;
 
   /// The sampler for validation: in one order, and leaving nothing out.
-  SamplerOptions validation_sampler() const {
-    SamplerOptions options = sampler;
-    options.shuffle = false;
-    options.keep_oversized = true;
-    options.num_shapes = 0;
-    return options;
-  }
+  SamplerOptions validation_sampler() const;
 };
 
-namespace detail {
-
-/// FunASR has two samplers, one of them under six names.
-inline void read_sampler(Section& section, SamplerOptions& options) {
-  bool espnet = false;
-  section.choose("batch_sampler", espnet,
-                 {{"BatchSampler", false},
-                  {"EspnetStyleBatchSampler", true},
-                  {"CustomDistributedBatchSampler", false},
-                  {"CustomDistributedDynamicBatchSampler", false},
-                  {"DynamicBatchLocalShuffleSampler", false},
-                  {"RankFullLocalShuffleBatchSampler", false},
-                  {"RankFullLocalShuffleDynamicBatchSampler", false}});
-  section.require<std::int64_t>("batch_size");
-  options.batch_type = espnet ? BatchType::token : options.batch_type;
-  read_options(section, options);
-  if (espnet) {
-    section.pass_over({"sort_size"});
-    options.sort_size = std::numeric_limits<std::int64_t>::max();
-    return;
-  }
-  options.batch_type = options.batch_type == BatchType::token ? BatchType::length : options.batch_type;
-  if (options.sort_size > 0 && !section.has("batch_size_sample_max")) {
-    options.batch_size_sample_max = 200;
-  }
-}
-
-/// Any other preprocessor is left for the caller to read.
-inline void read_speed(Section& section, std::vector<double>& factors) {
-  if (Section(section).get<std::string>("preprocessor_speech", "") == "SpeechPreprocessSpeedPerturb") {
-    section.has("preprocessor_speech");
-    Section options = section.section("preprocessor_speech_conf");
-    options.read("speed_perturb", factors);
-    options.finish();
-    if (std::ranges::any_of(factors, [](double factor) { return factor < 0.1 || factor > 10; })) {
-      options.fail("speed_perturb", "must be a list of factors from 0.1 to 10");
-    }
-  }
-}
-
-}  // namespace detail
-
-inline void read_options(Section& section, DataOptions& options) {
-  read_options(section, options.limits);
-  detail::read_sampler(section, options.sampler);
-  read_options(section, options.loader);
-  section.read_within("data_split_num", options.data_split_num, 1, 1000000);
-  detail::read_speed(section, options.speed_perturb);
-  section.read("int_pad_value", options.int_pad_value);
-  section.read("float_pad_value", options.float_pad_value);
-  section.pass_over({"dataloader", "index_ds", "drop_last", "persistent_workers", "length_scale_source", "retry",
-                     "batch_size_token_max", "buffer_size", "rank_split", "min_token_length"});
-  section.checked([&] {
-    detail::check(options.sampler);
-    detail::check(options.loader);
-  });
-}
+void read_options(Section& section, DataOptions& options);
 
 }  // namespace etude
+
+#ifndef ETUDE_COMPILED
+#include "etude/detail/config/dataset_impl.hpp"
+#endif

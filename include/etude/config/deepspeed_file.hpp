@@ -31,33 +31,11 @@ struct DeepSpeedFile {
   std::vector<Notice> notices{};
 
   /// Refuses a run whose options are at odds with the file, and tells it what has no effect.
-  void check(Run& run) const {
-    using detail::concat;
-    const nlohmann::json own{{"train_conf.accum_grad", run.options().accum_grad},
-                             {"train_conf.grad_clip", run.options().grad_clip}};
-    std::vector<std::string> unused;
-    for (const auto& [key, config_key, value] : settings) {
-      if (own.contains(config_key) && own.at(config_key) != value) {
-        throw InputError(concat(path, " sets ", key, " to ", value.dump(), ", but FitOptions has ",
-                                config_key.substr(config_key.find('.') + 1), " at ", own.at(config_key).dump(),
-                                ": make them agree, or write \"auto\" in the file"));
-      }
-      if (config_key.starts_with("train_conf.loss_scaler")) {
-        unused.push_back(key);
-      }
-    }
-    for (const auto& section : sections.items()) {
-      unused.push_back(section.key());
-    }
-    for (const Notice& notice : notices) {
-      run.tell(notice);
-    }
-    if (!unused.empty()) {
-      run.tell({.kind = NoticeKind::warning,
-                .message = concat("the trainer was built with parts of its own, so these in ", path,
-                                  " have no effect: ", detail::list_of(unused), "; merge_deepspeed puts them to use")});
-    }
-  }
+  void check(Run& run) const;
 };
 
 }  // namespace etude
+
+#ifndef ETUDE_COMPILED
+#include "etude/detail/config/deepspeed_file_impl.hpp"
+#endif

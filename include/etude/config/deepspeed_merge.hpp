@@ -9,121 +9,13 @@
 
 namespace etude {
 
-namespace detail {
-
-/// Puts a DeepSpeed `optimizer` or `scheduler` in the place of the config's. "auto" keeps the config's value.
-class SectionMerger {
- public:
-  SectionMerger(Config& config, DeepSpeedFile& file)
-      : config_(config), file_(file), sections_({file.sections, {{"", file.path}}}) {}
-
-  void merge_optimizer() {
-    Section section = sections_.section("optimizer");
-    std::string name;
-    section.require<std::string>("type");
-    section.choose("type", name,
-                   {{"Adam", "adam"}, {"AdamW", "adamw"}, {"SGD", "sgd"}, {"adam", "adam"}, {"adamw", "adamw"}});
-    Section params = section.section("params");
-    nlohmann::json options{{"weight_decay", 0}};
-    for (const std::string key : {"lr", "betas", "eps", "weight_decay", "momentum", "nesterov", "amsgrad"}) {
-      take(params, key, options, value_at(config_, "optim_conf." + key));
-    }
-    params.has("torch_adam");
-    // DeepSpeed's Adam decouples the decay unless it is told not to.
-    if (params.get("adam_w_mode", true) && name == "adam" && options["weight_decay"] != 0) {
-      name = "adamw";
-    }
-    params.finish();
-    section.finish();
-    replace("optim", name, options);
-  }
-
-  void merge_scheduler() {
-    Section section = sections_.section("scheduler");
-    std::string name;
-    section.require<std::string>("type");
-    section.choose(
-        "type", name,
-        {{"WarmupLR", "WarmupLR"}, {"WarmupDecayLR", "WarmupDecayLR"}, {"WarmupCosineLR", "WarmupCosineLR"}});
-    Section params = section.section("params");
-    nlohmann::json options = nlohmann::json::object();
-    if (name == "WarmupDecayLR" && !params.has("warmup_max_lr")) {
-      options["warmup_max_lr"] = 1e-3;  // DeepSpeed's default, whatever the optimizer's rate is
-    }
-    for (const std::string key :
-         {"warmup_min_lr", "warmup_max_lr", "warmup_type", "warmup_min_ratio", "cos_min_ratio"}) {
-      take(params, key, options, nullptr);
-    }
-    const nlohmann::json total = value_at(config_, "scheduler_conf.total_steps");
-    take(params, "total_num_steps", options, total.is_null() ? value_at(config_, "train_conf.max_update") : total);
-    take(params, "warmup_num_steps", options, value_at(config_, "scheduler_conf.warmup_steps"));
-    for (const auto& [key, source] :
-         {std::pair{"total_num_steps", "total_steps"}, {"warmup_num_steps", "warmup_steps"}}) {
-      if (params.has(key) && !options.contains(key)) {
-        params.fail(key,
-                    concat("is \"auto\", but the config has no scheduler_conf.", source, " to take: set one of them"));
-      }
-    }
-    params.finish();
-    section.finish();
-    replace("scheduler", name, options);
-  }
-
- private:
-  static void take(Section& params, const std::string& key, nlohmann::json& options, const nlohmann::json& automatic) {
-    if (params.has(key) && (params.raw(key) != "auto" || !automatic.is_null())) {
-      options[key] = params.raw(key) != "auto" ? params.raw(key) : automatic;
-    }
-  }
-
-  void replace(const std::string& key, const std::string& name, const nlohmann::json& options) {
-    const nlohmann::json own_name = value_at(config_, key);
-    const nlohmann::json own = value_at(config_, key + "_conf");
-    if ((!own_name.is_null() && own_name != name) || (!own.is_null() && own != options)) {
-      file_.notices.push_back(
-          {.kind = NoticeKind::warning,
-           .message = concat(file_.path, " has ", name, " with ", options.dump(), ", which takes the place of ", key,
-                             " in ", origin_of(config_, key), ": ", own_name.dump(), " with ", own.dump())});
-    }
-    std::erase_if(config_.origins, [&](const auto& origin) { return origin.first.starts_with(key + "_conf"); });
-    config_.origins[key] = config_.origins[key + "_conf"] = file_.path;
-    config_.values[key] = name;
-    config_.values[key + "_conf"] = options;
-  }
-
-  Config& config_;
-  DeepSpeedFile& file_;
-  Section sections_;
-};
-
-}  // namespace detail
-
 /// Writes what a DeepSpeed file says about accumulation, clipping, precision, the optimizer and the scheduler into a
 /// config with FunASR's keys, from which those parts are then built. A setting that the two state differently is
 /// refused. The file's optimizer and scheduler take the place of the config's, as in FunASR, with a warning.
-inline void merge_deepspeed(Config& config, DeepSpeedFile& file) {
-  using detail::concat;
-  Section(config).section("train_conf").section("loss_scaler");  // refuses either if it is not a section
-  for (const auto& [key, config_key, value] : std::exchange(file.settings, {})) {
-    if (const nlohmann::json own = detail::value_at(config, config_key); own.is_null()) {
-      config.values[detail::pointer_to(config_key)] = value;
-      config.origins[config_key] = concat(file.path, " (", key, ")");
-    } else if (own != value) {
-      throw InputError(concat(file.path, " sets ", key, ", and so ", config_key, ", to ", value.dump(), ", but ",
-                              detail::origin_of(config, config_key), " sets that to ", own.dump(),
-                              ": make them agree, or write \"auto\" in the first"));
-    }
-  }
-  for (const auto& [key, dtype] :
-       {std::pair{"train_conf.use_bf16", at::kBFloat16}, {"train_conf.use_fp16", at::kHalf}}) {
-    if (file.auto_precision && detail::value_at(config, key) == true) {
-      file.options.working_dtype = dtype;
-    }
-  }
-  detail::SectionMerger merger(config, file);
-  file.sections.contains("optimizer") ? merger.merge_optimizer() : void();
-  file.sections.contains("scheduler") ? merger.merge_scheduler() : void();
-  file.sections.clear();
-}
+void merge_deepspeed(Config& config, DeepSpeedFile& file);
 
 }  // namespace etude
+
+#ifndef ETUDE_COMPILED
+#include "etude/detail/config/deepspeed_merge_impl.hpp"
+#endif

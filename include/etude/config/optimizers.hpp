@@ -12,11 +12,7 @@
 
 namespace etude {
 
-inline void read_options(Section& section, ParamGroup& options) {
-  options.match = section.require<std::vector<std::string>>("match");
-  section.read("lr", options.lr);
-  section.read("weight_decay", options.weight_decay);
-}
+void read_options(Section& section, ParamGroup& options);
 
 namespace detail {
 
@@ -45,59 +41,21 @@ void read_adam(Section& section, Options& options) {
 inline void read_options(Section& section, AdamOptions& options) { detail::read_adam(section, options); }
 inline void read_options(Section& section, AdamWOptions& options) { detail::read_adam(section, options); }
 
-inline void read_options(Section& section, SgdOptions& options) {
-  detail::read_rates(section, options);
-  section.read("momentum", options.momentum);
-  section.read("dampening", options.dampening);
-  section.read("nesterov", options.nesterov);
-}
+void read_options(Section& section, SgdOptions& options);
 
-inline void read_options(Section& section, AdadeltaOptions& options) {
-  detail::read_rates(section, options);
-  section.read("rho", options.rho);
-  section.read("eps", options.eps);
-}
+void read_options(Section& section, AdadeltaOptions& options);
 
-inline void read_options(Section& section, AdagradOptions& options) {
-  detail::read_rates(section, options);
-  section.read("lr_decay", options.lr_decay);
-  section.read("initial_accumulator_value", options.initial_accumulator_value);
-  section.read("eps", options.eps);
-}
+void read_options(Section& section, AdagradOptions& options);
 
-inline void read_options(Section& section, AdamaxOptions& options) {
-  detail::read_rates(section, options);
-  section.read("betas", options.betas);
-  section.read("eps", options.eps);
-}
+void read_options(Section& section, AdamaxOptions& options);
 
-inline void read_options(Section& section, FairseqAdamOptions& options) {
-  detail::read_rates(section, options);
-  section.read("adam_betas", options.adam_betas);
-  section.read("adam_eps", options.adam_eps);
-  section.read("amsgrad", options.amsgrad);
-}
+void read_options(Section& section, FairseqAdamOptions& options);
 
-inline void read_options(Section& section, RmspropOptions& options) {
-  detail::read_rates(section, options);
-  section.read("alpha", options.alpha);
-  section.read("eps", options.eps);
-  section.read("momentum", options.momentum);
-  section.read("centered", options.centered);
-}
+void read_options(Section& section, RmspropOptions& options);
 
-inline void read_options(Section& section, AsgdOptions& options) {
-  detail::read_rates(section, options);
-  section.read("lambd", options.lambd);
-  section.read("alpha", options.alpha);
-  section.read("t0", options.t0);
-}
+void read_options(Section& section, AsgdOptions& options);
 
-inline void read_options(Section& section, RpropOptions& options) {
-  detail::read_rates(section, options);
-  section.read("etas", options.etas);
-  section.read("step_sizes", options.step_sizes);
-}
+void read_options(Section& section, RpropOptions& options);
 
 namespace detail {
 
@@ -155,9 +113,15 @@ AnyOptimizer optimizer_from(Section& config) {
     return detail::one_optimizer_from(config);
   }
   for (const char* key : {"optim", "optim_conf", "scheduler", "scheduler_conf"}) {
-    config.has(key) ? config.fail(key, "is beside a list of optimizers: move it into each item of that") : void();
+    if (config.has(key)) {
+      config.fail(key, "is beside a list of optimizers: move it into each item of that");
+    }
   }
   return Optimizers(std::move(parts));
 }
 
 }  // namespace etude
+
+#ifndef ETUDE_COMPILED
+#include "etude/detail/config/optimizers_impl.hpp"
+#endif

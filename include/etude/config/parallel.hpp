@@ -10,6 +10,7 @@
 
 #include "etude/config/deepspeed_merge.hpp"
 #include "etude/config/options.hpp"
+#include "etude/detail/config/choices.hpp"
 #include "etude/parallel/ddp_policy.hpp"
 #include "etude/parallel/fsdp_policy.hpp"
 
@@ -29,80 +30,35 @@ void read_parallel(Section& section, Options& options) {
 
 }  // namespace detail
 
-inline void read_options(Section& section, UnitOptions& options) {
-  section.read("names", options.names);
-  section.read("types", options.types);
-  section.read("max_parameters", options.max_parameters);
-}
+void read_options(Section& section, UnitOptions& options);
 
 inline void read_options(Section& section, DdpOptions& options) { detail::read_parallel(section, options); }
 
-inline void read_options(Section& section, FsdpOptions& options) {
-  detail::read_parallel(section, options);
-  section.choose("strategy", options.strategy,
-                 {{"full_shard", FsdpStrategy::full_shard},
-                  {"shard_grad_op", FsdpStrategy::shard_grad_op},
-                  {"hybrid_shard", FsdpStrategy::hybrid_shard}});
-  section.read("group_size", options.group_size);
-  options.units = options_from(section.section("units"), options.units);
-  section.read("prefetch", options.prefetch);
-  section.read("offload", options.offload);
-}
+void read_options(Section& section, FsdpOptions& options);
 
-inline void read_options(Section& section, DeepSpeedOptions& options) {
-  detail::read_parallel(section, options);
-  section.read("stage", options.stage);
-  section.read("offload_optimizer", options.offload_optimizer);
-  section.read("offload_weights", options.offload_weights);
-  section.read("overlap", options.overlap);
-  options.units = options_from(section.section("units"), options.units);
-  section.read("persistent_below", options.persistent_below);
-  section.read("prefetch", options.prefetch);
-}
+void read_options(Section& section, DeepSpeedOptions& options);
 
 /// The parallel policy that a config asks for with `use_deepspeed` and `deepspeed_config`, with `use_fsdp`, or with
 /// neither. Its further options are in `parallel_conf`.
 class ParallelChoice {
  public:
   /// Takes those keys out of the config, at its top or in `train_conf`, and merges a DeepSpeed file into it.
-  explicit ParallelChoice(Config& config) {
-    Section top(config);
-    Section train_conf = top.section("train_conf");
-    const bool fsdp = top.get("use_fsdp", train_conf.get("use_fsdp", false));
-    const bool deepspeed = top.get("use_deepspeed", train_conf.get("use_deepspeed", false));
-    const auto path = top.get("deepspeed_config", train_conf.get<std::string>("deepspeed_config", ""));
-    if (fsdp && deepspeed) {
-      top.fail("use_fsdp", "and use_deepspeed are both on: turn one off");
-    }
-    const Section options = top.section("parallel_conf");
-    if (deepspeed) {
-      DeepSpeedFile file = path.empty() ? DeepSpeedFile{.options = {}} : read_deepspeed(path);
-      merge_deepspeed(config, file);
-      file.options = options_from(options, file.options);
-      make_ = [file](const World& world) -> AnyParallelPolicy { return DeepSpeedLikePolicy(world, file); };
-    } else if (fsdp) {
-      make_ = [chosen = options_from<FsdpOptions>(options)](const World& world) -> AnyParallelPolicy {
-        return FsdpPolicy(world, chosen);
-      };
-    } else {
-      make_ = [chosen = options_from<DdpOptions>(options)](const World& world) -> AnyParallelPolicy {
-        return DdpPolicy(world, chosen);
-      };
-    }
-    options.checked([&] { make_(World(at::kCPU)); });
-    for (const char* key : {"use_fsdp", "use_deepspeed", "deepspeed_config"}) {
-      erase(config.values, key);
-      config.values.contains("train_conf") ? erase(config.values["train_conf"], key) : void();
-    }
-    erase(config.values, "parallel_conf");
-  }
+  explicit ParallelChoice(Config& config);
 
   AnyParallelPolicy policy_for(const World& world) const { return make_(world); }
 
  private:
-  static void erase(nlohmann::json& object, const char* key) { object.is_object() ? void(object.erase(key)) : void(); }
+  static void erase(nlohmann::json& object, const char* key) {
+    if (object.is_object()) {
+      object.erase(key);
+    }
+  }
 
   std::function<AnyParallelPolicy(const World&)> make_;
 };
 
 }  // namespace etude
+
+#ifndef ETUDE_COMPILED
+#include "etude/detail/config/parallel_impl.hpp"
+#endif

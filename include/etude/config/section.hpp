@@ -32,17 +32,10 @@ struct Config {
 /// One object of a Config. Ask for each key that it may have, then call `finish`.
 class Section {
  public:
-  explicit Section(Config config) : config_(std::make_shared<const Config>(std::move(config))) {
-    enter(config_->values);
-  }
+  explicit Section(Config config);
 
   /// Whether the key is there and not null.
-  bool has(const std::string& key) {
-    if (std::ranges::find(known_, key) == known_.end()) {
-      known_.push_back(key);
-    }
-    return values_ != nullptr && values_->contains(key) && !values_->at(key).is_null();
-  }
+  bool has(const std::string& key);
 
   /// Whether the key is there and holds text, for a key that takes more than one type.
   bool is_text(const std::string& key) { return has(key) && values_->at(key).is_string(); }
@@ -81,7 +74,11 @@ class Section {
   T require(const std::string& key) {
     if (!has(key)) {
       const std::string slip = nearest_given(key);
-      slip.empty() ? fail(key, "is missing: add it") : fail(slip, "is not a known key: did you mean '" + key + "'?");
+      if (slip.empty()) {
+        fail(key, "is missing: add it");
+      } else {
+        fail(slip, "is not a known key: did you mean '" + key + "'?");
+      }
     }
     return get(key, T{});
   }
@@ -98,23 +95,10 @@ class Section {
   Section section(const std::string& key) { return {*this, key, has(key) ? &values_->at(key) : nullptr}; }
 
   /// The objects in the list under a key.
-  std::vector<Section> sections(const std::string& key) {
-    std::vector<Section> all;
-    if (has(key)) {
-      expect(values_->at(key).is_array(), key, values_->at(key), "a list");
-      for (const nlohmann::json& item : values_->at(key)) {
-        all.push_back({*this, detail::concat(key, ".", all.size()), &item});
-      }
-    }
-    return all;
-  }
+  std::vector<Section> sections(const std::string& key);
 
   /// Accepts keys that have no effect here, and notes those that are there.
-  void pass_over(const std::vector<std::string>& keys) {
-    for (const std::string& key : keys) {
-      has(key) ? idle_->push_back(path_ + key) : void();
-    }
-  }
+  void pass_over(const std::vector<std::string>& keys);
 
   /// Those noted so far, in any section of the config.
   const std::vector<std::string>& passed_over() const { return *idle_; }
@@ -123,40 +107,16 @@ class Section {
   void tolerate_unknown() { tolerant_ = true; }
 
   /// Refuses a key that nobody has asked for, if it is nearly one that somebody has.
-  void refuse_slips() const {
-    for (const std::string& key : unread()) {
-      for (const std::string& known : known_) {
-        // "decoder_conf" is no slip of "encoder_conf".
-        if (edit_distance(key, known) <= (known.size() >= 8 && key.starts_with(known[0]) ? 2U : 1U)) {
-          fail(key, "is not a known key: " + detail::suggest(key, known_));
-        }
-      }
-    }
-  }
+  void refuse_slips() const;
 
   /// The keys that have not been asked for.
-  std::vector<std::string> unread() const {
-    std::vector<std::string> keys;
-    if (values_ != nullptr) {
-      for (const auto& item : values_->items()) {
-        std::ranges::find(known_, item.key()) == known_.end() ? keys.push_back(item.key()) : void();
-      }
-    }
-    return keys;
-  }
+  std::vector<std::string> unread() const;
 
   /// Refuses any key that has not been asked for.
-  void finish() const {
-    refuse_slips();
-    for (const std::string& key : unread()) {
-      tolerant_ ? idle_->push_back(path_ + key) : fail(key, "is not a known key: " + detail::suggest(key, known_));
-    }
-  }
+  void finish() const;
 
   /// Throws an InputError that says "<place>: <dotted key> <problem>".
-  [[noreturn]] void fail(const std::string& key, const std::string& problem) const {
-    throw InputError(place_of(path_ + key) + path_ + key + " " + problem);
-  }
+  [[noreturn]] void fail(const std::string& key, const std::string& problem) const;
 
   /// Calls `build`, and adds the place to any InputError from it, such as a constructor's refusal of a value.
   template <class Build>
@@ -175,76 +135,15 @@ class Section {
   }
 
  private:
-  Section(const Section& parent, const std::string& key, const nlohmann::json* values)
-      : config_(parent.config_), idle_(parent.idle_), tolerant_(parent.tolerant_), path_(parent.path_ + key + ".") {
-    if (values != nullptr) {
-      parent.expect(values->is_object(), key, *values, "a section of keys and values");
-      values_ = values;
-    }
-  }
-
-  void enter(const nlohmann::json& values) {
-    if (!values.is_object() && !values.is_null()) {
-      throw InputError(place_of("") + "the options must be keys and values, not " + values.type_name());
-    }
-    values_ = values.is_null() ? nullptr : &values;
-  }
-
-  /// The origin of a key, or else of the nearest section around it.
-  std::string place_of(std::string path) const {
-    while (!config_->origins.contains(path) && !path.empty()) {
-      const std::size_t dot = path.rfind('.');
-      path.resize(dot == std::string::npos ? 0 : dot);
-    }
-    return config_->origins.contains(path) ? config_->origins.at(path) + ": " : "";
-  }
-
-  std::size_t place_among(const std::string& key, const std::vector<std::string>& names) {
-    const auto name = get<std::string>(key, "");
-    const auto found = std::ranges::find(names, name);
-    if (found == names.end()) {
-      fail(key, "cannot be '" + name + "': " + detail::suggest(name, names));
-    }
-    return found - names.begin();
-  }
-
-  std::string nearest_given(const std::string& key) const {
-    if (values_ != nullptr) {
-      for (const auto& item : values_->items()) {
-        if (item.key() != key && edit_distance(key, item.key()) <= 2) {
-          return item.key();
-        }
-      }
-    }
-    return "";
-  }
-
-  void expect(bool ok, const std::string& key, const nlohmann::json& given, const std::string& kind) const {
-    if (!ok) {
-      fail(key,
-           "is " + given.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) + ", but it must be " + kind);
-    }
-  }
-
-  void convert(const std::string& key, const nlohmann::json& given, bool& value) const {
-    expect(given.is_boolean(), key, given, "true or false");
-    value = given.get<bool>();
-  }
-
-  /// A number in quotes is that number.
-  static nlohmann::json unquoted(const nlohmann::json& given) {
-    const auto inner =
-        nlohmann::json::parse(given.is_string() ? given.get<std::string>().substr(0, 64) : "", nullptr, false);
-    return inner.is_number() ? inner : given;
-  }
-
-  void convert(const std::string& key, const nlohmann::json& written, double& value) const {
-    const nlohmann::json given = unquoted(written);
-    // JSON has no infinity of its own.
-    const bool infinite = given == "inf" || given == ".inf";
-    expect(given.is_number() || infinite, key, given, "a number");
-    value = infinite ? std::numeric_limits<double>::infinity() : given.get<double>();
-  }
+  Section(const Section& parent, const std::string& key, const nlohmann::json* values);
+  void enter(const nlohmann::json& values);
+  std::string place_of(std::string path) const;
+  std::size_t place_among(const std::string& key, const std::vector<std::string>& names);
+  std::string nearest_given(const std::string& key) const;
+  void expect(bool ok, const std::string& key, const nlohmann::json& given, const std::string& kind) const;
+  void convert(const std::string& key, const nlohmann::json& given, bool& value) const;
+  static nlohmann::json unquoted(const nlohmann::json& given);
+  void convert(const std::string& key, const nlohmann::json& written, double& value) const;
 
   template <std::integral T>
   void convert(const std::string& key, const nlohmann::json& written, T& value) const {
@@ -260,15 +159,8 @@ class Section {
     value = given.get<T>();
   }
 
-  void convert(const std::string& key, const nlohmann::json& given, std::string& value) const {
-    expect(given.is_string(), key, given, "text; put it in quotes");
-    value = given.get<std::string>();
-  }
-
-  void convert(const std::string& key, const nlohmann::json& given, std::filesystem::path& value) const {
-    expect(given.is_string() && !given.get<std::string>().empty(), key, given, "a path; put it in quotes");
-    value = given.get<std::string>();
-  }
+  void convert(const std::string& key, const nlohmann::json& given, std::string& value) const;
+  void convert(const std::string& key, const nlohmann::json& given, std::filesystem::path& value) const;
 
   template <class T>
   void convert(const std::string& key, const nlohmann::json& given, std::optional<T>& value) const {
@@ -301,3 +193,7 @@ class Section {
 };
 
 }  // namespace etude
+
+#ifndef ETUDE_COMPILED
+#include "etude/detail/config/section_impl.hpp"
+#endif

@@ -7,7 +7,7 @@
 namespace etude {
 namespace detail {
 
-enum class Dealing : std::uint8_t {
+enum class DataSharding : std::uint8_t {
   unsaid,    ///< the source is the list for all ranks, but cannot skip ahead, so the user has to choose
   in_turn,   ///< rank r takes batches r, r + ranks, ...
   per_rank,  ///< each rank takes all of its own source
@@ -15,23 +15,23 @@ enum class Dealing : std::uint8_t {
 
 /// It refers to a source that was given by name, and owns one that was not.
 template <class Source>
-struct Dealt {
-  Source dealt_source;
-  Dealing dealing;
+struct ShardedSource {
+  Source sharded_source;
+  DataSharding dealing;
 };
 
 }  // namespace detail
 
 /// Says that this rank's source has batches of its own, which no other rank has.
 template <class Source>
-detail::Dealt<Source> per_rank(Source&& source) {
-  return {std::forward<Source>(source), detail::Dealing::per_rank};
+detail::ShardedSource<Source> per_rank(Source&& source) {
+  return {std::forward<Source>(source), detail::DataSharding::per_rank};
 }
 
 /// Says that every rank's source gives the same batches. Each rank goes through all of them, and trains on its share.
 template <class Source>
-detail::Dealt<Source> strided(Source&& source) {
-  return {std::forward<Source>(source), detail::Dealing::in_turn};
+detail::ShardedSource<Source> strided(Source&& source) {
+  return {std::forward<Source>(source), detail::DataSharding::in_turn};
 }
 
 }  // namespace etude

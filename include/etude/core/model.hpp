@@ -52,10 +52,25 @@ WithLoss<Module, Step, Step> with_loss(Module module, Step step) {
   return with_loss(std::move(module), step, step);
 }
 
+/// A WithLoss whose step gives `StepOutput::terms`. `with_term_weights` makes one.
+template <class Model, class Weigh>
+struct WithTermWeights : Model {
+  Weigh term_weights;
+};
+
+/// Gives a `with_loss` model the function from a batch to its TermWeights, where its module has no such member.
+template <class Module, class Step, class ValidationStep, class Weigh>
+WithTermWeights<WithLoss<Module, Step, ValidationStep>, Weigh> with_term_weights(
+    WithLoss<Module, Step, ValidationStep> model, Weigh weigh) {
+  return {std::move(model), std::move(weigh)};
+}
+
 namespace detail {
 
 template <class T>
 inline constexpr bool is_with_loss = false;
+template <class Model, class Weigh>
+inline constexpr bool is_with_loss<WithTermWeights<Model, Weigh>> = true;
 template <class Module, class Step, class ValidationStep>
 inline constexpr bool is_with_loss<WithLoss<Module, Step, ValidationStep>> = true;
 
@@ -65,67 +80,4 @@ inline constexpr bool is_with_loss<WithLoss<Module, Step, ValidationStep>> = tru
 template <class T>
 concept Model = detail::NativeModule<T> || detail::is_with_loss<T>;
 
-namespace detail {
-
-template <class T>
-concept Output = std::convertible_to<T, StepOutput>;
-
-template <class M>
-ModuleView view_of(const M& model) {
-  if constexpr (is_with_loss<M>) {
-    return ModuleView(model.module);
-  } else {
-    return ModuleView(model);
-  }
-}
-
-/// Calls the module's `set_num_updates`; empty if it has none.
-template <class M>
-std::function<void(std::int64_t)> update_counter_of(M& model) {
-  if constexpr (is_with_loss<M>) {
-    return update_counter_of(model.module);
-  } else if constexpr (std::same_as<M, torch::jit::Module>) {
-    if (const auto method = model.find_method("set_num_updates")) {
-      return [method](std::int64_t updates) { (*method)({updates}); };
-    }
-  } else if constexpr (requires { model->set_num_updates(std::int64_t{}); }) {
-    return [&model](std::int64_t updates) { model->set_num_updates(updates); };
-  } else {
-    static_assert(
-        !requires { &std::remove_cvref_t<decltype(*model)>::set_num_updates; },
-        "etude: the model's set_num_updates must take one int64_t");
-  }
-  return {};
-}
-
-template <class M, class Batch>
-StepOutput train_step(M& model, Batch& batch) {
-  if constexpr (requires { requires Output<decltype(model.step(model.module, batch))>; }) {
-    return model.step(model.module, batch);
-  } else if constexpr (requires { requires Output<decltype(model->forward(batch))>; }) {
-    return model->forward(batch);
-  } else {
-    static_assert(sizeof(M) == 0,
-                  "etude: the model has no step for this batch type. Give the module `etude::StepOutput forward(const "
-                  "Batch&)`, or wrap it: etude::with_loss(module, [](auto& module, const Batch& batch) -> "
-                  "etude::StepOutput { ... })");
-    return {};
-  }
-}
-
-template <class M, class Batch>
-StepOutput validation_step(M& model, Batch& batch) {
-  if constexpr (requires { requires Output<decltype(model.validation_step(model.module, batch))>; }) {
-    return model.validation_step(model.module, batch);
-  } else if constexpr (requires { requires Output<decltype(model->validation_step(batch))>; }) {
-    return model->validation_step(batch);
-  } else {
-    constexpr bool wrong = requires { &std::remove_cvref_t<decltype(*model)>::validation_step; } ||
-                           requires { requires !std::same_as<decltype(model.step), decltype(model.validation_step)>; };
-    static_assert(!wrong, "etude: the model's validation step must take the batch and return etude::StepOutput");
-    return train_step(model, batch);
-  }
-}
-
-}  // namespace detail
 }  // namespace etude

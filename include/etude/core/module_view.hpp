@@ -24,11 +24,7 @@ class ModuleView {
   template <class Impl>
   explicit ModuleView(const torch::nn::ModuleHolder<Impl>& holder)
       : ModuleView(holder.is_empty() ? nullptr : holder.ptr()) {}
-  explicit ModuleView(std::shared_ptr<torch::nn::Module> module) : native_(std::move(module)) {
-    if (!native_) {
-      throw Error("the model is an empty holder or a null pointer: construct the module before the trainer");
-    }
-  }
+  explicit ModuleView(std::shared_ptr<torch::nn::Module> module);
   explicit ModuleView(const torch::jit::Module& module) : script_(module) {}
 
   /// Every parameter, frozen ones too. A tied weight appears once, under its first name.
@@ -38,33 +34,10 @@ class ModuleView {
   NamedTensors buffers() const { return without_repeats(all_buffers()); }
 
   /// What Python's `state_dict()` holds: parameters and buffers, a tied weight under each of its names.
-  NamedTensors state_dict() const {
-    NamedTensors all = all_parameters();
-    for (auto& buffer : all_buffers()) {
-      all.push_back(std::move(buffer));
-    }
-    return all;
-  }
+  NamedTensors state_dict() const;
 
   /// Each submodule's name and the name of its type, without a namespace or LibTorch's "Impl".
-  std::map<std::string, std::string> module_types() const {
-    std::map<std::string, std::string> types;
-    const auto add = [&](const std::string& name, std::string type) {
-      type = type.substr(0, type.find('<'));
-      type = type.substr(type.find_last_of(".:") + 1);
-      if (!name.empty()) {
-        types[name] = type.ends_with("Impl") ? type.substr(0, type.size() - 4) : type;
-      }
-    };
-    if (script_) {
-      for (const auto& entry : script_->named_modules()) {
-        add(entry.name, entry.value.type()->name().value().name());
-      }
-    } else {
-      native_->apply([&](const std::string& name, const torch::nn::Module& module) { add(name, module.name()); });
-    }
-    return types;
-  }
+  std::map<std::string, std::string> module_types() const;
 
   /// The same for all views of one module.
   const void* address() const { return script_ ? static_cast<const void*>(script_->_ivalue().get()) : native_.get(); }
@@ -73,45 +46,21 @@ class ModuleView {
   const std::optional<torch::jit::Module>& script(detail::Internal /*key*/) const { return script_; }
 
   /// Moves the module, unless it is there already.
-  void to(at::Device device) {
-    if (std::ranges::all_of(state_dict(), [&](const auto& entry) { return entry.second.device() == device; })) {
-      return;
-    }
-    script_ ? script_->to(device) : native_->to(device);
-  }
+  void to(at::Device device);
 
   /// Puts the whole module in training or in evaluation mode.
   void train(bool on) { script_ ? set_mode(*script_, on) : set_mode(*native_, on); }
 
   /// Whether each module is in training mode: the root, then the others, parents first.
-  std::vector<bool> modes() const {
-    std::vector<bool> modes;
-    for_each_module([&](auto& module) { modes.push_back(module.is_training()); });
-    return modes;
-  }
+  std::vector<bool> modes() const;
 
   /// Puts back what `modes` gave.
-  void set_modes(const std::vector<bool>& modes) {
-    std::size_t next = 0;
-    for_each_module([&](auto& module) {
-      if (next < modes.size() && module.is_training() != modes[next]) {
-        set_mode(module, modes[next]);
-      }
-      ++next;
-    });
-  }
+  void set_modes(const std::vector<bool>& modes);
 
  private:
   static void set_mode(torch::nn::Module& module, bool training) { module.train(training); }
 
-  /// Freezing takes a module's mode away, and its own `train` then fails.
-  static void set_mode(const torch::jit::Module& root, bool training) {
-    for (torch::jit::Module module : root.modules()) {
-      if (module.hasattr("training")) {
-        module.setattr("training", training);
-      }
-    }
-  }
+  static void set_mode(const torch::jit::Module& root, bool training);
 
   template <class Visit>
   void for_each_module(const Visit& visit) const {
@@ -124,13 +73,8 @@ class ModuleView {
     }
   }
 
-  NamedTensors all_parameters() const {
-    return script_ ? listed(script_->named_parameters()) : listed(native_->named_parameters());
-  }
-
-  NamedTensors all_buffers() const {
-    return script_ ? listed(script_->named_buffers()) : listed(native_->named_buffers());
-  }
+  NamedTensors all_parameters() const;
+  NamedTensors all_buffers() const;
 
   template <class Entries>
   static NamedTensors listed(const Entries& entries) {
@@ -146,11 +90,7 @@ class ModuleView {
     return tensors;
   }
 
-  static NamedTensors without_repeats(NamedTensors tensors) {
-    std::unordered_set<const void*> seen;
-    std::erase_if(tensors, [&](const auto& entry) { return !seen.insert(entry.second.unsafeGetTensorImpl()).second; });
-    return tensors;
-  }
+  static NamedTensors without_repeats(NamedTensors tensors);
 
   std::shared_ptr<torch::nn::Module> native_;
   std::optional<torch::jit::Module> script_;
@@ -161,12 +101,7 @@ namespace detail {
 /// Holds a module in training or evaluation mode for a scope.
 class ModeScope {
  public:
-  ModeScope(ModuleView module, bool training) : module_(std::move(module)), before_(module_.modes()) {
-    // A module that is in training mode already keeps the parts that its owner has put in evaluation mode.
-    if (!training || !before_.front()) {
-      module_.train(training);
-    }
-  }
+  ModeScope(ModuleView module, bool training);
   ModeScope(const ModeScope&) = delete;
   ModeScope& operator=(const ModeScope&) = delete;
   ~ModeScope() { module_.set_modes(before_); }
@@ -178,3 +113,7 @@ class ModeScope {
 
 }  // namespace detail
 }  // namespace etude
+
+#ifndef ETUDE_COMPILED
+#include "etude/detail/core/module_view_impl.hpp"
+#endif

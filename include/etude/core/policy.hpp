@@ -5,9 +5,9 @@
 #include <memory>
 #include <utility>
 
-#include "etude/core/checkpointing.hpp"
-#include "etude/core/engine.hpp"
 #include "etude/core/world.hpp"
+#include "etude/policy/checkpointer.hpp"
+#include "etude/policy/strategy.hpp"
 
 namespace etude {
 
@@ -16,12 +16,12 @@ struct ParallelCategory {};
 struct PrecisionCategory {};
 struct CheckpointCategory {};
 
-/// Decides where the model lives, and who holds its weights and gradients.
+/// Decides where the model lives, and who holds its weights and gradients. `make_strategy` is collective.
 template <class T>
 concept ParallelPolicy = requires(T& policy, const ModuleView& module) {
   requires std::same_as<typename T::category, ParallelCategory>;
   { policy.world() } -> std::convertible_to<World>;
-  { policy.make_engine(module) } -> std::same_as<std::unique_ptr<detail::Engine>>;
+  { policy.make_strategy(module) } -> std::convertible_to<std::unique_ptr<Strategy>>;
 };
 
 /// Decides the precision of forward, and scales the loss.
@@ -37,9 +37,9 @@ concept PrecisionPolicy = requires(T& policy, at::Device device, const at::Tenso
 
 /// Decides when a run is saved, and where it goes on from.
 template <class T>
-concept SavingPolicy = requires(T& policy, detail::Resumable& run, const detail::StateAccess& state) {
+concept SavingPolicy = requires(T& policy, Run& run, const StateAccess& state) {
   requires std::same_as<typename T::category, CheckpointCategory>;
-  { policy.make_checkpointer(run, state) } -> std::same_as<std::unique_ptr<detail::Checkpointer>>;
+  { policy.make_checkpointer(run, state) } -> std::convertible_to<std::unique_ptr<Checkpointer>>;
 };
 
 /// Trains on one device. A trainer with no parallel policy behaves as if it had `OneDevicePolicy{}`.
@@ -52,8 +52,8 @@ class OneDevicePolicy {
   explicit OneDevicePolicy(at::Device device) : world_(device) {}
 
   const World& world() const { return world_; }
-  std::unique_ptr<detail::Engine> make_engine(const ModuleView& module) const {
-    return std::make_unique<detail::Engine>(module, world_.device());
+  std::unique_ptr<Strategy> make_strategy(const ModuleView& module) const {
+    return std::make_unique<Strategy>(module, world_);
   }
 
  private:

@@ -12,7 +12,7 @@
 
 namespace etude {
 
-/// Weighted means by name: "loss" and each stat.
+/// Means by name: "loss", each of its terms, each stat, and each value from `Run::log`.
 using Metrics = std::map<std::string, double>;
 
 /// Seconds spent in each phase. On a GPU, all but `data` are the device's time, not the time to queue its work.
@@ -64,6 +64,10 @@ struct Report {
   std::optional<GpuMemory> gpu_memory{};
   /// `frames` with the padding; 0 unless the batches have `padded_frames()`.
   std::int64_t padded_frames = 0;
+  /// The validation set's name, if it has one.
+  std::string name{};
+  /// Whether it has nothing but values from `Run::log`, which no other report would have carried.
+  bool only_logged = false;
 };
 
 /// What a Notice is about.
@@ -118,41 +122,24 @@ struct Summary {
 };
 
 /// An enumerator's name.
-inline std::string to_string(Status status) {
-  return std::vector{"finished", "early_stopped", "preempted"}.at(static_cast<std::size_t>(status));
-}
-inline std::string to_string(Span span) {
-  return std::vector{"train", "epoch", "valid"}.at(static_cast<std::size_t>(span));
-}
-inline std::string to_string(NoticeKind kind) {
-  return std::vector{"info", "warning", "skipped", "rejected"}.at(static_cast<std::size_t>(kind));
-}
+std::string to_string(Status status);
+std::string to_string(Span span);
+std::string to_string(NoticeKind kind);
 
 inline std::ostream& operator<<(std::ostream& out, Status status) { return out << to_string(status); }
 
 namespace detail {
 
-inline std::map<std::string, std::vector<std::string>> keys_by_reason(const std::vector<Reject>& rejects) {
-  std::map<std::string, std::vector<std::string>> keys;
-  for (const Reject& reject : rejects) {
-    keys[reject.reason].push_back(reject.key);
-  }
-  return keys;
-}
+std::map<std::string, std::vector<std::string>> keys_by_reason(const std::vector<Reject>& rejects);
 
-inline double padding_share(std::int64_t frames, std::int64_t padded_frames) {
-  return padded_frames > 0 ? 1 - (static_cast<double>(frames) / static_cast<double>(padded_frames)) : 0;
-}
+double padding_share(std::int64_t frames, std::int64_t padded_frames);
 
 /// The validation metric that `user` relies on, or an error that lists those there are.
-inline double metric_for(const std::string& user, const Metrics& metrics, const std::string& name) {
-  const auto found = metrics.find(name);
-  if (found == metrics.end()) {
-    throw InputError(
-        concat(user, " watches '", name, "', which validation does not report: ", suggest(name, names_of(metrics))));
-  }
-  return found->second;
-}
+double metric_for(const std::string& user, const Metrics& metrics, const std::string& name);
 
 }  // namespace detail
 }  // namespace etude
+
+#ifndef ETUDE_COMPILED
+#include "etude/detail/core/report_impl.hpp"
+#endif

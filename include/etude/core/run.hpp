@@ -2,16 +2,19 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
+#include <string>
 
 #include "etude/core/fit_options.hpp"
 #include "etude/core/module_view.hpp"
 #include "etude/core/report.hpp"
+#include "etude/core/step_output.hpp"
 #include "etude/core/world.hpp"
 
 namespace etude {
 namespace detail {
-class Resumable;
+class RunView;
 }
 
 /// How far the run has come, as known without waiting for the device: the last update may be missing.
@@ -40,6 +43,10 @@ struct Update {
   double loss_scale = 1;
 };
 
+/// The update's gradients by parameter name, as `on_before_optimizer_step(Run&, const Gradients&)` gets them: whole,
+/// reduced over the ranks, unscaled, and not yet clipped. The hook may change them in place, alike on every rank.
+using Gradients = std::map<std::string, at::Tensor>;
+
 /// The run in progress, as handed to each hook. Only the trainer makes one.
 class Run {
  public:
@@ -62,18 +69,21 @@ class Run {
   virtual double running_loss() const = 0;
   virtual double rate() const = 0;
 
-  /// The number of updates applied. This waits for the last one's verdict.
+  /// The number of updates applied. This waits for the last one's outcome.
   virtual std::int64_t updates() const = 0;
-  /// The last update. This waits for its verdict.
+  /// The last update. This waits for its outcome.
   virtual Update last_update() const = 0;
   /// Whether the last update was applied and its number divides by `interval`. This waits only if it might.
   virtual bool every(std::int64_t interval) const = 0;
   /// The last validation, if there has been one.
   virtual const std::optional<Report>& validation() const = 0;
-  /// The outcome so far; final in `on_fit_end`. This waits for the last update's verdict.
+  /// Whether the run has validation data, and how many validations there have been.
+  virtual bool validates() const = 0;
+  virtual std::int64_t validations() const = 0;
+  /// The outcome so far; final in `on_fit_end`. This waits for the last update's outcome.
   virtual Summary summary() const = 0;
 
-  // One rank's request is enough for all.
+  // A request to stop or to save on any rank applies to all ranks.
 
   /// Ends the run before the next update, with the status `early_stopped`.
   virtual void request_stop() = 0;
@@ -83,9 +93,12 @@ class Run {
   virtual void request_preemption() = 0;
   /// Passes a notice to the reporters, which are on rank 0. Ranks that all say the same are heard once.
   virtual void tell(const Notice& notice) = 0;
+  /// Passes a value to the reporters, without waiting for the device. They get its mean over the calls on all ranks:
+  /// in the next training reports, or, from the hooks of a validation or an end, in a report of its own.
+  virtual void log(const std::string& name, const Number& value) = 0;
 
  private:
-  friend class detail::Resumable;
+  friend class detail::RunView;
   Run() = default;
 };
 

@@ -25,6 +25,12 @@ struct State {
   std::map<std::string, at::Tensor> tensors{};
 };
 
+/// Where a flat slice lies in a tensor of this shape, counting elements in row-major order.
+struct FlatSlice {
+  std::vector<std::int64_t> shape{};
+  std::int64_t begin = 0;
+};
+
 /// Settings by name, in words, for telling whether two runs are alike.
 using Facts = std::map<std::string, std::string>;
 
@@ -41,12 +47,6 @@ namespace detail {
 struct Internal {};
 
 using Shape = std::vector<std::int64_t>;
-
-/// Where a flat piece lies in a tensor of this shape, counting elements in row-major order.
-struct Slice {
-  Shape shape{};
-  std::int64_t begin = 0;
-};
 
 /// What a part's state is stored under: its `state_name`, or else the name of its type.
 template <class T>

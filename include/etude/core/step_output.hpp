@@ -57,6 +57,18 @@ class Stat {
   std::optional<Number> denominator_;
 };
 
+/// One term of a loss whose terms are means over different things, such as one over tokens and one over utterances.
+struct LossTerm {
+  /// The batch's mean: a tensor of one element. It is not looked at if the term has no weight in this batch.
+  at::Tensor loss{};
+  /// What the term is multiplied by in the total loss.
+  double scale = 1;
+};
+
+/// What each term is a mean over in one batch. A model with terms has `TermWeights term_weights(const Batch&) const`,
+/// which gets the batch on the host, before the update's first forward.
+using TermWeights = std::map<std::string, double>;
+
 /// A model's result for one batch.
 struct StepOutput {
   /// The batch's mean loss: a tensor of one element. A validation step may leave it out.
@@ -67,6 +79,9 @@ struct StepOutput {
   std::map<std::string, Stat> stats{};
   /// Which of several optimizers this update is for, from 0; by default all. An update's batches must agree.
   std::optional<std::int64_t> optim_idx{};
+  /// The loss by terms, in place of `loss`. Each is weighted as `term_weights` says, and `weight` serves only the
+  /// stats.
+  std::map<std::string, LossTerm> terms{};
 };
 
 }  // namespace etude

@@ -19,6 +19,13 @@
 #define ETUDE_HAS_CUDA 0
 #endif
 
+// Marks a definition that is in a header by default, and in the library etude::compiled under ETUDE_COMPILED.
+#ifdef ETUDE_COMPILED
+#define ETUDE_INLINE
+#else
+#define ETUDE_INLINE inline
+#endif
+
 namespace etude {
 
 /// The library's version, as major.minor.patch.

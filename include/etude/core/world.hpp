@@ -10,7 +10,7 @@
 #include <utility>
 
 #include "etude/core/error.hpp"
-#include "etude/core/peers.hpp"
+#include "etude/detail/core/comm_backend.hpp"
 
 namespace etude {
 
@@ -37,7 +37,7 @@ class World {
 
   /// Joins the job that torchrun, srun, mpirun or `launch` has started, or that RANK, WORLD_SIZE, MASTER_ADDR and
   /// MASTER_PORT describe. With none of them, this process is alone. Later calls give the same World.
-  static inline World from_env(const JoinOptions& options = {});  // defined in parallel/join.hpp
+  static World from_env(const JoinOptions& options = {});  // it needs parallel/join.hpp
 
   /// The device that holds the model and its batches.
   at::Device device() const { return device_; }
@@ -49,40 +49,28 @@ class World {
  private:
   friend struct detail::WorldAccess;
 
-  World(at::Device device, int rank, int size, std::shared_ptr<detail::Peers> peers)
-      : device_(device), rank_(rank), size_(size), peers_(std::move(peers)) {}
-
-  static at::Device resolve(at::Device device) {
-    if (device.is_cpu()) {
-      return at::kCPU;
-    }
-    detail::require_option(device.is_cuda(), "the device", device, "cpu or cuda");
-    const auto count = static_cast<int>(torch::cuda::device_count());
-    if (count == 0 || std::cmp_greater_equal(device.index(), count)) {
-      throw InputError(detail::concat("the device ", device, " was asked for, but LibTorch sees ", count,
-                                      " CUDA devices: choose cpu, or check the driver, CUDA_VISIBLE_DEVICES and that "
-                                      "LibTorch is a CUDA build"));
-    }
-    return device.has_index() ? device : c10::impl::VirtualGuardImpl(at::kCUDA).getDevice();
-  }
+  World(at::Device device, int rank, int size, std::shared_ptr<detail::CommBackend> backend);
+  static at::Device resolve(at::Device device);
 
   at::Device device_;
   int rank_ = 0;
   int size_ = 1;
-  std::shared_ptr<detail::Peers> peers_;
+  std::shared_ptr<detail::CommBackend> backend_;
 };
 
 namespace detail {
 
 struct WorldAccess {
-  static World make(at::Device device, int rank, int size, std::shared_ptr<Peers> peers) {
-    return {device, rank, size, std::move(peers)};
-  }
-  static Peers* peers(const World& world) { return world.peers_.get(); }
+  static World make(at::Device device, int rank, int size, std::shared_ptr<CommBackend> backend);
+  static CommBackend* backend(const World& world) { return world.backend_.get(); }
 };
 
 /// Null for a process that is alone.
-inline Peers* peers_of(const World& world) { return WorldAccess::peers(world); }
+CommBackend* backend_of(const World& world);
 
 }  // namespace detail
 }  // namespace etude
+
+#ifndef ETUDE_COMPILED
+#include "etude/detail/core/world_impl.hpp"
+#endif

@@ -4,8 +4,8 @@
 #include <map>
 #include <set>
 
-#include "etude/core/batch_note.hpp"
-#include "etude/core/stopwatch.hpp"
+#include "etude/detail/core/batch_info.hpp"
+#include "etude/detail/core/stopwatch.hpp"
 
 namespace etude {
 
@@ -39,11 +39,14 @@ DryRun dry_run(const Source& loader, std::uint64_t seed = 0) {
   for (auto stream = loader.stream(); const auto loaded = stream.next_loaded();) {
     found.unreadable.insert(found.unreadable.end(), loaded->unreadable.begin(), loaded->unreadable.end());
     if (loaded->batch) {
-      const detail::BatchNote note = detail::note_of(*loaded->batch, found.batches++);
-      found.utterances += note.utterances.value_or(0);
-      found.frames += note.frames;
-      found.padded_frames += note.padded_frames;
-      note.shapes.empty() ? void() : void(shapes.insert(note.shapes.front()));
+      const detail::BatchInfo info = detail::info_of(*loaded->batch);
+      ++found.batches;
+      found.utterances += info.utterances.value_or(0);
+      found.frames += info.frames;
+      found.padded_frames += info.padded_frames;
+      if (!info.shapes.empty()) {
+        shapes.insert(info.shapes.front());
+      }
     }
   }
   found.shapes = std::ssize(shapes);
@@ -52,19 +55,10 @@ DryRun dry_run(const Source& loader, std::uint64_t seed = 0) {
 }
 
 /// A few lines for a person to read.
-inline std::string to_string(const DryRun& found) {
-  using detail::concat;
-  std::string text = concat(std::setprecision(4), found.utterances, " utterances, ", found.hours(), " hours, ",
-                            found.batches, " batches of ", found.shapes, " shapes, ", std::setprecision(3),
-                            100 * found.padding(), "% padding, ", found.rejects.size(), " rejected, ",
-                            found.unreadable.size(), " unreadable; loaded in ", found.seconds, " s\n");
-  for (const auto& [reason, keys] : detail::keys_by_reason(found.rejects)) {
-    text += concat("  ", keys.size(), " ", reason, ": ", detail::list_of(keys, 5), "\n");
-  }
-  for (const Reject& reject : found.unreadable) {
-    text += concat("  ", reject.key, " is unreadable: ", reject.reason, "\n");
-  }
-  return text;
-}
+std::string to_string(const DryRun& found);
 
 }  // namespace etude
+
+#ifndef ETUDE_COMPILED
+#include "etude/detail/data/dry_run_impl.hpp"
+#endif

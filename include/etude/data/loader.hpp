@@ -16,8 +16,8 @@
 
 #include "etude/core/batch.hpp"
 #include "etude/data/batch_stream.hpp"
-#include "etude/data/ordered_pool.hpp"
 #include "etude/data/sampler.hpp"
+#include "etude/detail/data/ordered_pool.hpp"
 
 namespace etude {
 

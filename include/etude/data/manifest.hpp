@@ -41,19 +41,10 @@ struct Utterance {
   std::string extra_text{};
 
   /// Those fields.
-  nlohmann::json extras() const {
-    return extra_text.empty() ? nlohmann::json::object() : nlohmann::json::parse(extra_text);
-  }
+  nlohmann::json extras() const;
 
   /// A relative `source` is looked for in the working folder, as FunASR does, and then beside the manifest.
-  std::filesystem::path audio_path() const {
-    std::error_code code;
-    if (!file || std::filesystem::exists(source, code)) {
-      return source;
-    }
-    const std::filesystem::path beside = std::filesystem::path(*file).parent_path() / source;
-    return std::filesystem::exists(beside, code) ? beside : std::filesystem::path(source);
-  }
+  std::filesystem::path audio_path() const;
 
   /// "train.jsonl:12", or the key, to start a message with.
   std::string where() const { return file ? detail::concat(*file, ":", line) : "utterance '" + key + "'"; }
@@ -90,19 +81,11 @@ struct Manifest {
   }
 
   /// Leaves out what is outside the limits.
-  void limit_lengths(const LengthLimits& limits) {
-    using detail::concat;
-    reject_if(concat("shorter than min_source_length ", limits.min_source_length),
-              [&](const Utterance& u) { return u.source_len < limits.min_source_length; });
-    reject_if(concat("longer than max_source_length ", limits.max_source_length),
-              [&](const Utterance& u) { return u.source_len > limits.max_source_length; });
-    reject_if(concat("shorter than min_target_length ", limits.min_target_length),
-              [&](const Utterance& u) { return u.target_len < limits.min_target_length; });
-    reject_if(concat("longer than max_target_length ", limits.max_target_length),
-              [&](const Utterance& u) { return u.target_len > limits.max_target_length; });
-    reject_if(concat("longer than max_token_length ", limits.max_token_length),
-              [&](const Utterance& u) { return u.source_len > limits.max_token_length - u.target_len; });
-  }
+  void limit_lengths(const LengthLimits& limits);
 };
 
 }  // namespace etude
+
+#ifndef ETUDE_COMPILED
+#include "etude/detail/data/manifest_impl.hpp"
+#endif

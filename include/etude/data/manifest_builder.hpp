@@ -6,7 +6,6 @@
 #include <unordered_set>
 
 #include "etude/data/manifest.hpp"
-#include "etude/data/ordered_pool.hpp"
 #include "etude/formats/audio_header.hpp"
 #include "etude/formats/text_file.hpp"
 
@@ -30,40 +29,10 @@ struct ManifestOptions {
 namespace detail {
 
 /// Whole frames of 10 ms. The small margin undoes the rounding of a decimal such as 0.29.
-inline std::int64_t frames_in(double seconds) {
-  return std::max<std::int64_t>(1, std::llround(std::floor((seconds * 100) + 1e-4)));
-}
+std::int64_t frames_in(double seconds);
 
 /// A number of seconds or frames that a manifest may hold: at most 30 years.
 inline bool is_length(double number) { return number >= 0 && number <= 1e11; }
-
-/// As FunASR counts them.
-inline std::int64_t count_tokens(std::string_view text) {
-  text = trimmed(text);
-  std::int64_t words = 0;
-  std::int64_t characters = 0;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    words += text[i] != ' ' && (i == 0 || text[i - 1] == ' ') ? 1 : 0;
-    characters += (static_cast<unsigned char>(text[i]) & 0xc0U) != 0x80 ? 1 : 0;
-  }
-  return words > 1 ? words : characters;
-}
-
-/// Why a source is not a file's path, with the fix; empty if it is one.
-inline std::string_view why_no_file(std::string_view source) {
-  source = trimmed(source);
-  const std::size_t archive = source.rfind(".ark:");
-  if (source.ends_with('|') || source == "-") {
-    return "is a command, and etude runs none: run it once, into a WAV or FLAC file, and put that file's path here";
-  }
-  if (const std::size_t scheme = source.find("://"); scheme != std::string_view::npos && source.find('/') > scheme) {
-    return "is a URL, and etude fetches none: download it, and put the file's path here";
-  }
-  if (archive != std::string_view::npos && source.find_first_of("0123456789", archive) == archive + 5) {
-    return "is a place in a Kaldi archive: write it out with wav-copy, and put that file's path here";
-  }
-  return source.empty() ? "is empty: put the recording's path there" : "";
-}
 
 class ManifestBuilder {
  public:
@@ -76,68 +45,12 @@ class ManifestBuilder {
   void reject(Reject reject) { manifest_.rejects.push_back(std::move(reject)); }
 
   /// `where` is the place of the source, which may be in another file than the utterance.
-  void check_source(const std::string& source, const std::function<std::string()>& where) const {
-    if (const std::string_view why = why_no_file(source); options_.require_files && !why.empty()) {
-      throw InputError(concat(where(), ": the audio's path ", why));
-    }
-  }
-
-  void add(Utterance utterance) {
-    check_source(utterance.source, [&] { return utterance.where(); });
-    if (utterance.source_len == 0 && utterance.duration) {
-      utterance.source_len = frames_in(*utterance.duration);
-    }
-    if (utterance.target_len == 0) {
-      utterance.target_len = count_tokens(utterance.target);
-    }
-    const Utterance& added = manifest_.utterances.emplace_back(std::move(utterance));
-    if (const auto [first, fresh] = places_.insert(size() - 1); !fresh) {
-      const Utterance& other = manifest_[*first];
-      throw InputError(concat(added.where(), ": the key '", added.key, "' is also ",
-                              other.file == added.file ? concat("on line ", other.line) : "at " + other.where(),
-                              ": give each utterance a key of its own"));
-    }
-  }
-
-  Manifest finish() {
-    places_.clear();
-    if (options_.seconds_of) {
-      measure();
-    }
-    return std::move(manifest_);
-  }
+  void check_source(const std::string& source, const std::function<std::string()>& where) const;
+  void add(Utterance utterance);
+  Manifest finish();
 
  private:
-  /// Headers are read on several threads, since a network disk answers each slowly.
-  void measure() {
-    std::vector<Utterance*> unknown;
-    for (Utterance& utterance : manifest_.utterances) {
-      if (utterance.source_len == 0 && why_no_file(utterance.source).empty()) {
-        unknown.push_back(&utterance);
-      }
-    }
-    std::int64_t failures = 0;
-    {
-      const auto measure_one = [&](std::size_t i) -> std::string {
-        try {
-          unknown[i]->source_len = frames_in(options_.seconds_of(unknown[i]->audio_path()) - unknown[i]->start);
-          return "";
-        } catch (const InputError& error) {
-          return concat(unknown[i]->where(), ": ", error.what());
-        }
-      };
-      OrderedPool<std::string> pool(unknown.size(), measure_one, unknown.size() > 1000 ? 8 : 0, 256);
-      while (const std::optional<std::string> failure = pool.next()) {
-        if (!failure->empty() && ++failures > options_.max_unreadable) {
-          throw InputError(*failure);
-        }
-      }
-    }
-    if (failures > 0) {
-      manifest_.reject_if("unreadable",
-                          [](const Utterance& u) { return u.source_len == 0 && why_no_file(u.source).empty(); });
-    }
-  }
+  void measure();
 
   /// Hashes and compares places in the list by their keys, which are then not stored twice.
   struct ByKey {
@@ -153,3 +66,7 @@ class ManifestBuilder {
 
 }  // namespace detail
 }  // namespace etude
+
+#ifndef ETUDE_COMPILED
+#include "etude/detail/data/manifest_builder_impl.hpp"
+#endif

@@ -1,89 +1,20 @@
 // Reads a manifest of any form.
 #pragma once
 
-#include "etude/data/json_forms.hpp"
-#include "etude/data/kaldi.hpp"
+#include <filesystem>
+
+#include "etude/data/manifest.hpp"
+#include "etude/data/manifest_builder.hpp"
+#include "etude/formats/audio_header.hpp"
 
 namespace etude {
-namespace detail {
-
-inline bool is_scp(const std::filesystem::path& path) {
-  return path.string().ends_with("wav.scp") || path.string().ends_with("wav.scp.gz");
-}
-
-/// The manifests that a list names, one on each line.
-inline std::vector<std::filesystem::path> read_list(LineReader& reader) {
-  std::vector<std::filesystem::path> paths;
-  for (std::string line; reader.next_filled(line);) {
-    if (line.ends_with(".tar") || line.ends_with(".tar.gz")) {
-      reader.fail(
-          "this is a shard of WeNet's, which etude does not unpack: use the raw data.list that it was made from");
-    }
-    const Utterance place{.source = line, .file = std::make_shared<const std::string>(reader.name())};
-    if (std::error_code code; !std::filesystem::exists(paths.emplace_back(place.audio_path()), code)) {
-      reader.fail(concat("'", line.substr(0, 200),
-                         "' is neither a JSON object nor the path of a manifest: correct it. For ",
-                         "Kaldi's files, name their folder or their wav.scp"));
-    }
-  }
-  return paths;
-}
-
-/// Gives the paths in it if it is a list of manifests, and otherwise adds its utterances.
-inline std::vector<std::filesystem::path> read_one(std::filesystem::path path, ManifestBuilder& manifest,
-                                                   bool may_add) {
-  const std::size_t before = manifest.size();
-  if (std::error_code code; std::filesystem::is_directory(path, code)) {
-    const std::filesystem::path scp = plain_or_gzipped(path / "wav.scp");
-    path =
-        !scp.empty() ? scp : throw InputError(path.string() + " is a folder without a wav.scp: name a manifest in it");
-  }
-  LineReader reader(path);
-  std::string first;
-  const bool filled = reader.next_filled(first);
-  reader.put_back(first);
-  const bool json = first.starts_with('{') || first.starts_with('[');
-  if (filled && !json && !is_scp(path)) {
-    return read_list(reader);
-  }
-  if (!may_add) {
-    throw InputError(path.string() +
-                     " is one manifest, and data_split_num needs a list of them: split it, and list the parts");
-  }
-  if (is_scp(path)) {
-    KaldiReader(path, manifest).read();
-  } else {
-    JsonRows rows(reader, [&](JsonRow row) { add_row(std::move(row), manifest); });
-    first.starts_with('[') ? rows.read_list() : rows.read_lines();
-  }
-  if (manifest.size() == before) {
-    throw InputError(path.string() + " has no utterances: write one on each line");
-  }
-  return {};
-}
-
-}  // namespace detail
 
 /// Reads FunASR's JSON Lines, a Kaldi folder or its wav.scp, WeNet's data.list, NeMo's manifest, Lhotse's cuts, or a
 /// list of any of them; gzipped or not. What is malformed or ambiguous is an InputError that names the line.
-inline Manifest read_manifest(const std::filesystem::path& path, const ManifestOptions& options = {}) {
-  detail::require_option(options.slice >= 0 && options.slice < options.num_slices, "slice", options.slice,
-                         "from 0 to num_slices - 1");
-  detail::ManifestBuilder manifest(options);
-  const std::vector<std::filesystem::path> parts = detail::read_one(path, manifest, options.num_slices == 1);
-  const std::int64_t count = std::ssize(parts);
-  if (count > 0 && count < options.num_slices) {
-    throw InputError(
-        detail::concat(path.string(), " lists ", count, " manifests: lower data_split_num from ", options.num_slices));
-  }
-  for (std::int64_t i = options.slice * count / options.num_slices;
-       i < (options.slice + 1) * count / options.num_slices; ++i) {
-    if (!detail::read_one(parts[i], manifest, /*may_add=*/true).empty()) {
-      throw InputError(
-          detail::concat(path.string(), " lists ", parts[i].string(), ", which is a list too: join the two"));
-    }
-  }
-  return manifest.finish();
-}
+Manifest read_manifest(const std::filesystem::path& path, const ManifestOptions& options = {});
 
 }  // namespace etude
+
+#ifndef ETUDE_COMPILED
+#include "etude/detail/data/read_manifest_impl.hpp"
+#endif

@@ -12,12 +12,11 @@
 #include <utility>
 #include <vector>
 
-#include "etude/core/checksum.hpp"
 #include "etude/core/error.hpp"
 #include "etude/core/random.hpp"
 #include "etude/core/state.hpp"
 #include "etude/data/manifest.hpp"
-#include "etude/data/shapes.hpp"
+#include "etude/detail/core/checksum.hpp"
 
 namespace etude {
 
@@ -62,15 +61,7 @@ struct EpochPlan {
 
 namespace detail {
 
-inline SamplerOptions check(const SamplerOptions& o) {
-  require_option(o.batch_size >= 1, "batch_size", o.batch_size, "at least 1");
-  require_option(o.sort_size >= 0, "sort_size", o.sort_size, "0 or more");
-  require_option(o.batch_size_sample_max >= 0, "batch_size_sample_max", o.batch_size_sample_max, "0 or more");
-  require_option(o.num_shapes >= 0 && o.num_shapes <= 256, "num_shapes", o.num_shapes, "from 0 to 256");
-  require_option(o.num_shapes == 0 || o.batch_type != BatchType::token, "num_shapes", o.num_shapes,
-                 "0 for batches by token");
-  return o;
-}
+SamplerOptions check(const SamplerOptions& o);
 
 }  // namespace detail
 
@@ -81,93 +72,25 @@ using Indices = std::vector<std::size_t>;
 class BatchSampler {
  public:
   /// Batches a manifest by `source_len`, and carries its rejects on.
-  BatchSampler(const Manifest& manifest, const SamplerOptions& options)
-      : options_(detail::check(options)), rejects_(manifest.rejects) {
-    for (const Utterance& utterance : manifest.utterances) {
-      if (utterance.source_len <= 0 && options.batch_type != BatchType::example) {
-        throw InputError(utterance.where() + ": no \"source_len\": add it, in frames of 10 ms, or batch by example");
-      }
-      const bool spelt = options.batch_type == BatchType::token;
-      admit(utterance.source_len + (spelt ? utterance.target_len * 6 / 5 : 0), utterance.key);
-      content_.add(utterance.target).add("\n");
-    }
-    choose_shapes();
-  }
+  BatchSampler(const Manifest& manifest, const SamplerOptions& options);
 
   /// Batches any data set by its lengths. A rejected item's key is its position.
-  BatchSampler(const std::vector<std::int64_t>& lengths, const SamplerOptions& options)
-      : options_(detail::check(options)) {
-    for (const std::int64_t length : lengths) {
-      detail::require_option(length >= 0, "a length", length, "0 or more");
-      admit(length, std::to_string(lengths_.size()));
-    }
-    choose_shapes();
-  }
+  BatchSampler(const std::vector<std::int64_t>& lengths, const SamplerOptions& options);
 
   /// The batches of an epoch, counted from 0. They depend on the seed, the epoch and the options alone.
-  std::vector<Indices> batches(std::uint64_t seed, std::int64_t epoch) const {
-    Rng rng(detail::derive_seed(seed, detail::Draw::order, epoch, 0));
-    Indices order = kept_;
-    if (options_.shuffle) {
-      rng.shuffle(order);
-    }
-    std::vector<Indices> batches = shapes_.empty() ? pack_sorted(std::move(order)) : pack_by_shape(order);
-    if (options_.shuffle) {
-      rng.shuffle(batches);
-    }
-    return batches;
-  }
+  std::vector<Indices> batches(std::uint64_t seed, std::int64_t epoch) const;
 
   /// The length to pad a batch to: that of its shape, or without `num_shapes` that of its longest utterance.
-  std::int64_t padded_length(const Indices& batch) const {
-    std::int64_t longest = 0;
-    for (const std::size_t index : batch) {
-      longest = std::max(longest, lengths_.at(index));
-    }
-    const auto shape = std::ranges::find_if(
-        shapes_, [&](const BatchShape& one) { return one.length >= longest && one.count <= std::ssize(batch); });
-    if (shape != shapes_.end()) {
-      return shape->length;
-    }
-    return shapes_.empty() ? longest : shapes_.back().length;
-  }
+  std::int64_t padded_length(const Indices& batch) const;
 
   /// The sums over an epoch's batches.
-  EpochPlan plan(std::uint64_t seed = 0, std::int64_t epoch = 0) const {
-    EpochPlan plan;
-    std::set<std::pair<std::size_t, std::int64_t>> shapes;
-    for (const Indices& batch : batches(seed, epoch)) {
-      ++plan.batches;
-      plan.utterances += std::ssize(batch);
-      plan.padded_frames += std::ssize(batch) * padded_length(batch);
-      shapes.emplace(batch.size(), padded_length(batch));
-      for (const std::size_t index : batch) {
-        plan.frames += lengths_[index];
-      }
-    }
-    plan.shapes = std::ssize(shapes);
-    return plan;
-  }
+  EpochPlan plan(std::uint64_t seed = 0, std::int64_t epoch = 0) const;
 
   /// The utterances that are in no batch.
   const std::vector<Reject>& rejects() const { return rejects_; }
 
   /// What the batches depend on, so that a resumed run can tell whether they are the same. The audio may move.
-  Facts fingerprint() const {
-    using detail::concat;
-    Facts facts{
-        {"utterances", concat(lengths_.size(), " (checksum ", content_.text(), ")")},
-        {"batch_type", std::array{"example", "length", "token"}.at(static_cast<std::size_t>(options_.batch_type))},
-        {"batch_size", concat(options_.batch_size)},
-        {"sort_size", concat(options_.sort_size)},
-        {"shuffle", options_.shuffle ? "true" : "false"},
-        {"batch_size_sample_max", concat(options_.batch_size_sample_max)},
-        {"keep_oversized", options_.keep_oversized ? "true" : "false"}};
-    if (options_.num_shapes > 0) {
-      facts["num_shapes"] = concat(options_.num_shapes);
-    }
-    return facts;
-  }
+  Facts fingerprint() const;
 
  private:
   struct BatchShape {
@@ -175,85 +98,11 @@ class BatchSampler {
     std::int64_t count;
   };
 
-  void choose_shapes() {
-    if (options_.num_shapes == 0 || kept_.empty()) {
-      return;
-    }
-    std::map<std::int64_t, std::int64_t> histogram;
-    for (const std::size_t index : kept_) {
-      ++histogram[lengths_[index]];
-    }
-    for (std::int64_t length : detail::best_lengths(histogram, options_.num_shapes)) {
-      std::int64_t count = options_.batch_size;
-      if (options_.batch_type == BatchType::length) {
-        length = options_.keep_oversized ? length : std::min(length, options_.batch_size);
-        count = std::max<std::int64_t>(1, count / length);
-        count = options_.batch_size_sample_max > 0 ? std::min(count, options_.batch_size_sample_max) : count;
-      }
-      shapes_.push_back({length, count});
-    }
-  }
-
-  /// What does not fill a batch of one shape goes into the next longer one, so only the last batch is short.
-  std::vector<Indices> pack_by_shape(const Indices& order) const {
-    std::vector<Indices> members(shapes_.size());
-    for (const std::size_t index : order) {
-      members[std::ranges::lower_bound(shapes_, lengths_[index], {}, &BatchShape::length) - shapes_.begin()].push_back(
-          index);
-    }
-    std::vector<Indices> batches;
-    Indices waiting;
-    for (std::size_t shape = 0; shape < shapes_.size(); ++shape) {
-      waiting.insert(waiting.end(), members[shape].begin(), members[shape].end());
-      auto next = waiting.begin();
-      for (const std::int64_t count = shapes_[shape].count; waiting.end() - next >= count; next += count) {
-        batches.emplace_back(next, next + count);
-      }
-      waiting.erase(waiting.begin(), next);
-    }
-    if (!waiting.empty()) {
-      batches.push_back(waiting);
-    }
-    return batches;
-  }
-
-  void admit(std::int64_t length, const std::string& key) {
-    content_.add(key).add(detail::little_endian(length));
-    if (fits(1, length) || options_.keep_oversized) {
-      kept_.push_back(lengths_.size());
-    } else {
-      rejects_.push_back({.key = key, .reason = detail::concat("longer than batch_size ", options_.batch_size)});
-    }
-    lengths_.push_back(length);
-  }
-
-  bool fits(std::int64_t count, std::int64_t longest) const {
-    if (options_.batch_type == BatchType::example) {
-      return count <= options_.batch_size;
-    }
-    return longest <= options_.batch_size / count &&
-           (options_.batch_size_sample_max == 0 || count <= options_.batch_size_sample_max);
-  }
-
-  std::vector<Indices> pack_sorted(Indices order) const {
-    for (std::int64_t start = 0; options_.sort_size > 0 && start < std::ssize(order);
-         start += std::min(options_.sort_size, std::ssize(order))) {
-      const auto first = order.begin() + start;
-      std::stable_sort(first, first + std::min(options_.sort_size, std::ssize(order) - start),
-                       [&](std::size_t a, std::size_t b) { return lengths_[a] < lengths_[b]; });
-    }
-    std::vector<Indices> batches;
-    std::int64_t longest = 0;
-    for (const std::size_t index : order) {
-      longest = std::max(longest, lengths_[index]);
-      if (batches.empty() || !fits(std::ssize(batches.back()) + 1, longest)) {
-        batches.emplace_back();
-        longest = lengths_[index];
-      }
-      batches.back().push_back(index);
-    }
-    return batches;
-  }
+  void choose_shapes();
+  std::vector<Indices> pack_by_shape(const Indices& order) const;
+  void admit(std::int64_t length, const std::string& key);
+  bool fits(std::int64_t count, std::int64_t longest) const;
+  std::vector<Indices> pack_sorted(Indices order) const;
 
   SamplerOptions options_;
   std::vector<Reject> rejects_;
@@ -264,3 +113,7 @@ class BatchSampler {
 };
 
 }  // namespace etude
+
+#ifndef ETUDE_COMPILED
+#include "etude/detail/data/sampler_impl.hpp"
+#endif

@@ -28,8 +28,20 @@ class SlicedLoader {
   }
 
   /// As Loader has them.
-  void set_seed(std::uint64_t seed) const { only_ ? only_->set_seed(seed) : void(seed_ = seed); }
-  void set_epoch(std::int64_t epoch) const { only_ ? only_->set_epoch(epoch) : void(epoch_ = epoch); }
+  void set_seed(std::uint64_t seed) const {
+    if (only_) {
+      only_->set_seed(seed);
+    } else {
+      seed_ = seed;
+    }
+  }
+  void set_epoch(std::int64_t epoch) const {
+    if (only_) {
+      only_->set_epoch(epoch);
+    } else {
+      epoch_ = epoch;
+    }
+  }
   const std::vector<Reject>& rejects() const { return rejects_; }
   const Facts& fingerprint() const { return fingerprint_; }
 

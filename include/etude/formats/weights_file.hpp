@@ -9,7 +9,6 @@
 #include <string>
 #include <vector>
 
-#include "etude/formats/pt_reader.hpp"
 #include "etude/formats/safetensors.hpp"
 
 namespace etude {
@@ -18,37 +17,13 @@ namespace etude {
 /// file is ever run. Whatever is wrong with it is an InputError.
 class WeightsFile {
  public:
-  explicit WeightsFile(const std::filesystem::path& path) : file_(std::make_shared<detail::InputFile>(path)) {
-    const std::string start = file_->read(0, std::min<std::uint64_t>(file_->size(), 32), "the start");
-    if (start.starts_with("PK\3\4") || start.find("\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19") < start.size()) {
-      index_ = detail::PtReader::index_of(*file_);
-    } else if (start.size() > 8 && start[8] == '{') {
-      index_ = detail::read_safetensors_header(*file_).tensors;
-    } else if (start.starts_with("version https://git-lfs")) {
-      file_->fail("it is a Git LFS pointer, not the weights: fetch them with `git lfs pull`");
-    } else {
-      file_->fail("it is neither a file from torch.save nor a safetensors file: check the path");
-    }
-  }
+  explicit WeightsFile(const std::filesystem::path& path);
 
   /// Each tensor's name and shape.
-  std::map<std::string, std::vector<std::int64_t>> shapes() const {
-    std::map<std::string, std::vector<std::int64_t>> shapes;
-    for (const auto& [name, stored] : index_) {
-      shapes[name] = stored.shape;
-    }
-    return shapes;
-  }
+  std::map<std::string, std::vector<std::int64_t>> shapes() const;
 
   /// A tensor on the CPU, of the type that it was saved in.
-  at::Tensor read(const std::string& name) const {
-    const auto found = index_.find(name);
-    if (found == index_.end()) {
-      throw InputError(file_->path().string() + " has no '" + name +
-                       "': " + detail::suggest(name, detail::names_of(index_)));
-    }
-    return detail::read_stored(*file_, found->second);
-  }
+  at::Tensor read(const std::string& name) const;
 
  private:
   std::shared_ptr<const detail::InputFile> file_;
@@ -56,3 +31,7 @@ class WeightsFile {
 };
 
 }  // namespace etude
+
+#ifndef ETUDE_COMPILED
+#include "etude/detail/formats/weights_file_impl.hpp"
+#endif

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "etude/optim/fused.hpp"
+#include "etude/detail/optim/fused.hpp"
 
 namespace etude {
 
@@ -36,19 +36,7 @@ class FusedAdam : public FusedOptimizer {
   static bool accept_momentum() { return true; }
 
   /// Applies one update.
-  void step(const OptimizerStep& step) {
-    run(step, [&](const FusedList& list, double rate, double decay) {
-      const at::TensorList maxima = amsgrad_ ? at::TensorList(list.slots[2]) : at::TensorList();
-      const double beta = step.momentum_or(list.group, betas_[0]);
-      if (decoupled_) {
-        at::_fused_adamw_(list.weights, list.grads, list.slots[0], list.slots[1], maxima, list.steps, rate, beta,
-                          betas_[1], decay, eps_, amsgrad_, /*maximize=*/false, step.grad_scale, step.skip);
-      } else {
-        at::_fused_adam_(list.weights, list.grads, list.slots[0], list.slots[1], maxima, list.steps, rate, beta,
-                         betas_[1], decay, eps_, amsgrad_, /*maximize=*/false, step.grad_scale, step.skip);
-      }
-    });
-  }
+  void step(const OptimizerStep& step);
 
  protected:
   template <class Options>
@@ -66,11 +54,7 @@ class FusedAdam : public FusedOptimizer {
   }
 
  private:
-  static std::vector<std::string> slot_names(bool amsgrad) {
-    std::vector<std::string> names{"exp_avg", "exp_avg_sq", "max_exp_avg_sq"};
-    names.resize(amsgrad ? 3 : 2);
-    return names;
-  }
+  static std::vector<std::string> slot_names(bool amsgrad);
 
   std::array<double, 2> betas_;
   double eps_;
@@ -84,14 +68,18 @@ class FusedAdam : public FusedOptimizer {
 class Adam : public detail::FusedAdam {
  public:
   Adam() : Adam(AdamOptions{}) {}
-  explicit Adam(const AdamOptions& options) : FusedAdam(options, /*decoupled=*/false) {}
+  explicit Adam(const AdamOptions& options);
 };
 
 /// Adam with decoupled weight decay.
 class AdamW : public detail::FusedAdam {
  public:
   AdamW() : AdamW(AdamWOptions{}) {}
-  explicit AdamW(const AdamWOptions& options) : FusedAdam(options, /*decoupled=*/true) {}
+  explicit AdamW(const AdamWOptions& options);
 };
 
 }  // namespace etude
+
+#ifndef ETUDE_COMPILED
+#include "etude/detail/optim/adam_impl.hpp"
+#endif

@@ -14,19 +14,14 @@ namespace etude {
 namespace detail {
 
 /// From `start` at share 0 to `end` at share 1, along half a cosine.
-inline double along_cosine(double start, double end, double share) {
-  return std::lerp(end, start, (1 + std::cos(std::numbers::pi * share)) / 2);
-}
+double along_cosine(double start, double end, double share);
 
 }  // namespace detail
 
 /// Multiplies the optimizer's rate by `factor(k)`, where k counts the epochs, or the updates, that have been made.
 class LambdaLr {
  public:
-  explicit LambdaLr(std::function<double(std::int64_t)> factor, Cadence cadence = Cadence::epoch)
-      : factor_(std::move(factor)), cadence_(cadence) {
-    detail::require_option(cadence != Cadence::metric, "cadence", "metric", "update or epoch");
-  }
+  explicit LambdaLr(std::function<double(std::int64_t)> factor, Cadence cadence = Cadence::epoch);
 
   Cadence cadence() const { return cadence_; }
   double rate(double base, std::int64_t step) const { return base * factor_(step - 1); }
@@ -46,10 +41,7 @@ struct StepLrOptions {
 /// Multiplies the rate by `gamma` after every `step_size` epochs.
 class StepLr : public LambdaLr {
  public:
-  explicit StepLr(const StepLrOptions& o)
-      : LambdaLr([o](std::int64_t k) { return std::pow(o.gamma, k / o.step_size); }, o.cadence) {
-    detail::require_option(o.step_size >= 1, "step_size", o.step_size, "at least 1");
-  }
+  explicit StepLr(const StepLrOptions& o);
 };
 
 /// The options of MultiStepLr.
@@ -62,12 +54,7 @@ struct MultiStepLrOptions {
 /// Multiplies the rate by `gamma` after each of the epochs in `milestones`.
 class MultiStepLr : public LambdaLr {
  public:
-  explicit MultiStepLr(const MultiStepLrOptions& o)
-      : LambdaLr(
-            [o](std::int64_t k) {
-              return std::pow(o.gamma, std::ranges::count_if(o.milestones, [k](auto at) { return at <= k; }));
-            },
-            o.cadence) {}
+  explicit MultiStepLr(const MultiStepLrOptions& o);
 };
 
 /// The options of ExponentialLr.
@@ -92,16 +79,11 @@ struct CosineLrOptions {
 /// Falls along a cosine to `eta_min` in `t_max` epochs, and then rises along it again, as CosineAnnealingLR does.
 class CosineLr {
  public:
-  explicit CosineLr(const CosineLrOptions& options) : options_(options) {
-    detail::require_option(options.t_max >= 1, "T_max", options.t_max, "at least 1");
-  }
+  explicit CosineLr(const CosineLrOptions& options);
 
   Cadence cadence() const { return options_.cadence; }
 
-  double rate(double base, std::int64_t step) const {
-    return detail::along_cosine(base, options_.eta_min,
-                                static_cast<double>(step - 1) / static_cast<double>(options_.t_max));
-  }
+  double rate(double base, std::int64_t step) const;
 
  private:
   CosineLrOptions options_;
@@ -126,37 +108,13 @@ struct PlateauLrOptions {
 /// Multiplies the rate by `factor` after more than `patience` epochs without improvement.
 class PlateauLr {
  public:
-  explicit PlateauLr(const PlateauLrOptions& options = {}) : options_(options) {
-    detail::require_option(options.factor > 0 && options.factor < 1, "factor", options.factor, "between 0 and 1");
-    detail::require_option(options.patience >= 0, "patience", options.patience, "0 or more");
-    detail::require_option(options.cooldown >= 0, "cooldown", options.cooldown, "0 or more");
-  }
+  explicit PlateauLr(const PlateauLrOptions& options = {});
 
   static Cadence cadence() { return Cadence::metric; }
   std::string metric() const { return options_.metric; }
 
-  double rate(double base, std::int64_t /*step*/) const {
-    for (std::int64_t cut = 0; cut < record_.cuts; ++cut) {
-      const double lower = std::max(base * options_.factor, options_.min_lr);
-      base = base - lower > options_.eps ? lower : base;
-    }
-    return base;
-  }
-
-  void observe(double value) {
-    const double sign = options_.better == Better::higher ? 1 : -1;
-    const double margin = options_.threshold * (options_.relative ? record_.best : 1);
-    const bool improved = record_.has_best ? sign * (value - record_.best) > margin : std::isfinite(value);
-    record_.best = improved ? value : record_.best;
-    record_.has_best = record_.has_best || improved;
-    record_.waited = improved || record_.cooling > 0 ? 0 : record_.waited + 1;
-    record_.cooling = std::max<std::int64_t>(record_.cooling - 1, 0);
-    if (record_.waited > options_.patience) {
-      ++record_.cuts;
-      record_.waited = 0;
-      record_.cooling = options_.cooldown;
-    }
-  }
+  double rate(double base, std::int64_t /*step*/) const;
+  void observe(double value);
 
   State save_state() const { return {.values = record_}; }
   void load_state(const State& state) { record_ = state.values; }
@@ -176,3 +134,7 @@ class PlateauLr {
 };
 
 }  // namespace etude
+
+#ifndef ETUDE_COMPILED
+#include "etude/detail/optim/decay_lr_impl.hpp"
+#endif

@@ -14,11 +14,12 @@
 
 #include "etude/core/error.hpp"
 #include "etude/core/optimizer.hpp"
-#include "etude/optim/stock_state.hpp"
+#include "etude/detail/optim/stock_state.hpp"
 
 namespace etude {
 
-/// Drives a `torch::optim` optimizer; `stock` makes one. Unlike the fused optimizers, it waits for each verdict.
+/// Drives a `torch::optim` optimizer; `stock` makes one. Unlike the fused optimizers, it waits for each update's
+/// decision.
 class StockOptimizer {
  public:
   /// Builds the optimizer once the parameters are on their device.
@@ -31,51 +32,13 @@ class StockOptimizer {
         needs_closure_(std::derived_from<Optim, torch::optim::LBFGS>) {}
 
   /// Starts afresh on these parameters.
-  void bind(const NamedTensors& parameters) {
-    parameters_ = parameters;
-    std::vector<at::Tensor> tensors;
-    for (const auto& [name, tensor] : parameters) {
-      tensors.push_back(tensor);
-    }
-    optimizer_ = factory_(std::move(tensors));
-    rates_.clear();
-    for (auto& group : optimizer_->param_groups()) {
-      try {
-        rates_.push_back(group.options().get_lr());
-      } catch (const c10::Error&) {
-        throw Error("this optimizer has no learning rate to schedule: override get_lr and set_lr in its options");
-      }
-    }
-  }
+  void bind(const NamedTensors& parameters);
 
   /// The learning rate that each of the optimizer's groups was built with.
   std::vector<double> base_rates() const { return rates_; }
 
   /// Applies one update.
-  void step(const OptimizerStep& step) {
-    if (step.skip.item<float>() != 0) {
-      return;
-    }
-    for (std::size_t group = 0; group < rates_.size(); ++group) {
-      optimizer_->param_groups()[group].options().set_lr(step.rates[group]);
-    }
-    if (needs_closure_) {
-      optimizer_->step([&] {
-        const Objective objective = step.closure();
-        for (std::size_t i = 0; i < parameters_.size(); ++i) {
-          const at::Tensor& grad = objective.grads[i];
-          parameters_[i].second.mutable_grad() = grad.defined() ? grad.contiguous() : grad;
-        }
-        return at::scalar_tensor(objective.loss, at::kDouble);
-      });
-      return;
-    }
-    for (std::size_t i = 0; i < parameters_.size(); ++i) {
-      const at::Tensor& grad = step.grads[i];
-      parameters_[i].second.mutable_grad() = grad.defined() ? grad.div_(step.grad_scale) : grad;
-    }
-    optimizer_->step();
-  }
+  void step(const OptimizerStep& step);
 
   /// True for those of LibTorch's that are, and for a type with `static bool elementwise()` that says so.
   bool elementwise() const { return elementwise_; }
@@ -109,3 +72,7 @@ StockOptimizer stock(const Args&... args) {
 }
 
 }  // namespace etude
+
+#ifndef ETUDE_COMPILED
+#include "etude/detail/optim/stock_impl.hpp"
+#endif

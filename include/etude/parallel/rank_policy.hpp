@@ -6,7 +6,9 @@
 #include <utility>
 
 #include "etude/core/policy.hpp"
-#include "etude/parallel/rank_engine.hpp"
+#include "etude/parallel/estimate.hpp"
+#include "etude/parallel/join.hpp"
+#include "etude/parallel/sharding.hpp"
 
 namespace etude {
 namespace detail {
@@ -25,6 +27,11 @@ Sharding common_sharding(const Options& options, int stage) {
           .share_buffers_each_update = options.share_buffers_each_update};
 }
 
+/// A template only so that a program on one device does not compile the sharded strategy.
+template <class Lazy>
+std::unique_ptr<Strategy> make_sharded_strategy(const ModuleView& module, const World& world, Sharding sharding,
+                                                bool forward_only);
+
 }  // namespace detail
 
 /// A DdpPolicy, DeepSpeedLikePolicy or FsdpPolicy, chosen at run time. Each converts to this and loses nothing.
@@ -42,30 +49,16 @@ class AnyParallelPolicy {
     return detail::estimate(ModuleView(module), sharding_, ranks, optimizer_slots);
   }
 
-  /// Takes the module over for the length of one call to `fit`.
-  template <class RankEngine = detail::RankEngine<>>
-  std::unique_ptr<detail::Engine> make_engine(const ModuleView& module) const {
-    if (world_.size() == 1 && !sharding_.flattens()) {
-      return std::make_unique<detail::Engine>(module, world_.device());
-    }
-    return std::make_unique<RankEngine>(module, world_, sharding_);
+  /// Collective. Takes the module over for the length of one call to `fit`.
+  template <class Lazy = void>
+  std::unique_ptr<Strategy> make_strategy(const ModuleView& module) const {
+    return detail::make_sharded_strategy<Lazy>(module, world_, sharding_, /*forward_only=*/false);
   }
 
   /// The same for one call to `validate`. It gives null where the module only has to be moved to the device.
-  template <class RankEngine = detail::RankEngine<>>
-  std::unique_ptr<detail::Engine> make_validation_engine(const ModuleView& module) const {
-    const detail::Fabric* fabric = detail::fabric_of(world_);
-    const auto sharded = [](const auto& entry) { return detail::Interception::is_marked(entry.second); };
-    // A callback may validate during `fit`, whose engine then has the ranks, and perhaps this module.
-    const bool in_fit =
-        (fabric != nullptr && fabric->has_service()) || std::ranges::any_of(module.parameters(), sharded);
-    if (sharding_.stage < 3 || in_fit || (world_.size() == 1 && !sharding_.offload_weights)) {
-      return nullptr;
-    }
-    detail::Sharding sharding = sharding_;
-    sharding.forward_only = true;
-    sharding.working_dtype = at::kFloat;
-    return std::make_unique<RankEngine>(module, world_, sharding);
+  template <class Lazy = void>
+  std::unique_ptr<Strategy> make_validation_strategy(const ModuleView& module) const {
+    return detail::make_sharded_strategy<Lazy>(module, world_, sharding_, /*forward_only=*/true);
   }
 
   void on_fit_begin(Run& run) const { start_(run); }
@@ -83,3 +76,7 @@ class AnyParallelPolicy {
 };
 
 }  // namespace etude
+
+#ifndef ETUDE_COMPILED
+#include "etude/detail/zero/rank_policy_impl.hpp"
+#endif

@@ -1,4 +1,4 @@
-// What the parallel policies ask of their one engine.
+// What the parallel policies ask of their one strategy.
 #pragma once
 
 #include <cstdint>
@@ -50,29 +50,19 @@ struct Sharding {
   /// For validation alone: every parameter counts as frozen.
   bool forward_only = false;
 
-  int shards(int ranks) const {
-    if (group_size > 0 && ranks % group_size != 0) {
-      throw InputError(concat("group_size is ", group_size, ", but it must divide the number of ranks, ", ranks));
-    }
-    const int group = group_size > 0 ? group_size : ranks;
-    return stage == 0 ? 1 : group;
-  }
+  int shards(int ranks) const;
 
   /// Whether the optimizer steps slices of flat copies, instead of the user's own tensors.
   bool flattens() const { return stage > 0 || working_dtype != at::kFloat || offload_optimizer; }
 
-  Facts facts() const {
-    return {{"the parallel policy's stage", concat(stage)},
-            {"the parallel policy's options",
-             concat(group_size, " ", reduce_dtype, " ", working_dtype, " ", offload_optimizer, offload_weights, overlap,
-                    prefetch, uneven == Uneven::train_on_all, share_buffers_each_update)}};
-  }
+  Facts facts() const;
 };
 
-inline void require_float_dtype(const std::string& name, at::ScalarType dtype) {
-  require_option(dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf, name, dtype,
-                 "kFloat32, kBFloat16 or kFloat16");
-}
+void require_float_dtype(const std::string& name, at::ScalarType dtype);
 
 }  // namespace detail
 }  // namespace etude
+
+#ifndef ETUDE_COMPILED
+#include "etude/detail/zero/sharding_impl.hpp"
+#endif

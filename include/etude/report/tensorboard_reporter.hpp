@@ -6,9 +6,7 @@
 #include <set>
 
 #include "etude/core/run.hpp"
-#include "etude/formats/events.hpp"
 #include "etude/formats/files.hpp"
-#include "etude/report/json.hpp"
 
 namespace etude {
 
@@ -20,66 +18,21 @@ struct TensorBoardOptions {
   bool enabled = true;
 };
 
-/// Writes each report's figures against the number of updates. An epoch's means have tags that start with "epoch/".
+/// Writes each report's figures against the number of updates. An epoch's means have tags that start with "epoch/",
+/// and a named validation set's with its name.
 class TensorBoardReporter {
  public:
   static constexpr const char* state_name = "TensorBoardReporter";
 
-  explicit TensorBoardReporter(const TensorBoardOptions& options)
-      : root_(options.dir / "tensorboard"), enabled_(options.enabled) {}
+  explicit TensorBoardReporter(const TensorBoardOptions& options);
 
   /// A fresh run keeps an earlier one's folder as `tensorboard.<n>`. A resumed one cuts off the events that came after
   /// its checkpoint, since it is about to write them again.
-  void on_fit_begin(const Run& run) {
-    const nlohmann::json saved = std::exchange(saved_, {});
-    if (!enabled_ || run.world().rank() != 0) {
-      return;
-    }
-    if (!run.resumed()) {
-      detail::set_aside(root_);
-    }
-    std::int64_t time = std::time(nullptr);
-    for (const std::string& name : files()) {
-      time = std::max<std::int64_t>(time, std::stoll(name.substr(name.find(kPrefix) + kPrefix.size())) + 1);
-      if (saved.is_object() && saved.value(name, std::uintmax_t{0}) < std::filesystem::file_size(root_ / name)) {
-        // TensorBoard reads any file with "tfevents" in its name.
-        const std::filesystem::path copy = (root_ / name).replace_filename("undone");
-        detail::set_aside(copy);
-        std::filesystem::copy_file(root_ / name, copy);
-        std::filesystem::resize_file(root_ / name, saved.value(name, std::uintmax_t{0}));
-      }
-    }
-    file_ = detail::concat(kPrefix, time, kSuffix);  // TensorBoard reads a folder's files in the order of their names
-    for (const char* part : {"train", "valid"}) {
-      append(part, detail::opening_records(run.updates() + 1));
-    }
-  }
-
-  void on_report(const Report& report) const {
-    if (file_.empty() || report.epoch == 0) {
-      return;
-    }
-    std::vector<std::pair<std::string, double>> scalars;
-    const nlohmann::ordered_json row = detail::json_of(report);
-    for (const auto& item : row.items()) {
-      if (item.value().is_number() && item.key() != "updates") {
-        scalars.emplace_back((report.span == Span::epoch ? "epoch/" : "") + item.key(), item.value());
-      }
-    }
-    append(report.span == Span::valid ? "valid" : "train", detail::scalars_record(report.updates, scalars));
-  }
+  void on_fit_begin(const Run& run);
+  void on_report(const Report& report) const;
 
   /// Each file's length, once it is on the disk.
-  State save_state() const {
-    State state;
-    for (const std::string& name : file_.empty() ? std::set<std::string>{} : files()) {
-      if (name.ends_with(file_)) {
-        detail::File(root_ / name, O_WRONLY).sync();
-      }
-      state.values[name] = std::filesystem::file_size(root_ / name);
-    }
-    return state;
-  }
+  State save_state() const;
 
   void load_state(const State& state) { saved_ = state.values; }
 
@@ -87,24 +40,8 @@ class TensorBoardReporter {
   static constexpr std::string_view kPrefix = "events.out.tfevents.";
   static constexpr std::string_view kSuffix = ".etude";
 
-  /// Those that etude has written, as "train/<name>" and "valid/<name>".
-  std::set<std::string> files() const {
-    std::set<std::string> names;
-    for (const std::string part : {"train", "valid"}) {
-      std::error_code missing;
-      for (const auto& item : std::filesystem::directory_iterator(root_ / part, missing)) {
-        if (const std::string name = item.path().filename(); name.starts_with(kPrefix) && name.ends_with(kSuffix)) {
-          names.insert(detail::concat(part, "/", name));
-        }
-      }
-    }
-    return names;
-  }
-
-  void append(const char* part, const std::string& records) const {
-    detail::make_folder(root_ / part);
-    detail::File(root_ / part / file_, O_WRONLY | O_CREAT | O_APPEND).write(records);
-  }
+  std::set<std::string> files() const;
+  void append(const char* part, const std::string& records) const;
 
   std::filesystem::path root_;
   bool enabled_;
@@ -113,3 +50,7 @@ class TensorBoardReporter {
 };
 
 }  // namespace etude
+
+#ifndef ETUDE_COMPILED
+#include "etude/detail/report/tensorboard_reporter_impl.hpp"
+#endif

@@ -5,9 +5,9 @@
 #include <memory>
 #include <random>
 
-#include "etude/core/helper_process.hpp"
 #include "etude/core/run.hpp"
-#include "etude/core/stopwatch.hpp"
+#include "etude/detail/core/helper_process.hpp"
+#include "etude/detail/core/stopwatch.hpp"
 #include "etude/formats/files.hpp"
 
 namespace etude {
@@ -38,38 +38,9 @@ class WandbReporter {
 
   explicit WandbReporter(WandbOptions options) : options_(std::move(options)) {}
 
-  void on_fit_begin(Run& run) {
-    if (!options_.enabled || run.world().rank() != 0) {
-      return;
-    }
-    if (!run.resumed() || id_.empty()) {
-      std::random_device random;
-      id_ = detail::concat(&std::hex, random(), random());
-    }
-    try {
-      start();
-    } catch (const Error& error) {
-      warn(run, std::string("training goes on without Weights & Biases: ") + error.what());
-    }
-  }
-
-  void on_update_end(Run& run) {
-    if (follower_ && since_look_.seconds() > 1) {
-      look(run);
-    }
-  }
-
-  void on_fit_end(Run& run) {
-    if (follower_) {
-      follower_->close_input();
-    }
-    for (const detail::Stopwatch watch; follower_ && watch.seconds() < options_.wait_seconds; look(run)) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(50));
-    }
-    if (std::exchange(follower_, nullptr)) {
-      warn(run, "the Weights & Biases follower is still uploading, and goes on by itself");
-    }
-  }
+  void on_fit_begin(Run& run);
+  void on_update_end(Run& run);
+  void on_fit_end(Run& run);
 
   void on_fit_failure(const std::exception_ptr& /*failure*/) { follower_.reset(); }
 
@@ -79,40 +50,9 @@ class WandbReporter {
 
  private:
   std::filesystem::path log() const { return options_.dir / "wandb" / "follower.log"; }
-  static void warn(Run& run, const std::string& message) {
-    run.tell({.kind = NoticeKind::warning, .message = message});
-  }
-
-  void start() {
-    if (std::error_code code; !std::filesystem::is_regular_file(options_.follower, code)) {
-      throw InputError("there is no follower at '" + options_.follower.string() + "': name the path of follow.py");
-    }
-    std::vector<std::string> variables{"WANDB_RUN_ID=" + id_};
-    for (const auto& [name, value] : {std::pair{"WANDB_PROJECT=", options_.project},
-                                      {"WANDB_ENTITY=", options_.team},
-                                      {"WANDB_NAME=", options_.name},
-                                      {"WANDB_API_KEY=", options_.token}}) {
-      if (!value.empty()) {
-        variables.push_back(name + value);
-      }
-    }
-    detail::make_folder(log().parent_path());
-    const detail::File file(log(), O_WRONLY | O_CREAT | O_APPEND);
-    const std::vector<std::string> command{options_.python, std::filesystem::absolute(options_.follower),
-                                           std::filesystem::absolute(options_.dir)};
-    follower_ = std::make_shared<detail::HelperProcess>(command, variables, file.descriptor(), file.descriptor());
-  }
-
-  void look(Run& run) {
-    since_look_.lap();
-    if (const std::optional<int> status = follower_->status()) {
-      follower_.reset();
-      if (status != 0) {
-        warn(run,
-             detail::concat("the Weights & Biases follower ended with status ", *status, ": see ", log().string()));
-      }
-    }
-  }
+  static void warn(Run& run, const std::string& message);
+  void start();
+  void look(Run& run);
 
   WandbOptions options_;
   std::string id_;
@@ -121,3 +61,7 @@ class WandbReporter {
 };
 
 }  // namespace etude
+
+#ifndef ETUDE_COMPILED
+#include "etude/detail/report/wandb_reporter_impl.hpp"
+#endif

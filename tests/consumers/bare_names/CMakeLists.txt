@@ -1,6 +1,7 @@
 # A host that has no targets for LibTorch and nlohmann_json, but sets their folders and links by bare names.
 cmake_minimum_required(VERSION 3.18)
 project(consumer CXX)
+set(TARGET_OF_ETUDE etude::etude CACHE STRING "etude::etude or etude::compiled")
 include_directories(SYSTEM "${TORCH}/include" "${TORCH}/include/torch/csrc/api/include" "${JSON}")
 link_directories("${TORCH}/lib")
 
@@ -11,4 +12,4 @@ if(TARGET torch OR TARGET nlohmann_json::nlohmann_json)
 endif()
 
 add_executable(consumer ../train.cpp)
-target_link_libraries(consumer PRIVATE etude::etude torch_cpu c10)
+target_link_libraries(consumer PRIVATE ${TARGET_OF_ETUDE} torch_cpu c10)

@@ -1,5 +1,6 @@
 cmake_minimum_required(VERSION 3.18)
 project(consumer CXX)
+set(TARGET_OF_ETUDE etude::etude CACHE STRING "etude::etude or etude::compiled")
 find_package(etude 0.1 REQUIRED)
 add_executable(consumer ../train.cpp)
-target_link_libraries(consumer PRIVATE etude::etude)
+target_link_libraries(consumer PRIVATE ${TARGET_OF_ETUDE})

@@ -1,6 +1,7 @@
 # A C++14 speech runtime with its own LibTorch, glog and gflags, of which one library trains.
 cmake_minimum_required(VERSION 3.25)
 project(host CXX)
+set(TARGET_OF_ETUDE etude::etude CACHE STRING "etude::etude or etude::compiled")
 set(CMAKE_CXX_STANDARD 14)
 find_package(Torch REQUIRED)
 find_package(gflags REQUIRED)
@@ -13,6 +14,6 @@ if(NOT flags_before STREQUAL "${CMAKE_CXX_FLAGS} ${CMAKE_CXX_STANDARD} ${CMAKE_B
 endif()
 
 add_library(training STATIC glog_first.cpp glog_last.cpp)
-target_link_libraries(training PRIVATE etude::etude "${GLOG}" gflags)
+target_link_libraries(training PRIVATE ${TARGET_OF_ETUDE} "${GLOG}" gflags)
 add_executable(consumer main.cpp)
 target_link_libraries(consumer PRIVATE training "${GLOG}" gflags)

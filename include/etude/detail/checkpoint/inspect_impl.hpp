@@ -1,0 +1,54 @@
+// The definitions for etude/checkpoint/inspect.hpp.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "etude/checkpoint/inspect.hpp"
+#include "etude/core/version.hpp"
+#include "etude/detail/checkpoint/reader.hpp"
+#include "etude/detail/checkpoint/retention.hpp"
+#include "etude/detail/checkpoint/store.hpp"
+
+namespace etude {
+
+ETUDE_INLINE bool has_checkpoint(const std::filesystem::path& dir) { return !detail::Store(dir).names().empty(); }
+
+ETUDE_INLINE std::vector<CheckpointInfo> inspect_checkpoints(const std::filesystem::path& dir) {
+  const detail::Store store(dir);
+  std::vector<CheckpointInfo> all;
+  detail::Retention ranking;
+  std::vector<Criterion> criteria;
+  for (const std::string& name : store.names()) {
+    CheckpointInfo info{.path = store.path_of(name)};
+    try {
+      const detail::CheckpointReader reader(info.path);
+      const nlohmann::json& progress = reader.values().at("ledger").at("progress");
+      const nlohmann::json& book = reader.values().at("checkpoints");
+      info.epochs = progress.at("epochs");
+      info.updates = progress.at("updates");
+      info.bytes = reader.bytes();
+      info.scores = book.at("kept").back().at("scores").get<Metrics>();
+      criteria = detail::criteria_in(book.at("criteria"));
+      reader.verify();
+      ranking.entries.push_back({name, info.scores});
+    } catch (const Error& error) {
+      info.problem = error.what();
+    }
+    if (std::filesystem::exists(info.path)) {  // or it has just been pruned
+      all.push_back(std::move(info));
+    }
+  }
+  for (CheckpointInfo& info : all) {
+    for (const Criterion& criterion : criteria) {
+      if (ranking.best(criterion, 1) == std::vector{info.path.filename().string()}) {
+        info.best_by.push_back(criterion.metric);
+      }
+    }
+  }
+  return all;
+}
+
+}  // namespace etude

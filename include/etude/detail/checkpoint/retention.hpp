@@ -1,0 +1,91 @@
+// Which checkpoints are the best, and which to keep.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <nlohmann/json.hpp>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "etude/checkpoint/options.hpp"
+#include "etude/core/report.hpp"
+
+namespace etude::detail {
+
+/// The checkpoints that are kept, oldest first. Each checkpoint stores the ranking that has it as the latest.
+struct Retention {
+  struct Entry {
+    std::string name{};
+    /// Empty unless its weights were validated just before the save.
+    Metrics scores{};
+    NLOHMANN_DEFINE_TYPE_INTRUSIVE(Entry, name, scores)
+  };
+
+  /// Up to `count` names, the best first. Of two equals the newer wins, and a score that is not finite never ranks.
+  std::vector<std::string> best(const Criterion& criterion, std::int64_t count) const {
+    std::vector<std::pair<double, std::string>> scored;
+    for (auto entry = entries.rbegin(); entry != entries.rend(); ++entry) {  // NOLINT(modernize-loop-convert)
+      if (const auto score = entry->scores.find(criterion.metric);
+          score != entry->scores.end() && std::isfinite(score->second)) {
+        scored.emplace_back(criterion.better == Better::lower ? score->second : -score->second, entry->name);
+      }
+    }
+    std::ranges::stable_sort(scored, {}, &std::pair<double, std::string>::first);
+    std::vector<std::string> names(std::min(count, std::ssize(scored)));
+    for (std::size_t i = 0; i < names.size(); ++i) {
+      names[i] = scored[i].second;
+    }
+    return names;
+  }
+
+  std::set<std::string> best_by_any(const CheckpointOptions& options) const {
+    std::set<std::string> names;
+    for (const Criterion& criterion : options.criteria) {
+      const std::vector<std::string> top = best(criterion, options.keep_best);
+      names.insert(top.begin(), top.end());
+    }
+    return names;
+  }
+
+  /// Whether a checkpoint with these scores would be among the best.
+  bool would_rank(const Metrics& scores, const CheckpointOptions& options) const {
+    Retention trial = *this;
+    trial.entries.push_back({.scores = scores});
+    return trial.best_by_any(options).contains("");
+  }
+
+  /// Adds the latest, and drops what is then neither among the best nor among the latest.
+  void add(Entry latest, const CheckpointOptions& options) {
+    entries.push_back(std::move(latest));
+    std::set<std::string> kept = best_by_any(options);
+    for (std::int64_t back = 1; back <= std::min(options.keep_latest, std::ssize(entries)); ++back) {
+      kept.insert(entries[entries.size() - back].name);
+    }
+    std::erase_if(entries, [&](const Entry& entry) { return !kept.contains(entry.name); });
+  }
+
+  bool keeps(const std::string& name) const { return std::ranges::find(entries, name, &Entry::name) != entries.end(); }
+
+  std::vector<Entry> entries{};
+};
+
+inline nlohmann::json json_of(const std::vector<Criterion>& criteria) {
+  nlohmann::json list = nlohmann::json::array();
+  for (const Criterion& criterion : criteria) {
+    list.push_back({{"metric", criterion.metric}, {"better", criterion.better == Better::lower ? "lower" : "higher"}});
+  }
+  return list;
+}
+
+inline std::vector<Criterion> criteria_in(const nlohmann::json& list) {
+  std::vector<Criterion> criteria;
+  for (const nlohmann::json& item : list) {
+    criteria.push_back({item.at("metric"), item.at("better") == "lower" ? Better::lower : Better::higher});
+  }
+  return criteria;
+}
+
+}  // namespace etude::detail

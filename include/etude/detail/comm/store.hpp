@@ -1,0 +1,58 @@
+// c10d's key-value store, through which ranks find each other.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+#include <vector>
+
+#include "etude/detail/comm/sockets.hpp"
+
+namespace etude::detail {
+
+using StorePtr = c10::intrusive_ptr<c10d::Store>;
+
+inline std::chrono::milliseconds as_duration(double seconds) {
+  return std::chrono::milliseconds(static_cast<std::int64_t>(seconds * 1000) + 1);
+}
+
+inline StorePtr under(const std::string& prefix, const StorePtr& store) {
+  return c10::make_intrusive<c10d::PrefixStore>(prefix, store);
+}
+
+inline void put(const StorePtr& store, const std::string& key, const std::string& text) {
+  store->set(key, std::vector<std::uint8_t>(text.begin(), text.end()));
+}
+
+/// Does not wait for the key to be set.
+inline std::optional<std::string> peek(const StorePtr& store, const std::string& key) {
+  if (!store->check({key})) {
+    return std::nullopt;
+  }
+  const std::vector<std::uint8_t> bytes = store->get(key);
+  return std::string(bytes.begin(), bytes.end());
+}
+
+/// A server whose address is loopback listens nowhere else. Port 0 asks for a free one.
+inline c10::intrusive_ptr<c10d::TCPStore> open_store(const std::string& address, int port, bool serve, double timeout) {
+  c10d::TCPStoreOptions options;
+  options.isServer = serve;
+  options.waitWorkers = false;
+  options.timeout = as_duration(timeout);
+  options.useLibUV = false;  // not every build has it
+  if (serve && (address == "127.0.0.1" || address == "localhost")) {
+    std::tie(options.masterListenFd, port) = listen_on_loopback(port);
+  }
+  options.port = static_cast<std::uint16_t>(port);
+  try {
+    return c10::make_intrusive<c10d::TCPStore>(address, options);
+  } catch (const c10::Error& error) {
+    throw Error(concat("cannot ", serve ? "serve" : "reach", " the ranks' store at ", address, ":", port, " (",
+                       message_of(error), "): check that rank 0 has started, and MASTER_ADDR and MASTER_PORT"));
+  }
+}
+
+}  // namespace etude::detail

@@ -1,0 +1,69 @@
+// Page-locked host memory, and a limit on the CUDA allocator's cache. Against a CPU-only LibTorch they do nothing.
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+
+#include "etude/core/gpu_memory.hpp"
+#include "etude/core/version.hpp"
+
+#if ETUDE_HAS_CUDA
+#include <c10/cuda/CUDAException.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <cuda_runtime_api.h>
+#endif
+
+namespace etude::detail {
+
+/// Page-locks host memory while it lives, so that a GPU copies into it at full speed. LibTorch's pinned allocator would
+/// round the size up to a power of two. If the driver refuses, copies are only slower.
+class Pinning {
+ public:
+  Pinning([[maybe_unused]] void* memory, [[maybe_unused]] std::size_t bytes) {
+#if ETUDE_HAS_CUDA
+    if (cudaHostRegister(memory, bytes, cudaHostRegisterDefault) == cudaSuccess) {
+      registered_ = {memory, [](void* block) { cudaHostUnregister(block); }};
+    } else {
+      cudaGetLastError();  // clears it
+    }
+#endif
+  }
+
+ private:
+  std::shared_ptr<void> registered_;
+};
+
+/// Empties the cache when it has grown past a share of the device's memory.
+class GpuCache {
+ public:
+  GpuCache(at::Device device, double share) : device_(device), limit_(share * total_bytes(device)) {}
+
+  void trim() const {
+    if (const auto memory = gpu_memory(device_); memory && static_cast<double>(memory->reserved) > limit_) {
+      release();
+    }
+  }
+
+  void release() const { empty_gpu_cache(device_); }
+
+ private:
+  static double total_bytes([[maybe_unused]] at::Device device) {
+    std::size_t total = 0;  // NOLINT(misc-const-correctness): written only in a CUDA build
+#if ETUDE_HAS_CUDA
+    if (device.is_cuda()) {
+      const c10::cuda::CUDAGuard guard(device);
+      std::size_t available = 0;
+      C10_CUDA_CHECK(cudaMemGetInfo(&available, &total));
+    }
+#endif
+    return static_cast<double>(total);
+  }
+
+  at::Device device_;
+  double limit_;
+};
+
+}  // namespace etude::detail

@@ -1,0 +1,29 @@
+// The definitions for etude/data/dry_run.hpp.
+#pragma once
+
+#include <map>
+#include <set>
+
+#include "etude/core/version.hpp"
+#include "etude/data/dry_run.hpp"
+#include "etude/detail/core/batch_info.hpp"
+#include "etude/detail/core/stopwatch.hpp"
+
+namespace etude {
+
+ETUDE_INLINE std::string to_string(const DryRun& found) {
+  using detail::concat;
+  std::string text = concat(std::setprecision(4), found.utterances, " utterances, ", found.hours(), " hours, ",
+                            found.batches, " batches of ", found.shapes, " shapes, ", std::setprecision(3),
+                            100 * found.padding(), "% padding, ", found.rejects.size(), " rejected, ",
+                            found.unreadable.size(), " unreadable; loaded in ", found.seconds, " s\n");
+  for (const auto& [reason, keys] : detail::keys_by_reason(found.rejects)) {
+    text += concat("  ", keys.size(), " ", reason, ": ", detail::list_of(keys, 5), "\n");
+  }
+  for (const Reject& reject : found.unreadable) {
+    text += concat("  ", reject.key, " is unreadable: ", reject.reason, "\n");
+  }
+  return text;
+}
+
+}  // namespace etude

@@ -1,0 +1,68 @@
+// Compares a run with the checkpoint that it is to go on from.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "etude/detail/loop/run_fingerprint.hpp"
+#include "etude/policy/checkpointer.hpp"
+
+namespace etude::detail {
+
+/// Whether the run may go on from a checkpoint, and with which warnings.
+struct ResumeValidator {
+  ResumeValidator(const RunFingerprint& now, const SavedState& saved, bool allow_changed_data) {
+    RunFingerprint before = saved.values().at("identity");
+    // In the process that saved it, a buffer that forward has resized has its later shape.
+    for (const auto& [name, shape] : saved.shapes("model")) {
+      const std::string key = "'" + name + "'";
+      if (now.model.contains(key) && now.model.at(key).ends_with(concat(at::IntArrayRef(shape))) &&
+          !before.model[key].ends_with(concat(at::IntArrayRef(shape)))) {
+        before.model[key] = now.model.at(key);
+      }
+    }
+    if (const auto changes = differences(before.model, now.model); !changes.empty()) {
+      refuse_resume(saved, "in the model, " + list_of(changes, 5));
+    }
+
+    std::vector<std::string> changes = differences(before.data, now.data);
+    if (before.ranks == now.ranks && before.accum_grad != now.accum_grad) {
+      changes.push_back(concat("accum_grad was ", before.accum_grad, " and is ", now.accum_grad));
+    } else if (before.ranks * before.accum_grad != now.ranks * now.accum_grad) {
+      warnings.push_back(concat("an update now takes ", now.ranks * now.accum_grad, " batches instead of ",
+                                before.ranks * before.accum_grad, ": to keep that, change accum_grad with the ranks"));
+    }
+    data_changed = !changes.empty();
+    if (data_changed && !allow_changed_data) {
+      refuse_resume(saved, list_of(changes),
+                    "set allow_changed_data to keep the optimizer's state and start the epoch again; ");
+    }
+    for (const auto& changed : {changes, differences(before.settings, now.settings)}) {
+      if (!changed.empty()) {
+        warnings.push_back("changed since the checkpoint: " + list_of(changed));
+      }
+    }
+  }
+
+  void compare_rates(const std::vector<double>& now, const SavedState& saved) {
+    const std::vector<double> before = saved.values().at("base_rates");
+    if (before.size() != now.size()) {
+      refuse_resume(saved, concat("the optimizer had ", before.size(), " groups and has ", now.size()));
+    }
+    if (before != now) {
+      warnings.push_back(concat("the learning rates stay the checkpoint's, ", at::ArrayRef(before), ", not ",
+                                at::ArrayRef(now), ": change them through the scheduler"));
+    }
+  }
+
+  [[noreturn]] static void refuse_resume(const SavedState& saved, const std::string& why, const std::string& way = "") {
+    throw InputError(concat("cannot resume from ", saved.place(), ": ", why, ". Undo that; ", way,
+                            "or go on from its weights alone, by training into a new folder with it as init_param ",
+                            "(load_pretrained)"));
+  }
+
+  bool data_changed = false;
+  std::vector<std::string> warnings{};
+};
+
+}  // namespace etude::detail

@@ -1,0 +1,85 @@
+// Two reasons to end a run before its time: it has stopped improving, or it has stopped updating.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "etude/core/fit_options.hpp"
+#include "etude/core/report.hpp"
+
+namespace etude::detail {
+
+/// Early stopping: counts the validations since the best one.
+struct EarlyStopper {
+  /// Starts afresh if the count was kept for another metric.
+  void watch(const EarlyStopping& rule) {
+    const std::string watched = rule.metric + (rule.better == Better::higher ? ", higher" : ", lower");
+    if (metric != watched) {
+      *this = {.metric = watched};
+    }
+  }
+
+  std::string metric{};
+  std::optional<double> best{};
+  std::int64_t waited = 0;
+
+  /// Whether the patience has run out. A value that is not finite is never an improvement.
+  bool observe(const EarlyStopping& rule, const Metrics& metrics) {
+    const double value = metric_for("early stopping", metrics, rule.metric);
+    const double sign = rule.better == Better::higher ? 1 : -1;
+    if (std::isfinite(value) && (!best || sign * (value - *best) > rule.min_delta)) {
+      best = value;
+      waited = 0;
+    } else {
+      ++waited;
+    }
+    return exhausted(rule);
+  }
+
+  bool exhausted(const EarlyStopping& rule) const { return rule.patience > 0 && waited >= rule.patience; }
+
+  void fields(const auto& visit) {
+    visit("metric", metric);
+    visit("best", best);
+    visit("waited", waited);
+  }
+};
+
+/// Counts the updates skipped in a row.
+struct SkipStreak {
+  std::int64_t length = 0;
+  double first_scale = 0;
+  bool scale_exhausted = false;
+
+  /// `overflow_scale` is the loss scale of an update that overflowed under a loss scaler.
+  void add(std::optional<double> overflow_scale, double min_scale) {
+    if (length++ == 0) {
+      first_scale = overflow_scale.value_or(0);
+    }
+    const auto floor = static_cast<float>(min_scale);  // as the device holds it
+    scale_exhausted = overflow_scale && *overflow_scale <= floor && first_scale > floor;
+  }
+
+  void fields(const auto& visit) {
+    visit("length", length);
+    visit("first_scale", first_scale);
+  }
+
+  /// Throws a diagnosis if the run cannot go on. `last` says why the last update was skipped.
+  void enforce(std::int64_t limit, const std::string& last) const {
+    if (scale_exhausted) {
+      throw Error(concat(length, " updates in a row overflowed while the loss scale fell from ", first_scale,
+                         " to its floor, so scaling is not the cause. The last: ", last,
+                         ". Check that data and that layer, lower the learning rate, or use bf16"));
+    }
+    if (length >= limit) {
+      throw Error(concat(length, " updates in a row were skipped, which is max_skipped_in_a_row. The last: ", last,
+                         ". Check that data; for values that are not finite lower the learning rate, and for lack of "
+                         "memory lower the batch size and raise accum_grad"));
+    }
+  }
+};
+
+}  // namespace etude::detail

@@ -1,0 +1,421 @@
+// One call to `fit`: builds the parts, and has the steps that the algorithm in trainer.hpp takes.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "etude/detail/loop/component_state.hpp"
+#include "etude/detail/loop/dataset_info.hpp"
+#include "etude/detail/loop/dropped.hpp"
+#include "etude/detail/loop/evaluator.hpp"
+#include "etude/detail/loop/gradient_accumulator.hpp"
+#include "etude/detail/loop/gradient_hook.hpp"
+#include "etude/detail/loop/resume_validator.hpp"
+#include "etude/detail/loop/run_view.hpp"
+#include "etude/detail/loop/start.hpp"
+#include "etude/detail/loop/weight_ema.hpp"
+
+namespace etude::detail {
+
+class TrainingLoop {
+ public:
+  /// Collective.
+  TrainingLoop(Components& components, CollectiveCall& call, const DataSource& train,
+               const std::vector<DataSource>& valid, const FitOptions& options)
+      : components_(components),
+        hooks_(components.hooks),
+        call_(call),
+        logger_(call.logger()),
+        communicator_(components.world),
+        options_(check(options)),
+        train_(train),
+        valid_(valid),
+        train_info_(all_gather_info(train, "the training data", communicator_)),
+        valid_info_(all_gather_info(valid, communicator_)),
+        schedules_(components.optimizer, components.scheduler),
+        fingerprint_(checked_fingerprint()),
+        strategy_(start_training(components, schedules_, call)),
+        traits_(strategy_.traits()),
+        state_{.base_rates = components.optimizer.base_rates()},
+        torch_(world().device(), options_.deterministic),
+        mode_(components.module, /*training=*/true),
+        clock_(world().device()),
+        buffers_(components.module.buffers()),
+        ema_(options_.running_average, strategy_.parameters()),
+        unreadable_(options_.max_unreadable, state_.unreadable, logger_),
+        accumulator_(strategy_, components.precision, world(), buffers_, clock_, state_.reference_weight,
+                     {.accum_grad = options_.accum_grad,
+                      .optimizers = schedules_.size(),
+                      .needs_closure = components.optimizer.needs_closure(),
+                      .graphs = options_.graphs,
+                      .before_batch = [this](const BatchInfo& batch) { unreadable_.require_allowed(batch.unreadable); },
+                      .seed = [this](std::int64_t index) { seed(Draw::training, index); },
+                      .tell = [this](const Notice& notice) { logger_.notify_from_rank(notice); }}),
+        stepper_(strategy_, components.optimizer, components.precision, buffers_, clock_, options_, world().device()),
+        metrics_(state_, options_, world(), logger_, unreadable_, clock_,
+                 {.optimizers = schedules_.size(),
+                  .min_loss_scale = components.precision.min_loss_scale,
+                  .on_applied = [this](std::int64_t update) { ema_.observe(update); }}),
+        control_(logger_, traits_.stop_with_shortest),
+        run_(options_, world(), components.module, state_, call_state_, metrics_, control_, logger_) {}
+
+  /// These two are defined in trainer.hpp.
+  Summary run();
+  void update(BatchPrefetcher& batches);
+
+  /// Collective. What StateAccess offers a checkpoint policy.
+  RunState capture_state() {
+    metrics_.all_reduce();
+    metrics_.count_time();
+    strategy_.synchronize(state_.lead_rank);
+    state_.seconds += call_state_.watch.lap();
+    RunState saved = component_state().capture();
+    save_trainer_state(state_, saved.values);
+    saved.values["identity"] = fingerprint_;
+    return saved;
+  }
+
+  void restore_state(const SavedState& saved, bool allow_changed_data) {
+    ResumeValidator validator(fingerprint_, saved, allow_changed_data);
+    validator.compare_rates(state_.base_rates, saved);
+    const std::vector<std::string> more_warnings = component_state().restore(saved);
+    all_gather_weights();
+    load_trainer_state(saved.values(), state_);
+    call_state_.resumed = true;
+    data_changed_ = validator.data_changed;
+    state_.progress.batches = data_changed_ ? 0 : state_.progress.batches;
+    state_.lead_rank = std::min(state_.lead_rank, communicator_.size() - 1);
+    logger_.notify({.message = concat("resuming from ", saved.place(), " in epoch ", run_.epoch(), ", after ",
+                                      state_.progress.updates, " updates")});
+    for (const auto& warnings : {validator.warnings, more_warnings}) {
+      for (const std::string& warning : warnings) {
+        logger_.notify({.kind = NoticeKind::warning, .message = warning});
+      }
+    }
+  }
+
+ private:
+  const World& world() const { return communicator_.world(); }
+
+  /// Whether a stop was asked for, as opposed to a limit being reached.
+  bool interrupted() const { return call_state_.status != Status::finished; }
+  /// The metrics have read any step that could reach `max_update`.
+  bool may_update() const {
+    return !interrupted() && (options_.max_update == 0 || state_.progress.updates < options_.max_update);
+  }
+  bool has_epochs_left() const { return may_update() && state_.progress.epochs < options_.max_epoch; }
+  bool validation_due() { return !valid_.empty() && metrics_.every(options_.validate_interval); }
+
+  /// Whether `max_update` has left weights that no validation has seen.
+  bool needs_last_validation() const {
+    return !valid_.empty() && !interrupted() && (!state_.valid || state_.valid->updates != state_.progress.updates);
+  }
+
+  // The steps, in the order in which the algorithm takes them. All are collective.
+
+  void begin_fit() {
+    call_state_.validates = !valid_.empty();
+    call_state_.saves = components_.make_checkpointer != nullptr;
+    logger_.hold();
+    if (call_state_.saves) {
+      checkpointer_ = components_.make_checkpointer(run_, *this);
+    }
+    state_.early_stopper.watch(options_.early_stopping);
+    if (state_.early_stopper.exhausted(options_.early_stopping) && may_update()) {
+      run_.request_stop();
+    }
+    for (const DatasetInfo& info : all_data()) {
+      call_state_.rejected_utterances += std::ssize(info.rejects);
+    }
+    hooks_.on_fit_begin(run_);
+    logger_.release();
+    describe_run();
+    sync_control();
+    metrics_.skip_time();
+  }
+
+  BatchPrefetcher begin_epoch() {
+    set_activity(world(), "the start of epoch ", run_.epoch());
+    Progress& progress = state_.progress;
+    if (progress.batches == 0) {
+      state_.turns = 0;
+      state_.epoch = {};
+      hooks_.on_epoch_begin(run_);
+    } else {
+      hooks_.on_epoch_resume(run_);
+    }
+    const Stopwatch watch;
+    const DataSource::BeforeDraw seed_source = [this](std::int64_t index) { seed(Draw::source, index); };
+    train_.set_epoch(options_.seed, progress.epochs, seed_source);
+    const std::optional<std::int64_t> size = train_.size();
+    clock_.add_data_wait(watch.seconds());
+    const int sources = train_info_.sharding == DataSharding::per_rank ? communicator_.size() : 1;
+    progress.batches_in_epoch = size ? std::optional(*size * sources) : std::nullopt;
+
+    const bool keeps_batches =
+        (train_.has_loss_terms || components_.optimizer.needs_closure()) && options_.accum_grad > 1;
+    BatchPrefetcher batches(train_, world(),
+                            {train_info_.sharding, progress.batches, state_.turns, keeps_batches, seed_source}, clock_);
+    sync_control(batches.more());
+    if (progress.batches == 0) {
+      state_.lead_rank = control_.first_rank_with_data();
+    }
+    return batches;
+  }
+
+  void begin_update() {
+    tell_model_of_updates();
+    hooks_.on_update_begin(run_);
+  }
+
+  /// Whether this rank takes another batch into the window.
+  bool takes_another(BatchPrefetcher& batches) const {
+    if (traits_.stop_with_shortest && accumulator_.micro_batches() > 0) {
+      return communicator_.all_reduce_and(batches.more(), Topic::batch);
+    }
+    return batches.more();
+  }
+
+  void read_previous_step() {
+    try {
+      metrics_.read_pending_step();
+    } catch (const Error&) {
+      buffers_.restore();  // the run has ended with that update, so this one leaves no trace
+      throw;
+    }
+  }
+
+  void call_before_optimizer_step(ScaledGradients& gradients) {
+    if (!hooks_.on_before_optimizer_step.empty()) {
+      call_on_whole_gradients(gradients, strategy_, communicator_, components_.precision.loss_scale().defined(),
+                              [this](const Gradients& whole) { hooks_.on_before_optimizer_step(run_, whole); });
+    }
+  }
+
+  void end_update(const AccumulationWindow& sums, PendingStep step, std::vector<double> rates) {
+    state_.progress.batches += sums.batches;
+    state_.turns += sums.turns;
+    if (traits_.synchronize_each_update) {
+      strategy_.synchronize(state_.lead_rank);
+    }
+    set_activity(world(), "the callbacks or the loading after update ", metrics_.next_update());
+    metrics_.add(std::move(step), std::move(rates));
+    if (metrics_.every(options_.log_interval)) {
+      metrics_.report_interval();
+    }
+    hooks_.on_update_end(run_);
+  }
+
+  /// `has_data` says whether this rank has another batch, where that may have changed.
+  void sync_control(std::optional<bool> has_data = {}) {
+    const TraceSpan span("etude::agreement");
+    if (has_data) {
+      control_.set_has_data(*has_data);
+    }
+    if (checkpointer_) {
+      checkpointer_->poll();
+    }
+    metrics_.merge(control_.all_gather(metrics_.take_unmerged()));
+    if (control_.take(ControlSync::kStop) && !interrupted()) {
+      call_state_.status = Status::early_stopped;
+    }
+  }
+
+  /// A validation that only `max_update` called for is not `scheduled`, and does not count for early stopping: a longer
+  /// run would not have made it.
+  void validate(bool scheduled = true) {
+    if (valid_.empty()) {
+      return;
+    }
+    set_activity(world(), "validation");
+    metrics_.all_reduce();
+    metrics_.count_time();
+    strategy_.synchronize(state_.lead_rank);
+    if (ema_.apply()) {
+      all_gather_weights();
+    }
+    tell_model_of_updates();
+    hooks_.on_validation_begin(run_);
+
+    std::vector<Report> reports;
+    for (std::size_t set = 0; set < valid_.size(); ++set) {
+      Evaluator evaluator(components_.module, components_.precision, world(), logger_, unreadable_, options_.seed);
+      reports.push_back(metrics_.with_position(evaluator.run(valid_[set], valid_info_[set])));
+    }
+    ++state_.validations;
+    state_.valid = combined_report(reports);
+    std::ranges::for_each(reports, [this](const Report& report) { logger_.report(report); });
+
+    const EarlyStopping& rule = options_.early_stopping;
+    if (scheduled && rule.patience > 0 && state_.early_stopper.observe(rule, state_.valid->metrics) && may_update()) {
+      run_.tell({.message = concat("stopping: '", rule.metric, "' has not improved in ", state_.early_stopper.waited,
+                                   " validations")});
+      run_.request_stop();
+    }
+    hooks_.on_validation_end(run_);
+    metrics_.report_logged(Span::valid);
+    if (ema_.withdraw()) {
+      all_gather_weights();
+    }
+    sync_control();
+    metrics_.skip_time();
+  }
+
+  void save_if_due(SavePoint point) {
+    if (control_.take(ControlSync::kPreempt) && has_epochs_left()) {
+      call_state_.status = Status::preempted;
+    }
+    if (checkpointer_) {
+      const TraceSpan span("etude::checkpoint");
+      checkpointer_->save_if_due(point, control_.take(ControlSync::kSave));
+    }
+  }
+
+  /// Reports the epoch's training, once its data has run out.
+  void report_epoch(BatchPrefetcher& batches) {
+    const std::vector<BatchInfo> left = batches.drain();
+    if (state_.progress.batches == 0) {
+      throw InputError(concat("the training data has no batches in epoch ", run_.epoch(),
+                              traits_.stop_with_shortest ? " on some rank" : "",
+                              ": check its filters, and that begin() starts a new pass each time"));
+    }
+    metrics_.all_reduce();
+    if (traits_.stop_with_shortest) {
+      state_.dropped_utterances += report_dropped(logger_, left, run_.epoch());
+    }
+    state_.train = metrics_.epoch_report();
+    logger_.report(*state_.train);
+  }
+
+  void end_epoch() {
+    for (AnyScheduler* scheduler : schedules_.watchers()) {
+      scheduler->observe(metric_for("the scheduler", state_.valid.value().metrics, scheduler->metric()));
+    }
+    hooks_.on_epoch_end(run_);
+    metrics_.report_logged(Span::epoch);
+    ++state_.progress.epochs;
+    state_.progress.batches = 0;
+    sync_control();
+  }
+
+  Summary end_fit() {
+    set_activity(world(), "the end of the run");
+    metrics_.all_reduce();
+    // Otherwise an epoch's report has covered the last updates, or the next one of a resumed run will.
+    if (state_.progress.batches > 0 && call_state_.status != Status::preempted) {
+      if (options_.log_interval > 0) {
+        metrics_.report_interval();
+      }
+      metrics_.report_leftover_logged();
+    }
+    save_if_due(SavePoint::end);
+    strategy_.synchronize(state_.lead_rank);
+    if (ema_.apply()) {
+      all_gather_weights();
+    }
+    call_.finish_strategy();
+    hooks_.on_fit_end(run_);
+    metrics_.report_logged(Span::epoch);
+    if (checkpointer_) {
+      checkpointer_->close();
+    }
+    return run_.summary();
+  }
+
+  // What those steps share.
+
+  std::vector<DatasetInfo> all_data() const {
+    std::vector<DatasetInfo> all{train_info_};
+    all.insert(all.end(), valid_info_.begin(), valid_info_.end());
+    return all;
+  }
+
+  /// The run's fingerprint, once it is known to make sense, and to be the same on all ranks.
+  RunFingerprint checked_fingerprint() const {
+    if (valid_.empty() && options_.early_stopping.patience > 0) {
+      throw InputError("early stopping needs validation data: pass some to fit, or set its patience to 0");
+    }
+    if (valid_.empty() && !schedules_.watchers().empty()) {
+      throw InputError(
+          concat("the scheduler watches '", schedules_.watchers().front()->metric(), "': pass validation data to fit"));
+    }
+    RunFingerprint fingerprint = run_fingerprint(components_.module, communicator_.size(), options_, all_data());
+    require_same_run(communicator_, fingerprint, options_, components_.make_checkpointer != nullptr);
+    return fingerprint;
+  }
+
+  void describe_run() {
+    if (!traits_.description.empty()) {
+      logger_.notify({.message = traits_.description});
+    }
+    if (components_.optimizer.needs_closure() && (options_.grad_clip > 0 || options_.grad_noise.scale > 0)) {
+      logger_.notify({.message = "L-BFGS needs the loss's true gradient, so grad_clip and grad_noise have no effect"});
+    }
+    if (call_state_.resumed && !data_changed_) {
+      return;
+    }
+    for (const DatasetInfo& info : all_data()) {
+      for (const Notice& notice : notices_of(info)) {
+        logger_.notify(notice);
+      }
+    }
+  }
+
+  ComponentState component_state() {
+    return {components_.module, strategy_, components_.optimizer, ema_, components_.stateful, communicator_.rank()};
+  }
+
+  void all_gather_weights() {
+    communicator_.barrier(Topic::weights);  // a rank that has failed says so here, where the others can hear it
+    strategy_.all_gather_weights();
+  }
+
+  void seed(Draw draw, std::int64_t index) {
+    torch_.seed(derive_seed(options_.seed, draw, state_.progress.epochs, index));
+  }
+
+  /// The count is exact, so a model that asks for it waits for the last step.
+  void tell_model_of_updates() const {
+    if (components_.set_num_updates) {
+      components_.set_num_updates(run_.updates());
+    }
+  }
+
+  // What the run is given.
+  Components& components_;
+  const Hooks& hooks_;
+  CollectiveCall& call_;
+  RankZeroLogger& logger_;
+  Communicator communicator_;
+  FitOptions options_;
+  const DataSource& train_;
+  const std::vector<DataSource>& valid_;
+
+  // Its parts, in the order in which they are built.
+  DatasetInfo train_info_;
+  std::vector<DatasetInfo> valid_info_;
+  OptimizerSchedules schedules_;
+  RunFingerprint fingerprint_;
+  Strategy& strategy_;
+  StrategyTraits traits_;
+  TrainerState state_;
+  CallState call_state_;
+  bool data_changed_ = false;
+  TorchState torch_;
+  ModeScope mode_;
+  PhaseClock clock_;
+  BufferSnapshot buffers_;
+  WeightEma ema_;
+  UnreadableUtterances unreadable_;
+  GradientAccumulator accumulator_;
+  OptimizerStepper stepper_;
+  MetricsAggregator metrics_;
+  ControlSync control_;
+  RunView run_;
+  std::unique_ptr<Checkpointer> checkpointer_;
+};
+
+}  // namespace etude::detail

@@ -1,0 +1,83 @@
+// What a segment's forward depends on besides its arguments and its weights, kept so that it can be run again.
+#pragma once
+
+#include <ATen/Context.h>
+#include <ATen/autocast_mode.h>
+#include <torch/types.h>
+
+#include <cstddef>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "etude/core/state.hpp"
+
+namespace etude::detail {
+
+/// The default generators, autocast, and the values of a module's buffers, as they were when it was made.
+class ReplayState {
+ public:
+  ReplayState(at::Device device, NamedTensors buffers) : device_(device), buffers_(std::move(buffers)) {
+    for (const at::Device place : places()) {
+      at::Generator generator = at::globalContext().defaultGenerator(place);
+      const std::scoped_lock lock(generator.mutex());
+      settings_.push_back({generator.get_state(), at::autocast::is_autocast_enabled(place.type()),
+                           at::autocast::get_autocast_dtype(place.type())});
+    }
+    for (const auto& [name, buffer] : buffers_) {
+      values_.push_back(buffer.detach().clone());
+    }
+  }
+
+  at::Device device() const { return device_; }
+
+  /// The same things, as they are now.
+  ReplayState now() const { return {device_, buffers_}; }
+
+  void restore() const {
+    const std::vector<at::Device> devices = places();
+    for (std::size_t i = 0; i < devices.size(); ++i) {
+      at::Generator generator = at::globalContext().defaultGenerator(devices[i]);
+      const std::scoped_lock lock(generator.mutex());
+      generator.set_state(settings_[i].random);
+      at::autocast::set_autocast_enabled(devices[i].type(), settings_[i].autocast);
+      at::autocast::set_autocast_dtype(devices[i].type(), settings_[i].dtype);
+    }
+    for (std::size_t i = 0; i < buffers_.size(); ++i) {
+      const at::Tensor& buffer = buffers_[i].second;
+      if (buffer.sizes() == values_[i].sizes() && buffer.is_non_overlapping_and_dense()) {
+        buffer.variable_data().copy_(values_[i]);  // unseen by autograd, which may have saved the buffer
+      }
+    }
+  }
+
+ private:
+  struct Settings {
+    at::Tensor random;
+    bool autocast;
+    at::ScalarType dtype;
+  };
+
+  std::vector<at::Device> places() const {
+    return device_.is_cpu() ? std::vector{device_} : std::vector<at::Device>{at::kCPU, device_};
+  }
+
+  at::Device device_;
+  NamedTensors buffers_;
+  std::vector<Settings> settings_;
+  std::vector<at::Tensor> values_;
+};
+
+/// Autocast's cache would tie a segment's graph to casts that were made outside it.
+class UncachedCasts {
+ public:
+  UncachedCasts() { at::autocast::set_autocast_cache_enabled(false); }
+  UncachedCasts(const UncachedCasts&) = delete;
+  UncachedCasts& operator=(const UncachedCasts&) = delete;
+  ~UncachedCasts() { at::autocast::set_autocast_cache_enabled(was_enabled_); }
+
+ private:
+  bool was_enabled_ = at::autocast::is_autocast_cache_enabled();
+};
+
+}  // namespace etude::detail

@@ -1,0 +1,112 @@
+// What a checkpoint policy gives the trainer. The trainer knows what a run's state is; the policy, when and where it
+// goes.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "etude/core/run.hpp"
+#include "etude/core/state.hpp"
+
+namespace etude {
+
+/// A tensor, or one rank's flat slice of it.
+struct TensorShard {
+  at::Tensor tensor{};
+  std::optional<FlatSlice> slice{};
+};
+
+/// One rank's part of all that a run needs in order to go on. The tensors are the run's own, which the next update
+/// changes.
+struct RunState {
+  /// Only rank 0's count. They may hold infinities and NaN, which JSON text cannot and MessagePack can.
+  nlohmann::json values = nlohmann::json::object();
+  /// By part ("model", "optimizer", "average" and "extras"), and then by name.
+  std::map<std::string, std::map<std::string, TensorShard>> parts{};
+  /// How many ranks, from rank 0, have tensors of their own to store.
+  int writers = 1;
+};
+
+/// A stored state, whose tensors are read on demand and on the CPU, however they were sliced.
+class SavedState {
+ public:
+  virtual ~SavedState() = default;
+
+  /// Where it is, for messages.
+  virtual std::string place() const = 0;
+  virtual const nlohmann::json& values() const = 0;
+  /// The shape of each whole tensor in a part, which may have none.
+  virtual std::map<std::string, std::vector<std::int64_t>> shapes(const std::string& part) const = 0;
+  virtual at::Tensor read(const std::string& part, const std::string& name) const = 0;
+  /// Elements `begin` to `begin + count` of a tensor, in row-major order. Override it to read less than the whole.
+  virtual at::Tensor read_flat(const std::string& part, const std::string& name, std::int64_t begin,
+                               std::int64_t count) const {
+    return read(part, name).flatten().narrow(0, begin, count);
+  }
+};
+
+/// A SavedState in memory, for a store that can give back what each writer stored.
+class LoadedState final : public SavedState {
+ public:
+  /// Takes each writer's state, rank 0's first. It throws an InputError if slices are missing.
+  LoadedState(std::string place, const std::vector<RunState>& writers);
+
+  std::string place() const override { return place_; }
+  const nlohmann::json& values() const override { return values_; }
+  std::map<std::string, std::vector<std::int64_t>> shapes(const std::string& part) const override {
+    return shapes_.contains(part) ? shapes_.at(part) : std::map<std::string, std::vector<std::int64_t>>{};
+  }
+  at::Tensor read(const std::string& part, const std::string& name) const override {
+    return tensors_.at(part).at(name).clone();
+  }
+
+ private:
+  std::string place_;
+  nlohmann::json values_;
+  std::map<std::string, std::map<std::string, std::vector<std::int64_t>>> shapes_;
+  std::map<std::string, std::map<std::string, at::Tensor>> tensors_;
+};
+
+/// How a checkpointer reads and sets the run's state. It may be kept for as long as the checkpointer lives.
+struct StateAccess {
+  /// Collective. This rank's part of the state. Call it only from `save_if_due`.
+  std::function<RunState()> capture;
+  /// Collective. Call it at most once, from `make_checkpointer`. It throws an InputError for a state that this run
+  /// cannot go on from exactly, unless only the data differs and that is allowed.
+  std::function<void(const SavedState& saved, bool allow_changed_data)> restore;
+};
+
+/// The places from which a run can be resumed.
+enum class SavePoint : std::uint8_t {
+  update,       ///< after an update, and its validation if it has one
+  last_update,  ///< the same, when the epoch's end comes next
+  epoch,        ///< after an epoch's validation and hooks
+  end,          ///< just before `fit` returns, whatever its status
+};
+
+/// A checkpoint policy's work for one call to `fit`. The policy's `make_checkpointer` is collective, and resumes the
+/// run.
+class Checkpointer {
+ public:
+  virtual ~Checkpointer() = default;
+
+  /// Called on each rank between updates, and may not communicate. For what happens outside the loop, such as a timer
+  /// or a signal, call `Run::request_save` or `Run::request_preemption` here.
+  virtual void poll() {}
+  /// Collective. All ranks must decide alike: by the arguments, and by `Run::every` or `Run::validations`. It has to
+  /// save if `requested`, and at `SavePoint::end` unless nothing has changed since the last save.
+  virtual void save_if_due(SavePoint point, bool requested) = 0;
+  /// Collective. Called after the callbacks have seen the run end, but not if it has failed.
+  virtual void close() {}
+};
+
+}  // namespace etude
+
+#ifndef ETUDE_COMPILED
+#include "etude/detail/policy/checkpointer_impl.hpp"
+#endif

@@ -1,0 +1,136 @@
+// What a parallel policy gives the trainer: who holds the weights and the gradients, and how the ranks combine them.
+#pragma once
+
+#include <cstdint>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "etude/core/module_view.hpp"
+#include "etude/core/state.hpp"
+#include "etude/policy/communicator.hpp"
+
+namespace etude {
+
+/// The sums over the micro-batches of one update: one rank's, or those of all ranks.
+struct AccumulationWindow {
+  /// Why the update is given up, such as a lack of memory; empty if it is not.
+  std::string cancelled{};
+  std::int64_t batches = 0;
+  /// The most batches that one rank took.
+  std::int64_t turns = 0;
+  /// The sums of the batches' weights and of weight x loss, in a unit that all ranks share: fp64 scalars on the device.
+  /// They are undefined if no batch had a backward pass. The trainer divides the gradients by all ranks' `weight`.
+  /// With loss terms, each batch's loss is its share of the whole already: `weight` is then 1 on each rank that had a
+  /// backward pass, and the gradients are not divided by it.
+  at::Tensor weight{};
+  at::Tensor losses{};
+};
+
+/// One micro-batch's backward pass.
+struct BackwardPass {
+  at::Tensor loss{};
+  /// What to multiply the loss by: its weight, and the loss scale.
+  at::Tensor factor{};
+  /// If this boolean scalar on the device is defined and false, the gradients must count as zeros, though they are NaN.
+  at::Tensor keep{};
+  /// Whether this rank is sure to have no further batch in the window.
+  bool last = false;
+};
+
+/// What a strategy asks of the rest of the trainer.
+struct StrategyTraits {
+  /// Whether the optimizer gets flat slices, and so has to be element-wise.
+  bool flat = false;
+  /// How many ranks, from rank 0, hold slices of their own. The others hold copies of those.
+  int shards = 1;
+  /// The autocast that forward has to run under, for weights that are in 16 bits.
+  std::optional<at::ScalarType> autocast{};
+  /// End an epoch when any rank's data does, instead of when all ranks' has.
+  bool stop_with_shortest = false;
+  /// Call `synchronize` after each update too.
+  bool synchronize_each_update = false;
+  /// Whether weights are gathered as operators use them, and freed in between.
+  bool weights_move = false;
+  /// What to tell the user at the start.
+  std::string description{};
+};
+
+/// Stands between backward and the optimizer for one call to `fit`. As it is, it trains on one device, or on several
+/// ranks with a plain all-reduce after backward; a parallel policy overrides what it does otherwise.
+///
+/// For each update the trainer calls `backward` for each of this rank's batches, which may be none. It then calls
+/// `all_reduce`, and, unless the window is cancelled or has no weight, `gradients`, `all_reduce_norms`, the optimizer
+/// and `after_step`. `zero_grad` comes last. All ranks make the calls that are marked as collective, in the same order;
+/// only those may use the communicator. Within its step, L-BFGS repeats `zero_grad`, `backward` and `all_reduce`.
+class Strategy {
+ public:
+  /// Collective. Moves the module to the World's device, and gives it rank 0's weights and buffers.
+  Strategy(ModuleView module, const World& world);
+
+  Strategy(const Strategy&) = delete;
+  Strategy& operator=(const Strategy&) = delete;
+  virtual ~Strategy() { Strategy::zero_grad(); }
+
+  virtual StrategyTraits traits() const { return {}; }
+  /// The tensors that the optimizer steps and a checkpoint holds, one for each of the module's parameters.
+  virtual const NamedTensors& parameters() const { return weights_; }
+  /// Which part of its parameter such a tensor is, unless it is the parameter itself.
+  virtual std::optional<FlatSlice> slice(std::size_t /*index*/) const { return std::nullopt; }
+
+  /// Accumulates one micro-batch's gradients. After it has run out of memory, `zero_grad` is called.
+  virtual void backward(const BackwardPass& pass);
+  /// Collective. Takes this rank's sums and gives those of all ranks, and calls `all_reduce_gradients`.
+  virtual AccumulationWindow all_reduce(AccumulationWindow own);
+  /// One for each of `parameters()`: dense and with its strides, or undefined where no rank has used it.
+  virtual std::span<const at::Tensor> gradients() { return grads_; }
+  /// Collective. From the p-norms of this rank's gradients, gives those that clipping and the decision to skip use.
+  /// They must be the same on all ranks.
+  virtual at::Tensor all_reduce_norms(at::Tensor norms, double /*p*/) { return norms; }
+  /// Collective. Called after the optimizer's step, also where the device has skipped that.
+  virtual void after_step() { all_gather_weights(); }
+  /// Frees the gradients.
+  virtual void zero_grad();
+
+  /// Collective. Brings the module's weights up to date after `parameters()` have changed: by a step, by a resume, or
+  /// by putting their moving average in or taking it out.
+  virtual void all_gather_weights() {}
+  /// Collective. Makes the ranks' modules equal, before a validation, a save and the end. It takes the buffers from
+  /// rank `lead_rank`.
+  virtual void synchronize(int lead_rank);
+  /// Collective. Makes the module an ordinary one again, with whole weights. It is also called after a failure, if the
+  /// ranks are still connected, and so may be called twice.
+  virtual void finish() {}
+
+  /// After a failure: the collectives that this rank has begun; and, given those of all ranks, begins the rest.
+  virtual nlohmann::json begun_collectives(detail::Internal /*key*/) const { return {}; }
+  virtual void catch_up(detail::Internal /*key*/, const std::vector<nlohmann::json>& /*begun*/) {}
+
+ protected:
+  /// Chooses the constructor that leaves the module where it is, for a strategy that places it itself.
+  struct LeaveInPlace {};
+  Strategy(ModuleView module, const World& world, LeaveInPlace tag);
+
+  /// Collective. Sums this rank's gradients over the ranks, in place. One that only other ranks have is zeros here.
+  virtual void all_reduce_gradients(std::span<const at::Tensor> gradients, const AccumulationWindow& own,
+                                    const AccumulationWindow& all);
+
+  const Communicator& communicator() const { return communicator_; }
+  const ModuleView& module() const { return module_; }
+  /// The module's own parameters.
+  const NamedTensors& weights() const { return weights_; }
+
+ private:
+  ModuleView module_;
+  Communicator communicator_;
+  NamedTensors weights_;
+  std::vector<at::Tensor> grads_;
+};
+
+}  // namespace etude
+
+#ifndef ETUDE_COMPILED
+#include "etude/detail/policy/strategy_impl.hpp"
+#endif

@@ -1,0 +1,70 @@
+// Runs a function on several ranks, which are real processes on this machine's CPU and its loopback interface.
+#pragma once
+
+#include <concepts>
+#include <functional>
+#include <memory>
+#include <nlohmann/json.hpp>
+#include <string>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "etude/core/world.hpp"
+#include "etude/testing/compare.hpp"
+
+namespace etude::testing {
+
+/// What each rank runs: a function of its World that returns nothing, or anything that converts to JSON.
+class RankFunction : public std::function<nlohmann::json(const World&)> {
+ public:
+  template <std::invocable<const World&> Function>
+  RankFunction(Function run)
+      : function([run = std::move(run)](const World& world) -> nlohmann::json {
+          if constexpr (std::is_void_v<decltype(run(world))>) {
+            run(world);
+            return nullptr;
+          } else {
+            return run(world);
+          }
+        }) {}
+};
+
+/// How one rank has ended.
+struct RankOutcome {
+  /// What its function has returned.
+  nlohmann::json result{};
+  /// The message of what it has thrown, or how it has died; empty if it has returned.
+  std::string error{};
+};
+
+/// Runs the function on each rank, and tells how each has ended. If any is still running after `seconds`, it kills them
+/// and throws a CheckFailure.
+///
+/// The ranks are forks of this process, with one thread each. So the function may use the caller's variables, but what
+/// it changes stays in its rank: it should return or throw, and leave the test framework's assertions to the caller.
+/// LibTorch cannot fork once it has run a backward pass with a GPU in sight, so set `CUDA_VISIBLE_DEVICES=` for tests.
+std::vector<RankOutcome> try_on_ranks(int ranks, const RankFunction& function, double seconds = 60);
+
+/// The same, but it gives each rank's result, and throws a CheckFailure that tells of each rank that has failed.
+std::vector<nlohmann::json> run_on_ranks(int ranks, const RankFunction& function, double seconds = 60);
+
+/// For ranks that a test starts as programs of their own. It serves their store on a free port while it lives.
+class LocalJob {
+ public:
+  explicit LocalJob(int ranks);
+
+  /// The "NAME=value" entries with which `World::from_env`, or PyTorch, joins as this rank.
+  std::vector<std::string> environment(int rank) const;
+
+ private:
+  int ranks_;
+  int port_ = 0;
+  std::shared_ptr<void> store_;
+};
+
+}  // namespace etude::testing
+
+#ifndef ETUDE_COMPILED
+#include "etude/detail/testing/ranks_impl.hpp"
+#endif
