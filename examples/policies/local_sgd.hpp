@@ -49,7 +49,7 @@ class LocalSgdStrategy : public etude::Strategy {
     Strategy::synchronize(lead_rank);
   }
 
- private:
+ protected:
   /// Nothing is sent. The trainer divides by the weight of all ranks' batches, so after this the mean of the ranks'
   /// gradients is that of the joined batch, however uneven the batches are.
   void all_reduce_gradients(std::span<const torch::Tensor> gradients, const etude::AccumulationWindow& /*own*/,
@@ -61,6 +61,7 @@ class LocalSgdStrategy : public etude::Strategy {
     }
   }
 
+ private:
   void average_weights() {
     const torch::NoGradGuard no_grad;
     for (const auto& [name, weight] : weights()) {

@@ -177,7 +177,7 @@ TEST_CASE("the loop never makes the host wait for a stream, nor for the last upd
   Rig rig{.optimizer = etude::AdamW{}, .amp = {dtype, {.init_scale = 64}}, .device = device, .after = {after}};
   const etude::FitOptions options{.max_epoch = 1, .accum_grad = 2, .log_interval = 12, .running_average = {0.9}};
   CHECK(rig.fit(net, options, batches).updates == 17);
-  CHECK(WaitCheck::found == std::vector<std::string>{});
+  CHECK_THAT(WaitCheck::found, Catch::Matchers::IsEmpty());
   CHECK_THAT(rig.log.notices.at(0).message, ContainsSubstring("'first.weight' is not finite (nor are 5 more)"));
 }
 
@@ -193,7 +193,7 @@ TEST_CASE("the loop never makes the host wait with weights in bf16, as the bench
                          etude::AmpPolicy{{.dtype = torch::kBFloat16}},
                          AfterUpdate{after}};
   CHECK(trainer.fit(make_batches(std::vector<std::int64_t>(12, 5)), {.max_epoch = 1, .grad_clip = 1}).updates == 12);
-  CHECK(WaitCheck::found == std::vector<std::string>{});
+  CHECK_THAT(WaitCheck::found, Catch::Matchers::IsEmpty());
 }
 
 TEST_CASE("overflows down to the loss scale's floor end the run, and leave the buffers as they were", "[device]") {
@@ -209,7 +209,7 @@ TEST_CASE("overflows down to the loss scale's floor end the run, and leave the b
 }
 
 TEST_CASE("a config turns cuDNN's attention off unless it asks for it", "[device]") {
-  at::Context& context = at::globalContext();
+  const at::Context& context = at::globalContext();
   const auto put_back = c10::make_scope_exit([&, was = context.deterministicCuDNN()] {
     etude::BackendOptions{.ncpu = 1, .cudnn_deterministic = was, .enable_tf32 = false}.apply(torch::kCUDA);
   });

@@ -94,7 +94,7 @@ TEST_CASE("dropout between recurrent layers makes no wait, and is the same under
     calls = 0;
     rig.fit(model, {.max_epoch = 1}, make_batches({3, 3, 3, 3, 3}));
     CHECK(calls >= 5 * 4);
-    CHECK(WaitCheck::found == std::vector<std::string>{});
+    CHECK_THAT(WaitCheck::found, Catch::Matchers::IsEmpty());
     return snapshot(model);
   };
   CHECK(gap(train(true), train(false)) < 1e-6);

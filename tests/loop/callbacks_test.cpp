@@ -137,7 +137,7 @@ TEST_CASE("logging a tensor does not wait for the device, and only one number ca
                               run.log("two", value);
                             }}};
   CHECK(rig.fit(make_net(), {.max_epoch = 1}, batches).train.metrics.at("two") == 2);
-  CHECK(WaitCheck::found == std::vector<std::string>{});
+  CHECK_THAT(WaitCheck::found, Catch::Matchers::IsEmpty());
   rig.after = {[&](etude::Run& run) { run.log("pair", torch::ones({2})); }};
   CHECK_THAT(error_of([&] { rig.fit(make_net(), {.max_epoch = 1}, batches); }), ContainsSubstring("'pair'"));
 }

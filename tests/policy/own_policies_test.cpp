@@ -74,6 +74,7 @@ TEST_CASE("checkpoints in a single file pass the kit's checks, sharded or not", 
 struct MeanOfMeans : etude::Strategy {
   using Strategy::Strategy;
 
+ protected:
   void all_reduce_gradients(std::span<const Tensor> gradients, const etude::AccumulationWindow& own,
                             const etude::AccumulationWindow& all) override {
     for (const Tensor& gradient : gradients) {

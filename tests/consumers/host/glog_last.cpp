@@ -1,4 +1,5 @@
 // clang-format off
+#include <future>
 #include <etude/etude.hpp>
 #include "habits.hpp"
 #include <glog/logging.h>

@@ -47,7 +47,7 @@ inline void call_on_whole_gradients(ScaledGradients& gradients, const Strategy& 
     own_slices.emplace_back(grad, place);
   }
   // Without weight the update is to be skipped, whatever the hook makes of the 0/0 that it is shown.
-  gradients.divisor = gradients.divisor / gradients.divisor;
+  gradients.divisor = gradients.divisor.div(gradients.divisor);
   const at::Tensor zero_or_nan = watched.empty() ? at::Tensor() : norms_of(watched, INFINITY) * 0;
 
   hook(whole);
