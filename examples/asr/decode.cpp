@@ -49,6 +49,12 @@ fs::path weights_path(const DecodeArguments& arguments) {
   return arguments.model_dir / (arguments.weights.empty() ? "model.pt" : arguments.weights);
 }
 
+/// Weights that were set aside have a number, and so have the config and the tokens that belong to them.
+std::string set_aside_suffix(const DecodeArguments& arguments) {
+  const std::string suffix = weights_path(arguments).extension();
+  return fs::exists(arguments.model_dir / ("config.yaml" + suffix)) ? suffix : "";
+}
+
 void print_json(const std::vector<etude::Utterance>& utterances, const std::vector<std::string>& hypotheses,
                 const Errors& errors) {
   nlohmann::json by_key = nlohmann::json::object();
@@ -80,12 +86,13 @@ void print_text(const std::vector<etude::Utterance>& utterances, const std::vect
 }  // namespace
 
 int decode(const DecodeArguments& arguments) {
-  etude::Section config(etude::load_yaml(arguments.model_dir / "config.yaml"));
+  const std::string suffix = set_aside_suffix(arguments);
+  etude::Section config(etude::load_yaml(arguments.model_dir / ("config.yaml" + suffix)));
   if (config.has("model")) {
     config.tolerate_unknown();
   }
   const Architecture architecture(config);
-  const DataProfile profile = DataProfile::load(arguments.model_dir);
+  const DataProfile profile = DataProfile::load(arguments.model_dir, suffix);
   const std::vector<etude::Utterance> utterances = read_inputs(arguments.inputs);
   const torch::Device device = etude::World().device();
   CtcModel model(architecture.model, profile.tokens);

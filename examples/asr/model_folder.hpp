@@ -2,13 +2,17 @@
 #pragma once
 
 #include <filesystem>
+#include <fstream>
+#include <iterator>
+#include <map>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <sstream>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "asr/settings.hpp"
+#include "asr/recipe.hpp"
 #include "etude/config/yaml.hpp"
 #include "etude/core/run.hpp"
 
@@ -21,22 +25,38 @@ class ModelFolder {
   static constexpr const char* state_name = "etude-asr";
 
   /// `notices` are told when the run begins. The profile must outlive this.
-  ModelFolder(std::filesystem::path dir, nlohmann::json config, DataProfile& profile,
-              std::vector<etude::Notice> notices)
-      : dir_(std::move(dir)), config_(std::move(config)), profile_(&profile), notices_(std::move(notices)) {}
+  ModelFolder(const Recipe& recipe, DataProfile& profile, std::vector<etude::Notice> notices)
+      : dir_(recipe.output_dir),
+        config_(recipe.true_config()),
+        idle_keys_(recipe.rest.passed_over()),
+        model_warning_(recipe.model_warning()),
+        profile_(&profile),
+        notices_(std::move(notices)) {}
 
   void on_fit_begin(etude::Run& run) const {
     if (run.world().rank() != 0) {
       return;
     }
-    etude::save_text(dir_ / "config.yaml", etude::to_yaml(config_));
-    profile_->save(dir_);
+    std::map<std::string, std::string> files = profile_->files();
+    files["config.yaml"] = etude::to_yaml(config_);
+    for (const auto& [name, text] : files) {
+      if (!run.resumed()) {
+        keep_copy(dir_ / name, text);
+      }
+      etude::save_text(dir_ / name, text);
+    }
     for (const etude::Notice& notice : notices_) {
       run.tell(notice);
     }
     run.tell({.message = "training on " + std::to_string(run.world().size()) + " x " +
                          c10::DeviceTypeName(run.world().device().type(), /*lower_case=*/true) + " into " +
                          dir_.string()});
+  }
+
+  void on_fit_end(etude::Run& run) const {
+    if (model_warning_ && run.world().rank() == 0) {
+      run.tell(*model_warning_);
+    }
   }
 
   etude::State save_state() const {
@@ -73,6 +93,21 @@ class ModelFolder {
                                          "/train_conf/use_fp16",
                                          "/dataset_conf/pad_multiple"};
 
+  /// Gives a file that is about to get another `text` a number, unless the trainer has set a copy aside with weights.
+  static void keep_copy(const std::filesystem::path& path, const std::string& text) {
+    const auto content = [](const std::filesystem::path& file) {
+      return std::string(std::istreambuf_iterator<char>(std::ifstream(file, std::ios::binary).rdbuf()), {});
+    };
+    if (!std::filesystem::exists(path) || content(path) == text) {
+      return;
+    }
+    std::filesystem::path copy;
+    for (int number = 1; copy.empty() || (std::filesystem::exists(copy) && content(copy) != content(path)); ++number) {
+      copy = path.string() + "." + std::to_string(number);
+    }
+    std::filesystem::rename(path, copy);
+  }
+
   /// The config's values under these JSON pointers, by dotted key.
   etude::Facts values_of(const Keys& prefixes) const {
     const nlohmann::json flat = config_.flatten();
@@ -88,11 +123,15 @@ class ModelFolder {
     return facts;
   }
 
-  static std::string changes(const nlohmann::json& before, const nlohmann::json& now) {
+  /// Keys that have no effect do not count.
+  std::string changes(const nlohmann::json& before, const nlohmann::json& now) const {
     nlohmann::json all = before;
     all.update(now);
     std::ostringstream text;
     for (const auto& item : all.items()) {
+      if (std::ranges::any_of(idle_keys_, [&](auto& key) { return (item.key() + ".").starts_with(key + "."); })) {
+        continue;
+      }
       const std::string was = before.value(item.key(), "absent");
       if (const std::string is = now.value(item.key(), "absent"); was != is) {
         text << (text.view().empty() ? "" : ", ") << item.key() << " was " << was << " and is " << is;
@@ -103,6 +142,8 @@ class ModelFolder {
 
   std::filesystem::path dir_;
   nlohmann::json config_;
+  std::vector<std::string> idle_keys_;
+  std::optional<etude::Notice> model_warning_;
   DataProfile* profile_;
   std::vector<etude::Notice> notices_;
 };

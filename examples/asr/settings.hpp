@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <fstream>
+#include <map>
 #include <nlohmann/json.hpp>
 #include <string>
 #include <vector>
@@ -32,16 +33,18 @@ struct DataProfile {
   Tokens tokens;
   Cmvn cmvn;
 
-  void save(const std::filesystem::path& dir) const {
-    etude::save_text(dir / "tokens.json", nlohmann::json(tokens.symbols()).dump() + "\n");
-    etude::save_text(dir / "cmvn.json", nlohmann::json{{"mean", cmvn.mean}, {"std", cmvn.deviation}}.dump() + "\n");
+  /// The content of each file, by its name.
+  std::map<std::string, std::string> files() const {
+    return {{"tokens.json", nlohmann::json(tokens.symbols()).dump() + "\n"},
+            {"cmvn.json", nlohmann::json{{"mean", cmvn.mean}, {"std", cmvn.deviation}}.dump() + "\n"}};
   }
 
-  static DataProfile load(const std::filesystem::path& dir) {
-    std::filesystem::path path = dir / "tokens.json";
+  /// `suffix` is the number of files that were set aside, such as ".1".
+  static DataProfile load(const std::filesystem::path& dir, const std::string& suffix = "") {
+    std::filesystem::path path = dir / ("tokens.json" + suffix);
     try {
       Tokens tokens(nlohmann::json::parse(std::ifstream(path)).get<std::vector<std::string>>());
-      path = dir / "cmvn.json";
+      path = dir / ("cmvn.json" + suffix);
       const nlohmann::json cmvn = nlohmann::json::parse(std::ifstream(path));
       return {std::move(tokens), {cmvn.at("mean").get<std::vector<float>>(), cmvn.at("std").get<std::vector<float>>()}};
     } catch (const nlohmann::json::exception&) {

@@ -12,6 +12,7 @@
 #include "etude/core/random.hpp"
 #include "etude/detail/loop/components.hpp"
 #include "etude/detail/loop/data_source.hpp"
+#include "etude/detail/loop/scheduler_reset.hpp"
 
 namespace etude {
 
@@ -30,13 +31,17 @@ class Trainer {
         policies_(std::move(policies)...) {}
 
   /// Collective. Trains, and validates on `valid`: one data source, or several that are `named`. Unless it resumes a
-  /// checkpoint, it starts from the model's present weights with a fresh optimizer state.
+  /// checkpoint, it starts from the model's present weights with a fresh optimizer state and schedule.
   template <class Train, class Valid>
     requires(!std::same_as<std::remove_cvref_t<Valid>, FitOptions>)
   Summary fit(Train&& train, Valid&& valid, const FitOptions& options = {}) {
     if constexpr (kUsable && detail::check_training_source<Train>()) {
-      return detail::fit(detail::components_of(model_, optimizer_, scheduler_, policies_),
-                         detail::training_source(model_, train), detail::validation_sources(model_, valid), options);
+      scheduler_reset_.before_fit(scheduler_);
+      Summary summary =
+          detail::fit(detail::components_of(model_, optimizer_, scheduler_, policies_),
+                      detail::training_source(model_, train), detail::validation_sources(model_, valid), options);
+      scheduler_reset_.after_fit(scheduler_);
+      return summary;
     }
     return {};
   }
@@ -68,6 +73,7 @@ class Trainer {
   Optim optimizer_;
   Scheduler scheduler_;
   std::tuple<Policies...> policies_;
+  detail::SchedulerReset scheduler_reset_;
 };
 
 }  // namespace etude
@@ -118,8 +124,7 @@ ETUDE_INLINE void TrainingLoop::update(BatchPrefetcher& batches) {
     accumulator_.accumulate(batches.take(), metrics_.next_update());
   }
 
-  // The learning rate depends on whether the update before this one was applied. If it was, reading that also has
-  // WeightEma take its weights into the EMA.
+  // The learning rate depends on whether the update before this one was applied.
   read_previous_step();
   Schedule schedule = schedules_.next(state_.base_rates, state_.progress, state_.passed_over);
 
@@ -130,7 +135,7 @@ ETUDE_INLINE void TrainingLoop::update(BatchPrefetcher& batches) {
   PendingStep step = stepper_.begin_step(window);
   if (window.has_gradients()) {
     ScaledGradients gradients = stepper_.gradients(window);
-    call_before_optimizer_step(gradients);
+    before_optimizer_step(gradients);  // calls that hook
     stepper_.add_noise(gradients, metrics_.next_update());
     // Gradient clipping only finds a divisor, and any overflow. The step applies that, and then moves the loss scale.
     const StepDecision decision = stepper_.clip(gradients, window, step);
@@ -140,7 +145,8 @@ ETUDE_INLINE void TrainingLoop::update(BatchPrefetcher& batches) {
   }
   stepper_.end_step(step);
 
-  end_update(window.sums, std::move(step), std::move(schedule.rates));  // hands the step to the metrics
+  // The metrics take the step, the callbacks run, and WeightEma takes the weights into the EMA.
+  end_update(window.sums, std::move(step), std::move(schedule.rates));
 }
 
 }  // namespace etude::detail

@@ -68,9 +68,9 @@ TEST_CASE("etude-asr takes a config for one of FunASR's models, and walks its da
   const TempDir dir;
   std::vector<std::string> command = tone_training(
       dir, {"++model=Conformer", "++model_conf.lsm_weight=0.1", "++decoder_conf.num_blocks=6",
-            "++dataset_conf.buffer_size=9", "++dataset_conf.batch_sampler=EspnetStyleBatchSampler",
-            "++dataset_conf.max_source_length=70", "++dataset_conf.num_shapes=2",
-            "++dataset_conf.preprocessor_speech=SpeechPreprocessSpeedPerturb",
+            "++encoder2_conf.num_blocks=6", "++dataset_conf.buffer_size=9",
+            "++dataset_conf.batch_sampler=EspnetStyleBatchSampler", "++dataset_conf.max_source_length=70",
+            "++dataset_conf.num_shapes=2", "++dataset_conf.preprocessor_speech=SpeechPreprocessSpeedPerturb",
             "++dataset_conf.preprocessor_speech_conf.speed_perturb=[0.9, 1.1]", "++train_conf.max_epoch=1",
             "++graphed=true", "++profile={first_update: 2, updates: 1}", "--dry-run"});
   CHECK_THAT(output_of(command),
@@ -79,7 +79,13 @@ TEST_CASE("etude-asr takes a config for one of FunASR's models, and walks its da
                  ContainsSubstring("dataset_conf.buffer_size"));
   CHECK(!fs::exists(dir / "exp"));
   command.pop_back();
-  output_of(command);
+  const std::string output = output_of(command);
+  const std::string warning = R"(warning: the config names the model "Conformer")";
+  CHECK(output.starts_with(warning));
+  CHECK(output.find(warning, output.find("valid epoch 1")) != std::string::npos);
+  CHECK_THAT(read_file(dir / "exp/config.yaml"),
+             ContainsSubstring("encoder_conf") && !ContainsSubstring("Conformer") && !ContainsSubstring("lsm_weight"));
+  CHECK_THAT(output_of({command[0], "train", "--config", dir / "exp/config.yaml"}), ContainsSubstring("resuming from"));
   CHECK(fs::exists(dir / "exp/trace.json"));
   output_of({command[0], "decode", "--model-dir", dir / "exp", dir / "dev.jsonl"});
   command.emplace_back("++encoder_conf.num_block=2");

@@ -112,10 +112,35 @@ TEST_CASE("etude-asr inspects a run, and fine-tunes from it") {
   CHECK_THAT(output_of({kAsr, "inspect", dir / "audio"}, 2), ContainsSubstring("no checkpoints"));
 }
 
+TEST_CASE("etude-asr keeps old weights usable when it starts afresh, and loads no head of another alphabet") {
+  const TempDir dir;
+  const std::string brief = "++train_conf.max_update=2";
+  output_of(tone_training(dir, {brief}));
+  const auto decode = [&](const std::string& weights) {
+    return output_of({kAsr, "decode", "--model-dir", dir / "exp", "--weights", weights, dir / "dev.jsonl"});
+  };
+  const std::string before = decode("model.pt");
+  std::string rows = read_file(dir / "train.jsonl");
+  for (std::size_t at = 0; (at = rows.find("語", at)) != std::string::npos;) {
+    rows.replace(at, 3, "z");
+  }
+  const std::string other = "++train_data_set_list=" + dir.write("other.jsonl", rows).string();
+  const std::vector<std::string> tuning{brief, other, "++output_dir=" + (dir / "tuned").string(),
+                                        "++init_param=" + (dir / "exp/model.pt").string()};
+  CHECK_THAT(output_of(tone_training(dir, tuning), 2),
+             ContainsSubstring("other characters") && ContainsSubstring("++excludes=head"));
+  std::vector<std::string> as_advised = tone_training(dir, tuning);
+  as_advised.emplace_back("++excludes=head");
+  output_of(as_advised);
+
+  output_of(tone_training(dir, {brief, other, "++train_conf.resume=false", "++encoder_conf.output_size=16"}));
+  CHECK(decode("model.pt.1") == before);
+}
+
 TEST_CASE("etude-asr trains alike on several ranks, under each policy, and reports once") {
   const TempDir dir;
-  const fs::path zero =
-      dir.write("zero.json", R"({"zero_optimization": {"stage": 1}, "gradient_accumulation_steps": 1})");
+  const fs::path zero = dir.write(
+      "zero.json", R"({"zero_optimization": {"stage": 1}, "gradient_accumulation_steps": 1, "gradient_clipping": 10})");
   const auto train = [&](const std::string& run, std::vector<std::string> changes) {
     changes.insert(changes.end(), {"++output_dir=" + (dir / run).string(), "++train_conf.max_epoch=2", "++optim=sgd"});
     const std::string output = output_of(tone_training(dir, changes));

@@ -104,7 +104,7 @@ TEST_CASE("a new machine resumes from the mirror, which has outlasted an outage,
 
   SavingRig back = S3Server::rig(dir / "first");
   mirrored_fit(back);
-  CHECK_THAT(back.log.notices.at(1).message, ContainsSubstring("after 15 updates"));
+  CHECK_THAT(back.log.text(), ContainsSubstring("after 15 updates") && ContainsSubstring("update-8.set-aside"));
 }
 
 TEST_CASE("the mirror neither starts over in the dark nor takes another run's place") {
@@ -133,6 +133,22 @@ TEST_CASE("the mirror neither starts over in the dark nor takes another run's pl
   alone.saving.mirror.wait_seconds = 0;
   CHECK(mirrored_fit(alone).updates == 15);
   CHECK_THAT(alone.warnings(), ContainsSubstring("lacks the end of the run"));
+}
+
+TEST_CASE("a bucket that is not there is refused and not created, and rclone's variables have no effect") {
+  const S3Server server;
+  const TempDir dir;
+  SavingRig mistyped = S3Server::rig(dir / "exp");
+  mistyped.saving.mirror.remote = "store:buckte/run";
+  CHECK_THAT(mirror_refusal(std::move(mistyped)), ContainsSubstring("there is no bucket store:buckte"));
+  CHECK(!fs::exists(server.run() / "../../buckte"));
+
+  ::setenv("RCLONE_PROGRESS", "true", 1);
+  SavingRig rig = S3Server::rig(dir / "exp", 2);
+  const std::string error = error_of([&] { mirrored_fit(rig); });
+  ::unsetenv("RCLONE_PROGRESS");
+  CHECK(error == "(no error)");
+  CHECK(saved_updates(server.run()) == std::vector<std::int64_t>{2});
 }
 
 }  // namespace

@@ -20,8 +20,9 @@ TEST_CASE("a DeepSpeed file's keys are honoured, or reported as having no effect
   CHECK(std::tuple(options.stage, options.bucket_mb, options.overlap, options.persistent_below, options.offload_weights,
                    options.working_dtype,
                    options.reduce_dtype) == std::tuple(3, 8.0, false, 1000, true, torch::kHalf, torch::kBFloat16));
-  CHECK_THAT(file.notices.at(0).message,
-             ContainsSubstring("fp16.hysteresis, zero_optimization.offload_param.pin_memory, train_micro"));
+  CHECK_THAT(
+      file.notices.at(0).message,
+      ContainsSubstring("train_micro_batch_size_per_gpu, fp16.hysteresis, zero_optimization.offload_param.pin_memory"));
   etude::Config config{{{"train_conf", {{"accum_grad", 4}}}}};
   etude::merge_deepspeed(config, file);
   CHECK(config.values["train_conf"] == json::parse(R"({"accum_grad": 4, "grad_clip": 2, "use_fp16": true,
@@ -46,6 +47,30 @@ TEST_CASE("a DeepSpeed file's optimizer and scheduler take the config's place, a
   CHECK(scheduler.rate(0.5, 2) == 0);
   CHECK(scheduler.rate(0.5, 6) == Approx(0.5 * std::log(5) / std::log(10)));
   CHECK(scheduler.rate(0.5, 22) == Approx(0.25));
+}
+
+TEST_CASE("accumulation follows from a DeepSpeed file's batch sizes, and its defaults apply") {
+  const std::string text = R"({"train_batch_size": 8, "train_micro_batch_size_per_gpu": 2, "fp16": {"enabled": true},
+    "optimizer": {"type": "AdamW", "params": {"bias_correction": true}},
+    "scheduler": {"type": "WarmupLR", "params": {"last_batch_iteration": -1}}})";
+  const auto merged = [&](int ranks, const json& train_conf = json::object()) {
+    etude::DeepSpeedFile file = deepspeed_file(text);
+    etude::Config config{{{"train_conf", train_conf}}};
+    etude::merge_deepspeed(config, file, ranks);
+    return config.values["train_conf"];
+  };
+  CHECK(merged(1) == json::parse(R"({"accum_grad": 4, "grad_clip": 1, "use_fp16": true,
+                                     "loss_scaler": {"growth_interval": 1000}})"));
+  CHECK(merged(2)["accum_grad"] == 2);
+  CHECK(merged(1, {{"grad_clip", 5}})["grad_clip"] == 5);
+  CHECK_THAT(refusal_of([&] { merged(3); }), ContainsSubstring("4 batches, which 3 ranks cannot share"));
+
+  const TempDir dir;
+  const etude::DeepSpeedFile file = deepspeed_file(R"({"train_batch_size": 8, "train_micro_batch_size_per_gpu": 2})");
+  SavingRig rig{.saving = {.dir = dir.path()}, .parallel = etude::DeepSpeedLikePolicy{etude::World(torch::kCPU), file}};
+  rig.fit(make_net(), {.max_epoch = 1}, noisy_loader(3));
+  CHECK_THAT(rig.warnings(),
+             ContainsSubstring("updates of 4 batches") && ContainsSubstring("has no gradient_clipping"));
 }
 
 TEST_CASE("a conflict with a DeepSpeed file names both sides") {

@@ -94,9 +94,29 @@ inline double gap(const etude::NamedTensors& a, const etude::NamedTensors& b) {
 struct Recorder {
   std::vector<etude::Report> reports;
   std::vector<etude::Notice> notices;
+  /// What every run says of its parameter groups, frozen parameters and schedule is kept apart, a line each.
+  std::string plan{};
 
   void on_report(const etude::Report& report) { reports.push_back(report); }
-  void on_notice(const etude::Notice& notice) { notices.push_back(notice); }
+
+  void on_notice(const etude::Notice& notice) {
+    const auto starts = {"parameter group ", "frozen: ", "the schedule ends "};
+    if (notice.kind == etude::NoticeKind::info &&
+        std::ranges::any_of(starts, [&](const char* start) { return notice.message.starts_with(start); })) {
+      plan += notice.message + "\n";
+    } else {
+      notices.push_back(notice);
+    }
+  }
+
+  /// The messages of the other notices, a line each.
+  std::string text() const {
+    std::string all;
+    for (const etude::Notice& notice : notices) {
+      all += (notice.kind == etude::NoticeKind::warning ? "warning: " : "") + notice.message + "\n";
+    }
+    return all;
+  }
 
   std::vector<etude::Report> of(etude::Span span) const {
     std::vector<etude::Report> chosen = reports;

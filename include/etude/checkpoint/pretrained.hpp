@@ -80,6 +80,7 @@ class LoadPlan {
   std::optional<std::string> name_in_file(const std::string& name) const;
   void place(const std::string& name, const at::Tensor& tensor);
   void refuse_misfit(const NamedTensors& model) const;
+  void refuse_untied() const;
 
   const WeightSource& source_;
   const PretrainedOptions& options_;
@@ -87,6 +88,7 @@ class LoadPlan {
   std::map<std::string, std::string> offered_;  // the file's names, by their unwrapped form
   std::set<std::string> unclaimed_;
   NamedTensors copies_;
+  std::set<const void*> excluded_;  // under any of their names
 };
 
 }  // namespace detail

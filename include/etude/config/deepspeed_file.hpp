@@ -1,6 +1,7 @@
 // What a DeepSpeed JSON file says.
 #pragma once
 
+#include <cstdint>
 #include <nlohmann/json.hpp>
 #include <string>
 #include <vector>
@@ -29,6 +30,10 @@ struct DeepSpeedFile {
   bool auto_precision = false;
   /// What to tell the user when the run starts, such as the keys that have no effect here.
   std::vector<Notice> notices{};
+  /// DeepSpeed's own values for what the file leaves out. They apply where the config is silent too.
+  std::vector<Setting> defaults{};
+  /// The batches of an update on all ranks, where `train_batch_size` decides that; otherwise 0.
+  std::int64_t batches_per_update = 0;
 
   /// Refuses a run whose options are at odds with the file, and tells it what has no effect.
   void check(Run& run) const;

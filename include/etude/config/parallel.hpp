@@ -43,7 +43,8 @@ void read_options(Section& section, DeepSpeedOptions& options);
 class ParallelChoice {
  public:
   /// Takes those keys out of the config, at its top or in `train_conf`, and merges a DeepSpeed file into it.
-  explicit ParallelChoice(Config& config);
+  /// `ranks` is as for `merge_deepspeed`.
+  explicit ParallelChoice(Config& config, int ranks = 0);
 
   AnyParallelPolicy policy_for(const World& world) const { return make_(world); }
 

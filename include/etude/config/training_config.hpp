@@ -33,6 +33,8 @@ struct ProgramFacts {
   std::vector<std::string> own_keys{};
   /// What to rank checkpoints by where the config does not say.
   Criterion ranking{"acc", Better::higher};
+  /// The number of ranks that it is about to start; with 0, the number that a launcher has set.
+  int ranks = 0;
 };
 
 namespace detail {
@@ -54,7 +56,7 @@ class TrainingConfig {
   explicit TrainingConfig(Config config, const ProgramFacts& program = {})
       : config_(detail::with_train_conf(detail::interpolated(std::move(config)))),
         resolved(without_secrets(config_.values)),
-        parallel(config_),
+        parallel(config_, program.ranks),
         rest(config_),
         dataset_rest(rest.section("dataset_conf")),
         optimizer(optimizer_from(rest)) {

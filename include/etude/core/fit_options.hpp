@@ -30,6 +30,8 @@ struct RunningAverage {
   double ema_decay = 0;
   /// Take a sample after every so many updates; with 0, after each.
   std::int64_t interval = 0;
+  /// Average the floating-point buffers too, so that BatchNorm's statistics suit the averaged weights.
+  bool buffers = false;
 };
 
 /// Gaussian noise on each gradient, before clipping (Neelakantan et al., 2015). At update n, its standard deviation is

@@ -18,6 +18,10 @@
 
 namespace etude {
 
+/// Marks a buffer as one that is not saved, as Python's `persistent=False` does, and gives it back:
+/// `register_buffer("table", etude::non_persistent(table))`. No checkpoint or export holds it, and no load asks for it.
+at::Tensor non_persistent(at::Tensor buffer);
+
 /// The user's module, of either kind. Copies share the module.
 class ModuleView {
  public:
@@ -33,7 +37,11 @@ class ModuleView {
   /// Every buffer, once.
   NamedTensors buffers() const { return without_repeats(all_buffers()); }
 
-  /// What Python's `state_dict()` holds: parameters and buffers, a tied weight under each of its names.
+  /// The same two, with a tied tensor under each of its names.
+  NamedTensors all_parameters() const;
+  NamedTensors all_buffers() const;
+
+  /// What Python's `state_dict()` holds: parameters and persistent buffers, a tied weight under each of its names.
   NamedTensors state_dict() const;
 
   /// Each submodule's name and the name of its type, without a namespace or LibTorch's "Impl".
@@ -41,6 +49,9 @@ class ModuleView {
 
   /// The same for all views of one module.
   const void* address() const { return script_ ? static_cast<const void*>(script_->_ivalue().get()) : native_.get(); }
+
+  /// Appends the address of each parameter and buffer, which tells cheaply whether any has been added or replaced.
+  void list_tensors(detail::Internal key, std::vector<const void*>& addresses) const;
 
   /// The TorchScript module, if it is one.
   const std::optional<torch::jit::Module>& script(detail::Internal /*key*/) const { return script_; }
@@ -53,6 +64,9 @@ class ModuleView {
 
   /// Whether each module is in training mode: the root, then the others, parents first.
   std::vector<bool> modes() const;
+
+  /// The names of the submodules that are in evaluation mode, parents first.
+  std::vector<std::string> evaluating_modules() const;
 
   /// Puts back what `modes` gave.
   void set_modes(const std::vector<bool>& modes);
@@ -72,9 +86,6 @@ class ModuleView {
       native_->apply([&](torch::nn::Module& module) { visit(module); });
     }
   }
-
-  NamedTensors all_parameters() const;
-  NamedTensors all_buffers() const;
 
   template <class Entries>
   static NamedTensors listed(const Entries& entries) {
@@ -97,6 +108,14 @@ class ModuleView {
 };
 
 namespace detail {
+
+bool is_persistent(const at::Tensor& buffer);
+
+/// The pairs of these tensors that have memory in common, as `set_data` can leave them.
+std::vector<std::pair<std::string, std::string>> sharing_memory(const NamedTensors& tensors);
+
+/// Throws if any of these share memory, which `action` would end.
+void require_own_memory(const NamedTensors& tensors, const std::string& action);
 
 /// Holds a module in training or evaluation mode for a scope.
 class ModeScope {

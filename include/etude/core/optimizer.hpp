@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -41,6 +42,16 @@ struct OptimizerStep {
   }
 };
 
+namespace detail {
+
+/// What a run says of a parameter group at its start.
+struct GroupInfo {
+  std::vector<std::string> parameters{};
+  double weight_decay = 0;
+};
+
+}  // namespace detail
+
 /// What the Optim slot takes. `bind` starts afresh on a run's parameters; `base_rates` then gives each group's rate.
 /// To be sharded it needs `bool elementwise() const`, saying that no element's step depends on another's. To let a
 /// scheduler set its momentum it needs `bool accept_momentum()`, which is called before `bind`.
@@ -68,6 +79,8 @@ class AnyOptimizer {
   std::vector<AnyOptimizer*> members(detail::Internal /*key*/) { return held_->members(*this); }
   /// For an `Optimizers`, the part that each bound parameter belongs to; otherwise empty.
   std::span<const std::size_t> owners(detail::Internal /*key*/) const { return held_->owners(); }
+  /// Empty unless it is one of etude's own.
+  std::vector<detail::GroupInfo> groups(detail::Internal /*key*/) const { return held_->groups(); }
   State save_state() const { return held_->save_state(); }
   void load_state(const State& state) { held_->load_state(state); }
 
@@ -82,6 +95,7 @@ class AnyOptimizer {
     virtual bool accept_momentum() = 0;
     virtual std::vector<AnyOptimizer*> members(AnyOptimizer& self) = 0;
     virtual std::span<const std::size_t> owners() const = 0;
+    virtual std::vector<detail::GroupInfo> groups() const = 0;
     virtual State save_state() const = 0;
     virtual void load_state(const State& state) = 0;
   };
@@ -119,6 +133,12 @@ class AnyOptimizer {
     std::span<const std::size_t> owners() const override {
       if constexpr (requires { optimizer.owners(detail::Internal{}); }) {
         return optimizer.owners(detail::Internal{});
+      }
+      return {};
+    }
+    std::vector<detail::GroupInfo> groups() const override {
+      if constexpr (requires { optimizer.groups(detail::Internal{}); }) {
+        return optimizer.groups(detail::Internal{});
       }
       return {};
     }

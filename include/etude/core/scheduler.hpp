@@ -52,6 +52,11 @@ class AnyScheduler {
   std::vector<AnyScheduler*> members(detail::Internal /*key*/) { return held_->members(*this); }
   std::string metric() const { return held_->metric(); }
   void observe(double value) { held_->observe(value); }
+  /// These three are for etude's own schedulers: where the rate stops falling; starting afresh; and forgetting the
+  /// scores so far, which says whether it could.
+  std::optional<std::int64_t> last_step(detail::Internal /*key*/) const { return held_->last_step(); }
+  void restart(detail::Internal /*key*/) { held_->restart(); }
+  bool forget_scores(detail::Internal /*key*/) { return held_->forget_scores(); }
   State save_state() const { return held_->save_state(); }
   void load_state(const State& state) { held_->load_state(state); }
 
@@ -64,6 +69,9 @@ class AnyScheduler {
     virtual std::vector<AnyScheduler*> members(AnyScheduler& self) = 0;
     virtual std::string metric() = 0;
     virtual void observe(double value) = 0;
+    virtual std::optional<std::int64_t> last_step() const = 0;
+    virtual void restart() = 0;
+    virtual bool forget_scores() = 0;
     virtual State save_state() const = 0;
     virtual void load_state(const State& state) = 0;
   };
@@ -98,6 +106,23 @@ class AnyScheduler {
       if constexpr (watches) {
         scheduler.observe(value);
       }
+    }
+    std::optional<std::int64_t> last_step() const override {
+      if constexpr (requires { scheduler.last_step(detail::Internal{}); }) {
+        return scheduler.last_step(detail::Internal{});
+      }
+      return std::nullopt;
+    }
+    void restart() override {
+      if constexpr (requires { scheduler.restart(detail::Internal{}); }) {
+        scheduler.restart(detail::Internal{});
+      }
+    }
+    bool forget_scores() override {
+      if constexpr (requires { scheduler.forget_scores(detail::Internal{}); }) {
+        return scheduler.forget_scores(detail::Internal{});
+      }
+      return false;
     }
     State save_state() const override { return detail::state_of(scheduler); }
     void load_state(const State& state) override { detail::restore(scheduler, state); }

@@ -44,6 +44,9 @@ struct SamplerOptions {
   /// Gives the batches at most this many shapes, and one more for an epoch's remainder, as `graphed` needs. It takes
   /// the place of `sort_size`. Pad each batch to its `padded_length`.
   std::int64_t num_shapes = 0;
+  /// Sorts by each length times a random factor within this share of 1, so that a corpus which is not much larger than
+  /// `sort_size` gets other batches each epoch. It pads more.
+  double length_jitter = 0;
 };
 
 /// What an epoch's batches come to.
@@ -102,7 +105,7 @@ class BatchSampler {
   std::vector<Indices> pack_by_shape(const Indices& order) const;
   void admit(std::int64_t length, const std::string& key);
   bool fits(std::int64_t count, std::int64_t longest) const;
-  std::vector<Indices> pack_sorted(Indices order) const;
+  std::vector<Indices> pack_sorted(Indices order, Rng& rng) const;
 
   SamplerOptions options_;
   std::vector<Reject> rejects_;

@@ -94,6 +94,7 @@ class OneCycleLr {
 
   double rate(double /*base*/, std::int64_t step) const;
   std::optional<double> momentum(std::int64_t step) const;
+  std::optional<std::int64_t> last_step(detail::Internal /*key*/) const { return options_.total_steps; }
 
  private:
   double value(std::int64_t step, double first, double turn, double last) const;

@@ -84,6 +84,7 @@ class CosineLr {
   Cadence cadence() const { return options_.cadence; }
 
   double rate(double base, std::int64_t step) const;
+  std::optional<std::int64_t> last_step(detail::Internal /*key*/) const { return options_.t_max; }
 
  private:
   CosineLrOptions options_;
@@ -115,6 +116,12 @@ class PlateauLr {
 
   double rate(double base, std::int64_t /*step*/) const;
   void observe(double value);
+
+  void restart(detail::Internal /*key*/) { record_ = {}; }
+  bool forget_scores(detail::Internal /*key*/) {
+    record_ = {.cuts = record_.cuts};
+    return true;
+  }
 
   State save_state() const { return {.values = record_}; }
   void load_state(const State& state) { record_ = state.values; }

@@ -43,6 +43,9 @@ class DeepSpeedLr {
   static Cadence cadence() { return Cadence::update; }
 
   double rate(double base, std::int64_t step) const;
+  std::optional<std::int64_t> last_step(detail::Internal /*key*/) const {
+    return options_.decay == LrDecay::none ? std::nullopt : std::optional(options_.total_num_steps);
+  }
 
  private:
   DeepSpeedLrOptions options_;

@@ -54,6 +54,7 @@ class LinearLr {
 
   static Cadence cadence() { return Cadence::update; }
   double rate(double base, std::int64_t step) const;
+  std::optional<std::int64_t> last_step(detail::Internal /*key*/) const { return options_.total_steps; }
 
  private:
   LinearLrOptions options_;
@@ -97,6 +98,7 @@ class TriStageLr {
   static Cadence cadence() { return Cadence::update; }
 
   double rate(double base, std::int64_t step) const;
+  std::optional<std::int64_t> last_step(detail::Internal /*key*/) const { return options_.max_update; }
 
  private:
   TriStageLrOptions options_;

@@ -77,7 +77,8 @@ struct StateAccess {
   /// Collective. This rank's part of the state. Call it only from `save_if_due`.
   std::function<RunState()> capture;
   /// Collective. Call it at most once, from `make_checkpointer`. It throws an InputError for a state that this run
-  /// cannot go on from exactly, unless only the data differs and that is allowed.
+  /// cannot go on from exactly, unless only the data differs and that is allowed. If that is the validation data,
+  /// `Run::validation` is empty afterwards, and earlier scores must not be compared with later ones.
   std::function<void(const SavedState& saved, bool allow_changed_data)> restore;
 };
 

@@ -56,6 +56,9 @@ struct StrategyTraits {
   bool weights_move = false;
   /// What to tell the user at the start.
   std::string description{};
+  /// Whether the ranks' weights are equal after every update, and not only after `synchronize`. An edit that makes them
+  /// differ is then refused at once.
+  bool equal_weights = false;
 };
 
 /// Stands between backward and the optimizer for one call to `fit`. As it is, it trains on one device, or on several
@@ -83,7 +86,7 @@ class Strategy {
   /// Accumulates one micro-batch's gradients. After it has run out of memory, `zero_grad` is called.
   virtual void backward(const BackwardPass& pass);
   /// Collective. Takes this rank's sums and gives those of all ranks, and calls `all_reduce_gradients`.
-  virtual AccumulationWindow all_reduce(AccumulationWindow own);
+  virtual AccumulationWindow all_reduce(const AccumulationWindow& own);
   /// One for each of `parameters()`: dense and with its strides, or undefined where no rank has used it.
   virtual std::span<const at::Tensor> gradients() { return grads_; }
   /// Collective. From the p-norms of this rank's gradients, gives those that clipping and the decision to skip use.

@@ -1,12 +1,13 @@
 // The background half of a save: write, commit, prune, export.
 #pragma once
 
-#include <atomic>
 #include <chrono>
 #include <cmath>
+#include <condition_variable>
 #include <cstdint>
 #include <filesystem>
 #include <fstream>
+#include <functional>
 #include <future>
 #include <mutex>
 #include <optional>
@@ -15,9 +16,8 @@
 #include <utility>
 #include <vector>
 
-#include "etude/detail/checkpoint/export.hpp"
-#include "etude/detail/checkpoint/retention.hpp"
-#include "etude/detail/checkpoint/store.hpp"
+#include "etude/detail/checkpoint/exporter.hpp"
+#include "etude/detail/checkpoint/lock.hpp"
 #include "etude/detail/core/stopwatch.hpp"
 
 namespace etude::detail {
@@ -28,16 +28,24 @@ template <class = void>
 class AsyncWriter {
  public:
   struct Job {
-    /// What to save as the ranking's latest; nothing if that is on the disk already.
+    /// What to save as the history's latest; nothing if that is on the disk already.
     std::optional<RunState> state{};
-    Retention ranking{};
+    RunHistory history{};
     bool average = false;
     /// Called on rank 0 when all is written.
     std::function<void()> then{};
   };
 
-  AsyncWriter(const CheckpointOptions& options, int rank, StageProbe probe)
-      : options_(options), rank_(rank), store_(options.dir), probe_(std::move(probe)) {}
+  /// Rank 0 holds the lock by the time of the first job.
+  AsyncWriter(const CheckpointOptions& options, int rank, const std::optional<FolderLock>& lock, NoticeQueue& notices,
+              StageProbe probe)
+      : options_(options),
+        rank_(rank),
+        lock_(lock),
+        notices_(notices),
+        store_(options.dir),
+        exporter_(options, notices),
+        probe_(std::move(probe)) {}
   AsyncWriter(const AsyncWriter&) = delete;
   AsyncWriter& operator=(const AsyncWriter&) = delete;
 
@@ -48,11 +56,10 @@ class AsyncWriter {
     }
   }
 
-  /// Call before the end: from now on it waits only so long for the other ranks' files.
-  void close_within(int seconds) { seconds_left_ = seconds; }
-
   /// Call only when idle.
   void start(Job job) {
+    own_files_ = nlohmann::json::object();
+    other_files_.reset();
     job_ = std::async(std::launch::async, [this, job = std::move(job)] { run(job); });
   }
 
@@ -64,29 +71,24 @@ class AsyncWriter {
     return !job_.valid();
   }
 
-  /// What has happened since the last call.
-  std::vector<Notice> take_notices() {
+  /// The manifest's entries for what this rank has written in the last job. Call only when idle.
+  const nlohmann::json& own_files() const { return own_files_; }
+
+  /// Tells rank 0 what the other ranks have written, which lets it commit.
+  void hand_over(nlohmann::json files) {
     const std::scoped_lock lock(mutex_);
-    return std::exchange(notices_, {});
+    other_files_ = std::move(files);
+    changed_.notify_all();
+  }
+
+  /// Call before the end. Nothing will be handed over now, so rank 0 looks this long for the other ranks' receipts.
+  void close_within(int seconds) {
+    const std::scoped_lock lock(mutex_);
+    seconds_left_ = seconds;
+    changed_.notify_all();
   }
 
  private:
-  void run(const Job& job) {
-    const std::string& name = job.ranking.entries.back().name;
-    if (job.state && rank_ < job.state->writers) {
-      save(name, *job.state);
-    }
-    if (rank_ > 0) {
-      return;
-    }
-    const std::string whole = "; the checkpoint " + name + " is whole, and a restart goes on from it";
-    persist("prune the checkpoints", whole, [&] { prune(job.ranking); });
-    persist("export the weights", whole, [&] { export_all(job); });
-    if (job.then) {
-      job.then();
-    }
-  }
-
   /// An empty file that tells rank 0 not to wait for receipts.
   static constexpr const char* kGivenUp = "given-up";
 
@@ -94,13 +96,32 @@ class AsyncWriter {
     return partial / concat("receipt.", rank, ".json");
   }
 
-  void save(const std::string& name, const RunState& state) {
-    const std::filesystem::path partial = store_.path_of(name, Store::kPartial);
+  void run(const Job& job) {
+    const std::string& name = job.history.ranking.entries.back().name;
+    if (job.state && rank_ < job.state->writers) {
+      // With the writer's id, no other run can have a folder of this name.
+      save(name, store_.path_of(name, concat(".", job.history.lineage.writer, Store::kPartial)), *job.state);
+    }
+    if (rank_ > 0) {
+      return;
+    }
+    const std::string whole = "; the checkpoint " + name + " is whole, and a restart goes on from it";
+    persist("prune the checkpoints", whole, [&] { prune(job.history); });
+    persist("export the weights", whole, [&] {
+      probe_("export");
+      require_own_folder();
+      exporter_.export_all(job.history, job.average);
+    });
+    if (job.then) {
+      job.then();
+    }
+  }
+
+  void save(const std::string& name, const std::filesystem::path& partial, const RunState& state) {
     const std::string action = "save the checkpoint " + name;
     const std::string untouched = "; the earlier checkpoints are untouched";
-    nlohmann::json files;
     try {
-      persist(action, untouched, [&] { files = write_own(partial, state); });
+      persist(action, untouched, [&] { write_own(partial, state); });
     } catch (const Error&) {
       std::ofstream(partial / kGivenUp).close();
       throw;
@@ -108,12 +129,20 @@ class AsyncWriter {
     if (rank_ > 0) {
       return;
     }
-    for (int rank = 1; rank < state.writers; ++rank) {
-      files.update(collect_receipt(receipt_of(partial, rank)));
-    }
+    const nlohmann::json others = state.writers > 1 ? await_others(partial, state.writers) : nlohmann::json::object();
     persist(action, untouched, [&] {
-      write_manifest(partial, state.values, files, probe_);
+      if (missing_file(partial, own_files_)) {
+        write_own(partial, state);
+      }
+      for (int rank = 1; rank < state.writers; ++rank) {
+        remove_path(receipt_of(partial, rank));
+      }
+      nlohmann::json files = own_files_;
+      files.update(others);
+      files = write_manifest(partial, state.values, std::move(files), probe_);
       probe_("commit");
+      require_own_folder();
+      require_files(partial, files);
       rename_path(partial, store_.path_of(name));
     });
     // Until the rename is on the disk, a power cut could undo it, so nothing may be pruned before.
@@ -123,128 +152,113 @@ class AsyncWriter {
     });
   }
 
-  nlohmann::json write_own(const std::filesystem::path& partial, const RunState& state) const {
+  /// The first of the listed files that is not there with its size.
+  static std::optional<std::string> missing_file(const std::filesystem::path& folder, const nlohmann::json& files) {
+    for (const auto& item : files.items()) {
+      if (std::error_code code; std::filesystem::file_size(folder / item.key(), code) != item.value().at("bytes")) {
+        return folder / item.key();
+      }
+    }
+    return std::nullopt;
+  }
+
+  static void require_files(const std::filesystem::path& folder, const nlohmann::json& files) {
+    if (const std::optional<std::string> file = missing_file(folder, files)) {
+      throw Error(*file + " was removed or cut short while it was being saved: keep cleaning jobs out of this folder");
+    }
+  }
+
+  void write_own(const std::filesystem::path& partial, const RunState& state) {
     try {
       make_folder(partial);
-      nlohmann::json files = write_parts(partial, state, rank_, probe_);
+      own_files_ = write_parts(partial, state, rank_, probe_);
       if (rank_ > 0) {
-        save_text(receipt_of(partial, rank_), files.dump());
+        save_text(receipt_of(partial, rank_), own_files_.dump());
       }
-      return files;
+      require_files(partial, own_files_);
     } catch (const Error&) {
-      std::error_code ignored;
       for (const auto& [part, pieces] : state.parts) {
-        std::filesystem::remove(partial / file_of(part, rank_),
-                                ignored);  // on a full disk, this is the room for a retry
+        remove_tree(partial / file_of(part, rank_));  // on a full disk, this is the room for a retry
       }
       throw;
     }
   }
 
-  /// Waits for another rank's files. If that rank fails, the loop hears of it, and closes this writer.
-  nlohmann::json collect_receipt(const std::filesystem::path& path) const {
-    Stopwatch since_closing;
-    for (std::error_code code; !std::filesystem::exists(path, code);) {
-      if (seconds_left_ < 0) {
-        since_closing.lap();
-      } else if (since_closing.seconds() > seconds_left_ ||
-                 std::filesystem::exists(path.parent_path() / kGivenUp, code)) {
-        throw Error("gave up waiting for " + path.string());
-      }
-      std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  /// The ranks say through a collective what they have written, since a network file system may go on denying for a
+  /// minute that a file exists once it has been looked for. Receipts serve only after the run has failed.
+  nlohmann::json await_others(const std::filesystem::path& partial, int writers) {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return other_files_ || seconds_left_; });
+    if (other_files_) {
+      return *other_files_;
     }
-    nlohmann::json files = nlohmann::json::parse(std::ifstream(path));
-    remove_path(path);
+    const Stopwatch watch;
+    nlohmann::json files = nlohmann::json::object();
+    for (int rank = 1; rank < writers; ++rank) {
+      for (std::error_code code; !std::filesystem::exists(receipt_of(partial, rank), code);) {
+        if (watch.seconds() > seconds_left_ || std::filesystem::exists(partial / kGivenUp, code) ||
+            !std::filesystem::exists(partial, code)) {
+          throw Error(concat("gave up waiting for the files of rank ", rank));
+        }
+        std::this_thread::sleep_for(std::chrono::milliseconds(20));
+      }
+      files.update(nlohmann::json::parse(std::ifstream(receipt_of(partial, rank))));
+    }
     return files;
   }
 
-  void prune(const Retention& ranking) const {
+  /// Only the run's own ancestors are pruned. Anything else that has appeared in the folder is left alone.
+  void prune(const RunHistory& history) const {
     for (const std::string& name : store_.names()) {
-      if (!ranking.keeps(name)) {
-        store_.retire(name, Store::kPruned);
+      const std::optional<RunHistory> other =
+          history.ranking.keeps(name) ? std::nullopt : history_in(store_.path_of(name));
+      if (other && history.lineage.descends_from(other->lineage)) {
+        store_.retire(name, history.spared.contains(name) ? Store::kSetAside : Store::kPruned);
         probe_("prune");
       }
     }
+    require_own_folder();
     store_.sweep();
   }
 
-  void export_all(const Job& job) {
-    probe_("export");
-    const std::vector<UsedWeights> latest{UsedWeights(store_.path_of(job.ranking.entries.back().name))};
-    export_weights(options_.dir / "model.pt", latest, options_.export_excludes);
-
-    const std::vector<std::string> ranked = job.ranking.best(options_.criteria.front(), options_.keep_best);
-    if (!ranked.empty() && ranked.front() != exported_best_) {
-      if (const std::vector<UsedWeights> best = open_whole(ranked, 1); !best.empty()) {
-        export_weights(options_.dir / "model.pt.best", best, options_.export_excludes);
-      }
-      exported_best_ = ranked.front();
+  void require_own_folder() const {
+    if (lock_) {
+      lock_->require_own_folder();
     }
-    if (job.average) {
-      export_average(open_whole(ranked, options_.average_best));
-    }
-  }
-
-  void export_average(const std::vector<UsedWeights>& sources) {
-    if (sources.empty()) {
-      tell(NoticeKind::warning, "no checkpoint has been ranked, so there is no average to export");
-      return;
-    }
-    const std::string name = concat("model.pt.avg", sources.size());
-    export_weights(options_.dir / name, sources, options_.export_excludes);
-    // An average of fewer was made while there were no more, and is now out of date.
-    for (std::size_t fewer = 1; fewer < sources.size(); ++fewer) {
-      remove_path(options_.dir / concat("model.pt.avg", fewer));
-    }
-    if (std::ssize(sources) < options_.average_best) {
-      tell(NoticeKind::info, concat("only ", sources.size(), " of the ", options_.average_best,
-                                    " checkpoints to average are ranked: wrote ", name));
-    }
-  }
-
-  /// The first `count` of the named checkpoints whose weights are undamaged.
-  std::vector<UsedWeights> open_whole(const std::vector<std::string>& names, std::int64_t count) {
-    std::vector<UsedWeights> sources;
-    for (auto name = names.begin(); name != names.end() && std::ssize(sources) < count; ++name) {
-      try {
-        sources.emplace_back(store_.path_of(*name));
-      } catch (const Damaged& damage) {
-        tell(NoticeKind::warning, concat("left ", *name, " out of the exported weights: ", damage.what()));
-      }
-    }
-    return sources;
   }
 
   template <class Action>
   void persist(const std::string& what, const std::string& comfort, const Action& action) {
     for (int retries = 0;; ++retries) {
+      require_own_folder();
       try {
         action();
         return;
       } catch (const Error& error) {
+        require_own_folder();  // if that is the cause, it is the one to report
         if (retries == options_.write_retries) {
           throw Error(concat("could not ", what, " in ", retries + 1, " attempts: ", error.what(), comfort));
         }
         const double seconds = std::ldexp(options_.retry_seconds, retries);
-        tell(NoticeKind::warning, concat("could not ", what, ": ", error.what(), "; trying again in ", seconds, " s"));
+        notices_.warn(concat("could not ", what, ": ", error.what(), "; trying again in ", seconds, " s"));
         std::this_thread::sleep_for(std::chrono::duration<double>(seconds));
       }
     }
   }
 
-  void tell(NoticeKind kind, std::string message) {
-    const std::scoped_lock lock(mutex_);
-    notices_.push_back({.kind = kind, .message = std::move(message)});
-  }
-
   const CheckpointOptions& options_;
   int rank_;
+  const std::optional<FolderLock>& lock_;
+  NoticeQueue& notices_;
   Store store_;
+  Exporter exporter_;
   StageProbe probe_;
-  std::string exported_best_;
-  std::atomic<int> seconds_left_ = -1;
+  nlohmann::json own_files_ = nlohmann::json::object();
+
   std::mutex mutex_;
-  std::vector<Notice> notices_;
+  std::condition_variable changed_;
+  std::optional<nlohmann::json> other_files_;
+  std::optional<int> seconds_left_;
   std::future<void> job_;
 };
 

@@ -4,9 +4,8 @@
 #include <array>
 #include <chrono>
 #include <cstdint>
-#include <fstream>
+#include <future>
 #include <optional>
-#include <random>
 #include <set>
 #include <string>
 #include <utility>
@@ -16,6 +15,7 @@
 #include "etude/detail/checkpoint/lock.hpp"
 #include "etude/detail/checkpoint/mirror.hpp"
 #include "etude/detail/checkpoint/recovery.hpp"
+#include "etude/detail/checkpoint/shared_folder.hpp"
 #include "etude/detail/core/signals.hpp"
 #include "etude/detail/core/stopwatch.hpp"
 #include "etude/detail/policy/rank_checks.hpp"
@@ -33,7 +33,7 @@ class CheckpointManager final : public Checkpointer {
         state_(std::move(state)),
         options_(std::move(options)),
         copy_(run.world().device()),
-        writer_(options_, run.world().rank(), probe) {
+        writer_(options_, run.world().rank(), lock_, notices_, probe) {
     require_matches("export_excludes", options_.export_excludes, names_of(run.module().state_dict()));
     if (options_.average_best > 0 && !run.validates()) {
       throw InputError("averaging the best checkpoints needs validation data: pass some to fit, or average none");
@@ -59,6 +59,12 @@ class CheckpointManager final : public Checkpointer {
   }
 
   void poll() override {
+    if (since_folder_check_.seconds() > 1) {
+      require_own_folder();
+    }
+    if (mirror_) {
+      mirror_->current_within(std::chrono::milliseconds(0));  // which throws if the run is refused
+    }
     writer_idle(std::chrono::milliseconds(0));
     if (options_.save_minutes > 0 && since_save_.seconds() >= 60 * options_.save_minutes) {
       run_.request_save();
@@ -69,16 +75,19 @@ class CheckpointManager final : public Checkpointer {
   }
 
   void save_if_due(SavePoint point, bool requested) override {
+    if (awaits_shards_) {
+      all_gather_shards(std::chrono::milliseconds(0));
+    }
     const Metrics scores = fresh_scores();
     const bool at_interval = point == SavePoint::update && run_.every(options_.save_interval);
     const bool due = requested || at_interval || point == SavePoint::epoch || point == SavePoint::end ||
-                     (!scores.empty() && ranking_.would_rank(scores, options_));
+                     (!scores.empty() && history_.ranking.would_rank(scores, options_));
     if (due && position() != saved_position_) {
       save(scores, wants_average(point));
     } else if (point == SavePoint::end) {
       // The run may have died between its last commit and the exports.
       wait_for_writer();
-      writer_.start({.ranking = ranking_, .average = wants_average(point)});
+      writer_.start({.history = history_, .average = wants_average(point)});
     }
     if (point == SavePoint::end) {
       wait_for_writer();
@@ -120,80 +129,95 @@ class CheckpointManager final : public Checkpointer {
     nlohmann::json found;
     if (run_.world().rank() == 0) {
       make_folder(store.root());
-      if (!lock_.emplace(store.root()).held()) {
+      writer_id_ = random_id();
+      if (!lock_.emplace(store.root(), writer_id_).held()) {
         warn(store.root().string() + " is on a file system without locks: take care that no second run uses it");
       }
     }
-    fetch_from_mirror();
+    NewestCheckpoint newest = find_newest(store);
+    pass_on_notices();
     if (run_.world().rank() == 0) {
-      recovery.emplace(options_);
-      found = {{"kept", recovery->ranking().entries},
-               {"origin", recovery->origin()},
-               {"serial", store.last_serial()},
+      recovery.emplace(options_, std::move(newest));
+      found = {{"history", recovery->history().to_json()},
+               {"writer", writer_id_},
+               {"serial", std::max(store.last_serial(), mirror_ ? mirror_->last_serial() : 0)},
                {"place", recovery->chosen() ? std::filesystem::absolute(recovery->chosen()->place()).string() : ""}};
     }
-    require_shared(store.root());
+    require_shared_folder(store.root(), communicator_);
     found = communicator_.broadcast_object(found, Topic::checkpoint);
-    ranking_.entries = found.at("kept");
-    origin_ = found.at("origin");
+    history_ = RunHistory::from_json(found.at("history"));
+    history_.criteria = options_.criteria;
+    history_.most_averaged = std::max(history_.most_averaged, options_.average_best);
+    writer_id_ = found.at("writer");
     serial_ = found.at("serial");
-    const bool local = !ranking_.entries.empty();
+    const bool local = !history_.ranking.entries.empty();
     if (const std::string place = found.at("place"); !place.empty()) {
       const std::filesystem::path path =
-          local ? store.path_of(ranking_.entries.back().name) : std::filesystem::path(place);
+          local ? store.path_of(history_.ranking.entries.back().name) : std::filesystem::path(place);
       state_.restore(recovery ? *recovery->chosen() : CheckpointReader(path, /*trusted=*/true),
                      options_.allow_changed_data);
     }
-    for (const std::string& warning : recovery ? recovery->tidy() : std::vector<std::string>{}) {
-      warn(warning);
+    if (recovery) {
+      recovery->tidy(notices_);
     }
     if (local) {
       saved_position_ = position();
-    }
-  }
-
-  /// The download may take longer than ranks wait for each other, so they keep exchanging.
-  void fetch_from_mirror() {
-    if (options_.mirror.remote.empty()) {
-      return;
-    }
-    std::future<void> fetching;
-    if (run_.world().rank() == 0) {
-      fetching = std::async(std::launch::async, &Mirror<>::fetch, &mirror_.emplace(options_));
-    }
-    wait_for_all(
-        [&](auto patience) { return !fetching.valid() || fetching.wait_for(patience) == std::future_status::ready; });
-    if (fetching.valid()) {
-      fetching.get();
+      review_ranking();
     }
     pass_on_notices();
+  }
+
+  /// Rank 0's, once the mirror's has been fetched. That may take longer than ranks wait for each other, so they keep
+  /// exchanging.
+  NewestCheckpoint find_newest(const Store& store) {
+    const auto find = [&] { return options_.resume ? NewestCheckpoint::find(store) : NewestCheckpoint{}; };
+    if (options_.mirror.remote.empty()) {
+      return lock_ ? find() : NewestCheckpoint{};
+    }
+    std::future<NewestCheckpoint> finding;
+    if (lock_) {
+      finding = std::async(std::launch::async, [&, &mirror = mirror_.emplace(options_, *lock_, notices_)] {
+        NewestCheckpoint newest = find();
+        return mirror.fetch(newest) ? find() : std::move(newest);
+      });
+    }
+    wait_for_all(
+        [&](auto patience) { return !finding.valid() || finding.wait_for(patience) == std::future_status::ready; });
+    return finding.valid() ? finding.get() : NewestCheckpoint{};
+  }
+
+  /// Looks at the resumed ranking in the light of the present validation and options.
+  void review_ranking() {
+    std::vector<std::string> outdated;
+    for (Retention::Entry& entry : history_.ranking.entries) {
+      if (!run_.validation() && !std::exchange(entry.scores, {}).empty()) {
+        outdated.push_back(entry.name);
+      }
+    }
+    history_.spared.insert(outdated.begin(), outdated.end());
+    if (!lock_) {
+      return;
+    }
+    if (!outdated.empty()) {
+      const std::vector<std::string> exports = files_in(options_.dir, is_ranked_export);
+      notices_.warn(concat(
+          "the validation data has changed, so checkpoints are ranked afresh. These are set aside ",
+          "in place of being pruned: ", list_of(outdated),
+          exports.empty() ? ""
+                          : "; the old best weights are now " + list_of(set_aside_exports(options_.dir, exports))));
+    }
+    std::vector<std::string> dropped = Retention(history_.ranking).trim(options_);
+    std::erase_if(dropped, [&](const std::string& name) { return history_.spared.contains(name); });
+    if (!dropped.empty()) {
+      notices_.warn(concat("the run now keeps fewer checkpoints than before, so its next save prunes ",
+                           list_of(dropped),
+                           ": to keep them, stop it and raise keep_best (keep_nbest_models) or keep_latest"));
+    }
   }
 
   void wake_mirror() {
     if (mirror_) {
       mirror_->poke();
-    }
-  }
-
-  void require_shared(const std::filesystem::path& folder) const {
-    const World& world = run_.world();
-    if (world.size() == 1) {
-      return;
-    }
-    const std::filesystem::path path = folder / ".shared";
-    std::string word = concat(std::random_device()());
-    if (world.rank() == 0) {
-      save_text(path, word);
-    }
-    word = communicator_.broadcast_object(word, Topic::checkpoint);
-    std::string seen;
-    // A network file system may go on saying for a while that a file is not there.
-    for (const Stopwatch watch; !std::getline(std::ifstream(path), seen) || seen != word;) {
-      if (watch.seconds() > 5) {
-        throw InputError(concat("rank ", world.rank(), " does not see the ", folder.string(), " that rank 0 sees: ",
-                                "give all ranks one folder, on a file system that their machines share"));
-      }
-      std::this_thread::sleep_for(std::chrono::milliseconds(100));
     }
   }
 
@@ -222,23 +246,31 @@ class CheckpointManager final : public Checkpointer {
 
   void save(const Metrics& scores, bool average) {
     set_activity(run_.world(), "the save after update ", run_.updates());
+    require_own_folder();
     wait_for_writer();  // there is one copy, and the writer may still be reading it
-    ranking_.add({Store::name_of(++serial_, run_.updates()), scores}, options_);
+    history_.ranking.add({Store::name_of(++serial_, run_.updates()), scores}, options_);
+    history_.lineage.writer = writer_id_;
+    history_.lineage.serials[writer_id_] = serial_;
     RunState state = copy_.take(state_.capture());
     require_intact(run_.world());
-    state.values["checkpoints"] = {
-        {"kept", ranking_.entries}, {"criteria", json_of(options_.criteria)}, {"origin", origin_}};
+    state.values["checkpoints"] = history_.to_json();
+    awaits_shards_ = state.writers > 1;
     writer_.start(
-        {.state = std::move(state), .ranking = ranking_, .average = average, .then = [this] { wake_mirror(); }});
+        {.state = std::move(state), .history = history_, .average = average, .then = [this] { wake_mirror(); }});
     saved_position_ = position();
     since_save_.lap();
   }
 
+  void require_own_folder() {
+    since_folder_check_.lap();
+    if (lock_) {
+      lock_->require_own_folder();
+    }
+  }
+
   void pass_on_notices() {
-    for (const auto& notices : {writer_.take_notices(), mirror_ ? mirror_->take_notices() : std::vector<Notice>{}}) {
-      for (const Notice& notice : notices) {
-        run_.tell(notice);
-      }
+    for (const Notice& notice : notices_.take()) {
+      run_.tell(notice);
     }
   }
 
@@ -248,6 +280,21 @@ class CheckpointManager final : public Checkpointer {
     return idle;
   }
 
+  /// Collective. Once all ranks have written their shards, rank 0's writer is told so, and commits.
+  void all_gather_shards(std::chrono::milliseconds patience) {
+    const bool written = communicator_.rank() == 0 || writer_idle(patience);
+    if (!communicator_.all_reduce_and(written, Topic::checkpoint)) {
+      return;
+    }
+    nlohmann::json files = nlohmann::json::object();
+    for (const nlohmann::json& theirs :
+         communicator_.all_gather_object(communicator_.rank() > 0 ? writer_.own_files() : files, Topic::checkpoint)) {
+      files.update(theirs);
+    }
+    writer_.hand_over(std::move(files));
+    awaits_shards_ = false;
+  }
+
   /// Until `ready(patience)` holds on all ranks.
   void wait_for_all(const std::function<bool(std::chrono::milliseconds)>& ready) const {
     while (!communicator_.all_reduce_and(ready(std::chrono::milliseconds(100)), Topic::checkpoint)) {
@@ -255,6 +302,9 @@ class CheckpointManager final : public Checkpointer {
   }
 
   void wait_for_writer() {
+    while (awaits_shards_) {
+      all_gather_shards(std::chrono::milliseconds(100));
+    }
     wait_for_all([this](auto patience) { return writer_idle(patience); });
   }
 
@@ -263,18 +313,21 @@ class CheckpointManager final : public Checkpointer {
   StateAccess state_;
   CheckpointOptions options_;
   std::optional<SignalWatch> signals_;
-  std::optional<FolderLock> lock_;
+  NoticeQueue notices_;
+  std::optional<FolderLock> lock_;  // rank 0's
   HostCopy copy_;
   std::optional<Mirror<>> mirror_;
   AsyncWriter<> writer_;  // after what its thread uses, so that it ends first
 
-  Retention ranking_;
-  std::string origin_;
+  RunHistory history_;
+  std::string writer_id_;
+  bool awaits_shards_ = false;
   std::int64_t serial_ = 0;
   std::optional<Position> saved_position_;
   std::int64_t seen_validations_ = 0;
   std::set<std::string> unreported_;
   Stopwatch since_save_;
+  Stopwatch since_folder_check_;
 };
 
 }  // namespace etude::detail

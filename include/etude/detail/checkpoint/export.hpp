@@ -43,18 +43,4 @@ inline void export_weights(const std::filesystem::path& path, const std::vector<
   });
 }
 
-/// The weights-only files in a run's folder.
-inline std::vector<std::filesystem::path> exported_files(const std::filesystem::path& dir) {
-  const std::string average = "model.pt.avg";
-  std::vector<std::filesystem::path> files;
-  for (const auto& item : std::filesystem::directory_iterator(dir)) {
-    const std::string name = item.path().filename().string();
-    if (name == "model.pt" || name == "model.pt.best" ||
-        (name.starts_with(average) && name.find_first_not_of("0123456789", average.size()) == std::string::npos)) {
-      files.push_back(item.path());
-    }
-  }
-  return files;
-}
-
 }  // namespace etude::detail

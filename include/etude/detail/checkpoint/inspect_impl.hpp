@@ -8,8 +8,7 @@
 
 #include "etude/checkpoint/inspect.hpp"
 #include "etude/core/version.hpp"
-#include "etude/detail/checkpoint/reader.hpp"
-#include "etude/detail/checkpoint/retention.hpp"
+#include "etude/detail/checkpoint/history.hpp"
 #include "etude/detail/checkpoint/store.hpp"
 
 namespace etude {
@@ -26,13 +25,14 @@ ETUDE_INLINE std::vector<CheckpointInfo> inspect_checkpoints(const std::filesyst
     try {
       const detail::CheckpointReader reader(info.path);
       const nlohmann::json& progress = reader.values().at("ledger").at("progress");
-      const nlohmann::json& book = reader.values().at("checkpoints");
+      const detail::RunHistory history = detail::RunHistory::of(reader);
       info.epochs = progress.at("epochs");
       info.updates = progress.at("updates");
       info.bytes = reader.bytes();
-      info.scores = book.at("kept").back().at("scores").get<Metrics>();
-      criteria = detail::criteria_in(book.at("criteria"));
+      info.scores = history.ranking.entries.back().scores;
+      criteria = history.criteria;
       reader.verify();
+      std::erase_if(ranking.entries, [&](const auto& entry) { return history.spared.contains(entry.name); });
       ranking.entries.push_back({name, info.scores});
     } catch (const Error& error) {
       info.problem = error.what();

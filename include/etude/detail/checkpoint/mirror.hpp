@@ -2,11 +2,14 @@
 #pragma once
 
 #include <condition_variable>
+#include <functional>
 #include <mutex>
+#include <optional>
+#include <string>
 #include <thread>
 
-#include "etude/core/report.hpp"
-#include "etude/detail/checkpoint/remote_folder.hpp"
+#include "etude/detail/checkpoint/mirror_download.hpp"
+#include "etude/detail/checkpoint/mirror_upload.hpp"
 
 namespace etude::detail {
 
@@ -15,7 +18,8 @@ namespace etude::detail {
 template <class = void>
 class Mirror {
  public:
-  explicit Mirror(const CheckpointOptions& options) : options_(options), remote_(options) {}
+  Mirror(const CheckpointOptions& options, const FolderLock& lock, NoticeQueue& notices)
+      : options_(options), notices_(notices), remote_(options), upload_(remote_, lock) {}
   Mirror(const Mirror&) = delete;
   Mirror& operator=(const Mirror&) = delete;
 
@@ -27,23 +31,37 @@ class Mirror {
     }
   }
 
-  /// Call first. Without a checkpoint here, a run that could not look at the storage might be starting over.
-  void fetch() {
+  /// Call first. It says whether the folder may have changed since `local` was found. Without a checkpoint here, a run
+  /// that could not look at the storage might be starting over.
+  bool fetch(const NewestCheckpoint& local) {
     try {
-      if (remote_.fetch(options_.resume)) {
-        tell(NoticeKind::info, "fetched the run from " + remote_.name());
+      const RemoteListing listing = remote_.list();
+      if (!options_.resume && !listing.whole.empty()) {
+        throw InputError(remote_.name() + " holds a run, and resume is off: mirror this one to another folder");
       }
+      const bool fetched = MirrorDownload(remote_, listing, local, notices_).run();
+      if (fetched) {
+        notices_.tell("fetched the run from " + remote_.name());
+      }
+      last_serial_ = listing.last_serial;
+      refuses_rival_ = true;
+      upload_.begin(listing.generation);
+      return fetched;
     } catch (const InputError&) {
       throw;
     } catch (const Error& error) {
-      if (Store(options_.dir).names().empty() || !options_.resume) {
+      if (!local.whole || !std::filesystem::exists(local.whole->place())) {
         throw Error(concat("cannot tell whether ", remote_.name(), " has a run to resume: ", error.what(),
                            ". Mend that, or train without the mirror"));
       }
-      tell(NoticeKind::warning,
-           concat("cannot read ", remote_.name(), ", so the run goes on from what is here: ", error.what()));
+      notices_.warn(concat("cannot read ", remote_.name(), ", so the run goes on from what is here: ", error.what()));
+      upload_.begin(std::nullopt);
+      return true;  // a download may have been cut short, so the folder has to be looked at again
     }
   }
+
+  /// The highest serial that the mirror had at the start. The run's own have to be higher.
+  std::int64_t last_serial() const { return last_serial_; }
 
   /// Says that the folder has changed.
   void poke() {
@@ -55,15 +73,15 @@ class Mirror {
     });
   }
 
-  /// Waits this long at most for the storage to have all that was there at the last `poke`.
+  /// Waits this long at most for the storage to have all that was there at the last `poke`, or for the mirror to have
+  /// been given up. It throws if another run has taken the mirror before this one's first upload.
   bool current_within(std::chrono::milliseconds patience) {
     std::unique_lock lock(mutex_);
-    return changed_.wait_for(lock, patience, [&] { return done_ == wanted_; });
-  }
-
-  std::vector<Notice> take_notices() {
-    const std::scoped_lock lock(mutex_);
-    return std::exchange(notices_, {});
+    const bool current = changed_.wait_for(lock, patience, [&] { return done_ == wanted_ || closed_; });
+    if (refusal_) {
+      throw InputError(*refusal_);
+    }
+    return current;
   }
 
  private:
@@ -71,10 +89,6 @@ class Mirror {
     const std::scoped_lock lock(mutex_);
     action();
     changed_.notify_all();
-  }
-
-  void tell(NoticeKind kind, const std::string& message) {
-    change([&] { notices_.push_back({.kind = kind, .message = message}); });
   }
 
   /// The count of pokes to serve, after a pause; nothing at the end.
@@ -89,29 +103,48 @@ class Mirror {
     double pause = 0;
     while (const std::optional<std::int64_t> round = next_round(pause)) {
       try {
-        remote_.upload();
+        upload_.run();
+        refuses_rival_ = false;
         if (std::exchange(pause, 0) > 0) {
-          tell(NoticeKind::info, "the mirror at " + remote_.name() + " has caught up");
+          notices_.tell("the mirror at " + remote_.name() + " has caught up");
         }
         change([&] { done_ = *round; });
+      } catch (const ForeignMirror& error) {
+        give_up(error.what());
+      } catch (const FolderLost&) {
+        change([&] { closed_ = true; });  // the training thread finds that too
       } catch (const std::exception& error) {
         if (pause == 0) {
-          tell(NoticeKind::warning,
-               concat("cannot mirror to ", remote_.name(), ", and will keep trying: ", error.what()));
+          notices_.warn(concat("cannot mirror to ", remote_.name(), ", and will keep trying: ", error.what()));
         }
         pause = std::min(std::max(1.0, 2 * pause), options_.mirror.retry_seconds);
       }
     }
   }
 
+  /// A run that has only just started loses little by being refused. Any other goes on, in its folder alone.
+  void give_up(const std::string& why) {
+    if (!refuses_rival_) {
+      notices_.warn(concat("the run is no longer mirrored, and goes on in ", options_.dir.string(), " alone: ", why));
+    }
+    change([&] {
+      closed_ = true;
+      refusal_ = refuses_rival_ ? std::optional(why) : std::nullopt;
+    });
+  }
+
   const CheckpointOptions& options_;
+  NoticeQueue& notices_;
   RemoteFolder remote_;
+  MirrorUpload upload_;
+  std::int64_t last_serial_ = 0;
+  bool refuses_rival_ = false;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::int64_t wanted_ = 0;
   std::int64_t done_ = 0;
   bool closed_ = false;
-  std::vector<Notice> notices_;
+  std::optional<std::string> refusal_;
   std::thread thread_;
 };
 

@@ -14,6 +14,7 @@
 
 #include "etude/checkpoint/pretrained.hpp"
 #include "etude/detail/checkpoint/recovery.hpp"
+#include "etude/detail/checkpoint/used_weights.hpp"
 
 namespace etude {
 
@@ -60,6 +61,11 @@ ETUDE_INLINE LoadPlan::LoadPlan(const NamedTensors& model, const WeightSource& s
     }
   }
   for (const auto& [name, tensor] : model) {
+    if (any_matches(options.excludes, name)) {
+      excluded_.insert(tensor.unsafeGetTensorImpl());
+    }
+  }
+  for (const auto& [name, tensor] : model) {
     place(name, tensor);
   }
   // A tied weight has been loaded if any of its names was.
@@ -70,6 +76,18 @@ ETUDE_INLINE LoadPlan::LoadPlan(const NamedTensors& model, const WeightSource& s
   }
   report_.unexpected = {unclaimed_.begin(), unclaimed_.end()};
   refuse_misfit(model);
+  refuse_untied();
+}
+
+/// Two names of one tensor, or of the same memory, cannot take two values.
+ETUDE_INLINE void LoadPlan::refuse_untied() const {
+  for (const auto& [first, second] : sharing_memory(copies_)) {
+    if (const at::Tensor a = source_.read(first), b = source_.read(second);
+        a.sizes() == b.sizes() && !a.allclose(b.to(a.scalar_type()), 0, 0, /*equal_nan=*/true)) {
+      throw InputError(concat(report_.path, " has different values for ", first, " and ", second, ", which the model ",
+                              "ties: untie them, or pass one over with file_excludes"));
+    }
+  }
 }
 
 /// Without the prefixes that Python's DistributedDataParallel and torch.compile add.
@@ -103,7 +121,7 @@ ETUDE_INLINE void LoadPlan::place(const std::string& name, const at::Tensor& ten
   }
   const std::optional<std::string> stored = name_in_file(name);
   unclaimed_.erase(stored.value_or(""));
-  if (any_matches(options_.excludes, name)) {
+  if (excluded_.contains(tensor.unsafeGetTensorImpl())) {
     report_.excluded.push_back(name);
   } else if (!stored) {
     report_.missing.push_back(name);

@@ -5,6 +5,10 @@
 
 #include <atomic>
 #include <fstream>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
 
 #include "etude/checkpoint/options.hpp"
 #include "etude/detail/core/helper_process.hpp"
@@ -25,13 +29,22 @@ class Rclone {
 
   /// Gives what it prints. A failure is an Error with rclone's last words; a folder that is not there counts as empty.
   std::string operator()(std::vector<std::string> verb, const std::vector<std::string>& paths) const {
-    // The mirror does the trying again, and says so.
-    verb.insert(verb.begin(), {program_, "--retries=1", "--low-level-retries=2", "--contimeout=15s", "--timeout=2m"});
+    return if_found(std::move(verb), paths).value_or("");
+  }
+
+  /// The same, but it gives nothing for a folder that is not there.
+  std::optional<std::string> if_found(std::vector<std::string> verb, const std::vector<std::string>& paths) const {
+    // The mirror does the trying again, and says so. Left to itself rclone would first create the bucket, which many
+    // keys may not do.
+    verb.insert(verb.begin(), {program_, "--retries=1", "--low-level-retries=2", "--contimeout=15s", "--timeout=2m",
+                               "--s3-no-check-bucket"});
     verb.emplace_back("--");
     verb.insert(verb.end(), paths.begin(), paths.end());
     const Capture output;
     const Capture errors;
-    HelperProcess process(verb, {}, output.descriptor, errors.descriptor);
+    // A user's variables must not change what is printed or done.
+    HelperProcess process(verb, {"RCLONE_PROGRESS=false", "RCLONE_DRY_RUN=false", "RCLONE_INTERACTIVE=false"},
+                          output.descriptor, errors.descriptor);
     process.close_input();
     while (!process.status()) {
       if (cancelled_) {
@@ -44,7 +57,7 @@ class Rclone {
       const std::vector<std::string> lines = errors.lines();
       throw Error(concat("rclone ended with status ", *process.status(), lines.empty() ? "" : ": " + lines.back()));
     }
-    return output.text();
+    return process.status() == 0 ? std::optional(output.text()) : std::nullopt;
   }
 
  private:

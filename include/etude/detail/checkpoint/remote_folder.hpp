@@ -1,212 +1,204 @@
-// A run's folder in object storage, and the copying to and from it.
+// A run's folder in object storage: what it holds, and whose that is.
 #pragma once
 
-#include <random>
+#include <algorithm>
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <optional>
 #include <set>
+#include <string>
+#include <utility>
+#include <vector>
 
+#include "etude/detail/checkpoint/history.hpp"
 #include "etude/detail/checkpoint/rclone.hpp"
+#include "etude/detail/checkpoint/run_files.hpp"
 #include "etude/detail/checkpoint/store.hpp"
-#include "etude/detail/checkpoint/write_files.hpp"
 
 namespace etude::detail {
 
-/// Storage has no rename, so there a checkpoint is committed by its manifest, which is uploaded last and deleted first.
-/// An empty file named after the run, kept on both sides, stops one run from pruning another's checkpoints.
+/// The mirror is another run's, or has become so. Trying again would not help.
+class ForeignMirror : public InputError {
+ public:
+  using InputError::InputError;
+};
+
+/// Storage has no rename, so there a checkpoint is committed by its manifest, which is uploaded last and deleted first,
+/// and set aside by an empty file in it. Two more kinds of empty file lie beside the checkpoints: `mirror-of-<id>`, on
+/// both sides, names the run, and `writer-<generation>-<id>` the call to `fit` that may change the mirror.
+struct RemoteListing {
+  static constexpr std::string_view kRunId = "mirror-of-";
+  static constexpr std::string_view kWriter = "writer-";
+  static constexpr const char* kSetAside = "set-aside";
+
+  /// Takes the lines of `rclone lsf`, three levels deep.
+  explicit RemoteListing(const std::string& text) {
+    std::map<std::string, std::set<std::string>> checkpoints;
+    for (const std::string& line : split(text, '\n')) {
+      const std::vector<std::string> parts = split(line, '/');
+      if (parts.back().empty() && parts.size() <= 3) {
+        continue;  // a folder, whose content is listed too
+      }
+      empty = false;
+      if (parts.size() == 1) {
+        files.insert(line);
+      } else if (parts[0] == "checkpoints" && parts.size() == 2) {
+        add_id(parts[1]);
+      } else if (parts[0] == "checkpoints" && Store::is_name(parts[1])) {
+        checkpoints[parts[1]].insert(parts[2]);
+      }
+    }
+    for (const auto& [name, content] : checkpoints) {
+      last_serial = std::max<std::int64_t>(last_serial, std::stoll(name));
+      if (!content.contains(kSetAside)) {
+        (content.contains(kManifestFile) ? whole : unfinished).push_back(name);
+      }
+    }
+    std::ranges::sort(whole, std::greater(), [](const std::string& name) { return std::stoll(name); });
+  }
+
+  void add_id(const std::string& name) {
+    if (name.starts_with(kRunId)) {
+      run_ids.insert(name);
+    }
+    const std::int64_t own = number_after(kWriter, name.substr(0, name.rfind('-'))).value_or(0);
+    if (own > generation) {
+      generation = own;
+      writers.clear();
+    }
+    if (own > 0 && own == generation) {
+      writers.insert(name);
+    }
+  }
+
+  bool empty = true;
+  /// Those beside `checkpoints/`.
+  std::set<std::string> files{};
+  /// The checkpoints that are not set aside. The whole ones are the newest first.
+  std::vector<std::string> whole{};
+  std::vector<std::string> unfinished{};
+  std::int64_t last_serial = 0;
+  std::set<std::string> run_ids{};
+  /// The highest generation, and all that have claimed it.
+  std::int64_t generation = 0;
+  std::set<std::string> writers{};
+};
+
 class RemoteFolder {
  public:
-  explicit RemoteFolder(const CheckpointOptions& options)
-      : dir_(std::filesystem::absolute(options.dir)),
-        store_(dir_),
-        stage_(store_.root() / ".upload"),
-        rclone_(options.mirror) {}
+  /// Patterns for `copy_files`.
+  static constexpr const char* kLogs = "{config.yaml,*.json,metrics.jsonl,tensorboard/**}";
+  static constexpr const char* kSetAsideFiles = "{model.pt*,config.yaml,*.json}.[0-9]*";
 
+  explicit RemoteFolder(const CheckpointOptions& options)
+      : dir_(std::filesystem::absolute(options.dir)), store_(dir_), rclone_(options.mirror) {}
+
+  /// The run's local folder.
+  const std::filesystem::path& dir() const { return dir_; }
+  const Store& store() const { return store_; }
+  const Rclone& rclone() const { return rclone_; }
   std::string name() const { return rclone_.remote(""); }
+  std::string path_of(const std::string& checkpoint) const { return rclone_.remote("checkpoints/" + checkpoint); }
   void cancel() { rclone_.cancel(); }
 
-  /// Downloads the run if the storage is ahead of this folder, and says whether it was.
-  bool fetch(bool resume) {
-    const Listing listing = list();
-    const std::vector<std::string> own = store_.names();
-    if (!resume && !listing.whole.empty()) {
-      throw InputError(name() + " holds a run, and resume is off: mirror this one to another folder");
+  /// Throws if the storage has no such bucket, or holds files of no run.
+  RemoteListing list() const {
+    const std::optional<std::string> text = rclone_.if_found({"lsf", "--recursive", "--max-depth=3"}, {name()});
+    if (!text) {
+      require_bucket();
     }
-    if (own.empty()) {
-      adopt(listing.mark);
-    }
-    require_own(listing);
-    if (listing.whole.empty()) {
-      return false;
-    }
-    if (!own.empty() && serial_of(*listing.whole.rbegin()) <= store_.last_serial()) {
-      return false;
-    }
-    rclone_(filtered("copy", {kLogs, kWeights}), {name(), dir_});
-    for (const std::string& checkpoint : listing.whole) {
-      if (!std::filesystem::exists(store_.path_of(checkpoint))) {
-        rclone_({"sync"}, {remote(checkpoint), store_.path_of(checkpoint, Store::kPartial)});
-        rename_path(store_.path_of(checkpoint, Store::kPartial), store_.path_of(checkpoint));
-      }
-    }
-    return true;
-  }
-
-  /// Makes the storage hold what this folder holds now.
-  void upload() {
-    const std::vector<std::string> own = store_.names();
-    if (own.empty()) {
-      return;
-    }
-    remove_path(stage_);
-    std::vector<std::string> staged;
-    std::ranges::copy_if(own, std::back_inserter(staged),
-                         [&](const std::string& checkpoint) { return stage(checkpoint); });
-    stage_logs();  // after the checkpoints, which count on the logs being as long as they were
-    const Listing listing = list();
-    require_own(listing);
-    if (listing.mark != mark()) {
-      rclone_({"copyto"}, {store_.root() / mark(), remote(mark())});
-    }
-    rclone_(filtered("sync", {kLogs}), {stage_ / "files", name()});
-    std::ranges::reverse(staged);  // the newest is worth the most
-    for (const std::string& next : staged) {
-      if (!listing.whole.contains(next)) {
-        rclone_({"sync", concat("--exclude=/", kManifestFile)}, {stage_ / next, remote(next)});
-        rclone_({"copyto"}, {stage_ / next / kManifestFile, remote(concat(next, "/", kManifestFile))});
-      }
-    }
-    rclone_(filtered("sync", {kWeights}), {stage_ / "files", name()});
-    for (const std::string& checkpoint : listing.all) {
-      if (staged.size() == own.size() && std::ranges::find(own, checkpoint) == own.end()) {
-        rclone_({"delete", concat("--include=/", kManifestFile)}, {remote(checkpoint)});
-        rclone_({"delete", "--rmdirs"}, {remote(checkpoint)});
-      }
-    }
-    remove_path(stage_);
-  }
-
- private:
-  static constexpr const char* kMark = "mirror-of-";
-  static constexpr const char* kLogs = "/{config.yaml,*.json,metrics.jsonl,tensorboard/**}";
-  static constexpr const char* kWeights = "/model.pt*";
-
-  struct BySerial {
-    bool operator()(const std::string& a, const std::string& b) const {
-      return std::pair(serial_of(a), a) < std::pair(serial_of(b), b);
-    }
-  };
-
-  struct Listing {
-    std::string mark{};
-    std::set<std::string> all{};
-    std::set<std::string, BySerial> whole{};
-  };
-
-  static std::int64_t serial_of(const std::string& checkpoint) { return std::stoll(checkpoint); }
-  std::string remote(const std::string& path) const { return rclone_.remote("checkpoints/" + path); }
-
-  static std::vector<std::string> filtered(const std::string& verb, const std::vector<std::string>& patterns) {
-    std::vector<std::string> arguments{verb};
-    std::ranges::transform(patterns, std::back_inserter(arguments),
-                           [](auto& pattern) { return "--include=" + pattern; });
-    return arguments;
-  }
-
-  Listing list() const {
-    Listing listing;
-    for (const std::string& path : split(rclone_({"lsf", "--recursive", "--files-only"}, {remote("")}), '\n')) {
-      const std::vector<std::string> parts = split(path, '/');
-      if (parts.size() == 1 && path.starts_with(kMark)) {
-        listing.mark = listing.mark == mark() ? listing.mark : path;
-      } else if (parts.size() == 2 && Store::is_name(parts[0])) {
-        listing.all.insert(parts[0]);
-        if (parts[1] == kManifestFile) {
-          listing.whole.insert(parts[0]);
-        }
-      }
+    RemoteListing listing(text.value_or(""));
+    if (!listing.empty && listing.run_ids.empty() && listing.whole.empty()) {
+      throw ForeignMirror(name() + " holds other files, which the mirror might replace: name a new folder");
     }
     return listing;
   }
 
-  /// This run's, which is made if it has none.
-  std::string mark() const {
-    for (const auto& item : std::filesystem::directory_iterator(store_.root())) {
-      if (item.path().filename().string().starts_with(kMark)) {
-        return item.path().filename();
+  /// Copies the files that match, and deletes none.
+  void copy_files(const std::string& from, const std::string& to, const std::vector<std::string>& patterns,
+                  bool replace) const {
+    std::vector<std::string> verb{"copy", replace ? "--ignore-existing=false" : "--ignore-existing"};
+    std::ranges::transform(patterns, std::back_inserter(verb), [](auto& pattern) { return "--include=/" + pattern; });
+    rclone_(verb, {from, to});
+  }
+
+  /// That of a whole checkpoint there; nothing if its state is damaged.
+  const std::optional<RunHistory>& history_of(const std::string& checkpoint) {
+    if (!histories_.contains(checkpoint)) {
+      const std::string state = rclone_({"cat"}, {path_of(concat(checkpoint, "/", kStateFile))});
+      try {
+        histories_[checkpoint] = RunHistory::from_json(parse_exact(state).at("checkpoints"));
+      } catch (const std::exception&) {
+        histories_[checkpoint] = std::nullopt;
       }
     }
-    std::random_device random;
-    std::string made = concat(kMark, &std::hex, random(), random());
+    return histories_.at(checkpoint);
+  }
+
+  /// Saves reading back the history of a checkpoint that is being uploaded.
+  void remember(const std::string& checkpoint, std::optional<RunHistory> history) {
+    histories_[checkpoint] = std::move(history);
+  }
+
+  void forget(const std::string& checkpoint) { histories_.erase(checkpoint); }
+
+  /// Whether the local folder has retired this checkpoint, or one that descends from it, with this suffix.
+  bool retired_here(const std::string& checkpoint, std::string_view suffix) {
+    return std::ranges::any_of(store_.retired(suffix), [&](const std::filesystem::path& path) {
+      const std::optional<RunHistory> own = history_in(path);
+      const std::optional<RunHistory>& theirs = history_of(checkpoint);
+      return own && theirs ? own->lineage.descends_from(theirs->lineage)
+                           : path.filename().string().starts_with(checkpoint + ".");
+    });
+  }
+
+  /// The name of the local file that identifies the run, which is made if there is none.
+  std::string run_id() const {
+    const auto found =
+        files_in(store_.root(), [](const std::string& file) { return file.starts_with(RemoteListing::kRunId); });
+    if (!found.empty()) {
+      return found.front();
+    }
+    std::string made = concat(RemoteListing::kRunId, random_id());
     save_text(store_.root() / made, "");
     return made;
   }
 
-  void adopt(const std::string& theirs) const {
-    if (!theirs.empty() && theirs != mark()) {
-      rename_path(store_.root() / mark(), store_.root() / theirs);
+  /// Checkpoints that were saved without a lineage can be told apart only by this.
+  void require_same_run_id(const RemoteListing& listing) const {
+    if (!listing.whole.empty() && !listing.run_ids.empty() && !listing.run_ids.contains(run_id())) {
+      refuse_other_run("");
     }
   }
 
-  void require_own(const Listing& listing) const {
-    if (listing.mark.empty() && listing.whole.empty() && !rclone_({"lsf", "--files-only"}, {name()}).empty()) {
-      throw InputError(name() + " holds other files, which the mirror might replace: name a new folder");
-    }
-    if (!listing.whole.empty() && !listing.mark.empty() && listing.mark != mark()) {
-      throw InputError(concat(name(), " holds another run than ", dir_.string(),
-                              " does: mirror to another folder, or resume into an empty one"));
-    }
+  [[noreturn]] void refuse_other_run(const std::string& checkpoint) const {
+    throw ForeignMirror(concat(name(), " holds another run than ", dir_.string(), " does",
+                               checkpoint.empty() ? "" : ", since their ways parted before its " + checkpoint,
+                               ": mirror to another folder, or resume into an empty one"));
   }
 
-  /// Links keep a file for as long as its upload takes, though the run replaces or prunes it meanwhile.
-  static void keep(const std::filesystem::path& from, const std::filesystem::path& to, bool grows) {
-    make_folder(to.parent_path());
-    std::error_code unlinkable;
-    if (!grows) {
-      std::filesystem::create_hard_link(from, to, unlinkable);
+ private:
+  /// In object storage, a folder that is not there is empty, and only a bucket can be missing.
+  void require_bucket() const {
+    const std::string whole = name();
+    const std::size_t colon = whole.find(':', 1);
+    if (colon == std::string::npos || whole.find('/') < colon) {
+      return;  // a local path
     }
-    if (grows || unlinkable) {
-      const auto time = std::filesystem::last_write_time(from);  // by which rclone tells what has not changed
-      std::filesystem::copy_file(from, to);
-      std::filesystem::last_write_time(to, time);
-    }
-  }
-
-  /// False if it was pruned first.
-  bool stage(const std::string& checkpoint) const {
-    const std::filesystem::path path = store_.path_of(checkpoint);
-    try {
-      for (const auto& item : std::filesystem::directory_iterator(path)) {
-        keep(item.path(), stage_ / checkpoint / item.path().filename(), /*grows=*/false);
-      }
-    } catch (const std::filesystem::filesystem_error&) {
-      if (std::filesystem::exists(path)) {
-        throw;
-      }
-    }
-    return std::filesystem::exists(path);
-  }
-
-  void stage_logs() const {
-    make_folder(stage_ / "files");
-    for (const auto& item : std::filesystem::directory_iterator(dir_)) {
-      const std::string file = item.path().filename();
-      const bool log = file == "metrics.jsonl";
-      if (log || file == "config.yaml" || file.ends_with(".json") ||
-          (file.starts_with("model.pt") && !file.ends_with(".tmp"))) {
-        keep(item.path(), stage_ / "files" / file, log);
-      }
-    }
-    std::error_code missing;
-    for (const auto& item : std::filesystem::recursive_directory_iterator(dir_ / "tensorboard", missing)) {
-      if (item.is_regular_file()) {
-        keep(item.path(), stage_ / "files" / item.path().lexically_relative(dir_), /*grows=*/true);
-      }
+    const auto features = nlohmann::json::parse(rclone_({"backend", "features"}, {whole}), nullptr, false);
+    const std::string bucket = whole.substr(0, whole.find('/', colon + 2));
+    if (features.is_object() && features.value(nlohmann::json::json_pointer("/Features/BucketBased"), false) &&
+        !rclone_.if_found({"lsf", "--max-depth=1", "--dirs-only"}, {bucket})) {
+      throw InputError(concat("there is no bucket ", bucket, " for the mirror: correct its name, or create it"));
     }
   }
 
   std::filesystem::path dir_;
   Store store_;
-  std::filesystem::path stage_;
   Rclone rclone_;
+  std::map<std::string, std::optional<RunHistory>> histories_;
 };
 
 }  // namespace etude::detail

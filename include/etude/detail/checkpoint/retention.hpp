@@ -57,14 +57,26 @@ struct Retention {
     return trial.best_by_any(options).contains("");
   }
 
-  /// Adds the latest, and drops what is then neither among the best nor among the latest.
+  /// Adds the latest, and trims.
   void add(Entry latest, const CheckpointOptions& options) {
     entries.push_back(std::move(latest));
+    trim(options);
+  }
+
+  /// Drops what is neither among the best nor among the latest, and gives those names.
+  std::vector<std::string> trim(const CheckpointOptions& options) {
     std::set<std::string> kept = best_by_any(options);
     for (std::int64_t back = 1; back <= std::min(options.keep_latest, std::ssize(entries)); ++back) {
       kept.insert(entries[entries.size() - back].name);
     }
+    std::vector<std::string> dropped;
+    for (const Entry& entry : entries) {
+      if (!kept.contains(entry.name)) {
+        dropped.push_back(entry.name);
+      }
+    }
     std::erase_if(entries, [&](const Entry& entry) { return !kept.contains(entry.name); });
+    return dropped;
   }
 
   bool keeps(const std::string& name) const { return std::ranges::find(entries, name, &Entry::name) != entries.end(); }

@@ -20,6 +20,8 @@ class Store {
  public:
   static constexpr std::string_view kPartial = ".partial";
   static constexpr std::string_view kPruned = ".pruned";
+  static constexpr std::string_view kSetAside = ".set-aside";
+  static constexpr std::string_view kDamaged = ".damaged";
 
   explicit Store(const std::filesystem::path& run_dir) : root_(run_dir / "checkpoints") {}
 
@@ -49,6 +51,22 @@ class Store {
     return names;
   }
 
+  /// The folders that have been retired with this suffix.
+  std::vector<std::filesystem::path> retired(std::string_view suffix) const {
+    std::vector<std::filesystem::path> paths;
+    for (const Entry& entry : entries()) {
+      if (entry.suffix.starts_with(suffix)) {
+        paths.push_back(path_of(entry.name, entry.suffix));
+      }
+    }
+    return paths;
+  }
+
+  bool has(const std::string& name, std::string_view suffix = "") const {
+    std::error_code code;
+    return std::filesystem::exists(path_of(name, suffix), code);
+  }
+
   /// The highest serial that any folder here has, or 0.
   std::int64_t last_serial() const {
     const std::vector<Entry> all = entries();
@@ -58,7 +76,7 @@ class Store {
   /// Removes what a run that died was writing or removing.
   void sweep() const {
     for (const Entry& entry : entries()) {
-      if (entry.suffix == kPartial || entry.suffix == kPruned) {
+      if (entry.suffix.ends_with(kPartial) || entry.suffix == kPruned) {
         remove_path(path_of(entry.name, entry.suffix));
       }
     }
@@ -66,6 +84,7 @@ class Store {
 
   /// Takes a checkpoint out of the committed ones, in one step.
   void retire(const std::string& name, std::string_view suffix) const {
+    set_aside(path_of(name, suffix));  // an earlier one of that name, which a mirror has given back since
     rename_path(path_of(name), path_of(name, suffix));
   }
 

@@ -61,14 +61,16 @@ inline nlohmann::json write_parts(const std::filesystem::path& folder, const Run
   return files;
 }
 
-/// Completes a folder whose tensors are in `files`.
-inline void write_manifest(const std::filesystem::path& folder, const nlohmann::json& values, nlohmann::json files,
-                           const StageProbe& probe) {
+/// Completes a folder whose tensors are in `files`, and gives the entries of all its files.
+inline nlohmann::json write_manifest(const std::filesystem::path& folder, const nlohmann::json& values,
+                                     nlohmann::json files, const StageProbe& probe) {
   files[kStateFile] =
       write_listed(folder / kStateFile, probe, [&](const auto& write) { write(dump_exact(values, 1) + "\n"); });
   const nlohmann::json manifest{{"format_version", kCheckpointFormat}, {"written_by", kVersion}, {"files", files}};
-  write_listed(folder / kManifestFile, probe, [&](const auto& write) { write(manifest.dump(1) + "\n"); });
+  files[kManifestFile] =
+      write_listed(folder / kManifestFile, probe, [&](const auto& write) { write(manifest.dump(1) + "\n"); });
   sync_folder(folder);
+  return files;
 }
 
 }  // namespace etude::detail

@@ -10,6 +10,7 @@ ETUDE_INLINE SamplerOptions DataOptions::validation_sampler() const {
   options.shuffle = false;
   options.keep_oversized = true;
   options.num_shapes = 0;
+  options.length_jitter = 0;
   return options;
 }
 
@@ -40,6 +41,21 @@ inline void read_sampler(Section& section, SamplerOptions& options) {
   }
 }
 
+/// FunASR's reader of chats counts `max_source_length` in 8 frames, and applies no limit but that and the target's.
+inline void read_limits(Section& section, LengthLimits& limits) {
+  if (Section(section).get<std::string>("index_ds", "") != "OpenAIIndexDSJsonl") {
+    read_options(section, limits);
+    section.pass_over({"index_ds"});
+    return;
+  }
+  section.has("index_ds");
+  std::int64_t longest = 3000;
+  section.read_within("max_source_length", longest, 0, std::int64_t{1} << 50U);
+  limits = {.max_source_length = (8 * longest) + 7,
+            .max_target_length = section.get<std::int64_t>("max_target_length", 2048)};
+  section.pass_over({"min_source_length", "min_target_length", "max_token_length"});
+}
+
 /// Any other preprocessor is left for the caller to read.
 inline void read_speed(Section& section, std::vector<double>& factors) {
   if (Section(section).get<std::string>("preprocessor_speech", "") == "SpeechPreprocessSpeedPerturb") {
@@ -56,14 +72,14 @@ inline void read_speed(Section& section, std::vector<double>& factors) {
 }  // namespace detail
 
 ETUDE_INLINE void read_options(Section& section, DataOptions& options) {
-  read_options(section, options.limits);
+  detail::read_limits(section, options.limits);
   detail::read_sampler(section, options.sampler);
   read_options(section, options.loader);
   section.read_within("data_split_num", options.data_split_num, 1, 1000000);
   detail::read_speed(section, options.speed_perturb);
   section.read("int_pad_value", options.int_pad_value);
   section.read("float_pad_value", options.float_pad_value);
-  section.pass_over({"dataloader", "index_ds", "drop_last", "persistent_workers", "length_scale_source", "retry",
+  section.pass_over({"dataloader", "drop_last", "persistent_workers", "length_scale_source", "retry",
                      "batch_size_token_max", "buffer_size", "rank_split", "min_token_length"});
   section.checked([&] {
     detail::check(options.sampler);

@@ -23,6 +23,18 @@ ETUDE_INLINE void DeepSpeedFile::check(Run& run) const {
       unused.push_back(key);
     }
   }
+  const auto warn = [&](const std::string& message) { run.tell({.kind = NoticeKind::warning, .message = message}); };
+  if (const std::int64_t batches = run.options().accum_grad * run.world().size();
+      batches_per_update > 0 && batches != batches_per_update) {
+    warn(concat(path, " asks for updates of ", batches_per_update, " batches through train_batch_size, but accum_grad ",
+                "and the number of ranks make them ", batches));
+  }
+  for (const auto& [key, config_key, value] : defaults) {
+    if (own.contains(config_key) && own.at(config_key) != value) {
+      warn(concat(path, " has no ", key, ", which DeepSpeed would take as ", value.dump(), ", but this run has ",
+                  own.at(config_key).dump(), ": state it in the file"));
+    }
+  }
   for (const auto& section : sections.items()) {
     unused.push_back(section.key());
   }
@@ -30,9 +42,8 @@ ETUDE_INLINE void DeepSpeedFile::check(Run& run) const {
     run.tell(notice);
   }
   if (!unused.empty()) {
-    run.tell({.kind = NoticeKind::warning,
-              .message = concat("the trainer was built with parts of its own, so these in ", path,
-                                " have no effect: ", detail::list_of(unused), "; merge_deepspeed puts them to use")});
+    warn(concat("the trainer was built with parts of its own, so these in ", path,
+                " have no effect: ", detail::list_of(unused), "; merge_deepspeed puts them to use"));
   }
 }
 

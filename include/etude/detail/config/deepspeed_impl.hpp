@@ -22,6 +22,8 @@ class DeepSpeedReader {
     Section top(load_json(path));
     offer<std::int64_t>(top, "gradient_accumulation_steps", "train_conf.accum_grad");
     offer<double>(top, "gradient_clipping", "train_conf.grad_clip");
+    fall_back(top, "gradient_clipping", "train_conf.grad_clip", 1.0);
+    read_batch_sizes(top);
     read_precision(top);
     read_zero(top);
     for (const char* name : {"optimizer", "scheduler"}) {
@@ -29,27 +31,11 @@ class DeepSpeedReader {
         file_.sections[name] = top.raw(name);
       }
     }
-    // Batches come from the data source, and reports from the reporters.
-    ignore(top, {"train_batch_size",
-                 "train_micro_batch_size_per_gpu",
-                 "steps_per_print",
-                 "wall_clock_breakdown",
-                 "memory_breakdown",
-                 "dump_state",
-                 "zero_force_ds_cpu_optimizer",
-                 "zero_allow_untested_optimizer",
-                 "prescale_gradients",
-                 "gradient_predivide_factor",
-                 "sparse_gradients",
-                 "activation_checkpointing",
-                 "flops_profiler",
-                 "comms_logger",
-                 "tensorboard",
-                 "wandb",
-                 "csv_monitor",
-                 "checkpoint",
-                 "data_types",
-                 "aio"});
+    // Reports come from the reporters.
+    ignore(top, {"steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state",
+                 "zero_force_ds_cpu_optimizer", "zero_allow_untested_optimizer", "prescale_gradients",
+                 "gradient_predivide_factor", "sparse_gradients", "activation_checkpointing", "flops_profiler",
+                 "comms_logger", "tensorboard", "wandb", "csv_monitor", "checkpoint", "data_types", "aio"});
     for (const char* name :
          {"amp", "autotuning", "elasticity", "curriculum_learning", "data_efficiency", "hybrid_engine",
           "compression_training", "progressive_layer_drop", "sparse_attention", "pipeline"}) {
@@ -75,6 +61,25 @@ class DeepSpeedReader {
   void offer(Section& section, const std::string& key, const std::string& config_key) {
     if (const std::optional<T> value = stated<T>(section, key)) {
       file_.settings.push_back({section.path_of(key), config_key, *value});
+    }
+  }
+
+  void fall_back(Section& section, const std::string& key, const std::string& config_key, const nlohmann::json& value) {
+    if (!section.has(key)) {
+      file_.defaults.push_back({section.path_of(key), config_key, value});
+    }
+  }
+
+  /// Batches come from the data source, so only the ratio of the two sizes counts.
+  void read_batch_sizes(Section& top) {
+    const auto whole = stated<std::int64_t>(top, "train_batch_size");
+    const auto micro = stated<std::int64_t>(top, "train_micro_batch_size_per_gpu");
+    if (!whole || !micro || stated<std::int64_t>(top, "gradient_accumulation_steps")) {
+      ignore(top, {"train_batch_size", "train_micro_batch_size_per_gpu"});
+    } else if (*micro < 1 || *whole < *micro || *whole % *micro != 0) {
+      top.fail("train_batch_size", "must be a multiple of train_micro_batch_size_per_gpu, and both positive");
+    } else {
+      file_.batches_per_update = *whole / *micro;
     }
   }
 
@@ -136,6 +141,7 @@ class DeepSpeedReader {
       file_.settings.push_back({"fp16.initial_scale_power", scaler + "init_scale", std::exp2(*power)});
     }
     offer<std::int64_t>(fp16, "loss_scale_window", scaler + "growth_interval");
+    fall_back(fp16, "loss_scale_window", scaler + "growth_interval", 1000);
     offer<double>(fp16, "min_loss_scale", scaler + "min_scale");
   }
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "etude/config/deepspeed_merge.hpp"
+#include "etude/detail/comm/environment.hpp"
 
 namespace etude {
 
@@ -28,6 +29,9 @@ class SectionMerger {
       take(params, key, options, value_at(config_, "optim_conf." + key));
     }
     params.has("torch_adam");
+    if (!params.get("bias_correction", true)) {
+      params.fail("bias_correction", "cannot be off, since etude's Adam always corrects its moments: remove it");
+    }
     // DeepSpeed's Adam decouples the decay unless it is told not to.
     if (params.get("adam_w_mode", true) && name == "adam" && options["weight_decay"] != 0) {
       name = "adamw";
@@ -52,6 +56,9 @@ class SectionMerger {
     for (const std::string key :
          {"warmup_min_lr", "warmup_max_lr", "warmup_type", "warmup_min_ratio", "cos_min_ratio"}) {
       take(params, key, options, nullptr);
+    }
+    if (params.get<std::int64_t>("last_batch_iteration", -1) != -1) {
+      params.fail("last_batch_iteration", "must be -1: a run takes its place in the schedule from its checkpoint");
     }
     const nlohmann::json total = value_at(config_, "scheduler_conf.total_steps");
     take(params, "total_num_steps", options, total.is_null() ? value_at(config_, "train_conf.max_update") : total);
@@ -95,11 +102,31 @@ class SectionMerger {
   Section sections_;
 };
 
+/// Derives the accumulation from the batch sizes, as DeepSpeed does. An `accum_grad` in the config stays, and
+/// DeepSpeedFile::check then says if that gives other updates.
+inline void settle_accumulation(const Config& config, DeepSpeedFile& file, int ranks) {
+  if (file.batches_per_update == 0 || !value_at(config, "train_conf.accum_grad").is_null()) {
+    return;
+  }
+  ranks = ranks > 0 ? ranks : Environment().placement().size;
+  if (file.batches_per_update % ranks != 0) {
+    throw InputError(concat(file.path, ": train_batch_size makes an update of ", file.batches_per_update,
+                            " batches, which ", ranks, " ranks cannot share: change it, or set accum_grad"));
+  }
+  file.settings.push_back({"train_batch_size", "train_conf.accum_grad", file.batches_per_update / ranks});
+}
+
 }  // namespace detail
 
-ETUDE_INLINE void merge_deepspeed(Config& config, DeepSpeedFile& file) {
+ETUDE_INLINE void merge_deepspeed(Config& config, DeepSpeedFile& file, int ranks) {
   using detail::concat;
   Section(config).section("train_conf").section("loss_scaler");  // refuses either if it is not a section
+  detail::settle_accumulation(config, file, ranks);
+  for (DeepSpeedFile::Setting& setting : std::exchange(file.defaults, {})) {
+    if (detail::value_at(config, setting.config_key).is_null()) {
+      file.settings.push_back(std::move(setting));
+    }
+  }
   for (const auto& [key, config_key, value] : std::exchange(file.settings, {})) {
     if (const nlohmann::json own = detail::value_at(config, config_key); own.is_null()) {
       config.values[detail::pointer_to(config_key)] = value;

@@ -19,6 +19,7 @@ ETUDE_INLINE void read_options(Section& section, EarlyStopping& options) {
 ETUDE_INLINE void read_options(Section& section, RunningAverage& options) {
   section.read("ema_decay", options.ema_decay);
   section.read("interval", options.interval);
+  section.read("buffers", options.buffers);
 }
 
 ETUDE_INLINE void read_options(Section& section, GraphOptions& options) {
@@ -79,6 +80,7 @@ ETUDE_INLINE void read_options(Section& section, SamplerOptions& options) {
   section.read("batch_size_sample_max", options.batch_size_sample_max);
   section.read("keep_oversized", options.keep_oversized);
   section.read("num_shapes", options.num_shapes);
+  section.read("length_jitter", options.length_jitter);
 }
 
 ETUDE_INLINE void read_options(Section& section, LengthLimits& options) {

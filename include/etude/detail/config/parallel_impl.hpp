@@ -40,7 +40,7 @@ ETUDE_INLINE void read_options(Section& section, DeepSpeedOptions& options) {
   section.read("prefetch", options.prefetch);
 }
 
-ETUDE_INLINE ParallelChoice::ParallelChoice(Config& config) {
+ETUDE_INLINE ParallelChoice::ParallelChoice(Config& config, int ranks) {
   Section top(config);
   Section train_conf = top.section("train_conf");
   const bool fsdp = top.get("use_fsdp", train_conf.get("use_fsdp", false));
@@ -52,7 +52,7 @@ ETUDE_INLINE ParallelChoice::ParallelChoice(Config& config) {
   const Section options = top.section("parallel_conf");
   if (deepspeed) {
     DeepSpeedFile file = path.empty() ? DeepSpeedFile{.options = {}} : read_deepspeed(path);
-    merge_deepspeed(config, file);
+    merge_deepspeed(config, file, ranks);
     file.options = options_from(options, file.options);
     make_ = [file](const World& world) -> AnyParallelPolicy { return DeepSpeedLikePolicy(world, file); };
   } else if (fsdp) {

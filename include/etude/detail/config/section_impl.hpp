@@ -6,6 +6,7 @@
 #include <cmath>
 #include <concepts>
 #include <cstdint>
+#include <cstdlib>
 #include <filesystem>
 #include <initializer_list>
 #include <limits>
@@ -53,9 +54,12 @@ ETUDE_INLINE void Section::pass_over(const std::vector<std::string>& keys) {
 
 ETUDE_INLINE void Section::refuse_slips() const {
   for (const std::string& key : unread()) {
+    std::string without_digits = key;
+    std::erase_if(without_digits, [](char c) { return c >= '0' && c <= '9'; });
     for (const std::string& known : known_) {
-      // "decoder_conf" is no slip of "encoder_conf".
-      if (edit_distance(key, known) <= (known.size() >= 8 && key.starts_with(known[0]) ? 2U : 1U)) {
+      // Neither "decoder_conf" nor "encoder2_conf" is a slip of "encoder_conf".
+      if (without_digits != known &&
+          edit_distance(key, known) <= (known.size() >= 8 && key.starts_with(known[0]) ? 2U : 1U)) {
         fail(key, "is not a known key: " + detail::suggest(key, known_));
       }
     }
@@ -169,7 +173,15 @@ ETUDE_INLINE void Section::convert(const std::string& key, const nlohmann::json&
 ETUDE_INLINE void Section::convert(const std::string& key, const nlohmann::json& given,
                                    std::filesystem::path& value) const {
   expect(given.is_string() && !given.get<std::string>().empty(), key, given, "a path; put it in quotes");
-  value = given.get<std::string>();
+  const auto text = given.get<std::string>();
+  value = text;
+  // No shell has expanded a path in a file. One that exists as it is written is meant so.
+  if (std::error_code code; text.starts_with('~') && !std::filesystem::exists(value, code)) {
+    const char* home = std::getenv("HOME");
+    expect((text == "~" || text.starts_with("~/")) && home != nullptr && *home != '\0', key, given,
+           "written out, since only ~/ is expanded, and only where HOME is set");
+    value = home + text.substr(1);
+  }
 }
 
 }  // namespace etude

@@ -1,7 +1,11 @@
 // The definitions for etude/core/module_view.hpp.
 #pragma once
 
+#include <torch/csrc/autograd/variable.h>
+
+#include <algorithm>
 #include <cstddef>
+#include <iterator>
 #include <map>
 #include <memory>
 #include <optional>
@@ -13,6 +17,46 @@
 #include "etude/core/module_view.hpp"
 
 namespace etude {
+namespace detail {
+
+/// A tensor keeps its name through `set_data`, and so through a move to another device.
+inline constexpr const char* kNonPersistent = "etude::non_persistent";
+
+/// Reads a module's own parameters without the copy that `named_parameters` makes.
+struct OwnParameters : torch::nn::Module {
+  static const auto& of(const torch::nn::Module& module) { return module.*&OwnParameters::parameters_; }
+};
+
+inline void list_native_tensors(const torch::nn::Module& module, std::vector<const void*>& addresses) {
+  for (const auto& item : OwnParameters::of(module)) {
+    addresses.push_back(item.value().unsafeGetTensorImpl());
+  }
+  for (const auto& item : module.named_buffers(/*recurse=*/false)) {
+    addresses.push_back(item.value().unsafeGetTensorImpl());
+  }
+  for (const auto& child : module.children()) {
+    list_native_tensors(*child, addresses);
+  }
+}
+
+inline void list_script_tensors(const c10::ivalue::Object& module, std::vector<const void*>& addresses) {
+  const c10::ClassTypePtr type = module.type();
+  for (std::size_t slot = 0; slot < type->numAttributes(); ++slot) {
+    const c10::IValue& value = module.getSlot(slot);
+    if (value.isModule()) {
+      list_script_tensors(value.toObjectRef(), addresses);
+    } else if (value.isTensor() && (type->is_parameter(slot) || type->is_buffer(slot))) {
+      addresses.push_back(value.unsafeToTensorImpl());
+    }
+  }
+}
+
+}  // namespace detail
+
+ETUDE_INLINE at::Tensor non_persistent(at::Tensor buffer) {
+  torch::autograd::impl::set_name(buffer, detail::kNonPersistent);
+  return buffer;
+}
 
 ETUDE_INLINE ModuleView::ModuleView(std::shared_ptr<torch::nn::Module> module) : native_(std::move(module)) {
   if (!native_) {
@@ -23,9 +67,36 @@ ETUDE_INLINE ModuleView::ModuleView(std::shared_ptr<torch::nn::Module> module) :
 ETUDE_INLINE NamedTensors ModuleView::state_dict() const {
   NamedTensors all = all_parameters();
   for (auto& buffer : all_buffers()) {
-    all.push_back(std::move(buffer));
+    if (detail::is_persistent(buffer.second)) {
+      all.push_back(std::move(buffer));
+    }
   }
   return all;
+}
+
+ETUDE_INLINE void ModuleView::list_tensors(detail::Internal /*key*/, std::vector<const void*>& addresses) const {
+  if (script_) {
+    detail::list_script_tensors(*script_->_ivalue(), addresses);
+  } else {
+    detail::list_native_tensors(*native_, addresses);
+  }
+}
+
+ETUDE_INLINE std::vector<std::string> ModuleView::evaluating_modules() const {
+  std::vector<std::string> names;
+  const auto add = [&](const std::string& name, const auto& module) {
+    if (!name.empty() && !module.is_training()) {
+      names.push_back(name);
+    }
+  };
+  if (script_) {
+    for (const auto& entry : script_->named_modules()) {
+      add(entry.name, entry.value);
+    }
+  } else {
+    native_->apply([&](const std::string& name, const torch::nn::Module& module) { add(name, module); });
+  }
+  return names;
 }
 
 ETUDE_INLINE std::map<std::string, std::string> ModuleView::module_types() const {
@@ -48,9 +119,13 @@ ETUDE_INLINE std::map<std::string, std::string> ModuleView::module_types() const
 }
 
 ETUDE_INLINE void ModuleView::to(at::Device device) {
-  if (std::ranges::all_of(state_dict(), [&](const auto& entry) { return entry.second.device() == device; })) {
+  NamedTensors moving = parameters();
+  std::ranges::copy(buffers(), std::back_inserter(moving));
+  std::erase_if(moving, [&](const auto& entry) { return entry.second.device() == device; });
+  if (moving.empty()) {
     return;
   }
+  detail::require_own_memory(moving, "moving the model to " + device.str());
   if (script_) {
     script_->to(device);
   } else {
@@ -99,11 +174,52 @@ ETUDE_INLINE NamedTensors ModuleView::without_repeats(NamedTensors tensors) {
 
 namespace detail {
 
+ETUDE_INLINE bool is_persistent(const at::Tensor& buffer) { return buffer.name() != kNonPersistent; }
+
+ETUDE_INLINE std::vector<std::pair<std::string, std::string>> sharing_memory(const NamedTensors& tensors) {
+  const auto first_byte = [](const at::Tensor& tensor) { return tensor.storage_offset() * tensor.element_size(); };
+  const auto end_byte = [&](const at::Tensor& tensor) {
+    return first_byte(tensor) + (tensor.numel() * tensor.element_size());
+  };
+  std::map<const void*, NamedTensors> by_storage;
+  std::vector<std::pair<std::string, std::string>> pairs;
+  for (const auto& [name, tensor] : tensors) {
+    if (!tensor.has_storage() || tensor.numel() == 0 || !tensor.is_non_overlapping_and_dense()) {
+      continue;
+    }
+    NamedTensors& earlier = by_storage[tensor.storage().unsafeGetStorageImpl()];
+    for (const auto& [other_name, other] : earlier) {
+      if (first_byte(tensor) < end_byte(other) && first_byte(other) < end_byte(tensor)) {
+        pairs.emplace_back(other_name, name);
+      }
+    }
+    earlier.emplace_back(name, tensor);
+  }
+  return pairs;
+}
+
+ETUDE_INLINE void require_own_memory(const NamedTensors& tensors, const std::string& action) {
+  for (const std::pair<std::string, std::string>& pair : sharing_memory(tensors)) {
+    const auto is_trained = [&](const auto& entry) {
+      return (entry.first == pair.first || entry.first == pair.second) && entry.second.requires_grad();
+    };
+    if (std::ranges::any_of(tensors, is_trained)) {
+      throw Error(concat("'", pair.first, "' and '", pair.second, "' share their memory, as set_data makes them, and ",
+                         action, " would untie them: to tie them, register one and the same tensor under both names"));
+    }
+  }
+}
+
 ETUDE_INLINE ModeScope::ModeScope(ModuleView module, bool training)
     : module_(std::move(module)), before_(module_.modes()) {
-  // A module that is in training mode already keeps the parts that its owner has put in evaluation mode.
-  if (!training || !before_.front()) {
-    module_.train(training);
+  module_.train(training);  // also if it is in that mode, since a module may override it to keep a part frozen
+  // A module that was in training mode already keeps the parts that its owner has put in evaluation mode.
+  if (training && before_.front()) {
+    std::vector<bool> modes = module_.modes();
+    for (std::size_t i = 0; i < std::min(modes.size(), before_.size()); ++i) {
+      modes[i] = modes[i] && before_[i];
+    }
+    module_.set_modes(modes);
   }
 }
 

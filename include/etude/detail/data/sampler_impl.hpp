@@ -27,6 +27,10 @@ ETUDE_INLINE SamplerOptions check(const SamplerOptions& o) {
   require_option(o.num_shapes >= 0 && o.num_shapes <= 256, "num_shapes", o.num_shapes, "from 0 to 256");
   require_option(o.num_shapes == 0 || o.batch_type != BatchType::token, "num_shapes", o.num_shapes,
                  "0 for batches by token");
+  require_option(o.length_jitter >= 0 && o.length_jitter < 1, "length_jitter", o.length_jitter,
+                 "at least 0 and below 1");
+  require_option(o.length_jitter == 0 || (o.sort_size > 0 && o.num_shapes == 0), "length_jitter", o.length_jitter,
+                 "0 unless utterances are sorted, which needs a sort_size and no num_shapes");
   return o;
 }
 
@@ -60,7 +64,7 @@ ETUDE_INLINE std::vector<Indices> BatchSampler::batches(std::uint64_t seed, std:
   if (options_.shuffle) {
     rng.shuffle(order);
   }
-  std::vector<Indices> batches = shapes_.empty() ? pack_sorted(std::move(order)) : pack_by_shape(order);
+  std::vector<Indices> batches = shapes_.empty() ? pack_sorted(std::move(order), rng) : pack_by_shape(order);
   if (options_.shuffle) {
     rng.shuffle(batches);
   }
@@ -108,6 +112,9 @@ ETUDE_INLINE Facts BatchSampler::fingerprint() const {
       {"keep_oversized", options_.keep_oversized ? "true" : "false"}};
   if (options_.num_shapes > 0) {
     facts["num_shapes"] = concat(options_.num_shapes);
+  }
+  if (options_.length_jitter > 0) {
+    facts["length_jitter"] = concat(options_.length_jitter);
   }
   return facts;
 }
@@ -172,12 +179,18 @@ ETUDE_INLINE bool BatchSampler::fits(std::int64_t count, std::int64_t longest) c
          (options_.batch_size_sample_max == 0 || count <= options_.batch_size_sample_max);
 }
 
-ETUDE_INLINE std::vector<Indices> BatchSampler::pack_sorted(Indices order) const {
+ETUDE_INLINE std::vector<Indices> BatchSampler::pack_sorted(Indices order, Rng& rng) const {
+  std::vector<double> jittered(options_.length_jitter > 0 ? lengths_.size() : 0);
+  for (std::size_t i = 0; i < jittered.size(); ++i) {
+    jittered[i] = static_cast<double>(lengths_[i]) * (1 + rng.uniform(-options_.length_jitter, options_.length_jitter));
+  }
   for (std::int64_t start = 0; options_.sort_size > 0 && start < std::ssize(order);
        start += std::min(options_.sort_size, std::ssize(order))) {
     const auto first = order.begin() + start;
     std::stable_sort(first, first + std::min(options_.sort_size, std::ssize(order) - start),
-                     [&](std::size_t a, std::size_t b) { return lengths_[a] < lengths_[b]; });
+                     [&](std::size_t a, std::size_t b) {
+                       return jittered.empty() ? lengths_[a] < lengths_[b] : jittered[a] < jittered[b];
+                     });
   }
   std::vector<Indices> batches;
   std::int64_t longest = 0;

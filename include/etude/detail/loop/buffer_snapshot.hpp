@@ -6,6 +6,9 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -17,20 +20,27 @@ namespace etude::detail {
 /// Buffers of one dtype are copied into one flat tensor, so that the work takes a few kernels however many there are.
 class BufferSnapshot {
  public:
-  explicit BufferSnapshot(const NamedTensors& buffers) {
-    for (const auto& [name, buffer] : buffers) {
-      // An expanded or sparse buffer is a constant: it cannot be written in place.
-      if (buffer.layout() != at::kStrided || !buffer.is_non_overlapping_and_dense()) {
-        continue;
+  explicit BufferSnapshot(NamedTensors buffers) : next_(std::move(buffers)) {}
+
+  /// Call when the module has other buffers. One that has taken another's name is given that one's value on a restore.
+  void follow(const NamedTensors& buffers) {
+    const std::map<std::string, at::Tensor> by_name(buffers.begin(), buffers.end());
+    for (Pack& pack : packs_) {
+      for (std::size_t i = 0; i < pack.live.size(); ++i) {
+        const auto found = by_name.find(pack.names[i]);
+        if (found != by_name.end() && is_writable(found->second) && found->second.dtype() == pack.live[i].dtype()) {
+          pack.live[i] = found->second;
+        }
       }
-      const auto dtype = buffer.dtype();
-      auto pack = std::ranges::find(packs_, dtype, [](const Pack& other) { return other.live.front().dtype(); });
-      (pack == packs_.end() ? packs_.emplace_back() : *pack).live.push_back(buffer);
     }
+    next_ = buffers;
   }
 
   void take() {
     const torch::NoGradGuard no_grad;
+    if (next_) {
+      make_packs(*std::exchange(next_, std::nullopt));
+    }
     for (Pack& pack : packs_) {
       if (!pack.fits()) {
         pack.before = FlatBuffer(pack.live);
@@ -93,12 +103,32 @@ class BufferSnapshot {
 
   struct Pack {
     bool fits() const { return std::ranges::equal(live, before.parts, {}, &at::Tensor::sizes, &at::Tensor::sizes); }
+    std::vector<std::string> names;
     std::vector<at::Tensor> live;
     FlatBuffer before;
     FlatBuffer after;
   };
 
+  /// An expanded or sparse buffer is a constant: it cannot be written in place.
+  static bool is_writable(const at::Tensor& buffer) {
+    return buffer.layout() == at::kStrided && buffer.is_non_overlapping_and_dense();
+  }
+
+  void make_packs(const NamedTensors& buffers) {
+    packs_.clear();
+    for (const auto& [name, buffer] : buffers) {
+      if (is_writable(buffer)) {
+        const auto found =
+            std::ranges::find(packs_, buffer.dtype(), [](const Pack& other) { return other.live.front().dtype(); });
+        Pack& pack = found == packs_.end() ? packs_.emplace_back() : *found;
+        pack.names.push_back(name);
+        pack.live.push_back(buffer);
+      }
+    }
+  }
+
   std::vector<Pack> packs_;
+  std::optional<NamedTensors> next_;  // the buffers to take from now on, if they are others than in the packs
 };
 
 }  // namespace etude::detail

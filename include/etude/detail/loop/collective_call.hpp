@@ -11,7 +11,7 @@
 
 #include "etude/detail/loop/components.hpp"
 #include "etude/detail/loop/rank_zero_logger.hpp"
-#include "etude/detail/loop/script_fusion.hpp"
+#include "etude/detail/loop/script_executor.hpp"
 
 namespace etude::detail {
 

@@ -19,6 +19,7 @@
 #include "etude/detail/loop/optimizer_schedules.hpp"
 #include "etude/detail/loop/packing.hpp"
 #include "etude/detail/loop/reduced_window.hpp"
+#include "etude/detail/loop/reference_weight.hpp"
 
 namespace etude::detail {
 
@@ -33,23 +34,25 @@ struct AccumulatorOptions {
   /// Seeds the generators for the batch at this place in the epoch.
   std::function<void(std::int64_t)> seed{};
   std::function<void(const Notice&)> tell{};
+  /// Called after each forward, where it may throw, and after each backward.
+  std::function<void()> after_forward{};
+  std::function<void()> after_backward{};
 };
 
 /// An update applies the gradient of sum(weight x loss) / sum(weight), whose divisor is known only at the end. So
-/// backward runs on loss x weight / reference, and the optimizer divides by the rest. The reference is a power of two
-/// near the first weight seen: it changes no bit in fp32, and keeps fp16 gradients in range. Loss terms have their
-/// divisors from the start, so they need no reference, and the window's weight is 1.
+/// backward runs on loss x weight / reference, and the optimizer divides by the rest. Loss terms have their divisors
+/// from the start, so they need no reference, and the window's weight is 1.
 class GradientAccumulator {
  public:
   GradientAccumulator(Strategy& strategy, const Precision& precision, const World& world, BufferSnapshot& buffers,
-                      PhaseClock& clock, double& reference_weight, AccumulatorOptions options)
+                      PhaseClock& clock, ReferenceWeight& reference, AccumulatorOptions options)
       : strategy_(strategy),
         precision_(precision),
         communicator_(world),
         device_(world.device()),
         buffers_(buffers),
         clock_(clock),
-        reference_(reference_weight),
+        reference_(reference),
         options_(std::move(options)),
         segments_{.options = options_.graphs,
                   .device = device_,
@@ -101,7 +104,9 @@ class GradientAccumulator {
     offer_no_reference();
     all_gather_optim_idx();
     AccumulationWindow sums = all_reduce_sums();
-    return {std::move(sums), optim_idx_.value_or(kAllOptimizers), std::move(outputs_)};
+    const double unit = term_totals_.empty() ? reference_.value : 0;
+    reference_.advance();
+    return {std::move(sums), optim_idx_.value_or(kAllOptimizers), std::move(outputs_), unit};
   }
 
   /// For an optimizer that needs one, and otherwise empty. Its first call gives what is known already, and each further
@@ -122,9 +127,11 @@ class GradientAccumulator {
     set_activity(communicator_.world(), "forward, in update ", update);
     clock_.enter(&Timing::forward);
     const StepOutput output = forward(batch);
+    options_.after_forward();
     set_activity(communicator_.world(), "backward, in update ", update);
     clock_.enter(&Timing::backward);
     backward(output, batch.info);
+    options_.after_backward();
     clock_.enter(nullptr);
     outputs_.add(batch.info, output);
     choose_optimizer(output.optim_idx.value_or(kAllOptimizers), batch.info.index);
@@ -163,7 +170,7 @@ class GradientAccumulator {
       return;
     }
     std::optional<double> weight = known_weight(output, batch);
-    if (!weight && reference_ == 0) {
+    if (!weight && reference_.value == 0) {
       weight = checked_weight(output.weight.value(), batch);  // the run's one wait for a weight that is on the device
     }
     if (weight == 0) {
@@ -171,15 +178,15 @@ class GradientAccumulator {
     }
     require_gradient(output.loss, batch);
     if (weight) {
-      if (reference_ == 0) {
+      if (reference_.value == 0) {
         all_gather_reference(*weight);
       }
-      host_weight_ += *weight / reference_;
-      add_gradient(output.loss, scalar(*weight / reference_), {});
+      host_weight_ += *weight / reference_.value;
+      add_gradient(output.loss, scalar(*weight / reference_.value), {});
       return;
     }
     // A negative weight makes the device skip the update, and the host refuses it once it has read it.
-    const at::Tensor factor = output.weight.tensor().detach().to(device_, at::kDouble).squeeze() / reference_;
+    const at::Tensor factor = output.weight.tensor().detach().to(device_, at::kDouble).squeeze() / reference_.value;
     factor.masked_fill_(factor < 0, NAN);
     own_.weight = own_.weight.defined() ? own_.weight + factor : factor;
     // Without weight, the loss and its gradients may be 0/0. Alone in its window, such a batch is skipped anyway.
@@ -212,12 +219,12 @@ class GradientAccumulator {
   void all_gather_reference(double own) {
     const std::vector<nlohmann::json> all = communicator_.all_gather_object(own, Topic::reference);
     const auto first = std::ranges::find_if(all, [](const nlohmann::json& weight) { return weight.get<double>() > 0; });
-    reference_ = first != all.end() ? std::exp2(std::round(std::log2(first->get<double>()))) : 1;
+    reference_.value = first != all.end() ? ReferenceWeight::near(first->get<double>()) : 1;
   }
 
   /// For a rank whose first batch had no backward, or that has no batch.
   void offer_no_reference() {
-    if (reference_ == 0 && communicator_.size() > 1 && term_totals_.empty()) {
+    if (reference_.value == 0 && communicator_.size() > 1 && term_totals_.empty()) {
       all_gather_reference(0);
     }
   }
@@ -291,7 +298,7 @@ class GradientAccumulator {
   at::Device device_;
   BufferSnapshot& buffers_;
   PhaseClock& clock_;
-  double& reference_;
+  ReferenceWeight& reference_;
   AccumulatorOptions options_;
   SegmentHost segments_;
 

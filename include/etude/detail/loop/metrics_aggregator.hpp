@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <deque>
-#include <functional>
 #include <optional>
 #include <string>
 #include <utility>
@@ -24,8 +23,6 @@ namespace etude::detail {
 struct MetricsOptions {
   std::int64_t optimizers = 1;
   double min_loss_scale = 1;
-  /// Called with the number of each update that was applied, before the next one's step is queued.
-  std::function<void(std::int64_t)> on_applied{};
 };
 
 /// At most one step is pending: queued on the device, with its outcome unread. A callback may have it read on one rank
@@ -40,7 +37,7 @@ class MetricsAggregator {
         logger_(logger),
         unreadable_(unreadable),
         clock_(clock),
-        options_(std::move(options)),
+        options_(options),
         logged_(world.device()) {}
 
   /// The number that the next update will have, if the pending one is applied.
@@ -80,6 +77,9 @@ class MetricsAggregator {
                           .rate = state_.rates.empty() ? 0 : state_.rates.front(),
                           .loss_scale = state_.loss_scale.value_or(1)};
     count_time();
+    if (step.reference_weight() > 0) {
+      state_.reference_weight.observe(step.mean_weight(), step.reference_weight(), step.overflowed());
+    }
     if (step.applied()) {
       count_applied(step);
     } else {
@@ -180,7 +180,7 @@ class MetricsAggregator {
   };
 
   void count_applied(const PendingStep& step) {
-    options_.on_applied(++state_.progress.updates);
+    ++state_.progress.updates;
     state_.skip_streak = {};
     if (step.optim_idx() != kAllOptimizers) {
       state_.passed_over.resize(options_.optimizers);

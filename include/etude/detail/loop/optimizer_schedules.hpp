@@ -1,8 +1,11 @@
 // Pairs each optimizer with its scheduler, and works out what they set for an update.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <optional>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "etude/core/optimizer.hpp"
@@ -39,6 +42,9 @@ class OptimizerSchedules {
         throw InputError("the scheduler sets a momentum, which this optimizer does not take: turn cycle_momentum off");
       }
     }
+    for (AnyScheduler* scheduler : schedulers_) {
+      scheduler->restart({});
+    }
     optimizer.bind(parameters);
     for (std::size_t i = 0; i < optimizers_.size(); ++i) {
       owners_.insert(owners_.end(), optimizers_[i]->base_rates().size(), i);
@@ -62,6 +68,42 @@ class OptimizerSchedules {
     return schedule;
   }
 
+  /// Takes each update's rates, and warns once when they have all been 0 for longer than a warm-up's first steps.
+  std::optional<Notice> review(const std::vector<double>& rates, std::int64_t update) {
+    constexpr std::int64_t patience = 3;
+    const bool idle = std::ranges::all_of(rates, [](double rate) { return rate == 0; });
+    idle_since_ = idle ? idle_since_.value_or(update) : std::optional<std::int64_t>();
+    if (!idle || update + 1 - *idle_since_ < patience || std::exchange(told_of_idling_, true)) {
+      return std::nullopt;
+    }
+    return Notice{.kind = NoticeKind::warning,
+                  .message = concat("the learning rate has been 0 since update ", *idle_since_,
+                                    ", so the updates change nothing: lengthen the schedule, or shorten the run")};
+  }
+
+  /// Each group's members, where its optimizer tells them.
+  std::vector<std::optional<GroupInfo>> groups() const {
+    std::vector<std::optional<GroupInfo>> all;
+    for (const AnyOptimizer* optimizer : optimizers_) {
+      const std::vector<GroupInfo> own = optimizer->groups({});
+      for (std::size_t group = 0; group < optimizer->base_rates().size(); ++group) {
+        all.push_back(group < own.size() ? std::optional(own[group]) : std::nullopt);
+      }
+    }
+    return all;
+  }
+
+  const std::vector<AnyScheduler*>& schedulers() const { return schedulers_; }
+
+  /// Call when the validation data has changed, so that no later score is compared with an earlier one.
+  void forget_scores(std::vector<std::string>& warnings) const {
+    for (AnyScheduler* scheduler : watchers()) {
+      if (!scheduler->forget_scores({})) {
+        warnings.push_back("the scheduler has watched '" + scheduler->metric() + "' on the earlier validation data");
+      }
+    }
+  }
+
   /// Those that watch a validation metric.
   std::vector<AnyScheduler*> watchers() const {
     std::vector<AnyScheduler*> found = schedulers_;
@@ -75,6 +117,8 @@ class OptimizerSchedules {
   std::vector<AnyOptimizer*> optimizers_;
   std::vector<AnyScheduler*> schedulers_;
   std::vector<std::size_t> owners_;  // of each group
+  std::optional<std::int64_t> idle_since_;
+  bool told_of_idling_ = false;
 };
 
 }  // namespace etude::detail

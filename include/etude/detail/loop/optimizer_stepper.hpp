@@ -52,6 +52,7 @@ class OptimizerStepper {
     PendingStep step(std::move(window.outputs), window.optim_idx, strategy_.parameters());
     if (const at::Tensor scale = precision_.loss_scale(); scale.defined()) {
       step.set_loss_scale(scale);
+      step.set_weight_unit(window.reference_weight, window.sums.batches);
     }
     return step;
   }
@@ -103,9 +104,10 @@ class OptimizerStepper {
       divisor = divisor * ((norm + 1e-6) / options_.grad_clip).clamp_min(1);
     }
     const at::Tensor poison = window.sums.losses * 0;  // NaN if any batch's loss was not finite
+    step.set_skip((norm * poison).isnan().to(at::kFloat));
     return {.grad_scale = divisor.to(at::kFloat),
             .overflow = (scaled_norm * poison).isnan().logical_and_(window.sums.weight).to(at::kFloat),
-            .skip = (norm * poison).isnan().to(at::kFloat)};
+            .skip = step.skip()};
   }
 
   /// Collective. Queues the optimizer's step, which the device skips if it must, and then moves the loss scale.

@@ -24,6 +24,15 @@ class PendingStep {
 
   void set_loss_scale(const at::Tensor& scale) { loss_scale_ = outputs_.numbers().add(scale); }
 
+  /// The device's decision, as an fp32 scalar there; undefined if no step was queued.
+  const at::Tensor& skip() const { return skip_; }
+  void set_skip(at::Tensor skip) { skip_ = std::move(skip); }
+
+  void set_weight_unit(double reference_weight, std::int64_t batches) {
+    reference_weight_ = reference_weight;
+    batches_ = batches;
+  }
+
   /// Gives the update up on the host.
   void cancel(std::string reason) { cancelled_ = std::move(reason); }
 
@@ -43,6 +52,10 @@ class PendingStep {
   double loss() const { return cancelled() ? NAN : read(losses_) / read(weight_); }
   double grad_norm() const { return cancelled() ? NAN : read(norm_); }
   std::optional<double> loss_scale() const { return loss_scale_ ? std::optional(read(*loss_scale_)) : std::nullopt; }
+
+  /// The mean weight of its batches, in the unit `reference_weight`.
+  double mean_weight() const { return cancelled() ? 0 : read(weight_) / static_cast<double>(batches_); }
+  double reference_weight() const { return reference_weight_; }
 
   /// Whether it was skipped for values that are not finite.
   bool overflowed() const { return !applied() && !cancelled() && read(weight_) != 0; }
@@ -74,6 +87,9 @@ class PendingStep {
   std::int64_t optim_idx_;
   const NamedTensors* parameters_;
   std::string cancelled_;
+  at::Tensor skip_;
+  double reference_weight_ = 0;
+  std::int64_t batches_ = 1;
   std::vector<std::size_t> used_;
   Readback::Slot losses_ = 0;
   Readback::Slot weight_ = 0;

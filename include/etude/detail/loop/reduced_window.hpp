@@ -16,6 +16,8 @@ struct ReducedWindow {
   std::int64_t optim_idx;
   /// This rank's losses and stats, for the metrics.
   BatchOutputs outputs;
+  /// The unit of the sums' weight; 0 with loss terms.
+  double reference_weight;
 
   bool has_gradients() const { return sums.cancelled.empty() && sums.weight.defined(); }
 };

@@ -1,6 +1,8 @@
 // Compares a run with the checkpoint that it is to go on from.
 #pragma once
 
+#include <algorithm>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -11,8 +13,23 @@ namespace etude::detail {
 
 /// Whether the run may go on from a checkpoint, and with which warnings.
 struct ResumeValidator {
-  ResumeValidator(const RunFingerprint& now, const SavedState& saved, bool allow_changed_data) {
+  ResumeValidator(const RunFingerprint& now, const ModuleView& module, const SavedState& saved,
+                  bool allow_changed_data) {
     RunFingerprint before = saved.values().at("identity");
+    std::map<std::string, Shape> without_place = saved.shapes("model");
+    for (const NamedTensors& tensors : {module.all_parameters(), module.all_buffers()}) {
+      for (const auto& [name, tensor] : tensors) {
+        without_place.erase(name);
+        if (!is_persistent(tensor)) {
+          before.model.erase("'" + name + "'");  // it may have been marked since
+        }
+      }
+    }
+    if (!without_place.empty()) {
+      warnings.push_back("the checkpoint has " + list_of(names_of(without_place), 5) +
+                         ", which the run registered on " +
+                         "its way, and which start afresh: register them in the model's constructor");
+    }
     // In the process that saved it, a buffer that forward has resized has its later shape.
     for (const auto& [name, shape] : saved.shapes("model")) {
       const std::string key = "'" + name + "'";
@@ -33,6 +50,8 @@ struct ResumeValidator {
                                 before.ranks * before.accum_grad, ": to keep that, change accum_grad with the ranks"));
     }
     data_changed = !changes.empty();
+    const Facts validation = validation_facts(now.data);
+    validation_changed = !validation.empty() && validation != validation_facts(before.data);
     if (data_changed && !allow_changed_data) {
       refuse_resume(saved, list_of(changes),
                     "set allow_changed_data to keep the optimizer's state and start the epoch again; ");
@@ -55,6 +74,18 @@ struct ResumeValidator {
     }
   }
 
+  /// What a score depends on. Scores are weighted means, so the batching is no part of that.
+  static Facts validation_facts(Facts data) {
+    std::erase_if(data, [](const auto& fact) {
+      const std::string& name = fact.first;
+      const auto batching = {" batch_type", " batch_size", " sort_size", " shuffle", " batch_size_sample_max",
+                             " num_shapes"};
+      return name == "the seed" || name.starts_with("the training data") ||
+             std::ranges::any_of(batching, [&](const char* option) { return name.ends_with(option); });
+    });
+    return data;
+  }
+
   [[noreturn]] static void refuse_resume(const SavedState& saved, const std::string& why, const std::string& way = "") {
     throw InputError(concat("cannot resume from ", saved.place(), ": ", why, ". Undo that; ", way,
                             "or go on from its weights alone, by training into a new folder with it as init_param ",
@@ -62,6 +93,7 @@ struct ResumeValidator {
   }
 
   bool data_changed = false;
+  bool validation_changed = false;
   std::vector<std::string> warnings{};
 };
 

@@ -40,6 +40,9 @@ inline RunFingerprint run_fingerprint(const ModuleView& module, int ranks, const
   if (const GradNoise& noise = options.grad_noise; noise.scale > 0) {
     run.settings["grad_noise"] = concat(noise.scale, ", ", noise.interval, ", ", noise.decay);
   }
+  if (options.running_average.buffers) {
+    run.settings["running_average.buffers"] = "true";
+  }
   std::int64_t trainable = 0;
   for (const auto& [name, tensor] : module.state_dict()) {
     run.model["'" + name + "'"] = signature_of(tensor.scalar_type(), tensor.sizes());

@@ -9,6 +9,8 @@
 #include <memory>
 #include <vector>
 
+#include "etude/detail/core/aliases.hpp"
+#include "etude/detail/core/scoped_value.hpp"
 #include "etude/detail/loop/collective_call.hpp"
 #include "etude/detail/loop/optimizer_schedules.hpp"
 #include "etude/detail/policy/rank_checks.hpp"
@@ -67,6 +69,7 @@ inline Strategy& start_training(Components& components, OptimizerSchedules& sche
     throw InputError(
         "L-BFGS computes further gradients within its step, which on_before_optimizer_step would not see: drop one");
   }
+  const ScopedValue aliases(bound_aliases, aliases_in(components.module.all_parameters()));
   schedules.start(components.optimizer, strategy.parameters());
   components.precision.start(device);
 

@@ -10,6 +10,7 @@
 
 #include "etude/detail/loop/meter.hpp"
 #include "etude/detail/loop/packing.hpp"
+#include "etude/detail/loop/reference_weight.hpp"
 #include "etude/detail/loop/stop_rules.hpp"
 
 namespace etude::detail {
@@ -27,8 +28,7 @@ struct TrainerState {
   std::vector<double> rates{};
   /// For each of several optimizers, the updates that were another's; empty until there has been one.
   std::vector<std::int64_t> passed_over{};
-  /// The power of two that batches' weights are divided by before backward; 0 until one has been seen.
-  double reference_weight = 0;
+  ReferenceWeight reference_weight{};
 
   Update last_update{};
   /// The epoch of the last update, from 1.
@@ -59,7 +59,9 @@ struct TrainerState {
     visit("/base_rates", base_rates);
     visit("/ledger/rates", rates);
     visit("/ledger/passed_over", passed_over);
-    visit("/updater/reference_weight", reference_weight);
+    visit("/updater/reference_weight", reference_weight.value);
+    visit("/updater/next_reference_weight", reference_weight.next);
+    visit("/updater/small_weights", reference_weight.too_small);
     visit("/ledger/last_update", last_update);
     visit("/ledger/last_epoch", last_epoch);
     visit("/ledger/loss_scale", loss_scale);

@@ -13,9 +13,13 @@
 #include "etude/detail/loop/evaluator.hpp"
 #include "etude/detail/loop/gradient_accumulator.hpp"
 #include "etude/detail/loop/gradient_hook.hpp"
+#include "etude/detail/loop/module_changes.hpp"
+#include "etude/detail/loop/module_monitor.hpp"
 #include "etude/detail/loop/resume_validator.hpp"
+#include "etude/detail/loop/run_plan.hpp"
 #include "etude/detail/loop/run_view.hpp"
 #include "etude/detail/loop/start.hpp"
+#include "etude/detail/loop/unused_parameters.hpp"
 #include "etude/detail/loop/weight_ema.hpp"
 
 namespace etude::detail {
@@ -43,8 +47,12 @@ class TrainingLoop {
         torch_(world().device(), options_.deterministic),
         mode_(components.module, /*training=*/true),
         clock_(world().device()),
-        buffers_(components.module.buffers()),
-        ema_(options_.running_average, strategy_.parameters()),
+        replicas_(components.module.parameters(), strategy_, world()),
+        monitor_(components.module, strategy_, replicas_, communicator_.size()),
+        changes_(monitor_.weights()),
+        unused_(monitor_.weights()),
+        buffers_(monitor_.buffers()),
+        ema_(options_.running_average, strategy_.parameters(), state_.progress.updates),
         unreadable_(options_.max_unreadable, state_.unreadable, logger_),
         accumulator_(strategy_, components.precision, world(), buffers_, clock_, state_.reference_weight,
                      {.accum_grad = options_.accum_grad,
@@ -53,14 +61,19 @@ class TrainingLoop {
                       .graphs = options_.graphs,
                       .before_batch = [this](const BatchInfo& batch) { unreadable_.require_allowed(batch.unreadable); },
                       .seed = [this](std::int64_t index) { seed(Draw::training, index); },
-                      .tell = [this](const Notice& notice) { logger_.notify_from_rank(notice); }}),
+                      .tell = [this](const Notice& notice) { logger_.notify_from_rank(notice); },
+                      .after_forward = [this] { check_module(Editor::model); },
+                      .after_backward = [this] { monitor_.accept(); }}),
         stepper_(strategy_, components.optimizer, components.precision, buffers_, clock_, options_, world().device()),
         metrics_(state_, options_, world(), logger_, unreadable_, clock_,
-                 {.optimizers = schedules_.size(),
-                  .min_loss_scale = components.precision.min_loss_scale,
-                  .on_applied = [this](std::int64_t update) { ema_.observe(update); }}),
+                 {.optimizers = schedules_.size(), .min_loss_scale = components.precision.min_loss_scale}),
         control_(logger_, traits_.stop_with_shortest),
-        run_(options_, world(), components.module, state_, call_state_, metrics_, control_, logger_) {}
+        run_(options_, world(), components.module, state_, call_state_, metrics_, control_, logger_) {
+    ema_.follow_buffers(monitor_.buffers());
+    if (world().device().is_cpu()) {  // where a resumed run has to be exact
+      exact_script_.emplace(components.module, components.precision, world().device());
+    }
+  }
 
   /// These two are defined in trainer.hpp.
   Summary run();
@@ -70,20 +83,29 @@ class TrainingLoop {
   RunState capture_state() {
     metrics_.all_reduce();
     metrics_.count_time();
-    strategy_.synchronize(state_.lead_rank);
+    synchronize();
     state_.seconds += call_state_.watch.lap();
     RunState saved = component_state().capture();
     save_trainer_state(state_, saved.values);
     saved.values["identity"] = fingerprint_;
+    saved.values["module_changes"] = changes_.save();
+    saved.values["unused_parameters"] = unused_.save();
     return saved;
   }
 
   void restore_state(const SavedState& saved, bool allow_changed_data) {
-    ResumeValidator validator(fingerprint_, saved, allow_changed_data);
+    ResumeValidator validator(fingerprint_, components_.module, saved, allow_changed_data);
     validator.compare_rates(state_.base_rates, saved);
     const std::vector<std::string> more_warnings = component_state().restore(saved);
     all_gather_weights();
     load_trainer_state(saved.values(), state_);
+    changes_.load(saved.values().value("module_changes", nlohmann::json::object()));
+    unused_.load(saved.values().value("unused_parameters", nlohmann::json::object()));
+    if (validator.validation_changed) {
+      state_.valid.reset();
+      state_.early_stopper = {};
+      schedules_.forget_scores(validator.warnings);
+    }
     call_state_.resumed = true;
     data_changed_ = validator.data_changed;
     state_.progress.batches = data_changed_ ? 0 : state_.progress.batches;
@@ -98,6 +120,8 @@ class TrainingLoop {
   }
 
  private:
+  using Editor = ModuleMonitor::Editor;
+
   const World& world() const { return communicator_.world(); }
 
   /// Whether a stop was asked for, as opposed to a limit being reached.
@@ -130,8 +154,9 @@ class TrainingLoop {
     for (const DatasetInfo& info : all_data()) {
       call_state_.rejected_utterances += std::ssize(info.rejects);
     }
-    hooks_.on_fit_begin(run_);
+    call_hook(hooks_.on_fit_begin);
     logger_.release();
+    notify(changes_.begin());
     describe_run();
     sync_control();
     metrics_.skip_time();
@@ -143,9 +168,10 @@ class TrainingLoop {
     if (progress.batches == 0) {
       state_.turns = 0;
       state_.epoch = {};
-      hooks_.on_epoch_begin(run_);
+      unused_.begin_epoch();
+      call_hook(hooks_.on_epoch_begin);
     } else {
-      hooks_.on_epoch_resume(run_);
+      call_hook(hooks_.on_epoch_resume);
     }
     const Stopwatch watch;
     const DataSource::BeforeDraw seed_source = [this](std::int64_t index) { seed(Draw::source, index); };
@@ -154,6 +180,9 @@ class TrainingLoop {
     clock_.add_data_wait(watch.seconds());
     const int sources = train_info_.sharding == DataSharding::per_rank ? communicator_.size() : 1;
     progress.batches_in_epoch = size ? std::optional(*size * sources) : std::nullopt;
+    if (!std::exchange(told_of_schedule_, true)) {
+      notify(describe_schedules(schedules_, progress, options_, communicator_.size()));
+    }
 
     const bool keeps_batches =
         (train_.has_loss_terms || components_.optimizer.needs_closure()) && options_.accum_grad > 1;
@@ -168,7 +197,8 @@ class TrainingLoop {
 
   void begin_update() {
     tell_model_of_updates();
-    hooks_.on_update_begin(run_);
+    call_hook(hooks_.on_update_begin);
+    changes_.require_ties();
   }
 
   /// Whether this rank takes another batch into the window.
@@ -188,10 +218,18 @@ class TrainingLoop {
     }
   }
 
-  void call_before_optimizer_step(ScaledGradients& gradients) {
+  void before_optimizer_step(ScaledGradients& gradients) {
+    unused_.observe(strategy_.gradients());
+    if (metrics_.next_update() == UnusedParameters::kFirstUpdates) {
+      review_unused();
+    }
+    ema_.before_step();
     if (!hooks_.on_before_optimizer_step.empty()) {
       call_on_whole_gradients(gradients, strategy_, communicator_, components_.precision.loss_scale().defined(),
-                              [this](const Gradients& whole) { hooks_.on_before_optimizer_step(run_, whole); });
+                              [this](const Gradients& whole) {
+                                hooks_.on_before_optimizer_step(run_, whole);
+                                check_module(Editor::callback);
+                              });
     }
   }
 
@@ -201,12 +239,20 @@ class TrainingLoop {
     if (traits_.synchronize_each_update) {
       strategy_.synchronize(state_.lead_rank);
     }
+    monitor_.accept();
+    if (const std::optional<Notice> warning = schedules_.review(rates, metrics_.next_update())) {
+      logger_.notify(*warning);
+    }
+    const at::Tensor skip = step.skip();
     set_activity(world(), "the callbacks or the loading after update ", metrics_.next_update());
     metrics_.add(std::move(step), std::move(rates));
     if (metrics_.every(options_.log_interval)) {
       metrics_.report_interval();
     }
-    hooks_.on_update_end(run_);
+    call_hook(hooks_.on_update_end);
+    if (skip.defined()) {
+      ema_.observe(skip);
+    }
   }
 
   /// `has_data` says whether this rank has another batch, where that may have changed.
@@ -218,7 +264,13 @@ class TrainingLoop {
     if (checkpointer_) {
       checkpointer_->poll();
     }
+    if (replicas_.has_edits()) {
+      control_.request(ControlSync::kCompareWeights);
+    }
     metrics_.merge(control_.all_gather(metrics_.take_unmerged()));
+    if (control_.take(ControlSync::kCompareWeights)) {
+      replicas_.all_gather_edits();
+    }
     if (control_.take(ControlSync::kStop) && !interrupted()) {
       call_state_.status = Status::early_stopped;
     }
@@ -233,18 +285,34 @@ class TrainingLoop {
     set_activity(world(), "validation");
     metrics_.all_reduce();
     metrics_.count_time();
-    strategy_.synchronize(state_.lead_rank);
-    if (ema_.apply()) {
+    synchronize();
+    const bool averaged = ema_.apply();
+    try {
+      if (averaged) {
+        all_gather_weights();
+      }
+      evaluate(scheduled, averaged);
+    } catch (...) {
+      ema_.withdraw();
+      throw;
+    }
+    if (ema_.withdraw()) {
       all_gather_weights();
     }
+    sync_control();
+    metrics_.skip_time();
+  }
+
+  void evaluate(bool scheduled, bool averaged) {
     tell_model_of_updates();
-    hooks_.on_validation_begin(run_);
+    std::string edited = call_hook(hooks_.on_validation_begin);
 
     std::vector<Report> reports;
     for (std::size_t set = 0; set < valid_.size(); ++set) {
       Evaluator evaluator(components_.module, components_.precision, world(), logger_, unreadable_, options_.seed);
       reports.push_back(metrics_.with_position(evaluator.run(valid_[set], valid_info_[set])));
     }
+    check_module(Editor::model);
     ++state_.validations;
     state_.valid = combined_report(reports);
     std::ranges::for_each(reports, [this](const Report& report) { logger_.report(report); });
@@ -255,13 +323,14 @@ class TrainingLoop {
                                    " validations")});
       run_.request_stop();
     }
-    hooks_.on_validation_end(run_);
-    metrics_.report_logged(Span::valid);
-    if (ema_.withdraw()) {
-      all_gather_weights();
+    edited = std::max(edited, call_hook(hooks_.on_validation_end));
+    if (averaged && !edited.empty() && !std::exchange(told_of_lost_edit_, true)) {
+      run_.tell(
+          {.kind = NoticeKind::warning,
+           .message = "a validation's callback has edited '" + edited + "' while the model held the running " +
+                      "average, so training will not see that: make the edit in on_update_begin or on_epoch_end"});
     }
-    sync_control();
-    metrics_.skip_time();
+    metrics_.report_logged(Span::valid);
   }
 
   void save_if_due(SavePoint point) {
@@ -286,6 +355,7 @@ class TrainingLoop {
     if (traits_.stop_with_shortest) {
       state_.dropped_utterances += report_dropped(logger_, left, run_.epoch());
     }
+    review_unused();
     state_.train = metrics_.epoch_report();
     logger_.report(*state_.train);
   }
@@ -294,7 +364,7 @@ class TrainingLoop {
     for (AnyScheduler* scheduler : schedules_.watchers()) {
       scheduler->observe(metric_for("the scheduler", state_.valid.value().metrics, scheduler->metric()));
     }
-    hooks_.on_epoch_end(run_);
+    call_hook(hooks_.on_epoch_end);
     metrics_.report_logged(Span::epoch);
     ++state_.progress.epochs;
     state_.progress.batches = 0;
@@ -310,9 +380,14 @@ class TrainingLoop {
         metrics_.report_interval();
       }
       metrics_.report_leftover_logged();
+      review_unused();
+    }
+    if (const Progress& made = state_.progress; made.updates == 0 && made.skipped_updates > 0) {
+      logger_.notify({.kind = NoticeKind::warning,
+                      .message = "the run has skipped each of its updates, so the model has not been trained at all"});
     }
     save_if_due(SavePoint::end);
-    strategy_.synchronize(state_.lead_rank);
+    synchronize();
     if (ema_.apply()) {
       all_gather_weights();
     }
@@ -351,6 +426,7 @@ class TrainingLoop {
     if (!traits_.description.empty()) {
       logger_.notify({.message = traits_.description});
     }
+    notify(describe_parameters(components_.module, schedules_, state_.base_rates));
     if (components_.optimizer.needs_closure() && (options_.grad_clip > 0 || options_.grad_noise.scale > 0)) {
       logger_.notify({.message = "L-BFGS needs the loss's true gradient, so grad_clip and grad_noise have no effect"});
     }
@@ -358,10 +434,41 @@ class TrainingLoop {
       return;
     }
     for (const DatasetInfo& info : all_data()) {
-      for (const Notice& notice : notices_of(info)) {
-        logger_.notify(notice);
-      }
+      notify(notices_of(info));
     }
+  }
+
+  void notify(const std::vector<Notice>& notices) {
+    std::ranges::for_each(notices, [this](const Notice& notice) { logger_.notify(notice); });
+  }
+
+  void review_unused() {
+    if (const std::optional<Notice> warning = unused_.review()) {
+      logger_.notify(*warning);
+    }
+  }
+
+  /// These two give the name of a weight that the user's code has edited, or nothing.
+  std::string call_hook(const Hook<Run&>& hook) {
+    hook(run_);
+    return hook.empty() ? "" : check_module(Editor::callback);
+  }
+
+  std::string check_module(Editor editor) {
+    std::string edited = monitor_.check(editor);
+    if (monitor_.take_buffer_change()) {
+      buffers_.follow(monitor_.buffers());
+      ema_.follow_buffers(monitor_.buffers());
+    }
+    return edited;
+  }
+
+  /// Makes the ranks' modules equal, and checks that they are.
+  void synchronize() {
+    strategy_.synchronize(state_.lead_rank);
+    monitor_.accept();
+    replicas_.all_gather_weights();
+    ema_.broadcast_buffers(state_.lead_rank, world());
   }
 
   ComponentState component_state() {
@@ -371,6 +478,7 @@ class TrainingLoop {
   void all_gather_weights() {
     communicator_.barrier(Topic::weights);  // a rank that has failed says so here, where the others can hear it
     strategy_.all_gather_weights();
+    monitor_.accept();
   }
 
   void seed(Draw draw, std::int64_t index) {
@@ -378,9 +486,10 @@ class TrainingLoop {
   }
 
   /// The count is exact, so a model that asks for it waits for the last step.
-  void tell_model_of_updates() const {
+  void tell_model_of_updates() {
     if (components_.set_num_updates) {
       components_.set_num_updates(run_.updates());
+      check_module(Editor::callback);
     }
   }
 
@@ -404,9 +513,16 @@ class TrainingLoop {
   TrainerState state_;
   CallState call_state_;
   bool data_changed_ = false;
+  bool told_of_schedule_ = false;
+  bool told_of_lost_edit_ = false;
+  std::optional<NoScriptOptimization> exact_script_;
   TorchState torch_;
   ModeScope mode_;
   PhaseClock clock_;
+  ReplicaChecker replicas_;
+  ModuleMonitor monitor_;
+  ModuleChanges changes_;
+  UnusedParameters unused_;
   BufferSnapshot buffers_;
   WeightEma ema_;
   UnreadableUtterances unreadable_;

@@ -36,6 +36,8 @@ class FusedOptimizer {
 
   static bool elementwise() { return true; }
 
+  std::vector<GroupInfo> groups(Internal key) const;
+
   /// For each parameter that has been used, the tensors `<name>/step` and `<name>/<slot>`.
   State save_state() const;
 

@@ -20,6 +20,17 @@ ETUDE_INLINE void FusedOptimizer::bind(const NamedTensors& parameters) {
   steps_ = at::zeros({std::ssize(parameters)}, at::device(device_of(parameters)).dtype(at::kFloat));
 }
 
+ETUDE_INLINE std::vector<GroupInfo> FusedOptimizer::groups(Internal /*key*/) const {
+  std::vector<GroupInfo> all(groups_.decays.size());
+  for (std::size_t group = 0; group < all.size(); ++group) {
+    all[group].weight_decay = groups_.decays[group];
+  }
+  for (std::size_t i = 0; i < parameters_.size(); ++i) {
+    all[group_of_[i]].parameters.push_back(parameters_[i].first);
+  }
+  return all;
+}
+
 ETUDE_INLINE State FusedOptimizer::save_state() const {
   State state{.values = {{"kind", kind_}}};
   for (std::size_t i = 0; i < parameters_.size(); ++i) {

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "etude/detail/core/aliases.hpp"
 #include "etude/optim/groups.hpp"
 
 namespace etude::detail {
@@ -40,7 +41,7 @@ ETUDE_INLINE std::vector<std::size_t> GroupSettings::assign(const NamedTensors& 
     for (const std::string& pattern : patterns[group - 1]) {
       bool took = false;
       for (std::size_t i = 0; i < parameters.size(); ++i) {
-        if ((group_of[i] == 0 || group_of[i] == group) && name_matches(pattern, parameters[i].first)) {
+        if ((group_of[i] == 0 || group_of[i] == group) && matches_parameter({pattern}, parameters[i].first)) {
           group_of[i] = group;
           took = true;
         }
@@ -48,7 +49,7 @@ ETUDE_INLINE std::vector<std::size_t> GroupSettings::assign(const NamedTensors& 
       if (!took) {
         throw InputError(concat("parameter group ", group, ": '", pattern,
                                 "' matches no parameter that an earlier group has not taken; the model has ",
-                                list_of(names_of(parameters))));
+                                list_of(with_aliases(names_of(parameters)))));
       }
     }
   }

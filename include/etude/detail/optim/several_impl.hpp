@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "etude/detail/core/aliases.hpp"
 #include "etude/optim/several.hpp"
 
 namespace etude {
@@ -18,7 +19,7 @@ ETUDE_INLINE void Optimizers::bind(const NamedTensors& parameters) {
   std::vector<NamedTensors> shares(parts_.size());
   for (const auto& entry : parameters) {
     const auto owner =
-        std::ranges::find_if(parts_, [&](auto& part) { return detail::any_matches(part.match, entry.first); });
+        std::ranges::find_if(parts_, [&](auto& part) { return detail::matches_parameter(part.match, entry.first); });
     if (owner == parts_.end() && entry.second.requires_grad()) {
       throw InputError("no optimizer matches '" + entry.first + "': add it to one's match, or freeze it");
     }
@@ -29,7 +30,7 @@ ETUDE_INLINE void Optimizers::bind(const NamedTensors& parameters) {
   for (std::size_t i = 0; i < parts_.size(); ++i) {
     const std::string name = detail::concat("optimizer ", i, "'s match");
     detail::require_option(!parts_[i].match.empty(), name, "empty", "a list of names");
-    detail::require_matches(name, parts_[i].match, detail::names_of(shares[i]));
+    detail::require_matches(name, parts_[i].match, detail::with_aliases(detail::names_of(shares[i])));
     if (parts_[i].optimizer.needs_closure() || parts_[i].optimizer.members({}).size() > 1) {
       throw InputError("neither L-BFGS nor a list of optimizers can be one of several: choose another");
     }

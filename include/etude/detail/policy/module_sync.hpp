@@ -5,7 +5,8 @@
 #include <vector>
 
 #include "etude/core/state.hpp"
-#include "etude/policy/communicator.hpp"
+#include "etude/detail/core/checksum.hpp"
+#include "etude/detail/policy/rank_checks.hpp"
 
 namespace etude::detail {
 
@@ -52,14 +53,25 @@ inline void broadcast_tensors(const NamedTensors& tensors, int from, const World
 
 /// Collective. The same for buffers, which forward may have resized on some ranks.
 inline void broadcast_buffers(const NamedTensors& buffers, int from, const Communicator& communicator) {
-  if (buffers.empty()) {
-    return;
+  Facts kinds;
+  Checksum all_kinds;
+  for (const auto& [name, buffer] : buffers) {
+    all_kinds.add(name).add(kinds["the buffer '" + name + "'"] = toString(buffer.scalar_type()));
   }
   std::vector<Shape> shapes;
   for (std::size_t i = 0; i < buffers.size() && communicator.rank() == from; ++i) {
     shapes.push_back(buffers[i].second.sizes().vec());
   }
-  shapes = communicator.all_gather_object(shapes, Topic::buffers)[from];
+  const std::vector<nlohmann::json> all =
+      communicator.all_gather_object(nlohmann::json::array({all_kinds.text(), shapes}), Topic::buffers);
+  for (std::size_t rank = 1; rank < all.size(); ++rank) {
+    if (all[rank][0] != all[0][0]) {
+      const std::vector<nlohmann::json> lists = communicator.all_gather_object(kinds, Topic::buffers);
+      throw Error(list_of(differences(lists[0], lists[rank], " is ", " on rank 0 and ", concat(" on rank ", rank))) +
+                  ": register each buffer on all ranks, in the model's constructor");
+    }
+  }
+  shapes = all[from][1];
   for (std::size_t i = 0; i < buffers.size(); ++i) {
     if (const at::Tensor& buffer = buffers[i].second; buffer.sizes() != shapes.at(i)) {
       buffer.set_data(at::empty(shapes[i], buffer.options()));

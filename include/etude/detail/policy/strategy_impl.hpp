@@ -28,7 +28,7 @@ ETUDE_INLINE void Strategy::backward(const BackwardPass& pass) {
   detail::accumulate_if(pass.keep, weights_, [&] { pass.loss.backward(pass.factor); });
 }
 
-ETUDE_INLINE AccumulationWindow Strategy::all_reduce(AccumulationWindow own) {
+ETUDE_INLINE AccumulationWindow Strategy::all_reduce(const AccumulationWindow& own) {
   std::vector<bool> used(weights_.size());
   for (std::size_t i = 0; i < used.size(); ++i) {
     used[i] = weights_[i].second.grad().defined();

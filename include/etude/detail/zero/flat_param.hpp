@@ -36,7 +36,7 @@ class FlatParam {
     full.whole().zero_();
     for (std::size_t member = 0; member < plan.indices.size(); ++member) {
       const at::Tensor& weight = weights[plan.indices[member]].second;
-      members_.push_back({weight, weight.strides().vec()});
+      members_.push_back({weight, weight.sizes().vec(), weight.strides().vec()});
       view_of(full.whole(), member).copy_(weight);
     }
     const bool offloaded = plan.trainable ? sharding.offload_optimizer : sharding.offload_weights;
@@ -130,6 +130,7 @@ class FlatParam {
  private:
   struct Member {
     at::Tensor weight;
+    Shape sizes;  // which a refused set_data may have changed since
     Shape strides;
   };
 
@@ -146,14 +147,14 @@ class FlatParam {
   }
 
   at::Tensor view_of(const at::Tensor& whole, std::size_t member) const {
-    const at::Tensor& weight = members_[member].weight;
-    return whole.narrow(0, plan_.offsets[member], weight.numel()).view(weight.sizes());
+    const Shape& sizes = members_[member].sizes;
+    return whole.narrow(0, plan_.offsets[member], c10::multiply_integers(sizes)).view(sizes);
   }
 
   void hand_back(const at::Tensor& whole) {
     for (std::size_t member = 0; member < members_.size(); ++member) {
-      const auto& [weight, strides] = members_[member];
-      const at::Tensor own = at::empty_strided(weight.sizes(), strides, whole.options().device(home_));
+      const auto& [weight, sizes, strides] = members_[member];
+      const at::Tensor own = at::empty_strided(sizes, strides, whole.options().device(home_));
       WeightAccessHook::point(weight, own.copy_(view_of(whole, member)), /*marked=*/false);
     }
     members_.clear();

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
+#include <iterator>
 #include <memory>
 #include <optional>
 #include <string>
@@ -40,6 +41,11 @@ class ShardedStrategy final : public Strategy {
         stepped_(weights()),
         slices_(stepped_.size()),
         grads_(stepped_.size()) {
+    if (sharding.flattens() && !sharding.forward_only) {
+      NamedTensors tensors = weights();
+      std::ranges::copy(this->module().buffers(), std::back_inserter(tensors));
+      require_own_memory(tensors, "flattening them for this parallel policy");
+    }
     const int shards = sharding.shards(world_.size());
     const std::vector<UnitPlan> plans = plan_units(this->module(), sharding, shards);
     require_same_on_all_ranks(communicator(), facts_of(plans));
@@ -71,7 +77,8 @@ class ShardedStrategy final : public Strategy {
             .stop_with_shortest = sharding_.uneven == Uneven::stop_with_shortest,
             .synchronize_each_update = sharding_.share_buffers_each_update,
             .weights_move = sharding_.stage == 3,
-            .description = description_};
+            .description = description_,
+            .equal_weights = true};
   }
 
   const NamedTensors& parameters() const override { return stepped_; }
@@ -96,7 +103,7 @@ class ShardedStrategy final : public Strategy {
     gatherer_->release_all();
   }
 
-  AccumulationWindow all_reduce(AccumulationWindow own) override {
+  AccumulationWindow all_reduce(const AccumulationWindow& own) override {
     gatherer_->set_backward(false);
     gatherer_->release_all();
     reducer_->launch_until(reducer_->units().size());
@@ -206,9 +213,11 @@ class ShardedStrategy final : public Strategy {
 
   /// Moves the buffers, and the parameters that are in no unit.
   void move_rest(at::Device device) const {
-    for (const auto& [name, tensor] : module().state_dict()) {
-      if (tensor.device() != device) {
-        tensor.set_data(tensor.detach().to(device));
+    for (const NamedTensors& tensors : {module().parameters(), module().buffers()}) {
+      for (const auto& [name, tensor] : tensors) {
+        if (tensor.device() != device) {
+          tensor.set_data(tensor.detach().to(device));
+        }
       }
     }
   }

@@ -1,0 +1,80 @@
+// Keeps a run's weights-only files in step with its checkpoints.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "etude/detail/checkpoint/export.hpp"
+#include "etude/detail/checkpoint/history.hpp"
+#include "etude/detail/checkpoint/notice_queue.hpp"
+#include "etude/detail/checkpoint/run_files.hpp"
+#include "etude/detail/checkpoint/store.hpp"
+
+namespace etude::detail {
+
+class Exporter {
+ public:
+  Exporter(const CheckpointOptions& options, NoticeQueue& notices)
+      : options_(options), store_(options.dir), notices_(notices) {}
+
+  /// Writes the latest weights, the best if they have changed, and the average if it is wanted.
+  void export_all(const RunHistory& history, bool average) {
+    const std::vector<UsedWeights> latest{UsedWeights(store_.path_of(history.ranking.entries.back().name))};
+    export_weights(options_.dir / "model.pt", latest, options_.export_excludes);
+
+    const std::vector<std::string> ranked = history.ranking.best(options_.criteria.front(), options_.keep_best);
+    if (!ranked.empty() && ranked.front() != exported_best_) {
+      if (const std::vector<UsedWeights> best = open_whole(ranked, 1); !best.empty()) {
+        export_weights(options_.dir / "model.pt.best", best, options_.export_excludes);
+      }
+      exported_best_ = ranked.front();
+    }
+    if (average) {
+      export_average(open_whole(ranked, options_.average_best), history.most_averaged);
+    }
+  }
+
+ private:
+  void export_average(const std::vector<UsedWeights>& sources, std::int64_t most_averaged) {
+    if (sources.empty()) {
+      notices_.warn("no checkpoint has been ranked, so there is no average to export");
+      return;
+    }
+    const std::string name = concat("model.pt.avg", sources.size());
+    export_weights(options_.dir / name, sources, options_.export_excludes);
+    for (const std::string& other : files_in(options_.dir, is_ranked_export)) {
+      const std::optional<std::int64_t> count = count_of_average(other);
+      if (count && other != name && count <= most_averaged) {
+        remove_path(options_.dir / other);
+        if (count > std::ssize(sources)) {  // one of fewer was only made while there were no more
+          notices_.warn(concat("removed ", other, ", which is out of date: ", name, " takes its place"));
+        }
+      }
+    }
+    if (std::ssize(sources) < options_.average_best) {
+      notices_.tell(concat("only ", sources.size(), " of the ", options_.average_best,
+                           " checkpoints to average are ranked: wrote ", name));
+    }
+  }
+
+  /// The first `count` of the named checkpoints whose weights are undamaged.
+  std::vector<UsedWeights> open_whole(const std::vector<std::string>& names, std::int64_t count) {
+    std::vector<UsedWeights> sources;
+    for (auto name = names.begin(); name != names.end() && std::ssize(sources) < count; ++name) {
+      try {
+        sources.emplace_back(store_.path_of(*name));
+      } catch (const Damaged& damage) {
+        notices_.warn(concat("left ", *name, " out of the exported weights: ", damage.what()));
+      }
+    }
+    return sources;
+  }
+
+  const CheckpointOptions& options_;
+  Store store_;
+  NoticeQueue& notices_;
+  std::string exported_best_;
+};
+
+}  // namespace etude::detail

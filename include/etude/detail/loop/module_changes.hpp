@@ -1,0 +1,80 @@
+// What has been done to the module during a run that a new process would not do again: freezing, thawing and tying.
+#pragma once
+
+#include <algorithm>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "etude/core/module_view.hpp"
+#include "etude/core/report.hpp"
+
+namespace etude::detail {
+
+class ModuleChanges {
+ public:
+  explicit ModuleChanges(const NamedTensors& weights) : weights_(weights) {}
+
+  /// Takes what `save` gave, for `begin`.
+  void load(const nlohmann::json& saved) {
+    toggled_ = saved.value("requires_grad", toggled_);
+    shared_ = saved.value("shared_memory", shared_);
+  }
+
+  /// Call after `on_fit_begin`. What is frozen then is the program's setting, and later changes are the run's state.
+  std::vector<Notice> begin() {
+    std::map<bool, std::vector<std::string>> restored;
+    for (const auto& [name, weight] : weights_) {
+      at_begin_.push_back(weight.requires_grad());
+      if (toggled_.contains(name) && toggled_.at(name) != weight.requires_grad()) {
+        weight.set_requires_grad(toggled_.at(name));
+        restored[weight.requires_grad()].push_back(name);
+      }
+    }
+    std::vector<Notice> notices;
+    notices.reserve(restored.size());
+    for (const auto& [thawed, names] : restored) {
+      notices.push_back({.message = concat("the run had ", thawed ? "thawed " : "frozen ", list_of(names, 5),
+                                           " on its way, and goes on so")});
+    }
+    return notices;
+  }
+
+  /// Call before each update. After a resume, it refuses the first if weights that were tied no longer are.
+  void require_ties() {
+    if (shared_.empty()) {
+      return;
+    }
+    const auto now = sharing_memory(weights_);
+    for (const auto& pair : std::exchange(shared_, {})) {
+      if (std::ranges::find(now, pair) == now.end()) {
+        throw InputError(concat("'", pair.first, "' and '", pair.second, "' shared their memory when the checkpoint ",
+                                "was saved, and do not now: tie them again before fit, or in on_fit_begin"));
+      }
+    }
+  }
+
+  nlohmann::json save() {
+    for (std::size_t i = 0; i < weights_.size(); ++i) {
+      const auto& [name, weight] = weights_[i];
+      if (toggled_.contains(name) || weight.requires_grad() != at_begin_[i]) {
+        toggled_[name] = weight.requires_grad();
+      }
+    }
+    nlohmann::json shared = nlohmann::json::array();
+    for (const auto& [first, second] : shared_.empty() ? sharing_memory(weights_) : shared_) {
+      shared.push_back(nlohmann::json::array({first, second}));
+    }
+    return {{"requires_grad", toggled_}, {"shared_memory", shared}};
+  }
+
+ private:
+  const NamedTensors& weights_;
+  std::vector<bool> at_begin_;
+  std::map<std::string, bool> toggled_;
+  std::vector<std::pair<std::string, std::string>> shared_;  // the checkpoint's, until they have been checked
+};
+
+}  // namespace etude::detail
