@@ -11,10 +11,10 @@ target_compile_definitions(etude-bench PRIVATE "ETUDE_PEERS_SCRIPT=\"${CMAKE_CUR
 configure_file(wandb/follow.py "${PROJECT_BINARY_DIR}/share/etude/follow.py" COPYONLY)
 
 if(TARGET SndFile::sndfile)
-  etude_add_program(etude-asr example_base asr/main.cpp asr/audio.cpp asr/decode.cpp asr/inspect.cpp asr/prepare.cpp asr/train.cpp)
-  target_link_libraries(etude-asr PRIVATE SndFile::sndfile)
+  etude_add_program(etude-asr example_base asr/main.cpp asr/decode.cpp asr/inspect.cpp asr/prepare.cpp asr/train.cpp)
+  target_link_libraries(etude-asr PRIVATE SndFile::sndfile utf8proc::utf8proc)
 
-  etude_add_program(etude-finetune example_base torchscript/finetune.cpp asr/audio.cpp)
+  etude_add_program(etude-finetune example_base torchscript/finetune.cpp)
   etude_add_program(etude-transcribe example_base torchscript/transcribe.cpp)
   target_link_libraries(etude-finetune PRIVATE SndFile::sndfile)
   target_link_libraries(etude-transcribe PRIVATE SndFile::sndfile)

@@ -25,7 +25,7 @@ check_version() {
     install "$work/clang" clangxx=22
     compiler=$work/clang/bin/clang++
   fi
-  install "$work/$version" "libtorch=$version=cpu_mkl*" nlohmann_json yaml-cpp cli11 libsndfile catch2=3
+  install "$work/$version" "libtorch=$version=cpu_mkl*" nlohmann_json yaml-cpp cli11 libsndfile libutf8proc catch2=3
   build_in "$build" "-DCMAKE_CXX_COMPILER=$compiler" "-DCMAKE_PREFIX_PATH=$work/$version"
   grep -q "^Torch_DIR:PATH=$work/$version/" "$build/CMakeCache.txt"
   ctest --test-dir "$build" --parallel "$(nproc)" --timeout 600 --output-on-failure --no-tests=error

@@ -21,8 +21,7 @@ set_target_properties(etude-tests PROPERTIES UNITY_BUILD_BATCH_SIZE ${half})
 add_dependencies(etude-tests etude-quickstart)
 if(TARGET etude-asr)
   add_dependencies(etude-tests etude-asr etude-finetune etude-transcribe)
-  target_link_libraries(etude-tests PRIVATE SndFile::sndfile)
-  target_sources(etude-tests PRIVATE "${PROJECT_SOURCE_DIR}/examples/asr/audio.cpp")
+  target_link_libraries(etude-tests PRIVATE SndFile::sndfile utf8proc::utf8proc)
 endif()
 
 # The part of them that scripts/gpu.sh takes to another machine. It reads no file of the sources or of the build.

@@ -1,6 +1,7 @@
 // A manifest as a loader of SpeechBatch.
 #pragma once
 
+#include "asr/alphabet.hpp"
 #include "asr/recipe.hpp"
 #include "etude/data/read_manifest.hpp"
 #include "etude/data/sliced_loader.hpp"
@@ -17,27 +18,49 @@ class Dataset {
         features_(Fbank(recipe.architecture.fbank), recipe.feature_cache_gb * 0x1p30) {
     std::int64_t allowed = recipe.no_forward_run ? std::numeric_limits<std::int64_t>::max() : recipe.fit.max_unreadable;
     for (std::int64_t slice = 0; slice < slices; ++slice) {
-      const etude::Manifest manifest = read(slice);
+      etude::Manifest manifest = read_unmeasured(slice);
+      for (const std::string& one : features_.measure(manifest)) {
+        short_recordings_.add(one);
+      }
       features_.survey(manifest, recipe.data.loader.num_workers, allowed);
       for (const etude::Utterance& utterance : manifest.utterances) {
-        const std::vector<std::string> characters = characters_of(utterance.target);
-        characters_.insert(characters.begin(), characters.end());
+        alphabet_.add(utterance);
       }
     }
   }
 
-  DataProfile profile() const { return {Tokens::from(characters_), features_.cmvn()}; }
+  const Alphabet& alphabet() const { return alphabet_; }
+  DataProfile profile(bool as_written) const { return {alphabet_.tokens(as_written), features_.cmvn(), as_written}; }
+
+  /// Adds what is doubtful about the data, for a model with this profile.
+  void warn(const DataProfile& profile, std::vector<etude::Notice>& notices) const {
+    std::vector<std::optional<std::string>> warnings{alphabet_.unknown_warning(profile.tokens)};
+    if (!profile.as_written) {
+      warnings.push_back(alphabet_.controls_warning());
+    }
+    if (short_recordings_.count > 0) {
+      warnings.emplace_back(std::to_string(short_recordings_.count) +
+                            " of the recordings are shorter than the manifest says, so they may lack a part of what "
+                            "their transcripts have: " +
+                            short_recordings_.shown + ". Copy them again, or correct the manifest's lengths");
+    }
+    for (const std::optional<std::string>& warning : warnings) {
+      if (warning) {
+        notices.push_back({.kind = etude::NoticeKind::warning, .message = path_.string() + ": " + *warning});
+      }
+    }
+  }
 
   /// Filtered, shuffled and augmented.
   etude::SlicedLoader<etude::SpeechBatch> for_training(const DataProfile& profile) const {
     const auto open = [this, &profile](std::int64_t slice) {
       etude::Manifest manifest = read(slice);
       for (etude::Utterance& utterance : manifest.utterances) {
-        utterance.target_len = std::ssize(profile.tokens.encode(utterance.target));
+        utterance.target_len = std::ssize(profile.encode(utterance.target));
       }
       manifest.limit_lengths(recipe_.data.limits);
       manifest.reject_if("too short for its transcript", [&](const etude::Utterance& utterance) {
-        return utterance.source_len < CtcModelImpl::min_frames(profile.tokens.encode(utterance.target));
+        return utterance.source_len < CtcModelImpl::min_frames(profile.encode(utterance.target));
       });
       return loader(std::move(manifest), profile, {recipe_.data.sampler, recipe_.augment, recipe_.data.speed_perturb});
     };
@@ -60,9 +83,12 @@ class Dataset {
     }
   };
 
+  etude::Manifest read_unmeasured(std::int64_t slice) const {
+    return etude::read_manifest(path_, {.seconds_of = nullptr, .slice = slice, .num_slices = slices_});
+  }
+
   etude::Manifest read(std::int64_t slice) const {
-    etude::Manifest manifest =
-        etude::read_manifest(path_, {.seconds_of = nullptr, .slice = slice, .num_slices = slices_});
+    etude::Manifest manifest = read_unmeasured(slice);
     features_.measure(manifest);
     return manifest;
   }
@@ -77,7 +103,7 @@ class Dataset {
       std::vector<torch::Tensor> text;
       const double stretch = draw_stretch(treatment.augment, rng);
       for (const std::size_t index : indices) {
-        const std::vector<std::int64_t> ids = profile.tokens.encode((*manifest)[index].target);
+        const std::vector<std::int64_t> ids = profile.encode((*manifest)[index].target);
         const double speed = etude::draw_speed(treatment.speeds, rng);
         keys.push_back((*manifest)[index].key);
         speech.push_back(augmented(profile.cmvn(features_.get(*manifest, index, speed)), stretch,
@@ -103,7 +129,8 @@ class Dataset {
   std::filesystem::path path_;
   std::int64_t slices_;
   FeatureStore features_;
-  std::set<std::string> characters_;
+  Alphabet alphabet_;
+  Cases short_recordings_;
 };
 
 }  // namespace asr

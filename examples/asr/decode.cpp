@@ -5,6 +5,7 @@
 #include <iostream>
 #include <set>
 
+#include "asr/alphabet.hpp"
 #include "asr/commands.hpp"
 #include "asr/settings.hpp"
 #include "etude/checkpoint/pretrained.hpp"
@@ -33,7 +34,10 @@ std::vector<etude::Utterance> read_inputs(const std::vector<std::string>& inputs
     }
   }
   std::set<std::string> keys;
-  for (const etude::Utterance& utterance : utterances) {
+  for (etude::Utterance& utterance : utterances) {
+    if (!utterance.has_key && keys.contains(utterance.key)) {
+      utterance.key = utterance.where();
+    }
     if (!keys.insert(utterance.key).second) {
       throw etude::InputError(utterance.where() + ": an earlier input has the key '" + utterance.key +
                               "' too: decode them apart");
@@ -104,15 +108,23 @@ int decode(const DecodeArguments& arguments) {
   const Fbank fbank(architecture.fbank);
   std::vector<std::string> hypotheses;
   Errors errors;
+  Alphabet alphabet;
   for (const etude::Utterance& utterance : utterances) {
     const etude::Padded speech = etude::pad({profile.cmvn(compute_features(utterance, fbank))}, 0, 16);
     hypotheses.push_back(model->transcribe(speech.to(device)).front());
     if (utterance.has_target) {
-      errors.add(utterance.target, hypotheses.back());
+      errors.add(etude::normalize_text(utterance.target).text, etude::normalize_text(hypotheses.back()).text);
+      alphabet.add(utterance);
     }
   }
-  arguments.json ? print_json(utterances, hypotheses, errors)
-                 : print_text(utterances, hypotheses, errors, arguments.show);
+  if (arguments.json) {
+    print_json(utterances, hypotheses, errors);
+    return 0;
+  }
+  if (const std::optional<std::string> warning = alphabet.unknown_warning(profile.tokens)) {
+    std::cerr << "warning: " << *warning << '\n';
+  }
+  print_text(utterances, hypotheses, errors, arguments.show);
   return 0;
 }
 

@@ -10,10 +10,10 @@
 #include <utility>
 #include <vector>
 
-#include "asr/audio.hpp"
 #include "asr/fbank.hpp"
 #include "etude/data/loader.hpp"
 #include "etude/data/resample.hpp"
+#include "etude/speech/audio.hpp"
 
 namespace asr {
 
@@ -29,7 +29,7 @@ struct Cmvn {
 
 inline torch::Tensor compute_features(const etude::Utterance& utterance, const Fbank& fbank, double speed = 1) {
   try {
-    return fbank(etude::change_speed(read_audio(utterance, fbank.rate()), speed));
+    return fbank(etude::change_speed(etude::read_audio(utterance, fbank.rate()), speed));
   } catch (const etude::InputError& error) {
     throw etude::InputError((utterance.file ? utterance.where() + ": " : "") + error.what());
   }
@@ -40,15 +40,24 @@ class FeatureStore {
   FeatureStore(Fbank fbank, double cache_bytes) : fbank_(std::move(fbank)), room_(cache_bytes) {}
 
   /// Sets each `source_len` to the true number of frames, where the recording's header can be read.
-  void measure(etude::Manifest& manifest) const {
+  /// Gives those that are well short of the manifest's length, as a file that was cut short is.
+  std::vector<std::string> measure(etude::Manifest& manifest) const {
+    std::vector<std::string> short_ones;
     for (etude::Utterance& utterance : manifest.utterances) {
       try {
-        utterance.source_len = fbank_.frames_in(count_samples(utterance, fbank_.rate()));
+        const std::int64_t samples = etude::count_samples(utterance, fbank_.rate());
+        const std::int64_t length = samples * 100 / fbank_.rate();  // in the manifest's frames of 10 ms
+        if (utterance.source_len > length + std::max<std::int64_t>(length / 50, utterance.rounded_duration ? 50 : 10)) {
+          short_ones.push_back(utterance.source + " (" + std::to_string(length * 10) + " ms of " +
+                               std::to_string(utterance.source_len * 10) + ", at " + utterance.where() + ")");
+        }
+        utterance.source_len = fbank_.frames_in(samples);
       } catch (const etude::InputError&) {
         // Long enough for its transcript, so that it is read, and what is wrong with it is said then.
         utterance.source_len = utterance.source_len > 0 ? utterance.source_len : 1 + (8 * std::ssize(utterance.target));
       }
     }
+    return short_ones;
   }
 
   /// Reads every recording, so that a bad one is found now. It lets `allowed` of them pass, and counts that down.

@@ -1,6 +1,7 @@
 // etude-asr: prepares data for, trains and decodes a Conformer-CTC speech recogniser.
 #include <CLI/CLI.hpp>
 #include <exception>
+#include <filesystem>
 #include <iostream>
 #include <string>
 
@@ -67,7 +68,9 @@ int main(int argc, char** argv) {
     return run(argc, argv);
   } catch (const std::exception& error) {
     std::cout.flush();
-    std::cerr << "etude-asr: " + etude::message_of(error) + "\n";  // in one piece, beside other ranks
+    const bool about_files = dynamic_cast<const std::filesystem::filesystem_error*>(&error) != nullptr;
+    const std::string fix = about_files ? "; check the folder's permissions and free space" : "";
+    std::cerr << "etude-asr: " + etude::message_of(error) + fix + "\n";  // in one piece, beside other ranks
     return dynamic_cast<const etude::InputError*>(&error) != nullptr ? asr::kBadInput : asr::kFailed;
   }
 }

@@ -5,11 +5,11 @@
 #include <nlohmann/json.hpp>
 #include <span>
 
-#include "asr/audio.hpp"
 #include "asr/commands.hpp"
 #include "asr/text.hpp"
 #include "etude/formats/files.hpp"
 #include "etude/formats/text_file.hpp"
+#include "etude/speech/audio.hpp"
 
 namespace asr {
 namespace {
@@ -67,7 +67,7 @@ std::vector<std::string> read_part(const fs::path& corpus, const std::string& pa
     const fs::path audio = fs::absolute(fs::exists(flac) ? flac : corpus / "wav" / (id + ".wav")).lexically_normal();
     const nlohmann::ordered_json entry = {{"key", key},
                                           {"source", audio.string()},
-                                          {"source_len", read_audio(audio, 16000).size() / 160},
+                                          {"source_len", etude::read_audio(audio, 16000).size() / 160},
                                           {"target", transcripts.at(key)},
                                           {"target_len", characters_of(transcripts.at(key)).size()}};
     line_by_id[id] = entry.dump() + "\n";

@@ -12,6 +12,7 @@
 #include "asr/features.hpp"
 #include "etude/config/options.hpp"
 #include "etude/formats/files.hpp"
+#include "etude/speech/unicode.hpp"
 
 namespace asr {
 
@@ -32,6 +33,12 @@ struct Architecture {
 struct DataProfile {
   Tokens tokens;
   Cmvn cmvn;
+  /// Whether the tokens are those of transcripts that were not normalised.
+  bool as_written = false;
+
+  std::vector<std::int64_t> encode(const std::string& transcript) const {
+    return tokens.encode(as_written ? transcript : etude::normalize_text(transcript).text);
+  }
 
   /// The content of each file, by its name.
   std::map<std::string, std::string> files() const {

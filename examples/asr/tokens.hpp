@@ -34,6 +34,7 @@ class Tokens {
 
   std::int64_t size() const { return std::ssize(symbols_); }
   const std::vector<std::string>& symbols() const { return symbols_; }
+  bool has(const std::string& symbol) const { return ids_.contains(symbol); }
 
   std::vector<std::int64_t> encode(const std::string& text) const {
     std::vector<std::int64_t> ids;

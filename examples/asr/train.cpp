@@ -1,4 +1,6 @@
 // `etude-asr train`
+#include <csignal>
+#include <cstdlib>
 #include <etude/config/yaml.hpp>
 #include <etude/etude.hpp>
 #include <fstream>
@@ -11,43 +13,86 @@
 namespace asr {
 namespace {
 
-/// A head that was trained on another alphabet of the same size would fit, and give other letters.
-void require_same_tokens(const etude::LoadReport& report, const Tokens& tokens) {
-  namespace fs = std::filesystem;
-  const std::string suffix = fs::path(report.path).extension();
-  const fs::path path = fs::canonical(report.path);
-  fs::path dir = fs::is_directory(path) ? path : path.parent_path();
+namespace fs = std::filesystem;
+
+/// The tokens.json that belongs to a run's folder, to one of its checkpoints, or to a file of its weights.
+fs::path tokens_file_of(const fs::path& weights) {
+  std::error_code code;
+  const std::string suffix = weights.extension();
+  const fs::path path = fs::weakly_canonical(weights, code);
+  fs::path dir = fs::is_directory(path, code) ? path : path.parent_path();
   if (dir.parent_path().filename() == "checkpoints") {
     dir = dir.parent_path().parent_path();
   }
-  const fs::path file = dir / (fs::exists(dir / ("tokens.json" + suffix)) ? "tokens.json" + suffix : "tokens.json");
-  const nlohmann::json theirs = nlohmann::json::parse(std::ifstream(file), nullptr, /*allow_exceptions=*/false);
-  if (std::ranges::count(report.loaded, "head.weight") > 0 && theirs.is_array() && theirs != tokens.symbols()) {
-    throw etude::InputError(report.path + " was trained on other characters than these transcripts have, as " +
-                            file.string() + " shows: start with a new output layer, by ++excludes=head");
-  }
+  return dir / (fs::exists(dir / ("tokens.json" + suffix), code) ? "tokens.json" + suffix : "tokens.json");
 }
 
-/// Loads the pretrained weights, unless a checkpoint is about to replace them, and freezes what is not to be trained.
-std::vector<etude::Notice> prepare_model(const CtcModel& model, const Recipe& recipe, const Tokens& tokens) {
-  const etude::CheckpointOptions& saving = recipe.checkpoints;
-  std::vector<etude::Notice> notices = recipe.notices();
-  if (!saving.resume || (saving.resume_from.empty() && !etude::has_checkpoint(saving.dir))) {
-    for (const etude::PretrainedOptions& options : recipe.pretrained) {
-      const etude::LoadReport report = etude::load_pretrained(model, options);
-      require_same_tokens(report, tokens);
-      notices.push_back(report.notice());
+/// Something else than a list if they are not known.
+nlohmann::json tokens_of(const fs::path& weights) {
+  return nlohmann::json::parse(std::ifstream(tokens_file_of(weights)), nullptr, /*allow_exceptions=*/false);
+}
+
+/// What the run starts from.
+struct Start {
+  bool resumes = false;
+  /// Whether those weights were trained on transcripts that were not normalised, and so have other tokens.
+  bool as_written = false;
+  NLOHMANN_DEFINE_TYPE_INTRUSIVE(Start, resumes, as_written)
+};
+
+/// Only rank 0 looks: NFS would go on telling the other machines that a folder which they had not found is not there.
+Start broadcast_start(const Recipe& recipe, const Alphabet& alphabet, const etude::World& world) {
+  Start start;
+  if (world.rank() == 0) {
+    const etude::CheckpointOptions& saving = recipe.checkpoints;
+    const bool own = saving.resume && etude::has_checkpoint(saving.dir);
+    start.resumes = own || (saving.resume && !saving.resume_from.empty());
+    std::vector<fs::path> sources;
+    if (start.resumes) {
+      sources.push_back(own ? saving.dir : saving.resume_from);
     }
+    for (std::size_t i = 0; i < recipe.pretrained.size() && !start.resumes; ++i) {
+      sources.push_back(recipe.pretrained[i].path);
+    }
+    const std::vector<std::string> written = alphabet.tokens(/*as_written=*/true).symbols();
+    start.as_written = written != alphabet.tokens(/*as_written=*/false).symbols() &&
+                       std::ranges::any_of(sources, [&](const fs::path& path) { return tokens_of(path) == written; });
   }
-  etude::freeze(model, recipe.freeze);
-  notices.push_back({.message = "the model has " + to_string(etude::summarize(model))});
+  return etude::Communicator(world).broadcast_object(start);
+}
+
+/// Loads the pretrained weights. A head that was trained on another alphabet of the same size would fit, and give other
+/// letters.
+etude::Notice load_weights(const CtcModel& model, const etude::PretrainedOptions& options, const Tokens& tokens) {
+  const etude::LoadReport report = etude::load_pretrained(model, options);
+  const nlohmann::json theirs = tokens_of(report.path);
+  if (std::ranges::count(report.loaded, "head.weight") > 0 && theirs.is_array() && theirs != tokens.symbols()) {
+    throw etude::InputError(report.path + " was trained on other characters than these transcripts have, as " +
+                            tokens_file_of(report.path).string() +
+                            " shows: start with a new output layer, by ++excludes=head");
+  }
+  return report.notice();
+}
+
+std::vector<etude::Notice> notices_of(const Recipe& recipe, const Dataset& train, const std::optional<Dataset>& valid,
+                                      const DataProfile& profile) {
+  std::vector<etude::Notice> notices = recipe.notices();
+  if (profile.as_written) {
+    notices.push_back({.kind = etude::NoticeKind::warning,
+                       .message = "the transcripts are not normalised, since the weights have tokens for their "
+                                  "characters as they were written"});
+  }
+  train.warn(profile, notices);
+  if (valid) {
+    valid->warn(profile, notices);
+  }
   return notices;
 }
 
 /// It ends as training would on what it finds.
 int dry_run(const Recipe& recipe, const Dataset& train, const std::optional<Dataset>& valid,
             const DataProfile& profile) {
-  for (const etude::Notice& notice : recipe.notices()) {
+  for (const etude::Notice& notice : notices_of(recipe, train, valid, profile)) {
     std::cout << notice.message << '\n';
   }
   const etude::DryRun found = etude::dry_run(train.for_training(profile), recipe.fit.seed);
@@ -72,6 +117,10 @@ int launch(const TrainArguments& arguments) {
 }  // namespace
 
 int train(const TrainArguments& arguments) {
+  // Until the trainer takes these signals over there is nothing to save, and the job still has to be queued again.
+  for (const int number : {SIGTERM, SIGUSR1}) {
+    std::signal(number, [](int) { std::_Exit(kPreempted); });
+  }
   etude::Config config = etude::load_yaml(arguments.config);
   for (const std::string& argument : arguments.overrides) {
     etude::apply_override(config, argument);
@@ -92,13 +141,20 @@ int train(const TrainArguments& arguments) {
     valid_set.emplace(*recipe.valid_data_set_list, 1, recipe);
   }
   const Dataset train_set(recipe.train_data_set_list.value(), recipe.data.data_split_num, recipe);
-  DataProfile profile = train_set.profile();
+  const Start start = broadcast_start(recipe, train_set.alphabet(), world);
+  DataProfile profile = train_set.profile(start.as_written);
   if (recipe.no_forward_run) {
     return world.rank() == 0 ? dry_run(recipe, train_set, valid_set, profile) : 0;
   }
 
   torch::manual_seed(recipe.fit.seed);
   const CtcModel model(recipe.architecture.model, profile.tokens);
+  std::vector<etude::Notice> notices = notices_of(recipe, train_set, valid_set, profile);
+  for (std::size_t i = 0; i < recipe.pretrained.size() && !start.resumes; ++i) {
+    notices.push_back(load_weights(model, recipe.pretrained[i], profile.tokens));
+  }
+  etude::freeze(model, recipe.freeze);
+  notices.push_back({.message = "the model has " + to_string(etude::summarize(model))});
   etude::Trainer trainer{model,
                          std::move(recipe.optimizer),
                          std::move(recipe.scheduler),
@@ -109,7 +165,7 @@ int train(const TrainArguments& arguments) {
                          etude::ConsoleReporter{},
                          etude::TensorBoardReporter{recipe.tensorboard},
                          etude::Profiler{recipe.profiler},
-                         ModelFolder(recipe, profile, prepare_model(model, recipe, profile.tokens)),
+                         ModelFolder(recipe, profile, std::move(notices)),
                          etude::WandbReporter{recipe.wandb}};
   const etude::Summary summary =
       valid_set ? trainer.fit(train_set.for_training(profile), valid_set->for_validation(profile), recipe.fit)

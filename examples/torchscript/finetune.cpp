@@ -4,8 +4,8 @@
 #include <CLI/CLI.hpp>
 #include <etude/etude.hpp>
 
-#include "asr/audio.hpp"
 #include "asr/tokens.hpp"
+#include "etude/speech/audio.hpp"
 
 namespace finetune {
 namespace {
@@ -32,7 +32,7 @@ etude::Loader<etude::SpeechBatch> loader_of(const std::string& path, const asr::
     std::vector<torch::Tensor> speech;
     std::vector<torch::Tensor> text;
     for (const std::size_t index : indices) {
-      const torch::Tensor samples = torch::tensor(asr::read_audio((*manifest)[index], 16000));
+      const torch::Tensor samples = torch::tensor(etude::read_audio((*manifest)[index], 16000));
       keys.push_back((*manifest)[index].key);
       speech.push_back((samples - samples.mean()) / (samples.var(/*unbiased=*/false) + 1e-7).sqrt());
       text.push_back(torch::tensor(tokens.encode((*manifest)[index].target), torch::kLong));

@@ -1,5 +1,7 @@
 // etude-asr with what a FunASR user brings: configs, manifests and dashboards.
-#include "asr/audio.hpp"
+#include <regex>
+
+#include "etude/speech/audio.hpp"
 #include "support/python.hpp"
 #include "support/saving.hpp"
 #include "support/tones.hpp"
@@ -17,7 +19,7 @@ TEST_CASE("the same utterances train identical weights in each form of manifest"
   for (const json& row : read_rows(dir / "train.jsonl")) {
     const std::string key = row["key"];
     const std::string text = row["target"];
-    const std::vector<float> samples = asr::read_audio(dir / row["source"].get<std::string>(), 16000);
+    const std::vector<float> samples = etude::read_audio(dir / row["source"].get<std::string>(), 16000);
     const std::string path = write_audio(dir / "even" / (key + ".wav"), samples, 16000);
     const double start = static_cast<double>(joined.size()) / 16000;
     const double seconds = static_cast<double>(samples.size()) / 16000;
@@ -116,6 +118,26 @@ TEST_CASE("a wandb follower that fails is a warning, and its token is nowhere") 
              ContainsSubstring("warning: ") && ContainsSubstring("Weights & Biases") && !ContainsSubstring(token));
   CHECK_THAT(read_file(dir / "exp/config.yaml"), ContainsSubstring("use_wandb") && !ContainsSubstring(token));
   CHECK_THAT(output_of(tone_training(dir, {"++train_conf.wandb_tokn=" + token}), 2), !ContainsSubstring(token));
+}
+
+TEST_CASE("a branch from an earlier checkpoint, or into a new folder, is a new run at Weights & Biases") {
+  const TempDir dir;
+  const auto id_after = [&](int epochs, const std::string& folder, const std::string& from) {
+    output_of(tone_training(dir, {"++train_conf.max_epoch=" + std::to_string(epochs), "++train_conf.use_wandb=true",
+                                  "++train_conf.wandb_python='true'", "++output_dir=" + (dir / folder).string(),
+                                  "++train_conf.resume=" + from}));
+    const std::string state = read_file(etude::inspect_checkpoints(dir / folder).back().path / "state.json");
+    std::smatch id;
+    REQUIRE(std::regex_search(state, id, std::regex(R"re("id": "(\w+)")re")));
+    return id.str(1);
+  };
+  const std::string first = id_after(1, "exp", "true");
+  const std::string early = etude::inspect_checkpoints(dir / "exp").back().path;
+  CHECK(id_after(2, "exp", "true") == first);
+  CHECK(id_after(3, "copy", dir / "exp") != first);
+  const std::string branch = id_after(2, "exp", early);
+  CHECK(branch != first);
+  CHECK(id_after(3, "exp", early) == branch);
 }
 
 TEST_CASE("TensorBoard and wandb show a killed and resumed run on two ranks as one", "[peer]") {

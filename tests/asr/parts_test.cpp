@@ -1,5 +1,5 @@
 // Audio, augmentation, tokens and the model.
-#include "asr/audio.hpp"
+#include "etude/speech/audio.hpp"
 #include "support/ctc.hpp"
 #include "support/tones.hpp"
 
@@ -10,7 +10,7 @@ TEST_CASE("a tone read at any rate and channel count is the same tone") {
   const TempDir dir;
   const int rate = GENERATE(8000, 16000, 22050, 44100, 48001);
   const fs::path path = write_audio(dir / GENERATE("a.wav", "a.flac"), tone(1234, rate, 0.5), rate, GENERATE(1, 2));
-  const Tensor samples = torch::tensor(asr::read_audio(path, 16000));
+  const Tensor samples = torch::tensor(etude::read_audio(path, 16000));
   REQUIRE(samples.size(0) == 8000);
   CHECK((samples - torch::tensor(tone(1234, 16000, 0.5))).slice(0, 200, -200).abs().max().item<double>() < 5e-4);
 }
@@ -27,7 +27,7 @@ TEST_CASE("damaged audio is refused by name") {
   }
   dir.write("text.wav", "this is no recording");
   for (const std::string name : {"cut.wav", "cut.flac", "text.wav", "missing.wav"}) {
-    CHECK_THAT(refusal_of([&] { asr::read_audio(dir / name, 16000); }), ContainsSubstring(name));
+    CHECK_THAT(refusal_of([&] { etude::read_audio(dir / name, 16000); }), ContainsSubstring(name));
   }
 }
 

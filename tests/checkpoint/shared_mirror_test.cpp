@@ -90,6 +90,17 @@ TEST_CASE("what a resume from an early checkpoint sets aside stays on the mirror
         std::set<std::string>{"000001-update-1", "000004-update-4", "000006-update-3"});
 }
 
+TEST_CASE("a checkpoint that resume_from names is found though catching up with the mirror has set it aside") {
+  const TempDir dir;
+  Trip behind{.saving = mirrored(dir / "a", dir / "mirror"), .epochs = 2};
+  behind.run();
+  Trip{.saving = mirrored(dir / "b", dir / "mirror"), .epochs = 4, .id = 2}.run();
+  behind.saving.resume_from =
+      GENERATE(false, true) ? dir / "a/checkpoints/000002-update-2" : fs::path("000002-update-2");
+  behind.epochs = 3;
+  CHECK_THAT(behind.run(), ContainsSubstring("after 2 updates"));
+}
+
 TEST_CASE("a run whose local checkpoints are all damaged resumes from the mirror, and the reverse") {
   const TempDir dir;
   Trip trip{.saving = mirrored(dir / "exp", dir / "mirror"), .epochs = 3};

@@ -82,7 +82,7 @@ TEST_CASE("each form of JSON manifest is told by its fields, and its other field
        R"(a|a.wav|0+-1|-1|300|你好|2|{"emo_target":"<|SAD|>"})"},
       {R"({"key": "a", "wav": "a.wav", "txt": "A B", "start": 1, "end": "2.5"})", "a|a.wav|1+1.5|-1|150|A B|2|{}"},
       {R"({"audio_filepath": "a.wav", "duration": 1.632, "text": "لأ", "lid": "ar"})",
-       R"(a.wav|a.wav|0+-1|-1|163|لأ|2|{"lid":"ar"})"},
+       R"(a.wav|a.wav|0+1.632|-1|163|لأ|2|{"lid":"ar"})"},
       {R"({"audio_filepath": "a.wav", "offset": 0.5, "text": ""})", "a.wav@0.5|a.wav|0.5+-1|-1|250||0|{}"},
       {R"({"messages": [{"role": "user", "content": "<|startofspeech|>!a.wav<|endofspeech|>"}, {"role": "assistant", "content": "OK"}], "speech_length": 9})",
        R"(a.wav|a.wav|0+-1|-1|9|OK|2|{"messages":[)"},
@@ -121,7 +121,7 @@ TEST_CASE("what is ambiguous in a manifest, or is no file, is refused with its l
       {"wav.scp", "a wav.ark:17\n", "wav-copy"},
       {"wav.scp", "a a.wav\na b.wav\n", "wav.scp:2: the id 'a' is also on line 1"},
       {"wav.scp", "a a.wav\nz z.wav\n", "wav.scp:2: 'z' has no transcript"},
-      {"text", "a X\nb\n", "text:2: 'b' has no transcript"},
+      {"text", "a X\nb\u3000Y\n", "text:2: the id 'b' is followed by another character"},
       {"segments", "a a 1,5 2\n", "segments:1: '1,5' is not a number"},
       {"segments", "a a 2 1\n", "segments:1: the segment does not end after"},
       {"segments", "a z 0 1\n", "segments:1: the recording 'z' is not in"},
@@ -133,7 +133,7 @@ TEST_CASE("what is ambiguous in a manifest, or is no file, is refused with its l
       {"m", cut_with("\"recording\"", "\"features\""), "no recording"},
       {"m", cut_with("\"sources\"", R"("transforms": [{"name": "Speed"}], "sources")"), "the transform Speed"},
       {"m", cut_with("\"file\"", "\"command\""), "is a command"},
-      {"m", cut_with("0.5", "-0.5"), "trim_to_supervisions"},
+      {"m", cut_with("0.29", "0"), "has no duration"},
       {"m", "[" + kCut, "ends inside its JSON list"},
   }));
   const TempDir dir;

@@ -69,6 +69,48 @@ TEST_CASE("mpirun's variables are read, and wrong or missing ones are named") {
   CHECK(placed_by({}).size == 1);
 }
 
+TEST_CASE("a WORLD_SIZE that was exported before srun or mpirun leaves the rank to them") {
+  std::map<std::string, std::string> slurm{
+      {"SLURM_PROCID", "5"}, {"SLURM_STEP_NUM_TASKS", "8"}, {"WORLD_SIZE", "8"}, {"MASTER_ADDR", "head"}};
+  CHECK(placed_by(slurm).rank == 5);
+  slurm["WORLD_SIZE"] = "16";
+  CHECK_THAT(refusal_of([&] { placed_by(slurm); }),
+             ContainsSubstring("WORLD_SIZE is 16, but srun or mpirun has started 8"));
+  CHECK(placed_by(
+            {{"OMPI_COMM_WORLD_RANK", "1"}, {"OMPI_COMM_WORLD_SIZE", "2"}, {"WORLD_SIZE", "2"}, {"MASTER_ADDR", "a"}})
+            .rank == 1);
+  CHECK_THAT(refusal_of([] { placed_by({{"WORLD_SIZE", "2"}}); }), ContainsSubstring("RANK is not set"));
+}
+
+TEST_CASE("a program in the shell of srun --pty is alone, and the tasks of an srun in that shell are not") {
+  const int terminal = ::posix_openpt(O_RDWR | O_NOCTTY | O_CLOEXEC);
+  REQUIRE((terminal >= 0 && ::unlockpt(terminal) == 0));
+  const auto size_under_task = [](const std::string& input) {
+    support::Process task({"sh", "-c", R"(exec <"$0"; echo $$; exec sleep 100)", input});
+    return placed_by({{"SLURM_PROCID", "0"},
+                      {"SLURM_STEP_NUM_TASKS", "8"},
+                      {"SLURM_STEP_NODELIST", "n1"},
+                      {"SLURM_PTY_PORT", "45418"},
+                      {"SLURM_TASK_PID", task.read_line().value()}})
+        .size;
+  };
+  CHECK(size_under_task(::ptsname(terminal)) == 1);
+  CHECK(size_under_task("/dev/null") == 8);
+  ::close(terminal);
+}
+
+TEST_CASE("a name that does not resolve yet is tried again until the time-out") {
+  static int failures = 0;
+  const auto look_up = [](const char* /*host*/, const char* port, const addrinfo* wanted, addrinfo** found) {
+    return failures-- > 0 ? EAI_NONAME : ::getaddrinfo("127.0.0.1", port, wanted, found);
+  };
+  failures = 3;
+  CHECK(etude::detail::resolve_host("master-0", 9, "MASTER_ADDR", 60, look_up)->ai_family == AF_INET);
+  failures = 1000000;
+  CHECK_THAT(refusal_of([&] { etude::detail::resolve_host("master-0", 9, "MASTER_ADDR", 0.1, look_up); }),
+             ContainsSubstring("'master-0' within 0.1 s") && ContainsSubstring("check MASTER_ADDR"));
+}
+
 json train_on(const etude::World& world) {
   const auto net = make_net();
   etude::Trainer{net, etude::Sgd{}, etude::ConstantLr{}, etude::AnyParallelPolicy(etude::DdpPolicy{world})}.fit(
@@ -124,6 +166,54 @@ TEST_CASE("a rank that never comes is named", "[ranks]") {
   CHECK_THAT(ChildProgram::outcome(first)["error"], ContainsSubstring("rank 1 of 2 did not join"));
 }
 
+TEST_CASE("rank 0 listens on ETUDE_LISTEN_ADDR, which the time-out's message names", "[ranks]") {
+  // Another address of loopback stands for the pod's.
+  const auto [socket, port] = etude::detail::listen_on("127.0.0.2", 0);
+  ::close(socket);
+  const auto start = [port = port](int rank, const std::string& address, const std::string& setting) {
+    return support::Process(kJoin.command({}),
+                            {"RANK=" + std::to_string(rank), "WORLD_SIZE=2", "MASTER_ADDR=" + address,
+                             "MASTER_PORT=" + std::to_string(port), "ETUDE_TIMEOUT=60", setting});
+  };
+  support::Process alone = start(0, "localhost", "ETUDE_TIMEOUT=1");
+  CHECK_THAT(ChildProgram::outcome(alone)["error"], ContainsSubstring("set ETUDE_LISTEN_ADDR"));
+  support::Process first = start(0, "localhost", "ETUDE_LISTEN_ADDR=127.0.0.2");
+  support::Process second = start(1, "127.0.0.2", "ETUDE_LISTEN_ADDR=");
+  CHECK(ChildProgram::outcome(first)["result"] == 2);
+  CHECK(ChildProgram::outcome(second)["result"] == 2);
+}
+
+/// Each rank has the folder under one path, in a working folder of its own. Rank 1 sees it only after 6 s, as on NFS.
+const RankProgram kLateFolder("late folder", [](const Rank& rank) {
+  const fs::path own = rank.dir / std::to_string(rank.number());
+  fs::create_directories(own);
+  fs::current_path(own);
+  const auto appear = std::async(std::launch::async, [&] {
+    if (rank.number() == 1) {
+      std::this_thread::sleep_for(std::chrono::seconds(6));
+      fs::create_directory_symlink(rank.dir / "0/exp", own / "exp");
+    }
+  });
+  SavingRig rig = rank.rig("zero3");
+  rig.saving.dir = "/proc/self/cwd/exp";
+  return rig.fit(make_net(), {.max_epoch = 1}, make_batches({2, 3})).updates;
+});
+
+TEST_CASE("a rank waits for a folder that its file system is slow to show", "[ranks]") {
+  CHECK(kLateFolder.run(2)[1] == 1);
+}
+
+const ChildProgram kSlowLauncher("slow launcher", [](const json&) {
+  return etude::launch({.nproc = 2, .command = {"/bin/sh", "-c", "echo starting; exec sleep 100"}}).status;
+});
+
+TEST_CASE("a signal that ends ranks which are still starting is a preemption") {
+  support::Process launcher(kSlowLauncher.command({}));
+  launcher.read_line();
+  launcher.signal(SIGTERM);
+  CHECK(ChildProgram::outcome(launcher)["result"] == 75);
+}
+
 /// It writes its process id, and then does what the job says for its rank: exit with a status, or wait for a signal.
 const ChildProgram kLaunched("launched", [](const json& job) -> json {
   const etude::detail::SignalWatch signals;
@@ -158,7 +248,8 @@ TEST_CASE("the launcher passes signals on, ends all ranks when one fails, and le
   CHECK(outcome({nullptr, 3}, 0)["result"] == json{3, "rank 1 exited with status 3"});
   CHECK(outcome({nullptr, nullptr}, SIGKILL)["status"] == 128 + SIGKILL);
   support::Process rank(kLauncher.command({0, 0}), {"RANK=0", "WORLD_SIZE=2", "MASTER_ADDR=127.0.0.1"});
-  CHECK_THAT(ChildProgram::outcome(rank)["error"], ContainsSubstring("another launcher"));
+  CHECK_THAT(ChildProgram::outcome(rank)["error"],
+             ContainsSubstring("another launcher") && ContainsSubstring("through torchrun"));
   CHECK_THAT(refusal_of([] { etude::launch({.command = {"/no/such/program"}}); }),
              ContainsSubstring("/no/such/program"));
 }

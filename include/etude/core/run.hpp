@@ -60,6 +60,9 @@ class Run {
 
   /// Whether this call to `fit` went on from a checkpoint.
   virtual bool resumed() const = 0;
+  /// Whether that was an earlier checkpoint than the run's last, or another run's, so that what follows is a new
+  /// branch.
+  virtual bool branched() const = 0;
 
   /// The epoch, from 1. It moves on after `on_epoch_end`.
   virtual std::int64_t epoch() const = 0;

@@ -39,11 +39,18 @@ struct Utterance {
   std::optional<int> channel{};
   /// The manifest's other fields, as the text of a JSON object, which takes less memory; empty if it has none.
   std::string extra_text{};
+  /// False where the manifest gives no key, so that `key` was made from the audio's path.
+  bool has_key = true;
+  /// Whether a relative `source` is looked for beside the manifest first, as NeMo does.
+  bool beside_manifest_first = false;
+  /// Whether `duration` usually is the whole recording's, and so may have been rounded either way, as in NeMo's rows
+  /// without an offset.
+  bool rounded_duration = false;
 
-  /// Those fields.
+  /// The manifest's other fields.
   nlohmann::json extras() const;
 
-  /// A relative `source` is looked for in the working folder, as FunASR does, and then beside the manifest.
+  /// A relative `source` is looked for in the working folder and beside the manifest, in its toolkit's order.
   std::filesystem::path audio_path() const;
 
   /// "train.jsonl:12", or the key, to start a message with.

@@ -50,6 +50,7 @@ class ManifestBuilder {
   Manifest finish();
 
  private:
+  void tell_apart(std::size_t other);
   void measure();
 
   /// Hashes and compares places in the list by their keys, which are then not stored twice.

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <limits>
 #include <map>
+#include <optional>
 #include <set>
 #include <string>
 #include <utility>
@@ -113,6 +114,7 @@ class BatchSampler {
   Indices kept_;
   std::vector<BatchShape> shapes_;
   detail::Checksum content_;
+  std::optional<detail::Checksum> content_without_paths_;  // if some keys were made from paths
 };
 
 }  // namespace etude

@@ -13,8 +13,8 @@
 
 namespace etude {
 
-/// An open `.pt` or safetensors file, told apart by its content. Tensors are read one at a time, and nothing in the
-/// file is ever run. Whatever is wrong with it is an InputError.
+/// An open `.pt` or safetensors file, or Hugging Face's index of several, told apart by the content. Tensors are read
+/// one at a time, and nothing in the file is ever run. Whatever is wrong with it is an InputError.
 class WeightsFile {
  public:
   explicit WeightsFile(const std::filesystem::path& path);
@@ -26,8 +26,15 @@ class WeightsFile {
   at::Tensor read(const std::string& name) const;
 
  private:
-  std::shared_ptr<const detail::InputFile> file_;
-  detail::TensorIndex index_;
+  struct Entry {
+    std::shared_ptr<const detail::InputFile> file;
+    detail::StoredTensor stored;
+  };
+
+  void open_shards();
+
+  std::filesystem::path path_;
+  std::map<std::string, Entry> entries_;
 };
 
 }  // namespace etude

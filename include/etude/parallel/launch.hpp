@@ -20,7 +20,8 @@ struct LaunchOptions {
 
 /// How a job ended.
 struct LaunchResult {
-  /// That of the first rank to fail, or 128 plus the signal that ended it; else 75 if any was preempted; else 0.
+  /// That of the first rank to fail, or 128 plus the signal that ended it; else 75 if any was preempted; else 0. It is
+  /// 75 too if a signal that was passed on has ended a rank which was still starting.
   int status = 0;
   /// Which rank that was, and how it ended; empty unless one failed.
   std::string failure{};

@@ -48,6 +48,8 @@ class SavedState {
                                std::int64_t count) const {
     return read(part, name).flatten().narrow(0, begin, count);
   }
+  /// What `Run::branched` is to say.
+  virtual bool is_branch_point() const { return false; }
 };
 
 /// A SavedState in memory, for a store that can give back what each writer stored.

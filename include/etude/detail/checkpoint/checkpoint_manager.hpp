@@ -141,6 +141,7 @@ class CheckpointManager final : public Checkpointer {
       found = {{"history", recovery->history().to_json()},
                {"writer", writer_id_},
                {"serial", std::max(store.last_serial(), mirror_ ? mirror_->last_serial() : 0)},
+               {"branches", recovery->chosen() && recovery->chosen()->is_branch_point()},
                {"place", recovery->chosen() ? std::filesystem::absolute(recovery->chosen()->place()).string() : ""}};
     }
     require_shared_folder(store.root(), communicator_);
@@ -154,8 +155,9 @@ class CheckpointManager final : public Checkpointer {
     if (const std::string place = found.at("place"); !place.empty()) {
       const std::filesystem::path path =
           local ? store.path_of(history_.ranking.entries.back().name) : std::filesystem::path(place);
-      state_.restore(recovery ? *recovery->chosen() : CheckpointReader(path, /*trusted=*/true),
-                     options_.allow_changed_data);
+      CheckpointReader saved = recovery ? *recovery->chosen() : CheckpointReader(path, /*trusted=*/true);
+      saved.set_branch_point(found.at("branches"));
+      state_.restore(saved, options_.allow_changed_data);
     }
     if (recovery) {
       recovery->tidy(notices_);

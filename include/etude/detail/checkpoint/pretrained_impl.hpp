@@ -37,6 +37,13 @@ ETUDE_INLINE WeightSource open_weights(const std::filesystem::path& path) {
     return {file.shapes(), [file](const std::string& name) { return file.read(name); }};
   }
   if (!std::filesystem::exists(newest_in(path) / kManifestFile, code)) {
+    // In the order in which Hugging Face's from_pretrained looks for them.
+    for (const char* name :
+         {"model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"}) {
+      if (std::filesystem::is_regular_file(path / name, code)) {
+        return open_weights(path / name);
+      }
+    }
     throw InputError(path.string() + " is a folder, but no checkpoint or run: name the file of weights in it");
   }
   const auto weights = std::make_shared<const UsedWeights>(newest_in(path));
@@ -46,6 +53,23 @@ ETUDE_INLINE WeightSource open_weights(const std::filesystem::path& path) {
     source.shapes[name] = stored.at(first);
   }
   return source;
+}
+
+/// PyTorch's two forms of weight norm have the same tensors: "weight_g" is "parametrizations.weight.original0", and
+/// "weight_v" is "parametrizations.weight.original1".
+inline std::optional<std::string> other_weight_norm_name(const std::string& name) {
+  const std::string infix = "parametrizations.";
+  const std::size_t last = name.rfind('.') + 1;
+  if (name.ends_with("_g") || name.ends_with("_v")) {
+    return concat(name.substr(0, last), infix, name.substr(last, name.size() - last - 2),
+                  name.ends_with('g') ? ".original0" : ".original1");
+  }
+  if (const std::size_t at = name.rfind(infix);
+      at != std::string::npos && (name.ends_with(".original0") || name.ends_with(".original1"))) {
+    return concat(name.substr(0, at), name.substr(at + infix.size(), last - 1 - at - infix.size()),
+                  name.ends_with('0') ? "_g" : "_v");
+  }
+  return std::nullopt;
 }
 
 ETUDE_INLINE LoadPlan::LoadPlan(const NamedTensors& model, const WeightSource& source, const PretrainedOptions& options)
@@ -105,6 +129,11 @@ ETUDE_INLINE std::optional<std::string> LoadPlan::name_in_file(const std::string
   for (const ScopeRule& rule : options_.scope_map) {
     if (scoped.starts_with(rule.model)) {
       candidates.push_back(rule.file + scoped.substr(rule.model.size()));
+    }
+  }
+  for (const std::string& candidate : std::vector(candidates)) {
+    if (const std::optional<std::string> other = other_weight_norm_name(candidate)) {
+      candidates.insert(candidates.begin(), *other);
     }
   }
   for (; !candidates.empty(); candidates.pop_back()) {

@@ -40,6 +40,9 @@ class CheckpointReader final : public SavedState {
     }
   }
 
+  void set_branch_point(bool is_one) { branch_point_ = is_one; }
+  bool is_branch_point() const override { return branch_point_; }
+
   /// Checks every file now, instead of when its part is first read.
   void verify() const {
     for (const auto& [name, file] : files_) {
@@ -196,6 +199,7 @@ class CheckpointReader final : public SavedState {
 
   std::filesystem::path folder_;
   bool trusted_;
+  bool branch_point_ = false;
   std::map<std::string, Listed> files_;
   nlohmann::json values_;
   mutable std::map<std::string, Index> indices_;  // by part

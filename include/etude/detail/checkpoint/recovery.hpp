@@ -118,7 +118,15 @@ class Recovery {
   void take_named() {
     std::error_code code;
     const bool bare = !std::filesystem::exists(options_.resume_from, code);
-    const std::filesystem::path path = bare ? store_.root() / options_.resume_from : newest_in(options_.resume_from);
+    std::filesystem::path path = bare ? store_.root() / options_.resume_from : newest_in(options_.resume_from);
+    // Catching up with the mirror may have just set it aside.
+    const std::string name = (options_.resume_from / "").parent_path().filename();
+    const bool own =
+        options_.resume_from == name ||
+        std::filesystem::equivalent((options_.resume_from / "").parent_path().parent_path(), store_.root(), code);
+    if (own && !store_.has(name) && store_.has(name, Store::kSetAside)) {
+      path = store_.path_of(name, Store::kSetAside);
+    }
     if (!std::filesystem::exists(path / kManifestFile, code)) {
       throw InputError(
           concat(options_.resume_from.string(), " is no checkpoint to resume from: name a folder in a ",
@@ -126,6 +134,9 @@ class Recovery {
     }
     chosen_.emplace(path).verify();
     named_ = true;
+    const bool is_last = newest_.whole && std::filesystem::equivalent(path, newest_.whole->place(), code) &&
+                         std::stoll(std::filesystem::path(newest_.whole->place()).filename()) == store_.last_serial();
+    chosen_->set_branch_point(!is_last);
   }
 
   void read_history() {

@@ -67,9 +67,7 @@ inline std::vector<std::string> set_aside_exports(const std::filesystem::path& d
   }
   // Copies, since the new run may read these files. They come first, so that no kill leaves weights without them.
   for (const std::string& name : descriptions) {
-    if (std::error_code code; !std::filesystem::copy_file(dir / name, dir / (name + suffix), code)) {
-      fail_to("write", dir / (name + suffix), code.value());
-    }
+    copy_path(dir / name, dir / (name + suffix));
   }
   for (const std::string& name : exports) {
     rename_path(dir / name, dir / (name + suffix));

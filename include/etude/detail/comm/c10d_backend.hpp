@@ -130,6 +130,7 @@ class C10dBackend final : public CommBackend {
   }
 
   bool failing() const override { return failing_ || !intact(); }
+  double timeout() const override { return watchdog_.timeout(); }
   bool intact() const override { return watchdog_.intact(); }
   void require_intact() const override { watchdog_.require_intact(); }
 

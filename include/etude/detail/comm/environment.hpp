@@ -1,9 +1,12 @@
 // Reads a process's place in its job from the variables that launchers set.
 #pragma once
 
+#include <unistd.h>
+
 #include <charconv>
 #include <cstdint>
 #include <cstdlib>
+#include <filesystem>
 #include <functional>
 #include <initializer_list>
 #include <optional>
@@ -25,6 +28,8 @@ struct Placement {
   int port = 29500;
   /// Whether the launcher serves it; otherwise rank 0 does.
   bool store_served = false;
+  /// This machine's address for the other ranks; by default, that on the route to `address`.
+  std::string listen_address{};
 };
 
 /// The first name in a Slurm host list, such as "gpu[07-09,12],cpu3" or "rack[0-63]_blade[0-41]".
@@ -55,25 +60,23 @@ class Environment {
 
   /// The innermost launcher wins: torchrun and mpirun may themselves run under Slurm.
   Placement placement() const {
-    if (has("RANK") || has("WORLD_SIZE")) {
-      Placement place = ranks("RANK", "WORLD_SIZE", "LOCAL_RANK");
-      place.store_served = text("TORCHELASTIC_USE_AGENT_STORE") == "True" || has("ETUDE_LAUNCHED");
-      return located(place, nullptr, nullptr);
+    // Job scripts for PyTorch often export WORLD_SIZE, and leave the rank to srun or mpirun.
+    if (!has("RANK") && text("WORLD_SIZE") != "1") {
+      if (const std::optional<Placement> place = placed_by_mpi_or_slurm()) {
+        if (has("WORLD_SIZE") && number("WORLD_SIZE", 1, 1 << 20) != place->size) {
+          throw InputError(concat("the environment variable WORLD_SIZE is ", text("WORLD_SIZE"),
+                                  ", but srun or mpirun ", "has started ", place->size,
+                                  " processes: start one for each rank, or unset it"));
+        }
+        return *place;
+      }
     }
-    if (has("OMPI_COMM_WORLD_SIZE")) {
-      return located(ranks("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
-                     "SLURM_JOB_NODELIST", "OMPI_COMM_WORLD_LOCAL_SIZE");
+    if (!has("RANK") && !has("WORLD_SIZE")) {
+      return {};
     }
-    if (has("MPI_LOCALRANKID")) {  // MPICH and Intel MPI
-      return located(ranks("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"), "SLURM_JOB_NODELIST", "MPI_LOCALNRANKS");
-    }
-    // A batch script has SLURM_PROCID and SLURM_NTASKS too, but is one process. Only srun's tasks have a step.
-    if (has("SLURM_PROCID") && (has("SLURM_STEP_NUM_TASKS") || is_slurm_step())) {
-      const char* size = has("SLURM_STEP_NUM_TASKS") ? "SLURM_STEP_NUM_TASKS" : "SLURM_NTASKS";
-      const char* nodes = has("SLURM_STEP_NODELIST") ? "SLURM_STEP_NODELIST" : "SLURM_JOB_NODELIST";
-      return located(ranks("SLURM_PROCID", size, "SLURM_LOCALID"), nodes, nullptr);
-    }
-    return {};
+    Placement place = ranks("RANK", "WORLD_SIZE", "LOCAL_RANK");
+    place.store_served = text("TORCHELASTIC_USE_AGENT_STORE") == "True" || has("ETUDE_LAUNCHED");
+    return located(place, nullptr, nullptr);
   }
 
   bool has(const char* name) const { return name != nullptr && !text(name).empty(); }
@@ -97,6 +100,35 @@ class Environment {
  private:
   static constexpr std::int64_t kMaxId = std::int64_t{1} << 32U;
 
+  std::optional<Placement> placed_by_mpi_or_slurm() const {
+    if (has("OMPI_COMM_WORLD_SIZE")) {
+      return located(ranks("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
+                     "SLURM_JOB_NODELIST", "OMPI_COMM_WORLD_LOCAL_SIZE");
+    }
+    if (has("MPI_LOCALRANKID")) {  // MPICH and Intel MPI
+      return located(ranks("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"), "SLURM_JOB_NODELIST", "MPI_LOCALNRANKS");
+    }
+    // A batch script has SLURM_PROCID and SLURM_NTASKS too, but is one process. Only srun's tasks have a step.
+    if (has("SLURM_PROCID") && (has("SLURM_STEP_NUM_TASKS") || is_slurm_step()) && !is_in_slurm_shell()) {
+      const char* size = has("SLURM_STEP_NUM_TASKS") ? "SLURM_STEP_NUM_TASKS" : "SLURM_NTASKS";
+      const char* nodes = has("SLURM_STEP_NODELIST") ? "SLURM_STEP_NODELIST" : "SLURM_JOB_NODELIST";
+      return located(ranks("SLURM_PROCID", size, "SLURM_LOCALID"), nodes, nullptr);
+    }
+    return std::nullopt;
+  }
+
+  /// Whether this program was typed into the shell of `srun --pty`, which only task 0 has. An srun that is typed there
+  /// passes SLURM_PTY_PORT on to its own tasks, but gives them no terminal.
+  bool is_in_slurm_shell() const {
+    const std::string task = text("SLURM_TASK_PID");
+    if (!has("SLURM_PTY_PORT") || text("SLURM_PROCID") != "0" || task == std::to_string(::getpid())) {
+      return false;
+    }
+    std::error_code unknown;
+    const std::string input = std::filesystem::read_symlink("/proc/" + task + "/fd/0", unknown);
+    return task.empty() || unknown || input.starts_with("/dev/pts/");
+  }
+
   /// The highest numbers stand for the batch script and the interactive shell.
   bool is_slurm_step() const { return has("SLURM_STEP_ID") && number("SLURM_STEP_ID", 0, kMaxId) < kMaxId - 16; }
 
@@ -111,6 +143,7 @@ class Environment {
     if (place.size == 1) {
       return place;
     }
+    place.listen_address = text("ETUDE_LISTEN_ADDR");
     if (has("MASTER_ADDR")) {
       place.address = text("MASTER_ADDR");
     } else if (has(local_size) && number(local_size, 1, place.size) == place.size) {

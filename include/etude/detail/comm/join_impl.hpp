@@ -37,12 +37,18 @@ inline at::Device device_of(const JoinOptions& options, const Placement& place) 
 inline constexpr int kMostRanksThatPost = 256;
 
 inline std::shared_ptr<C10dBackend> join(const Placement& place, at::Device device, double timeout) {
-  const std::string own_address = own_address_towards(place.address);
-  const StorePtr server = open_store(place.address, place.port, place.rank == 0 && !place.store_served, timeout);
+  const bool serves = place.rank == 0 && !place.store_served;
+  // With an address that stands for all of a machine's, Gloo takes the route's, or on rank 0 that of the host's name.
+  const bool anywhere = place.listen_address == "0.0.0.0" || place.listen_address == "::";
+  const bool moved = serves && !place.listen_address.empty();
+  const std::string address = moved ? place.listen_address : place.address;
+  const std::string routed = moved ? "" : own_address_towards(address, timeout);
+  const std::string own_address = place.listen_address.empty() || anywhere ? routed : place.listen_address;
+  const StorePtr server = open_store(address, place.port, serves, timeout, /*only_there=*/moved);
   const std::string prefix = Rendezvous(server, place.rank, place.size, timeout).meet();
   const StorePtr store = under(prefix, server);
   return std::make_shared<C10dBackend>(
-      BackendSetup{.watchdog = {.store = under(prefix, open_store(place.address, place.port, /*serve=*/false, timeout)),
+      BackendSetup{.watchdog = {.store = under(prefix, open_store(address, place.port, /*serve=*/false, timeout)),
                                 .board = place.size <= kMostRanksThatPost ? store : StorePtr(),
                                 .rank = place.rank,
                                 .size = place.size,

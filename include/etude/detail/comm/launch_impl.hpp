@@ -50,7 +50,9 @@ ETUDE_INLINE LaunchResult launch(const LaunchOptions& options) {
   }
   if (detail::Environment().placement().size > 1) {
     throw InputError(
-        "another launcher has started this process as a rank, so it cannot start ranks too: leave nproc out");
+        "another launcher has started this process as a rank, so it cannot start ranks too. If it starts a process for "
+        "each GPU, leave nproc out. If it starts one for each machine or pod, leave nproc out and run this program "
+        "through torchrun, with --nnodes, --node-rank, --nproc-per-node and --no-python");
   }
   const detail::SignalWatch signals;
   const auto store = detail::open_store("127.0.0.1", 0, /*serve=*/true, /*timeout=*/60);
@@ -60,19 +62,26 @@ ETUDE_INLINE LaunchResult launch(const LaunchOptions& options) {
   }
   LaunchResult result;
   detail::Stopwatch since_failure;
+  bool signalled = false;
+  bool obeyed = false;
   while (!workers.empty() && (result.failure.empty() || since_failure.seconds() < options.grace_seconds)) {
     if (const int signal = detail::SignalWatch::take(); signal != 0) {
       workers.signal(signal);
+      signalled = true;
     }
     const std::optional<detail::EndedWorker> ended = workers.reap();
     if (!ended) {
       std::this_thread::sleep_for(std::chrono::milliseconds(20));
-    } else if (result.failure.empty() && ended->status != 0) {
+      continue;
+    }
+    obeyed = obeyed || ended->status == preempted || detail::SignalWatch::handles(ended->status - 128);
+    if (result.failure.empty() && ended->status != 0) {
       result = ended->status == preempted ? LaunchResult{preempted} : LaunchResult{ended->status, ended->how};
       since_failure.lap();
     }
   }
-  return result;
+  // A rank that is still starting has nothing to save, and ends at once. The others may then fail for want of it.
+  return obeyed && (signalled || detail::SignalWatch::signal() != 0) ? LaunchResult{preempted} : result;
 }
 
 ETUDE_INLINE std::vector<std::string> own_command(int argc, const char* const* argv) {

@@ -58,7 +58,7 @@ class Rendezvous {
 
   std::string outcome(const std::string& meeting) const {
     if (const std::string missing = await(meeting + "/missing"); !missing.empty()) {
-      throw Error(concat(missing, " of ", size_, " did not join within ", timeout_, " s", kAdvice));
+      throw Error(concat(missing, " of ", size_, " did not join within ", timeout_, " s", kAdvice, kListenAdvice));
     }
     return meeting;
   }

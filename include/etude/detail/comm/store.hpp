@@ -36,22 +36,28 @@ inline std::optional<std::string> peek(const StorePtr& store, const std::string&
   return std::string(bytes.begin(), bytes.end());
 }
 
-/// A server whose address is loopback listens nowhere else. Port 0 asks for a free one.
-inline c10::intrusive_ptr<c10d::TCPStore> open_store(const std::string& address, int port, bool serve, double timeout) {
+inline constexpr const char* kListenAdvice =
+    ". If MASTER_ADDR means loopback on rank 0, as in some Kubernetes jobs, set ETUDE_LISTEN_ADDR there to the address "
+    "by which the other ranks know it";
+
+/// A server listens on its address alone if that is loopback, or with `only_there`. Port 0 asks for a free one.
+inline c10::intrusive_ptr<c10d::TCPStore> open_store(const std::string& address, int port, bool serve, double timeout,
+                                                     bool only_there = false) {
   c10d::TCPStoreOptions options;
   options.isServer = serve;
   options.waitWorkers = false;
   options.timeout = as_duration(timeout);
   options.useLibUV = false;  // not every build has it
-  if (serve && (address == "127.0.0.1" || address == "localhost")) {
-    std::tie(options.masterListenFd, port) = listen_on_loopback(port);
+  if (serve && (only_there || address == "127.0.0.1" || address == "localhost")) {
+    std::tie(options.masterListenFd, port) = listen_on(address == "localhost" ? "127.0.0.1" : address, port);
   }
   options.port = static_cast<std::uint16_t>(port);
   try {
     return c10::make_intrusive<c10d::TCPStore>(address, options);
   } catch (const c10::Error& error) {
     throw Error(concat("cannot ", serve ? "serve" : "reach", " the ranks' store at ", address, ":", port, " (",
-                       message_of(error), "): check that rank 0 has started, and MASTER_ADDR and MASTER_PORT"));
+                       message_of(error), "): check that rank 0 has started, and MASTER_ADDR and MASTER_PORT",
+                       serve ? "" : kListenAdvice));
   }
 }
 

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "etude/detail/core/helper_process.hpp"
+#include "etude/detail/core/signals.hpp"
 
 namespace etude::detail {
 
@@ -71,7 +72,10 @@ class WorkerProcesses {
     // This process has threads, so nothing may allocate between the fork and the exec.
     const std::vector<char*> arguments = pointers_to(command);
     const std::vector<char*> variables = pointers_to(environment);
-    fork(rank, [&] { ::execve(arguments[0], arguments.data(), variables.data()); });
+    fork(rank, [&] {
+      SignalWatch::reset_in_child();
+      ::execve(arguments[0], arguments.data(), variables.data());
+    });
   }
 
   void signal(int number) const {

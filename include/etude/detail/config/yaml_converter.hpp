@@ -33,6 +33,23 @@ inline nlohmann::json plain_scalar(const std::string& text) {
   return text;
 }
 
+/// The name of the character that `text` starts with, if it looks like a space but does not indent YAML.
+inline const char* false_space(std::string_view text) {
+  for (const auto& [bytes, name] : {std::pair{"\t", "a tab"},
+                                    {"\u00a0", "a no-break space (U+00A0)"},
+                                    {"\u2002", "an en space (U+2002)"},
+                                    {"\u2003", "an em space (U+2003)"},
+                                    {"\u2009", "a thin space (U+2009)"},
+                                    {"\u200b", "a zero-width space (U+200B)"},
+                                    {"\u202f", "a narrow no-break space (U+202F)"},
+                                    {"\u3000", "an ideographic space (U+3000)"}}) {
+    if (text.starts_with(bytes)) {
+      return name;
+    }
+  }
+  return nullptr;
+}
+
 /// Turns YAML into JSON, and notes the place of each key.
 class YamlReader {
  public:
@@ -41,11 +58,15 @@ class YamlReader {
       : config_(config), name_(std::move(name)), has_lines_(has_lines) {}
 
   nlohmann::json parse(const std::string& text, const std::string& path) {
+    lines_ = split(text, '\n');
     try {
       require_one_document(text);
       config_.origins[path] = name_;
       return convert(YAML::Load(text), path, 0);
     } catch (const YAML::Exception& error) {
+      for (int line = error.mark.line; line >= 0; --line) {  // the parser may notice only further down
+        require_plain_spaces(line, /*tabs=*/true);
+      }
       fail(error.mark, "not valid YAML (" + error.msg + "): check the indentation, quotes and brackets");
     }
   }
@@ -58,6 +79,24 @@ class YamlReader {
   std::string place(const YAML::Mark& mark) const { return has_lines_ ? concat(name_, ":", mark.line + 1) : name_; }
   [[noreturn]] void fail(const YAML::Mark& mark, const std::string& problem) const {
     throw InputError(place(mark) + ": " + problem);
+  }
+
+  /// Looks at a line's indentation, and at what follows its key. In front of a key, YAML takes any space but the plain
+  /// one and the tab as a part of the key.
+  void require_plain_spaces(int number, bool tabs) const {
+    if (number < 0 || number >= std::ssize(lines_) || !has_lines_) {
+      return;
+    }
+    const std::string_view line = std::string_view(lines_[number]).substr(0, 256);
+    const std::size_t start = std::min(line.size(), line.find_first_not_of(" -"));
+    const std::size_t colon = std::min(line.size(), line.find_first_of(":#\"'"));
+    for (const std::size_t at : {start, line.substr(colon).starts_with(':') ? colon + 1 : start}) {
+      if (const char* name = false_space(line.substr(at));
+          name != nullptr && (line[at] != '\t' || (tabs && at == start))) {
+        throw InputError(
+            concat(name_, ":", number + 1, ": the line has ", name, " where YAML needs plain spaces: replace it"));
+      }
+    }
   }
 
   /// YAML::LoadAll would never end on a stray comma, in which it finds one empty document after another.
@@ -96,6 +135,9 @@ class YamlReader {
       return nullptr;
     }
     const bool is_text = node.Tag() == "!" || node.Tag() == "tag:yaml.org,2002:str";
+    if (!is_text) {
+      require_plain_spaces(node.Mark().line, /*tabs=*/false);
+    }
     return is_text ? nlohmann::json(node.Scalar()) : plain_scalar(node.Scalar());
   }
 
@@ -103,6 +145,7 @@ class YamlReader {
     nlohmann::json object = nlohmann::json::object();
     for (const auto& entry : node) {
       const std::string key = entry.first.Scalar();
+      require_plain_spaces(entry.first.Mark().line, /*tabs=*/false);
       if (!entry.first.IsScalar() || object.contains(key)) {
         fail(entry.first.Mark(),
              entry.first.IsScalar() ? prefix + key + " appears twice: keep one" : "a key must be text");
@@ -127,6 +170,7 @@ class YamlReader {
   Config& config_;
   std::string name_;
   bool has_lines_;
+  std::vector<std::string> lines_;
   int values_ = 0;
   std::size_t bytes_ = 0;
 };

@@ -53,6 +53,9 @@ class CommBackend {
   virtual const Traffic& transfers() const = 0;
   virtual const Traffic& agreements() const = 0;
 
+  /// The seconds that a rank waits for the others.
+  virtual double timeout() const = 0;
+
   /// Makes the other ranks throw too, unless they have already.
   virtual void broadcast_failure(const std::exception_ptr& failure) noexcept = 0;
   /// Whether the exception that is being thrown came from an exchange.

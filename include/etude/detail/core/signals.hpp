@@ -1,6 +1,7 @@
 // Notices the signals with which schedulers and people ask a job to leave.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <csignal>
@@ -43,6 +44,17 @@ class SignalWatch {
   static int signal() { return received; }
   /// The same, but each only once.
   static int take() { return received.exchange(0); }
+  static bool handles(int number) { return std::ranges::find(kSignals, number) != kSignals.end(); }
+
+  /// For a child between its fork and its exec, which would lose a signal that the inherited handler took.
+  static void reset_in_child() {
+    for (const int number : kSignals) {
+      std::signal(number, SIG_DFL);
+    }
+    if (received != 0) {
+      std::raise(received);
+    }
+  }
 
  private:
   static constexpr std::array<int, 3> kSignals{SIGTERM, SIGINT, SIGUSR1};

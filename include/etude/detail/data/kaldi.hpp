@@ -39,7 +39,7 @@ class KaldiTable {
   };
   using Entry = std::pair<const std::string, Row>;
 
-  /// An empty path gives an empty table. `what` is the rest of a line, for messages.
+  /// An empty path gives an empty table. `what` is the rest of a line, for messages; with none, the rest may be empty.
   KaldiTable(const std::filesystem::path& path, const std::string& what)
       : file_(std::make_shared<const std::string>(path.string())) {
     if (path.empty()) {
@@ -47,8 +47,8 @@ class KaldiTable {
     }
     LineReader reader(path);
     for (std::string line; reader.next_filled(line);) {
-      const std::size_t gap = line.find_first_of(" \t");
-      if (gap == std::string::npos) {
+      const std::size_t gap = std::min(line.size(), line.find_first_of(" \t"));
+      if (gap == line.size() && !what.empty()) {
         reader.fail(concat("'", line.substr(0, 200), "' has no ", what, ": add it after a space, or remove the line"));
       }
       const auto [entry, fresh] = rows_.try_emplace(
@@ -92,7 +92,7 @@ class KaldiReader {
       : manifest_(manifest),
         prefix_(scp.string().substr(0, scp.string().rfind("wav.scp"))),
         audio_(scp, "audio"),
-        texts_(beside("text"), "transcript"),
+        texts_(beside("text"), ""),
         segments_(beside("segments"), "recording, start and end"),
         durations_(beside("utt2dur"), "duration") {
     if (!texts_.given() && manifest.options().require_target) {
@@ -158,6 +158,19 @@ class KaldiReader {
     }
   }
 
+  /// A comma or a wide space after the id makes the transcript's first word a part of the id.
+  void require_separated(const std::string& id) const {
+    for (const KaldiTable::Entry* entry : texts_.entries()) {
+      const std::string& other = entry->first;
+      if (other.size() > id.size() && other.starts_with(id) &&
+          (other[id.size()] == ',' || other[id.size()] == ';' || other[id.size()] == '|' ||
+           static_cast<unsigned char>(other[id.size()]) >= 0x80)) {
+        throw InputError(concat(texts_.where(entry->second), ": the id '", id.substr(0, 200),
+                                "' is followed by another character than a plain space or a tab: put a space there"));
+      }
+    }
+  }
+
   void annotate(Utterance& utterance) {
     KaldiTable::Row* text = texts_.find(utterance.key);
     utterance.has_target = text != nullptr;
@@ -167,6 +180,7 @@ class KaldiReader {
         utterance.target.append(utterance.target.empty() ? "" : " ").append(word);
       }
     } else if (manifest_.options().require_target) {
+      require_separated(utterance.key);
       throw InputError(concat(utterance.where(), ": '", utterance.key.substr(0, 200), "' has no transcript: add it to ",
                               *texts_.file()));
     }

@@ -57,13 +57,42 @@ ETUDE_INLINE void ManifestBuilder::add(Utterance utterance) {
   if (utterance.target_len == 0) {
     utterance.target_len = count_tokens(utterance.target);
   }
-  const Utterance& added = manifest_.utterances.emplace_back(std::move(utterance));
-  if (const auto [first, fresh] = places_.insert(size() - 1); !fresh) {
-    const Utterance& other = manifest_[*first];
-    throw InputError(concat(added.where(), ": the key '", added.key, "' is also ",
-                            other.file == added.file ? concat("on line ", other.line) : "at " + other.where(),
-                            ": give each utterance a key of its own"));
+  manifest_.utterances.push_back(std::move(utterance));
+  if (const auto [other, fresh] = places_.insert(size() - 1); !fresh) {
+    tell_apart(*other);
   }
+}
+
+/// The last utterance has the key of `other`. A default key is made longer, until it says how their audio differs.
+ETUDE_INLINE void ManifestBuilder::tell_apart(std::size_t other) {
+  Utterance& added = manifest_.utterances.back();
+  const auto path_of = [](const Utterance& u) { return u.audio_path().lexically_normal().string(); };
+  const auto span_of = [](const Utterance& u) {
+    return concat("@", nlohmann::json(u.start).dump(),
+                  u.duration ? concat("+", nlohmann::json(*u.duration).dump()) : "");
+  };
+  const auto same_audio = [&](const Utterance& first) {
+    std::error_code code;
+    return span_of(first) == span_of(added) &&
+           (path_of(first) == path_of(added) || std::filesystem::equivalent(path_of(first), path_of(added), code));
+  };
+  const std::string given = added.key;
+  for (const std::string& key : {path_of(added), path_of(added) + span_of(added)}) {
+    if (added.has_key || same_audio(manifest_[other])) {
+      break;
+    }
+    added.key = key;
+    const auto [place, fresh] = places_.insert(size() - 1);
+    if (fresh) {
+      return;
+    }
+    other = *place;
+  }
+  const Utterance& first = manifest_[other];
+  throw InputError(concat(added.where(), added.has_key ? ": the key '" : ": the audio '", given, "' is also ",
+                          first.file == added.file ? concat("on line ", first.line) : "at " + first.where(),
+                          added.has_key ? ": give each utterance a key of its own"
+                                        : R"(: remove one, or give each a "key" of its own to use both)"));
 }
 
 ETUDE_INLINE Manifest ManifestBuilder::finish() {

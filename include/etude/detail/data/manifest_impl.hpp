@@ -21,7 +21,7 @@ ETUDE_INLINE nlohmann::json Utterance::extras() const {
 
 ETUDE_INLINE std::filesystem::path Utterance::audio_path() const {
   std::error_code code;
-  if (!file || std::filesystem::exists(source, code)) {
+  if (!file || (!beside_manifest_first && std::filesystem::exists(source, code))) {
     return source;
   }
   const std::filesystem::path beside = std::filesystem::path(*file).parent_path() / source;

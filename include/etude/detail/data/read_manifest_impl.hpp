@@ -34,8 +34,7 @@ inline std::vector<std::filesystem::path> read_list(LineReader& reader) {
 
 /// Gives the paths in it if it is a list of manifests, and otherwise adds its utterances.
 inline std::vector<std::filesystem::path> read_one(std::filesystem::path path, ManifestBuilder& manifest,
-                                                   bool may_add) {
-  const std::size_t before = manifest.size();
+                                                   LhotseReader& cuts, bool may_add) {
   if (std::error_code code; std::filesystem::is_directory(path, code)) {
     const std::filesystem::path scp = plain_or_gzipped(path / "wav.scp");
     path =
@@ -53,17 +52,23 @@ inline std::vector<std::filesystem::path> read_one(std::filesystem::path path, M
     throw InputError(path.string() +
                      " is one manifest, and data_split_num needs a list of them: split it, and list the parts");
   }
+  bool empty = true;
   if (is_scp(path)) {
+    const std::size_t before = manifest.size();
     KaldiReader(path, manifest).read();
+    empty = manifest.size() == before;
   } else {
-    JsonRows rows(reader, [&](JsonRow row) { add_row(std::move(row), manifest); });
+    JsonRows rows(reader, [&](JsonRow row) {
+      add_row(std::move(row), manifest, cuts);
+      empty = false;
+    });
     if (first.starts_with('[')) {
       rows.read_list();
     } else {
       rows.read_lines();
     }
   }
-  if (manifest.size() == before) {
+  if (empty) {
     throw InputError(path.string() + " has no utterances: write one on each line");
   }
   return {};
@@ -75,7 +80,8 @@ ETUDE_INLINE Manifest read_manifest(const std::filesystem::path& path, const Man
   detail::require_option(options.slice >= 0 && options.slice < options.num_slices, "slice", options.slice,
                          "from 0 to num_slices - 1");
   detail::ManifestBuilder manifest(options);
-  const std::vector<std::filesystem::path> parts = detail::read_one(path, manifest, options.num_slices == 1);
+  detail::LhotseReader cuts(manifest);
+  const std::vector<std::filesystem::path> parts = detail::read_one(path, manifest, cuts, options.num_slices == 1);
   const std::int64_t count = std::ssize(parts);
   if (count > 0 && count < options.num_slices) {
     throw InputError(
@@ -83,11 +89,12 @@ ETUDE_INLINE Manifest read_manifest(const std::filesystem::path& path, const Man
   }
   for (std::int64_t i = options.slice * count / options.num_slices;
        i < (options.slice + 1) * count / options.num_slices; ++i) {
-    if (!detail::read_one(parts[i], manifest, /*may_add=*/true).empty()) {
+    if (!detail::read_one(parts[i], manifest, cuts, /*may_add=*/true).empty()) {
       throw InputError(
           detail::concat(path.string(), " lists ", parts[i].string(), ", which is a list too: join the two"));
     }
   }
+  cuts.reject_passed_over();
   return manifest.finish();
 }
 

@@ -14,6 +14,7 @@
 
 #include "etude/data/sampler.hpp"
 #include "etude/detail/core/checksum.hpp"
+#include "etude/detail/core/data_checksums.hpp"
 #include "etude/detail/data/shapes.hpp"
 
 namespace etude {
@@ -38,6 +39,9 @@ ETUDE_INLINE SamplerOptions check(const SamplerOptions& o) {
 
 ETUDE_INLINE BatchSampler::BatchSampler(const Manifest& manifest, const SamplerOptions& options)
     : options_(detail::check(options)), rejects_(manifest.rejects) {
+  if (!std::ranges::all_of(manifest.utterances, &Utterance::has_key)) {
+    content_without_paths_.emplace();
+  }
   for (const Utterance& utterance : manifest.utterances) {
     if (utterance.source_len <= 0 && options.batch_type != BatchType::example) {
       throw InputError(utterance.where() + ": no \"source_len\": add it, in frames of 10 ms, or batch by example");
@@ -45,6 +49,10 @@ ETUDE_INLINE BatchSampler::BatchSampler(const Manifest& manifest, const SamplerO
     const bool spelt = options.batch_type == BatchType::token;
     admit(utterance.source_len + (spelt ? utterance.target_len * 6 / 5 : 0), utterance.key);
     content_.add(utterance.target).add("\n");
+    if (content_without_paths_) {
+      content_without_paths_->add(utterance.has_key ? utterance.key : "").add(detail::little_endian(lengths_.back()));
+      content_without_paths_->add(utterance.target).add("\n");
+    }
   }
   choose_shapes();
 }
@@ -102,8 +110,9 @@ ETUDE_INLINE EpochPlan BatchSampler::plan(std::uint64_t seed, std::int64_t epoch
 
 ETUDE_INLINE Facts BatchSampler::fingerprint() const {
   using detail::concat;
+  const std::string other = content_without_paths_ ? concat(detail::kWithoutPaths, content_without_paths_->text()) : "";
   Facts facts{
-      {"utterances", concat(lengths_.size(), " (checksum ", content_.text(), ")")},
+      {"utterances", concat(lengths_.size(), " (", detail::kChecksum, content_.text(), other, ")")},
       {"batch_type", std::array{"example", "length", "token"}.at(static_cast<std::size_t>(options_.batch_type))},
       {"batch_size", concat(options_.batch_size)},
       {"sort_size", concat(options_.sort_size)},

@@ -2,33 +2,13 @@
 #pragma once
 
 #include "etude/core/version.hpp"
-#include "etude/detail/core/bytes.hpp"
+#include "etude/detail/formats/audio_containers.hpp"
 #include "etude/detail/formats/input_file.hpp"
 #include "etude/formats/audio_header.hpp"
 
 namespace etude {
 
 namespace detail {
-
-inline double wav_seconds(const InputFile& file) {
-  constexpr int most_chunks = 256;
-  double bytes_per_second = 0;
-  std::uint64_t place = 12;
-  for (int chunk = 0; chunk < most_chunks; ++chunk) {
-    const std::string head = file.read(place, 8, "its header");
-    const std::uint64_t size = number_at<std::uint32_t>(head, 4);
-    place += head.size();
-    if (head.starts_with("fmt ")) {
-      bytes_per_second = number_at<std::uint32_t>(file.read(place, 12, "its header"), 8);
-    } else if (head.starts_with("data") && bytes_per_second > 0) {
-      // A program that wrote to a pipe could not know the size, and RF64 keeps it elsewhere.
-      const bool unknown = size >= 0x7fff0000;
-      return static_cast<double>(unknown ? file.size() - place : size) / bytes_per_second;
-    }
-    place += size + (size % 2);
-  }
-  file.fail("its header has no sound in it: convert it again");
-}
 
 inline double flac_seconds(const InputFile& file) {
   std::uint64_t bits = 0;  // 20 for the rate, 8 for the channels and the depth, and 36 for the number of samples
@@ -48,8 +28,9 @@ inline double flac_seconds(const InputFile& file) {
 ETUDE_INLINE double audio_seconds(const std::filesystem::path& path) {
   const detail::InputFile file(path);
   const std::string magic = file.read(0, 12, "its header");
-  if ((magic.starts_with("RIFF") || magic.starts_with("RF64")) && magic.ends_with("WAVE")) {
-    return detail::wav_seconds(file);
+  if (detail::is_wav(magic)) {
+    const detail::WavData data = detail::wav_data(file);
+    return static_cast<double>(data.bytes) / data.bytes_per_second;
   }
   if (!magic.starts_with("fLaC")) {
     file.fail("it is neither WAV nor FLAC, so its length is not known: put that in the manifest, or convert it");

@@ -6,6 +6,7 @@
 
 #include <cerrno>
 #include <cstddef>
+#include <cstdint>
 #include <cstdio>
 #include <filesystem>
 #include <string>
@@ -22,6 +23,9 @@ namespace etude::detail {
 void make_folder(const std::filesystem::path& path);
 
 void rename_path(const std::filesystem::path& from, const std::filesystem::path& to);
+
+/// Copies a file, whole or not at all.
+void copy_path(const std::filesystem::path& from, const std::filesystem::path& to);
 
 /// Removes a file, a link or a folder with all that is in it, and gives 0 or an errno. PyPI's libtorch.so exports a
 /// `std::filesystem::remove_all` that takes the place of the standard library's and crashes.
@@ -43,6 +47,7 @@ class File {
   int descriptor() const { return descriptor_; }
 
   void write(std::string_view bytes) const;
+  void truncate(std::uint64_t size) const;
 
   /// Waits until the content is on the disk. Some file systems cannot do that for a folder.
   void sync() const;

@@ -40,6 +40,15 @@ ETUDE_INLINE void rename_path(const std::filesystem::path& from, const std::file
   }
 }
 
+ETUDE_INLINE void copy_path(const std::filesystem::path& from, const std::filesystem::path& to) {
+  if (std::error_code code; !std::filesystem::copy_file(from, to, code)) {
+    if (code != std::errc::file_exists) {
+      std::remove(to.c_str());
+    }
+    fail_to("write", to, code.value());
+  }
+}
+
 ETUDE_INLINE int remove_tree(const std::filesystem::path& path) {
   const auto remove_one = [](const char* name, const struct stat* /*status*/, int /*kind*/, FTW* /*place*/) {
     return std::remove(name) == 0 || errno == ENOENT ? 0 : errno;
@@ -84,6 +93,12 @@ ETUDE_INLINE void File::write(std::string_view bytes) const {
       fail_to("write", path_);
     }
     bytes.remove_prefix(written < 0 ? 0 : static_cast<std::size_t>(written));
+  }
+}
+
+ETUDE_INLINE void File::truncate(std::uint64_t size) const {
+  if (::ftruncate(descriptor_, static_cast<off_t>(size)) != 0) {
+    fail_to("write", path_);
   }
 }
 

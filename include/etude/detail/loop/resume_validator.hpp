@@ -42,7 +42,10 @@ struct ResumeValidator {
       refuse_resume(saved, "in the model, " + list_of(changes, 5));
     }
 
-    std::vector<std::string> changes = differences(before.data, now.data);
+    const bool without_paths = with_one_checksum(before.data, /*without_paths=*/true) != before.data;
+    const Facts data_before = with_one_checksum(before.data, without_paths);
+    const Facts data_now = with_one_checksum(now.data, without_paths);
+    std::vector<std::string> changes = differences(data_before, data_now);
     if (before.ranks == now.ranks && before.accum_grad != now.accum_grad) {
       changes.push_back(concat("accum_grad was ", before.accum_grad, " and is ", now.accum_grad));
     } else if (before.ranks * before.accum_grad != now.ranks * now.accum_grad) {
@@ -50,8 +53,8 @@ struct ResumeValidator {
                                 before.ranks * before.accum_grad, ": to keep that, change accum_grad with the ranks"));
     }
     data_changed = !changes.empty();
-    const Facts validation = validation_facts(now.data);
-    validation_changed = !validation.empty() && validation != validation_facts(before.data);
+    const Facts validation = validation_facts(data_now);
+    validation_changed = !validation.empty() && validation != validation_facts(data_before);
     if (data_changed && !allow_changed_data) {
       refuse_resume(saved, list_of(changes),
                     "set allow_changed_data to keep the optimizer's state and start the epoch again; ");

@@ -8,6 +8,7 @@
 
 #include "etude/core/fit_options.hpp"
 #include "etude/core/module_view.hpp"
+#include "etude/detail/core/data_checksums.hpp"
 #include "etude/detail/loop/data_source.hpp"
 #include "etude/detail/policy/rank_checks.hpp"
 
@@ -74,7 +75,8 @@ inline void require_same_run(const Communicator& communicator, const RunFingerpr
               {"early_stopping",
                concat(stop.patience, " ", stop.metric, " ", stop.better == Better::lower, " ", stop.min_delta)},
               {"the checkpoint policy", saves ? "present" : "absent"}};
-  for (const Facts* more : {&run.model, &run.data, &run.settings}) {
+  const Facts data = with_one_checksum(run.data, /*without_paths=*/true);  // each machine may have a copy of the audio
+  for (const Facts* more : {&run.model, &data, &run.settings}) {
     facts.insert(more->begin(), more->end());
   }
   require_same_on_all_ranks(communicator, facts);

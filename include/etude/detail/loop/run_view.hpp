@@ -13,6 +13,7 @@ namespace etude::detail {
 struct CallState {
   Status status = Status::finished;
   bool resumed = false;
+  bool branched = false;
   bool validates = false;
   bool saves = false;
   std::int64_t rejected_utterances = 0;
@@ -37,6 +38,7 @@ class RunView final : public Run {
   const World& world() const override { return world_; }
   ModuleView module() const override { return module_; }
   bool resumed() const override { return call_.resumed; }
+  bool branched() const override { return call_.branched; }
   std::int64_t epoch() const override { return state_.progress.epochs + 1; }
   const Progress& progress() const override { return state_.progress; }
   double running_loss() const override { return state_.epoch.loss(); }

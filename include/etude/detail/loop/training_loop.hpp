@@ -107,6 +107,7 @@ class TrainingLoop {
       schedules_.forget_scores(validator.warnings);
     }
     call_state_.resumed = true;
+    call_state_.branched = saved.is_branch_point();
     data_changed_ = validator.data_changed;
     state_.progress.batches = data_changed_ ? 0 : state_.progress.batches;
     state_.lead_rank = std::min(state_.lead_rank, communicator_.size() - 1);

@@ -68,7 +68,7 @@ ETUDE_INLINE void JsonReporter::rewind(std::uint64_t length) const {
     const std::string rows = file.read(length, file.size() - length, "a row");
     detail::File(log().string() + ".undone", O_WRONLY | O_CREAT | O_APPEND)
         .write(rows + (rows.ends_with('\n') ? "" : "\n"));
-    std::filesystem::resize_file(log(), length);
+    detail::File(log(), O_WRONLY).truncate(length);
   }
 }
 

@@ -29,8 +29,8 @@ ETUDE_INLINE void TensorBoardReporter::on_fit_begin(const Run& run) {
       // TensorBoard reads any file with "tfevents" in its name.
       const std::filesystem::path copy = (root_ / name).replace_filename("undone");
       detail::set_aside(copy);
-      std::filesystem::copy_file(root_ / name, copy);
-      std::filesystem::resize_file(root_ / name, saved.value(name, std::uintmax_t{0}));
+      detail::copy_path(root_ / name, copy);
+      detail::File(root_ / name, O_WRONLY).truncate(saved.value(name, std::uintmax_t{0}));
     }
   }
   file_ = detail::concat(kPrefix, time, kSuffix);  // TensorBoard reads a folder's files in the order of their names

@@ -12,6 +12,9 @@
 namespace etude {
 
 ETUDE_INLINE void WandbReporter::on_fit_begin(Run& run) {
+  if (run.branched()) {  // the old run has rows for the updates to come, and Weights & Biases cannot take rows back
+    id_.clear();
+  }
   if (!options_.enabled || run.world().rank() != 0) {
     return;
   }

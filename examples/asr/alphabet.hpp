@@ -1,0 +1,98 @@
+// The characters of a data set's transcripts, and what is worth a warning about them.
+#pragma once
+
+#include <cstdint>
+#include <iomanip>
+#include <map>
+#include <optional>
+#include <set>
+#include <sstream>
+#include <string>
+#include <vector>
+
+#include "asr/tokens.hpp"
+#include "etude/data/manifest.hpp"
+#include "etude/speech/unicode.hpp"
+
+namespace asr {
+
+/// Counts cases of one kind, and keeps the first few to show.
+struct Cases {
+  std::int64_t count = 0;
+  std::string shown{};
+
+  void add(const std::string& text) {
+    if (++count <= 5) {
+      shown += (count > 1 ? ", " : "") + text;
+    } else if (count == 6) {
+      shown += ", ...";
+    }
+  }
+};
+
+class Alphabet {
+ public:
+  void add(const etude::Utterance& utterance) {
+    const etude::NormalizedText normal = etude::normalize_text(utterance.target);
+    for (const std::string& character : characters_of(normal.text)) {
+      ++counts_[character];
+    }
+    for (const std::string& character : characters_of(utterance.target)) {
+      as_written_.insert(character);
+    }
+    if (!normal.removed.empty()) {
+      std::ostringstream text;
+      text << "U+" << std::hex << std::uppercase << std::setfill('0') << std::setw(4)
+           << static_cast<std::uint32_t>(normal.removed.front()) << " at " << utterance.where();
+      controls_.add(text.str());
+    }
+  }
+
+  /// Those of the normalised transcripts, or of the transcripts as they were written.
+  Tokens tokens(bool as_written) const {
+    std::set<std::string> normal;
+    for (const auto& [character, count] : counts_) {
+      normal.insert(character);
+    }
+    return Tokens::from(as_written ? as_written_ : normal);
+  }
+
+  std::optional<std::string> controls_warning() const {
+    if (controls_.count == 0) {
+      return std::nullopt;
+    }
+    return "control characters or invisible marks are left out of " + std::to_string(controls_.count) +
+           " of the transcripts: " + controls_.shown;
+  }
+
+  /// About the characters that a model with these tokens cannot write.
+  std::optional<std::string> unknown_warning(const Tokens& tokens) const {
+    std::multimap<std::int64_t, std::string, std::greater<>> unknown;
+    std::int64_t lacking = 0;
+    std::int64_t all = 0;
+    for (const auto& [character, count] : counts_) {
+      all += count;
+      if (!tokens.has(character)) {
+        lacking += count;
+        unknown.emplace(count, character);
+      }
+    }
+    Cases cases;
+    for (const auto& [count, character] : unknown) {
+      cases.add("'" + character + "' (" + std::to_string(count) + ")");
+    }
+    if (unknown.empty()) {
+      return std::nullopt;
+    }
+    return std::to_string(lacking) + " of the transcripts' " + std::to_string(all) +
+           " characters are unknown, since no training transcript has them, and spoil the scores: " + cases.shown +
+           ". Write all transcripts in the same case, and with the same punctuation";
+  }
+
+ private:
+  std::map<std::string, std::int64_t> counts_;
+  std::set<std::string> as_written_;
+  Cases controls_;
+};
+
+}  // namespace asr

@@ -1,0 +1,199 @@
+// Lhotse's cuts.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <map>
+#include <optional>
+#include <string>
+#include <unordered_set>
+#include <vector>
+
+#include "etude/detail/data/json_rows.hpp"
+
+namespace etude::detail {
+
+/// Makes one utterance of each supervision. Where speakers overlap, Lhotse lists a supervision in every cut that it
+/// touches, with times that may lie outside that cut.
+class LhotseReader {
+ public:
+  explicit LhotseReader(ManifestBuilder& manifest) : manifest_(manifest) {}
+
+  void add(JsonRow& row) {
+    const Cut cut = take_cut(row);
+    std::vector<JsonRow> parts = row.objects("supervisions");
+    if (parts.empty() && manifest_.options().require_target) {
+      row.fail("the cut '" + cut.id + "' has no supervision, and so no transcript: filter such cuts out");
+    }
+    if (parts.empty()) {
+      Utterance whole = audio_of(row, cut, cut.channels);
+      whole.key = cut.id;
+      whole.has_target = false;
+      whole.start = cut.start;
+      whole.duration = cut.duration;
+      manifest_.add(row.complete(std::move(whole)));
+    }
+    std::vector<Span> spans;
+    spans.reserve(parts.size());
+    for (JsonRow& part : parts) {
+      spans.push_back(take_span(part, cut));
+    }
+    const bool trimmed = std::ranges::any_of(spans, &Span::fills_cut);
+    for (std::size_t i = 0; i < parts.size(); ++i) {
+      const Span& span = spans[i];
+      const std::string id = parts[i].has("id") ? parts[i].text("id") : "";
+      Utterance utterance = utterance_of(parts[i], row, cut, span);
+      utterance.key = parts.size() > 1 ? concat(cut.id, "/", id) : cut.id;
+      const std::string name = concat(id, "\n", utterance.target);
+      // Lhotse rounds times, so they are compared in steps of 0.1 s, whose borders are at no round number.
+      const std::string place = concat(utterance.source, "@", std::llround((10 * span.start) + 0.0137), "\n", name);
+      // In a cut that was trimmed to another supervision, this one has a cut of its own, or has been filtered out.
+      if (!span.in_cut && (trimmed || !span.in_recording)) {
+        passed_over_.try_emplace(name, std::move(utterance.key));
+      } else if (taken_.insert(hash(place)).second || (parts.size() == 1 && span.in_cut)) {
+        taken_.insert(hash(name));
+        manifest_.add(std::move(utterance));
+      }
+    }
+  }
+
+  /// Call it after the last cut.
+  void reject_passed_over() {
+    for (const auto& [name, key] : passed_over_) {
+      if (!taken_.contains(hash(name))) {
+        manifest_.reject({key, "a supervision that no cut holds whole"});
+      }
+    }
+  }
+
+ private:
+  using Channels = std::vector<std::int64_t>;
+
+  struct Source {
+    std::string path;
+    Channels channels;
+  };
+
+  struct Cut {
+    std::string id{};
+    double start = 0;
+    std::optional<double> duration{};
+    Channels channels{};
+    std::optional<double> recording_duration{};
+    std::vector<Source> sources{};
+  };
+
+  /// A supervision's place in the recording.
+  struct Span {
+    double start;
+    double duration;
+    bool in_cut;
+    bool fills_cut;
+    bool in_recording;
+  };
+
+  static constexpr double kSlack = 0.01;
+
+  static std::size_t hash(const std::string& text) { return std::hash<std::string>()(text); }
+
+  /// A number, or a list of them.
+  static Channels take_channels(JsonRow& row, const char* name) {
+    nlohmann::json given = row.take(name);
+    Channels channels;
+    for (nlohmann::json& one : given) {
+      row.rest()[name] = std::move(one);
+      channels.push_back(row.count(name));
+    }
+    return channels.empty() ? Channels{0} : channels;
+  }
+
+  static Cut take_cut(JsonRow& row) {
+    const std::string type = row.has("type") ? row.text("type") : "MonoCut";
+    if (type != "MonoCut" && type != "MultiCut" && type != "Cut") {
+      row.fail("etude reads only MonoCuts and MultiCuts, not a " + type +
+               ": write the audio out with CutSet.save_audios");
+    }
+    if (!row.has("recording")) {
+      row.fail(
+          "the cut has no recording, and etude does not read Lhotse's features: use cuts that keep their recordings");
+    }
+    row.take("features");
+    JsonRow recording = row.object("recording");
+    for (JsonRow& transform : recording.has("transforms") ? recording.objects("transforms") : std::vector<JsonRow>{}) {
+      if (const std::string name = transform.text("name"); name != "Resample") {
+        row.fail("the cut's audio has the transform " + name +
+                 ", which etude does not apply: use the plain cuts, with " +
+                 "speed perturbation in the config, or write the audio out with CutSet.save_audios");
+      }
+    }
+    Cut cut{.id = row.text("id"),
+            .start = row.number("start").value_or(0),
+            .duration = row.number("duration"),
+            .channels = take_channels(row, "channel"),
+            .recording_duration = recording.number("duration")};
+    for (JsonRow& source : recording.objects("sources")) {
+      const std::string kind = source.text("type");
+      if (kind != "file" && kind != "url" && kind != "command") {
+        row.fail("the cut's audio is of the type '" + kind + "', not in a file: write it out with CutSet.save_audios");
+      }
+      cut.sources.push_back(
+          {source.text("source") + (kind == "command" ? " |" : ""), take_channels(source, "channels")});
+    }
+    return cut;
+  }
+
+  static Span take_span(JsonRow& part, const Cut& cut) {
+    const bool early = part.has("start") && part.rest()["start"].is_number() && part.rest()["start"] < 0;
+    const double start = early ? part.take("start").get<double>() : part.number("start").value_or(0);
+    const double duration = part.number("duration").value_or(0);
+    if (duration <= 0) {
+      part.fail("a supervision of '" + cut.id + "' has no duration: correct it, or filter it out");
+    }
+    const double end = start + duration;
+    const double cut_end = cut.duration.value_or(end);
+    return {.start = std::max(0.0, cut.start + start),
+            .duration = duration,
+            .in_cut = start >= -kSlack && end <= cut_end + kSlack,
+            .fills_cut = std::abs(start) <= kSlack && std::abs(end - cut_end) <= kSlack,
+            .in_recording = cut.start + start >= -kSlack &&
+                            cut.start + end <= cut.recording_duration.value_or(cut.start + end) + kSlack};
+  }
+
+  /// The file that has this one channel, or that has just these channels, which are then mixed.
+  static Utterance audio_of(const JsonRow& row, const Cut& cut, const Channels& channels) {
+    for (const auto& [path, held] : cut.sources) {
+      if (held == channels) {
+        return {.source = path};
+      }
+      if (const auto found = std::ranges::find(held, channels.front()); channels.size() == 1 && found != held.end()) {
+        return {.source = path, .channel = static_cast<int>(found - held.begin())};
+      }
+    }
+    row.fail(channels.size() > 1
+                 ? "the cut's channels are not those of one file: write the audio out with CutSet.save_audios"
+                 : concat("no source of the cut's recording has its channel, ", channels[0], ": make the cuts again"));
+  }
+
+  Utterance utterance_of(JsonRow& part, JsonRow& row, const Cut& cut, const Span& span) const {
+    const bool own_channels = cut.channels.size() > 1 && part.has("channel");
+    Utterance utterance = audio_of(row, cut, own_channels ? take_channels(part, "channel") : cut.channels);
+    utterance.start = span.start;
+    utterance.duration = span.duration;
+    utterance.has_target = manifest_.options().require_target || part.has("text");
+    utterance.target = utterance.has_target ? part.text("text") : "";
+    part.take("recording_id");
+    part.take("channel");
+    for (const auto& item : row.rest().items()) {
+      part.rest()[(part.rest().contains(item.key()) ? "cut_" : "") + item.key()] = item.value();
+    }
+    return part.complete(std::move(utterance));
+  }
+
+  ManifestBuilder& manifest_;
+  // Each supervision is here with its place, and without: that changes when a cut's audio is written out.
+  std::unordered_set<std::size_t> taken_;
+  std::map<std::string, std::string> passed_over_;
+};
+
+}  // namespace etude::detail
