@@ -1,6 +1,7 @@
 // The characters of a data set's transcripts, and what is worth a warning about them.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <iomanip>
 #include <map>
@@ -57,6 +58,8 @@ class Alphabet {
     return Tokens::from(as_written ? as_written_ : normal);
   }
 
+  bool has_two_forms() const { return tokens(/*as_written=*/true).symbols() != tokens(/*as_written=*/false).symbols(); }
+
   std::optional<std::string> controls_warning() const {
     if (controls_.count == 0) {
       return std::nullopt;
@@ -72,7 +75,7 @@ class Alphabet {
     std::int64_t all = 0;
     for (const auto& [character, count] : counts_) {
       all += count;
-      if (!tokens.has(character)) {
+      if (!tokens.has(character) && !writes_in_parts(tokens, character)) {
         lacking += count;
         unknown.emplace(count, character);
       }
@@ -90,6 +93,12 @@ class Alphabet {
   }
 
  private:
+  /// Tokens of transcripts that were not normalised may have a letter's base and its accents apart.
+  bool writes_in_parts(const Tokens& tokens, const std::string& character) const {
+    return !as_written_.contains(character) &&
+           std::ranges::all_of(as_written_, [&](const std::string& written) { return tokens.has(written); });
+  }
+
   std::map<std::string, std::int64_t> counts_;
   std::set<std::string> as_written_;
   Cases controls_;

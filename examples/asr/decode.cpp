@@ -7,9 +7,8 @@
 
 #include "asr/alphabet.hpp"
 #include "asr/commands.hpp"
-#include "asr/settings.hpp"
+#include "asr/trained_with.hpp"
 #include "etude/checkpoint/pretrained.hpp"
-#include "etude/config/yaml.hpp"
 #include "etude/core/world.hpp"
 #include "etude/data/manifest.hpp"
 #include "etude/data/read_manifest.hpp"
@@ -53,12 +52,6 @@ fs::path weights_path(const DecodeArguments& arguments) {
   return arguments.model_dir / (arguments.weights.empty() ? "model.pt" : arguments.weights);
 }
 
-/// Weights that were set aside have a number, and so have the config and the tokens that belong to them.
-std::string set_aside_suffix(const DecodeArguments& arguments) {
-  const std::string suffix = weights_path(arguments).extension();
-  return fs::exists(arguments.model_dir / ("config.yaml" + suffix)) ? suffix : "";
-}
-
 void print_json(const std::vector<etude::Utterance>& utterances, const std::vector<std::string>& hypotheses,
                 const Errors& errors) {
   nlohmann::json by_key = nlohmann::json::object();
@@ -90,13 +83,9 @@ void print_text(const std::vector<etude::Utterance>& utterances, const std::vect
 }  // namespace
 
 int decode(const DecodeArguments& arguments) {
-  const std::string suffix = set_aside_suffix(arguments);
-  etude::Section config(etude::load_yaml(arguments.model_dir / ("config.yaml" + suffix)));
-  if (config.has("model")) {
-    config.tolerate_unknown();
-  }
-  const Architecture architecture(config);
-  const DataProfile profile = DataProfile::load(arguments.model_dir, suffix);
+  const TrainedWith origin(weights_path(arguments), arguments.model_dir);
+  const Architecture architecture = origin.architecture();
+  const DataProfile profile = origin.profile();
   const std::vector<etude::Utterance> utterances = read_inputs(arguments.inputs);
   const torch::Device device = etude::World().device();
   CtcModel model(architecture.model, profile.tokens);

@@ -9,28 +9,12 @@
 #include "asr/commands.hpp"
 #include "asr/dataset.hpp"
 #include "asr/model_folder.hpp"
+#include "asr/trained_with.hpp"
 
 namespace asr {
 namespace {
 
 namespace fs = std::filesystem;
-
-/// The tokens.json that belongs to a run's folder, to one of its checkpoints, or to a file of its weights.
-fs::path tokens_file_of(const fs::path& weights) {
-  std::error_code code;
-  const std::string suffix = weights.extension();
-  const fs::path path = fs::weakly_canonical(weights, code);
-  fs::path dir = fs::is_directory(path, code) ? path : path.parent_path();
-  if (dir.parent_path().filename() == "checkpoints") {
-    dir = dir.parent_path().parent_path();
-  }
-  return dir / (fs::exists(dir / ("tokens.json" + suffix), code) ? "tokens.json" + suffix : "tokens.json");
-}
-
-/// Something else than a list if they are not known.
-nlohmann::json tokens_of(const fs::path& weights) {
-  return nlohmann::json::parse(std::ifstream(tokens_file_of(weights)), nullptr, /*allow_exceptions=*/false);
-}
 
 /// What the run starts from.
 struct Start {
@@ -55,8 +39,9 @@ Start broadcast_start(const Recipe& recipe, const Alphabet& alphabet, const etud
       sources.push_back(recipe.pretrained[i].path);
     }
     const std::vector<std::string> written = alphabet.tokens(/*as_written=*/true).symbols();
-    start.as_written = written != alphabet.tokens(/*as_written=*/false).symbols() &&
-                       std::ranges::any_of(sources, [&](const fs::path& path) { return tokens_of(path) == written; });
+    start.as_written = alphabet.has_two_forms() && std::ranges::any_of(sources, [&](const fs::path& path) {
+                         return TrainedWith(path).tokens() == written;
+                       });
   }
   return etude::Communicator(world).broadcast_object(start);
 }
@@ -65,10 +50,11 @@ Start broadcast_start(const Recipe& recipe, const Alphabet& alphabet, const etud
 /// letters.
 etude::Notice load_weights(const CtcModel& model, const etude::PretrainedOptions& options, const Tokens& tokens) {
   const etude::LoadReport report = etude::load_pretrained(model, options);
-  const nlohmann::json theirs = tokens_of(report.path);
+  const TrainedWith origin(report.path);
+  const nlohmann::json theirs = origin.tokens();
   if (std::ranges::count(report.loaded, "head.weight") > 0 && theirs.is_array() && theirs != tokens.symbols()) {
     throw etude::InputError(report.path + " was trained on other characters than these transcripts have, as " +
-                            tokens_file_of(report.path).string() +
+                            origin.tokens_file().string() +
                             " shows: start with a new output layer, by ++excludes=head");
   }
   return report.notice();
@@ -104,6 +90,35 @@ int dry_run(const Recipe& recipe, const Dataset& train, const std::optional<Data
     unreadable += std::ssize(checked.unreadable);
   }
   return found.batches == 0 || unreadable > recipe.fit.max_unreadable ? kBadInput : 0;
+}
+
+int fit(Recipe& recipe, const etude::World& world, const Dataset& train_set, const std::optional<Dataset>& valid_set,
+        const Start& start) {
+  DataProfile profile = train_set.profile(start.as_written);
+  torch::manual_seed(recipe.fit.seed);
+  const CtcModel model(recipe.architecture.model, profile.tokens);
+  std::vector<etude::Notice> notices = notices_of(recipe, train_set, valid_set, profile);
+  for (std::size_t i = 0; i < recipe.pretrained.size() && !start.resumes; ++i) {
+    notices.push_back(load_weights(model, recipe.pretrained[i], profile.tokens));
+  }
+  etude::freeze(model, recipe.freeze);
+  notices.push_back({.message = "the model has " + to_string(etude::summarize(model))});
+  etude::Trainer trainer{model,
+                         etude::AnyOptimizer(std::ref(recipe.optimizer)),
+                         etude::AnyScheduler(std::ref(recipe.scheduler)),
+                         recipe.parallel.policy_for(world),
+                         recipe.amp,
+                         etude::CheckpointPolicy{recipe.checkpoints},
+                         etude::JsonReporter{{.dir = recipe.output_dir}},
+                         etude::ConsoleReporter{},
+                         etude::TensorBoardReporter{recipe.tensorboard},
+                         etude::Profiler{recipe.profiler},
+                         ModelFolder(recipe, profile, std::move(notices)),
+                         etude::WandbReporter{recipe.wandb}};
+  const etude::Summary summary =
+      valid_set ? trainer.fit(train_set.for_training(profile), valid_set->for_validation(profile), recipe.fit)
+                : trainer.fit(train_set.for_training(profile), recipe.fit);
+  return summary.status == etude::Status::preempted ? kPreempted : 0;
 }
 
 int launch(const TrainArguments& arguments) {
@@ -142,35 +157,22 @@ int train(const TrainArguments& arguments) {
   }
   const Dataset train_set(recipe.train_data_set_list.value(), recipe.data.data_split_num, recipe);
   const Start start = broadcast_start(recipe, train_set.alphabet(), world);
-  DataProfile profile = train_set.profile(start.as_written);
   if (recipe.no_forward_run) {
-    return world.rank() == 0 ? dry_run(recipe, train_set, valid_set, profile) : 0;
+    return world.rank() == 0 ? dry_run(recipe, train_set, valid_set, train_set.profile(start.as_written)) : 0;
   }
-
-  torch::manual_seed(recipe.fit.seed);
-  const CtcModel model(recipe.architecture.model, profile.tokens);
-  std::vector<etude::Notice> notices = notices_of(recipe, train_set, valid_set, profile);
-  for (std::size_t i = 0; i < recipe.pretrained.size() && !start.resumes; ++i) {
-    notices.push_back(load_weights(model, recipe.pretrained[i], profile.tokens));
+  try {
+    return fit(recipe, world, train_set, valid_set, start);
+  } catch (const etude::InputError&) {
+    // The trainer may have just fetched a run with other tokens from the mirror, and refused this model for it.
+    if (start.resumes || recipe.checkpoints.mirror.remote.empty() || !train_set.alphabet().has_two_forms()) {
+      throw;
+    }
+    const Start fetched = broadcast_start(recipe, train_set.alphabet(), world);
+    if (fetched.as_written == start.as_written) {
+      throw;
+    }
+    return fit(recipe, world, train_set, valid_set, fetched);
   }
-  etude::freeze(model, recipe.freeze);
-  notices.push_back({.message = "the model has " + to_string(etude::summarize(model))});
-  etude::Trainer trainer{model,
-                         std::move(recipe.optimizer),
-                         std::move(recipe.scheduler),
-                         recipe.parallel.policy_for(world),
-                         recipe.amp,
-                         etude::CheckpointPolicy{recipe.checkpoints},
-                         etude::JsonReporter{{.dir = recipe.output_dir}},
-                         etude::ConsoleReporter{},
-                         etude::TensorBoardReporter{recipe.tensorboard},
-                         etude::Profiler{recipe.profiler},
-                         ModelFolder(recipe, profile, std::move(notices)),
-                         etude::WandbReporter{recipe.wandb}};
-  const etude::Summary summary =
-      valid_set ? trainer.fit(train_set.for_training(profile), valid_set->for_validation(profile), recipe.fit)
-                : trainer.fit(train_set.for_training(profile), recipe.fit);
-  return summary.status == etude::Status::preempted ? kPreempted : 0;
 }
 
 }  // namespace asr

@@ -135,6 +135,14 @@ TEST_CASE("etude-asr keeps old weights usable when it starts afresh, and loads n
 
   output_of(tone_training(dir, {brief, other, "++train_conf.resume=false", "++encoder_conf.output_size=16"}));
   CHECK(decode("model.pt.1") == before);
+  const std::string checkpoint = dir / "exp/checkpoints/000001-update-2.set-aside";
+  CHECK(decode(checkpoint) == before);
+  const std::vector<std::string> from_it{brief, "++output_dir=" + (dir / "again").string(),
+                                         "++init_param=" + checkpoint};
+  std::vector<std::string> on_other_letters = tone_training(dir, from_it);
+  on_other_letters.push_back(other);
+  CHECK_THAT(output_of(on_other_letters, 2), ContainsSubstring("other characters"));
+  output_of(tone_training(dir, from_it));
 }
 
 TEST_CASE("etude-asr trains alike on several ranks, under each policy, and reports once") {

@@ -45,8 +45,7 @@ TEST_CASE("a recording of any format is read whole, and refused when it is cut s
 
 TEST_CASE("audio that libsndfile would read only a part of is refused") {
   const TempDir dir;
-  const std::string mp3 =
-      read_file(write_in_format(dir / "a.mp3", SF_FORMAT_MPEG | SF_FORMAT_MPEG_LAYER_III, GENERATE(true, false)));
+  const std::string mp3 = read_file(write_in_format(dir / "a.mp3", SF_FORMAT_MPEG | SF_FORMAT_MPEG_LAYER_III));
   const fs::path without_xing = dir.write("b.mp3", mp3.substr(mp3.find(mp3.substr(0, 2), mp3.find("LAME") + 36)));
   CHECK_THAT(refusal_of([&] { etude::read_audio(without_xing, 16000); }),
              ContainsSubstring("Xing frame: convert it to FLAC"));
@@ -54,6 +53,19 @@ TEST_CASE("audio that libsndfile would read only a part of is refused") {
   const std::string ogg = read_file(write_in_format(dir / "a.ogg", SF_FORMAT_OGG | SF_FORMAT_VORBIS));
   CHECK_THAT(refusal_of([&] { etude::read_audio(dir.write("b.ogg", ogg + ogg), 16000); }),
              ContainsSubstring("several streams"));
+}
+
+TEST_CASE("a header that only leads to a wrong guess of the length is no obstacle") {
+  const TempDir dir;
+  const std::string mp3 = read_file(write_in_format(dir / "a.mp3", SF_FORMAT_MPEG | SF_FORMAT_MPEG_LAYER_III));
+  const std::string id3 = std::string("ID3\3\0\0\0\4\0\0", 10) + std::string(1U << 16U, '\0');
+  const fs::path guessed = dir.write("b.mp3", id3 + mp3.substr(mp3.find(mp3.substr(0, 2), mp3.find("LAME") + 36)));
+  CHECK(etude::count_samples({.source = guessed}, 16000) == Approx(160000).margin(2000));
+  CHECK(etude::read_audio(guessed, 16000).size() == Approx(160000).margin(2000));
+  CHECK_THAT(refusal_of([&] { etude::read_audio({.source = guessed, .start = 9, .duration = 2}, 16000); }),
+             ContainsSubstring("before the utterance does"));
+  const std::string wav = read_file(write_audio(dir / "a.wav", tone(300, 16000, 1), 16000)).replace(28, 4, 4, '\0');
+  CHECK(etude::read_audio(dir.write("no byte rate.wav", wav), 16000).size() == 16000);
 }
 
 TEST_CASE("a WAV file that was written to a pipe is read to its end") {
@@ -135,10 +147,19 @@ TEST_CASE("weights that were trained on transcripts as they were written keep th
   CHECK_THAT(output_of(tone_training(
                  dir, {mixed, "++train_conf.max_epoch=1", "++init_param=" + (dir / "old/model.pt").string()})),
              ContainsSubstring("warning: the transcripts are not normalised") && !ContainsSubstring("mis-shaped"));
-  CHECK_THAT(output_of(tone_training(
-                 dir, {mixed, "++train_conf.max_epoch=2", "--nproc", "2", "++train_conf.allow_changed_data=true"})),
+  CHECK_THAT(output_of(tone_training(dir, {mixed, "++train_conf.max_epoch=2", "--nproc", "2"})),
              ContainsSubstring("resuming from"));
   CHECK(json::parse(read_file(dir / "exp/tokens.json")) == tokens);
+
+  const std::string rclone = ETUDE_RCLONE;
+  for (const std::string& folder :
+       rclone.ends_with("NOTFOUND") ? std::vector<std::string>{} : std::vector<std::string>{"exp", "new"}) {
+    CHECK_THAT(
+        output_of(tone_training(
+            dir, {mixed, "++train_conf.max_epoch=2", "++output_dir=" + (dir / folder).string(),
+                  "++train_conf.mirror.remote=" + (dir / "mirror").string(), "++train_conf.mirror.rclone=" + rclone})),
+        ContainsSubstring("resuming from") && !ContainsSubstring("unknown"));
+  }
 }
 
 TEST_CASE("etude-asr warns of letters that training lacks, and of recordings that are shorter than the manifest says") {

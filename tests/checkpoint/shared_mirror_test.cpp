@@ -90,6 +90,34 @@ TEST_CASE("what a resume from an early checkpoint sets aside stays on the mirror
         std::set<std::string>{"000001-update-1", "000004-update-4", "000006-update-3"});
 }
 
+TEST_CASE("a mirror on which a branch's upload was cut off can be resumed from a new folder") {
+  const TempDir dir;
+  Trip trip{.saving = mirrored(dir / "a", dir / "mirror"), .epochs = 4};
+  trip.run();
+  const fs::path rclone =
+      dir.write("rclone", "#!/bin/sh\ncase \"$*\" in */set-aside*) exit 1;; esac\nexec \"" ETUDE_RCLONE "\" \"$@\"\n");
+  fs::permissions(rclone, fs::perms::owner_exec, fs::perm_options::add);
+  trip.saving.mirror.rclone = rclone;
+  trip.saving.mirror.wait_seconds = 3;
+  trip.saving.resume_from = "000001-update-1";
+  trip.epochs = 2;
+  trip.run();
+  CHECK_THAT((Trip{.saving = mirrored(dir / "b", dir / "mirror"), .epochs = 5, .id = 2}.run()),
+             ContainsSubstring("resuming from"));
+  CHECK(checkpoint_names(dir / "mirror") == checkpoint_names(dir / "b"));
+}
+
+TEST_CASE("a mirror that has only another run's weights left is refused") {
+  const TempDir dir;
+  Trip{.saving = mirrored(dir / "a", dir / "mirror")}.run();
+  etude::detail::remove_path(dir / "mirror/checkpoints/000001-update-1");
+  CHECK_THAT((Trip{.saving = mirrored(dir / "b", dir / "mirror"), .id = 2}.error()),
+             ContainsSubstring("another run's weights"));
+  CHECK(read_file(dir / "mirror/model.pt") == read_file(dir / "a/model.pt"));
+  Trip{.saving = mirrored(dir / "a", dir / "mirror"), .epochs = 2}.run();
+  CHECK(checkpoint_names(dir / "mirror") == checkpoint_names(dir / "a"));
+}
+
 TEST_CASE("a checkpoint that resume_from names is found though catching up with the mirror has set it aside") {
   const TempDir dir;
   Trip behind{.saving = mirrored(dir / "a", dir / "mirror"), .epochs = 2};

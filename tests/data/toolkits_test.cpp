@@ -87,7 +87,9 @@ TEST_CASE("a run on a manifest without keys resumes after its audio has moved, b
     return rig.log.text();
   };
   train(1, "/old/");
-  CHECK_THAT(train(2, "/new/"), ContainsSubstring("resuming from") && !ContainsSubstring("warning"));
+  CHECK_THAT(train(2, "/new/"), ContainsSubstring("resuming from") && ContainsSubstring("is taken to have moved"));
+  CHECK_THAT(train(2, "/new/"), !ContainsSubstring("warning"));
+  CHECK_THAT(refusal_of([&] { train(3, "/new/noisy-"); }), ContainsSubstring("the validation data's utterances was 4"));
   CHECK_THAT(refusal_of([&] { train(3, "/new/", "Y"); }), ContainsSubstring("the training data's utterances was 4"));
 }
 
@@ -115,6 +117,10 @@ TEST_CASE("Lhotse's cuts give one utterance for each supervision, and the advice
     CHECK(spans_in(read(name)) == all);
     CHECK(read(name).rejects.empty());
   }
+  CHECK(read("repeated").size() == 10);
+  CHECK(read("channels").size() == 10);
+  CHECK(read("written out").size() == 5);
+  CHECK(spans_in(read("alone")) == json{{"b", 3, 4}});
   CHECK(read("stereo")[1].channel == 1);
   CHECK(spans_in(read("filtered")) == json{{"a", 0, 4}});
   CHECK(read("filtered").rejects.size() == 1);

@@ -187,6 +187,46 @@ TEST_CASE("a replaced module is refused, and a trainable parameter without a gra
              ContainsSubstring("warning: ") && ContainsSubstring("no gradient in this epoch: second.weight."));
 }
 
+/// It has no state. Each epoch starts with a weight halved and frozen, which its first update thaws.
+struct HalveInEpochHook {
+  bool at_fit_begin = false;
+
+  static Tensor weight_of(const etude::Run& run) { return run.module().parameters().front().second; }
+  void on_fit_begin(const etude::Run& run) const {
+    if (at_fit_begin) {
+      weight_of(run).detach().mul_(0.5);
+    }
+  }
+  static void on_epoch_begin(const etude::Run& run) {
+    weight_of(run).requires_grad_(false).detach().mul_(0.5);
+    run.module().buffers().front().second.mul_(0.5);
+  }
+  static void on_update_end(const etude::Run& run) { weight_of(run).requires_grad_(true); }
+};
+
+TEST_CASE("a resume does not repeat what on_epoch_begin did to the model, and warns of what on_fit_begin does") {
+  const TempDir dir;
+  Recorder log;
+  const auto train = [&](const std::string& folder, std::int64_t updates, bool at_fit_begin = false) {
+    const auto net = make_net({.batch_norm = true});
+    etude::Trainer{net,
+                   etude::Sgd{{.lr = 0.1}},
+                   etude::ConstantLr{},
+                   on_cpu(),
+                   etude::CheckpointPolicy{{.dir = dir / folder}},
+                   HalveInEpochHook{at_fit_begin},
+                   std::ref(log)}
+        .fit(make_batches({3, 4, 2, 5, 3}), {.max_update = updates});
+    return snapshot(net);
+  };
+  train("broken", 3);
+  CHECK(gap(train("broken", 8), train("unbroken", 8)) == 0);
+  train("fresh", 1, /*at_fit_begin=*/true);
+  CHECK_THAT(log.text(), !ContainsSubstring("on_fit_begin"));
+  train("broken", 9, /*at_fit_begin=*/true);
+  CHECK_THAT(log.text(), ContainsSubstring("warning: a callback's on_fit_begin has edited 'first.weight'"));
+}
+
 struct TiedHead : torch::nn::Module {
   explicit TiedHead(const Tensor& shared) : weight(register_parameter("weight", shared)) {}
   Tensor weight;

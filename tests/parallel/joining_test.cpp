@@ -85,8 +85,12 @@ TEST_CASE("a WORLD_SIZE that was exported before srun or mpirun leaves the rank 
 TEST_CASE("a program in the shell of srun --pty is alone, and the tasks of an srun in that shell are not") {
   const int terminal = ::posix_openpt(O_RDWR | O_NOCTTY | O_CLOEXEC);
   REQUIRE((terminal >= 0 && ::unlockpt(terminal) == 0));
-  const auto size_under_task = [](const std::string& input) {
-    support::Process task({"sh", "-c", R"(exec <"$0"; echo $$; exec sleep 100)", input});
+  const auto size_under_task = [terminal](const std::string& input, bool script) {
+    // Without a script, the shell reads its commands from the terminal.
+    const std::string_view commands = "echo $$\n";
+    CHECK(::write(terminal, commands.data(), script ? 0 : commands.size()) >= 0);
+    support::Process task(
+        {"sh", "-c", script ? R"(exec <"$0"; echo $$; sleep 2; :)" : R"(exec sh <"$0" 2>/dev/null)", input});
     return placed_by({{"SLURM_PROCID", "0"},
                       {"SLURM_STEP_NUM_TASKS", "8"},
                       {"SLURM_STEP_NODELIST", "n1"},
@@ -94,8 +98,9 @@ TEST_CASE("a program in the shell of srun --pty is alone, and the tasks of an sr
                       {"SLURM_TASK_PID", task.read_line().value()}})
         .size;
   };
-  CHECK(size_under_task(::ptsname(terminal)) == 1);
-  CHECK(size_under_task("/dev/null") == 8);
+  CHECK(size_under_task("/dev/null", /*script=*/true) == 8);
+  CHECK(size_under_task(::ptsname(terminal), /*script=*/true) == 8);
+  CHECK(size_under_task(::ptsname(terminal), /*script=*/false) == 1);
   ::close(terminal);
 }
 

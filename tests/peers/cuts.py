@@ -40,6 +40,15 @@ write("apart", whole.trim_to_supervisions(keep_overlapping=False))
 write("with context", whole.trim_to_supervisions(min_duration=2))
 write("windows", whole.cut_into_windows(5))
 write("hopping", whole.cut_into_windows(5, hop=2.5))
+write("repeated", whole.repeat(2))
+write("written out", whole.trim_to_supervisions().save_audios(folder / "trimmed", progress_bar=False))
+write(
+    "alone",
+    cuts_of(mono, supervisions().filter(lambda part: part.id == "b"))
+    .cut_into_windows(5, hop=2.5)
+    .filter(lambda cut: cut.supervisions),
+)
+write("channels", CutSet.from_cuts(cuts_of(recording("both", 2), supervisions(lambda text: [0, 1]))[0].to_mono()))
 write("filtered", whole.trim_to_supervisions().subset(first=1))
 write("stereo", cuts_of(recording("stereo", 2), supervisions(lambda text: int(text == "b"))))
 write("recordings", RecordingSet.from_recordings([mono]))

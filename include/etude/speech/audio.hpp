@@ -16,7 +16,7 @@ inline std::vector<float> read_audio(const std::filesystem::path& path, int rate
 /// The same for an utterance, which may be a part of its recording, or one channel.
 inline std::vector<float> read_audio(const Utterance& utterance, int rate);
 
-/// How many samples that gives, by the header alone.
+/// How many samples that gives, by the header alone where that says.
 inline std::int64_t count_samples(const Utterance& utterance, int rate);
 
 }  // namespace etude

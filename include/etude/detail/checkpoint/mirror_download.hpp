@@ -25,6 +25,7 @@ class MirrorDownload {
 
   /// Says whether the folder has a newer checkpoint now.
   bool run() {
+    remote_.require_no_orphans(listing_);
     if (store_.names().empty() && !listing_.run_ids.empty() && !listing_.run_ids.contains(remote_.run_id())) {
       rename_path(store_.root() / remote_.run_id(), store_.root() / *listing_.run_ids.begin());
     }

@@ -43,6 +43,7 @@ class MirrorUpload {
     lock_.require_own_folder();
 
     const RemoteListing before = claimed_ ? checked_listing(*history) : claim(*history);
+    set_other_branches_aside(*history, before);
     remote_.copy_files(stage_.files(), remote_.name(), {RemoteFolder::kLogs}, /*replace=*/true);
     for (auto name = staged.rbegin(); name != staged.rend(); ++name) {  // NOLINT(modernize-loop-convert)
       if (history->ranking.keeps(*name) && std::ranges::find(before.whole, *name) == before.whole.end()) {
@@ -124,6 +125,21 @@ class MirrorUpload {
         remote_.refuse_other_run(name);
       }
       checked_.insert(name);
+    }
+  }
+
+  /// This comes before the uploads: a folder that had fetched only one of two whole branches would take the other for
+  /// another run's.
+  void set_other_branches_aside(const RunHistory& history, const RemoteListing& listing) {
+    for (const std::string& name : listing.whole) {
+      if (history.ranking.keeps(name)) {
+        continue;
+      }
+      if (const std::optional<RunHistory>& theirs = remote_.history_of(name);
+          theirs && !history.lineage.descends_from(theirs->lineage)) {
+        put_empty_file(name + "/" + RemoteListing::kSetAside);
+        remote_.forget(name);
+      }
     }
   }
 

@@ -15,6 +15,7 @@
 #include "etude/checkpoint/pretrained.hpp"
 #include "etude/detail/checkpoint/recovery.hpp"
 #include "etude/detail/checkpoint/used_weights.hpp"
+#include "etude/detail/core/shared_erased.hpp"
 
 namespace etude {
 
@@ -46,7 +47,7 @@ ETUDE_INLINE WeightSource open_weights(const std::filesystem::path& path) {
     }
     throw InputError(path.string() + " is a folder, but no checkpoint or run: name the file of weights in it");
   }
-  const auto weights = std::make_shared<const UsedWeights>(newest_in(path));
+  const std::shared_ptr<const UsedWeights> weights = make_shared_erased<UsedWeights>(newest_in(path));
   const std::map<std::string, Shape> stored = weights->checkpoint().shapes("model");
   WeightSource source{.read = [weights](const std::string& name) { return weights->read(name); }};
   for (const auto& [name, first] : weights->names()) {

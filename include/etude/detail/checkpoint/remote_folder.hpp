@@ -166,8 +166,16 @@ class RemoteFolder {
     return made;
   }
 
+  /// Weights without a checkpoint cannot be resumed, and only their own run may replace them.
+  void require_no_orphans(const RemoteListing& listing) const {
+    if (listing.whole.empty() && std::ranges::any_of(listing.files, is_export) && !listing.run_ids.contains(run_id())) {
+      throw ForeignMirror(name() + " holds another run's weights, and no checkpoint to resume: name a new folder");
+    }
+  }
+
   /// Checkpoints that were saved without a lineage can be told apart only by this.
   void require_same_run_id(const RemoteListing& listing) const {
+    require_no_orphans(listing);
     if (!listing.whole.empty() && !listing.run_ids.empty() && !listing.run_ids.contains(run_id())) {
       refuse_other_run("");
     }

@@ -68,13 +68,7 @@ class C10dBackend final : public CommBackend {
   [[noreturn]] void abandon(const std::string& why) { watchdog_.give_up(failure_text(why), "gave up"); }
 
   std::vector<nlohmann::json> all_gather_object(Topic topic, const nlohmann::json& own) override {
-    std::string message;
-    nlohmann::json::to_msgpack(own, message);
-    std::vector<nlohmann::json> all;
-    for (const std::string& theirs : exchange(topic, message)) {
-      all.push_back(nlohmann::json::from_msgpack(theirs));
-    }
-    return all;
+    return (this->*exchange_objects_)(topic, own);
   }
 
   void all_reduce(const at::Tensor& tensor, bool maximum) override {
@@ -176,6 +170,16 @@ class C10dBackend final : public CommBackend {
     std::string message;
   };
 
+  std::vector<nlohmann::json> exchange_objects(Topic topic, const nlohmann::json& own) {
+    std::string message;
+    nlohmann::json::to_msgpack(own, message);
+    std::vector<nlohmann::json> all;
+    for (const std::string& theirs : exchange(topic, message)) {
+      all.push_back(nlohmann::json::from_msgpack(theirs));
+    }
+    return all;
+  }
+
   BackendPtr make_backend(const std::string& name, int place, int count, at::Device device) {
     const StorePtr store = under(name, options_.store);
     const auto timeout =
@@ -253,6 +257,8 @@ class C10dBackend final : public CommBackend {
     return frames;
   }
 
+  // g++ optimises all that an override calls, even in a program that joins no job. This keeps MessagePack from that.
+  decltype(&C10dBackend::exchange_objects) exchange_objects_ = &C10dBackend::exchange_objects;
   BackendSetup options_;
   Traffic agreements_;
   Traffic transfers_;

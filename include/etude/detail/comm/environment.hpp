@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <cstdlib>
 #include <filesystem>
+#include <fstream>
 #include <functional>
 #include <initializer_list>
 #include <optional>
@@ -126,7 +127,24 @@ class Environment {
     }
     std::error_code unknown;
     const std::string input = std::filesystem::read_symlink("/proc/" + task + "/fd/0", unknown);
-    return task.empty() || unknown || input.starts_with("/dev/pts/");
+    if (unknown) {  // as in a container
+      return task.empty() || ::isatty(STDIN_FILENO) == 1;
+    }
+    return input.starts_with("/dev/pts/") && !runs_script(task);
+  }
+
+  /// Whether the process is a shell or a Python that was given something to run, which the other tasks then run too.
+  static bool runs_script(const std::string& process) {
+    std::ifstream words("/proc/" + process + "/cmdline");
+    std::string word;
+    std::getline(words, word, '\0');
+    const std::string program = std::filesystem::path(word).filename();
+    while ((program.ends_with("sh") || program.starts_with("python")) && std::getline(words, word, '\0')) {
+      if (!word.starts_with('-')) {
+        return true;
+      }
+    }
+    return false;
   }
 
   /// The highest numbers stand for the batch script and the interactive shell.

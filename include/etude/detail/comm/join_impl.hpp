@@ -10,6 +10,7 @@
 #include "etude/detail/comm/c10d_backend.hpp"
 #include "etude/detail/comm/environment.hpp"
 #include "etude/detail/comm/rendezvous.hpp"
+#include "etude/detail/core/shared_erased.hpp"
 #include "etude/parallel/join.hpp"
 
 namespace etude {
@@ -47,7 +48,7 @@ inline std::shared_ptr<C10dBackend> join(const Placement& place, at::Device devi
   const StorePtr server = open_store(address, place.port, serves, timeout, /*only_there=*/moved);
   const std::string prefix = Rendezvous(server, place.rank, place.size, timeout).meet();
   const StorePtr store = under(prefix, server);
-  return std::make_shared<C10dBackend>(
+  return make_shared_erased<C10dBackend>(
       BackendSetup{.watchdog = {.store = under(prefix, open_store(address, place.port, /*serve=*/false, timeout)),
                                 .board = place.size <= kMostRanksThatPost ? store : StorePtr(),
                                 .rank = place.rank,
@@ -101,7 +102,7 @@ ETUDE_INLINE World adopt_group(const c10::intrusive_ptr<c10d::Backend>& group,
                                       .first_serves_store = true,
                                       .hosts_group = group};
   return detail::WorldAccess::make(device, watch.rank, watch.size,
-                                   std::make_shared<detail::C10dBackend>(detail::BackendSetup{
+                                   detail::make_shared_erased<detail::C10dBackend>(detail::BackendSetup{
                                        .watchdog = watch, .store = own, .device = device, .data = group}));
 }
 

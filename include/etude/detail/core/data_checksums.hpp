@@ -8,8 +8,8 @@
 
 namespace etude::detail {
 
-/// A fingerprint gives them as "(checksum A, without paths B)". B lets the audio move, and A is all that some
-/// checkpoints have.
+/// A fingerprint gives them as "(checksum A, without paths B)". B has only the files' names, so the audio may move, and
+/// A is all that some checkpoints have.
 inline constexpr std::string_view kChecksum = "checksum ";
 inline constexpr std::string_view kWithoutPaths = ", without paths ";
 

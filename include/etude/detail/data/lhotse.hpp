@@ -1,12 +1,15 @@
 // Lhotse's cuts.
 #pragma once
 
+#include <c10/util/StringUtil.h>
+
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
 #include <map>
 #include <optional>
 #include <string>
+#include <unordered_map>
 #include <unordered_set>
 #include <vector>
 
@@ -39,29 +42,30 @@ class LhotseReader {
     for (JsonRow& part : parts) {
       spans.push_back(take_span(part, cut));
     }
-    const bool trimmed = std::ranges::any_of(spans, &Span::fills_cut);
+    const std::int64_t filling = std::ranges::count_if(spans, &Span::fills_cut);
     for (std::size_t i = 0; i < parts.size(); ++i) {
       const Span& span = spans[i];
       const std::string id = parts[i].has("id") ? parts[i].text("id") : "";
       Utterance utterance = utterance_of(parts[i], row, cut, span);
       utterance.key = parts.size() > 1 ? concat(cut.id, "/", id) : cut.id;
-      const std::string name = concat(id, "\n", utterance.target);
-      // Lhotse rounds times, so they are compared in steps of 0.1 s, whose borders are at no round number.
-      const std::string place = concat(utterance.source, "@", std::llround((10 * span.start) + 0.0137), "\n", name);
+      const std::string name = concat(id, "\n", utterance.target, "\n", c10::Join(",", cut.channels));
       // In a cut that was trimmed to another supervision, this one has a cut of its own, or has been filtered out.
-      if (!span.in_cut && (trimmed || !span.in_recording)) {
+      if (!span.in_cut && (filling > 0 || !span.in_recording)) {
         passed_over_.try_emplace(name, std::move(utterance.key));
-      } else if (taken_.insert(hash(place)).second || (parts.size() == 1 && span.in_cut)) {
-        taken_.insert(hash(name));
-        manifest_.add(std::move(utterance));
+        continue;
       }
+      // Trimmed cuts may each have had their audio written to a file of its own.
+      const bool by_name = filling > 0 && parts.size() > 1;
+      const std::string place = by_name ? "" : concat(utterance.source, "@", rounded(span.start));
+      take(std::move(utterance), concat(name, "\n", place), cut, span.fills_cut ? filling : 1);
+      names_.insert(hash(name));
     }
   }
 
   /// Call it after the last cut.
   void reject_passed_over() {
     for (const auto& [name, key] : passed_over_) {
-      if (!taken_.contains(hash(name))) {
+      if (!names_.contains(hash(name))) {
         manifest_.reject({key, "a supervision that no cut holds whole"});
       }
     }
@@ -93,9 +97,31 @@ class LhotseReader {
     bool in_recording;
   };
 
+  /// Where a supervision was first seen, as hashes, and how often it has been seen there.
+  struct Taken {
+    std::size_t file;
+    std::size_t cut;
+    std::int64_t count = 0;
+  };
+
   static constexpr double kSlack = 0.01;
 
   static std::size_t hash(const std::string& text) { return std::hash<std::string>()(text); }
+
+  /// Lhotse rounds times, so they are compared in steps of 0.1 s, whose borders are at no round number.
+  static std::int64_t rounded(double seconds) { return std::llround((10 * seconds) + 0.0137); }
+
+  /// Adds a supervision, unless another cut has had it. The same cut again is a repeat that its owner wants; but when
+  /// `equals` supervisions have one span, trimming makes that many cuts of it.
+  void take(Utterance utterance, const std::string& identity, const Cut& cut, std::int64_t equals) {
+    const Taken now{hash(utterance.source), hash(concat(rounded(cut.start), "+", rounded(cut.duration.value_or(0))))};
+    Taken& first = taken_.try_emplace(hash(identity), now).first->second;
+    if (first.file != now.file) {
+      manifest_.reject({utterance.key, "a supervision that an earlier cut has too"});
+    } else if (first.cut == now.cut && first.count++ % equals == 0) {
+      manifest_.add(std::move(utterance));
+    }
+  }
 
   /// A number, or a list of them.
   static Channels take_channels(JsonRow& row, const char* name) {
@@ -191,8 +217,8 @@ class LhotseReader {
   }
 
   ManifestBuilder& manifest_;
-  // Each supervision is here with its place, and without: that changes when a cut's audio is written out.
-  std::unordered_set<std::size_t> taken_;
+  std::unordered_map<std::size_t, Taken> taken_;
+  std::unordered_set<std::size_t> names_;  // the same without their places, which change when audio is written out
   std::map<std::string, std::string> passed_over_;
 };
 

@@ -50,7 +50,9 @@ ETUDE_INLINE BatchSampler::BatchSampler(const Manifest& manifest, const SamplerO
     admit(utterance.source_len + (spelt ? utterance.target_len * 6 / 5 : 0), utterance.key);
     content_.add(utterance.target).add("\n");
     if (content_without_paths_) {
-      content_without_paths_->add(utterance.has_key ? utterance.key : "").add(detail::little_endian(lengths_.back()));
+      const std::string name =
+          utterance.has_key ? utterance.key : std::filesystem::path(utterance.source).stem().string();
+      content_without_paths_->add(name).add(detail::little_endian(lengths_.back()));
       content_without_paths_->add(utterance.target).add("\n");
     }
   }

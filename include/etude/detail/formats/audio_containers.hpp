@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -53,6 +54,30 @@ inline WavData wav_data(const InputFile& file) {
     place += size + (size % 2);
   }
   file.fail("its header has no sound in it: convert it again");
+}
+
+/// Nothing for another format, or for a header that this cannot follow and libsndfile may.
+inline std::optional<WavData> try_wav_data(const InputFile& file) {
+  try {
+    return is_wav(file.read(0, std::min<std::uint64_t>(file.size(), 12), "its header")) ? std::optional(wav_data(file))
+                                                                                        : std::nullopt;
+  } catch (const Damaged&) {
+    return std::nullopt;
+  }
+}
+
+/// Whether an MP3 file's first frame, which follows any ID3 tag, gives the number of frames.
+inline bool has_xing_frame(const InputFile& file) {
+  const auto bytes_at = [&](std::uint64_t place, std::uint64_t count) {
+    return place < file.size() ? file.read(place, std::min(count, file.size() - place), "its header") : "";
+  };
+  const std::string tag = bytes_at(0, 10);
+  std::uint64_t size = 0;
+  for (std::size_t i = 6; tag.starts_with("ID3") && i < tag.size(); ++i) {
+    size = (size << 7U) | (static_cast<unsigned char>(tag[i]) & 0x7fU);
+  }
+  const std::string frame = bytes_at(size, 96);
+  return frame.find("Xing") != std::string::npos || frame.find("Info") != std::string::npos;
 }
 
 /// The header's length, and that of the samples.
@@ -114,9 +139,8 @@ inline bool is_cut_short(const InputFile& file) {
   const auto big_endian = [&](std::size_t at) -> std::uint64_t {
     return __builtin_bswap32(number_at<std::uint32_t>(start, at));
   };
-  if (is_wav(start)) {
-    const WavData data = wav_data(file);
-    return data.offset + data.bytes > file.size();
+  if (const std::optional<WavData> data = try_wav_data(file)) {
+    return data->offset + data->bytes > file.size();
   }
   if (start.starts_with("riff")) {  // Wave64
     const auto size = number_at<std::uint64_t>(start, 16);

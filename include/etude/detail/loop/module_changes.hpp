@@ -19,9 +19,13 @@ class ModuleChanges {
 
   /// Takes what `save` gave, for `begin`.
   void load(const nlohmann::json& saved) {
+    loaded_ = saved.contains("requires_grad");
     toggled_ = saved.value("requires_grad", toggled_);
     shared_ = saved.value("shared_memory", shared_);
   }
+
+  /// Whether the checkpoint has said what the run had frozen.
+  bool loaded() const { return loaded_; }
 
   /// Call after `on_fit_begin`. What is frozen then is the program's setting, and later changes are the run's state.
   std::vector<Notice> begin() {
@@ -72,6 +76,7 @@ class ModuleChanges {
 
  private:
   const NamedTensors& weights_;
+  bool loaded_ = false;
   std::vector<bool> at_begin_;
   std::map<std::string, bool> toggled_;
   std::vector<std::pair<std::string, std::string>> shared_;  // the checkpoint's, until they have been checked

@@ -46,6 +46,12 @@ struct ResumeValidator {
     const Facts data_before = with_one_checksum(before.data, without_paths);
     const Facts data_now = with_one_checksum(now.data, without_paths);
     std::vector<std::string> changes = differences(data_before, data_now);
+    if (changes.empty() && without_paths && before.data != now.data) {
+      warnings.emplace_back(
+          "the audio has other paths than at the checkpoint, with the same names, lengths and transcripts, so it is "
+          "taken "
+          "to have moved. If these are other recordings, give the manifest keys that say so");
+    }
     if (before.ranks == now.ranks && before.accum_grad != now.accum_grad) {
       changes.push_back(concat("accum_grad was ", before.accum_grad, " and is ", now.accum_grad));
     } else if (before.ranks * before.accum_grad != now.ranks * now.accum_grad) {

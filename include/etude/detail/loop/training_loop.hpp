@@ -15,6 +15,7 @@
 #include "etude/detail/loop/gradient_hook.hpp"
 #include "etude/detail/loop/module_changes.hpp"
 #include "etude/detail/loop/module_monitor.hpp"
+#include "etude/detail/loop/module_snapshot.hpp"
 #include "etude/detail/loop/resume_validator.hpp"
 #include "etude/detail/loop/run_plan.hpp"
 #include "etude/detail/loop/run_view.hpp"
@@ -155,7 +156,13 @@ class TrainingLoop {
     for (const DatasetInfo& info : all_data()) {
       call_state_.rejected_utterances += std::ssize(info.rejects);
     }
-    call_hook(hooks_.on_fit_begin);
+    if (const std::string edited = call_hook(hooks_.on_fit_begin); call_state_.resumed && !edited.empty()) {
+      run_.tell(
+          {.kind = NoticeKind::warning,
+           .message = concat("a callback's on_fit_begin has edited '", edited, "' after the checkpoint was loaded, ",
+                             "so this run differs from one that was never stopped: if that edit is meant only for ",
+                             "a fresh start, leave it out when run.resumed()")});
+    }
     logger_.release();
     notify(changes_.begin());
     describe_run();
@@ -172,7 +179,7 @@ class TrainingLoop {
       unused_.begin_epoch();
       call_hook(hooks_.on_epoch_begin);
     } else {
-      call_hook(hooks_.on_epoch_resume);
+      repeat_epoch_hook();
     }
     const Stopwatch watch;
     const DataSource::BeforeDraw seed_source = [this](std::int64_t index) { seed(Draw::source, index); };
@@ -194,6 +201,22 @@ class TrainingLoop {
       state_.lead_rank = control_.first_rank_with_data();
     }
     return batches;
+  }
+
+  /// Callbacks without state hear of the epoch again. What they did to the module then is in the checkpoint already.
+  void repeat_epoch_hook() {
+    if (hooks_.on_epoch_resume.empty()) {
+      return;
+    }
+    const ModuleSnapshot saved(monitor_.weights(), monitor_.buffers(), !traits_.weights_move);
+    if (!call_hook(hooks_.on_epoch_resume).empty()) {
+      saved.restore_values(monitor_.weights());
+    }
+    saved.restore_values(monitor_.buffers());
+    if (changes_.loaded()) {
+      saved.restore_freezing(monitor_.weights());
+    }
+    monitor_.accept();
   }
 
   void begin_update() {

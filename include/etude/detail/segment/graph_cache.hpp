@@ -20,6 +20,7 @@ struct GraphedCall {
 };
 
 /// One segment's graphs. They share a pool, since only one of them is ever between its forward and its backward.
+template <class = void>
 class SegmentGraphs {
  public:
   SegmentGraphs(const ModuleView& module, const SegmentHost& host)
@@ -145,8 +146,9 @@ class SegmentGraphs {
 };
 
 /// A segment that is called twice for one batch has two sets of graphs, since backward needs both calls' activations.
-inline SegmentGraphs& graphs_of(SegmentHost& host, const ModuleView& module, std::type_index function) {
-  using Cache = std::multimap<std::pair<const void*, std::type_index>, SegmentGraphs>;
+template <class Lazy = void>
+SegmentGraphs<Lazy>& graphs_of(SegmentHost& host, const ModuleView& module, std::type_index function) {
+  using Cache = std::multimap<std::pair<const void*, std::type_index>, SegmentGraphs<Lazy>>;
   if (!host.graphs) {
     host.graphs = std::make_shared<Cache>();
   }
@@ -157,7 +159,7 @@ inline SegmentGraphs& graphs_of(SegmentHost& host, const ModuleView& module, std
       return next->second;
     }
   }
-  SegmentGraphs& fresh = cache.emplace(key, SegmentGraphs(module, host))->second;
+  SegmentGraphs<Lazy>& fresh = cache.emplace(key, SegmentGraphs<Lazy>(module, host))->second;
   fresh.claim();
   return fresh;
 }

@@ -32,6 +32,8 @@ struct SegmentNode : torch::autograd::Function<SegmentNode> {
   using Backward = std::function<Tensors(const Tensors& kept, const Tensors& grads)>;
 
   /// Gives `results` this node as their history. The first `kept` inputs are held until its backward.
+  /// It and its callers are templates only so that a program without segments does not compile the node.
+  template <class = void>
   static Tensors attach(Tensors results, const Tensors& inputs, std::size_t kept, Backward backward) {
     if (results.empty()) {
       return {};

@@ -43,8 +43,9 @@ struct Recomputation {
   }
 };
 
-ETUDE_INLINE Tensors run_recomputed(const Segment& first, Segment again, const Tensors& inputs,
-                                    const std::optional<ModuleView>& module) {
+template <class>
+Tensors run_recomputed(const Segment& first, Segment again, const Tensors& inputs,
+                       const std::optional<ModuleView>& module) {
   refuse_inside(Wrapper::graphed);
   const auto on_device = std::ranges::find_if(inputs, [](const at::Tensor& input) { return !input.is_cpu(); });
   Recomputation recomputation{std::move(again), ReplayState(on_device != inputs.end() ? on_device->device() : at::kCPU,
@@ -71,5 +72,9 @@ ETUDE_INLINE Tensors run_recomputed(const Segment& first, Segment again, const T
   const Tensors all = joined(inputs, recomputation.weights);
   return SegmentNode::attach(std::move(values), all, inputs.size(), std::move(recomputation));
 }
+
+#ifdef ETUDE_COMPILED
+template Tensors run_recomputed<void>(const Segment&, Segment, const Tensors&, const std::optional<ModuleView>&);
+#endif
 
 }  // namespace etude::detail

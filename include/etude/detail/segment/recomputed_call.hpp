@@ -11,6 +11,7 @@ namespace etude::detail {
 
 /// Runs the segment with a graph, only to learn which weights it uses, and then lets the graph go. `first` does that
 /// run. Both give only the results that have a gradient.
+template <class = void>
 Tensors run_recomputed(const Segment& first, Segment again, const Tensors& inputs,
                        const std::optional<ModuleView>& module);
 

@@ -47,7 +47,7 @@ inline std::int64_t count_samples(const Utterance& utterance, int rate) {
   // A file that was cut short keeps the length that it had, so that a resumed run has the same batches.
   if (const std::optional<double> seconds = sound.wav_seconds(); seconds && sound.is_cut_short()) {
     frames = std::llround(std::min(*seconds, 1e7) * own_rate);
-  } else if (frames == SF_COUNT_MAX) {
+  } else if (!sound.knows_length()) {
     return std::ssize(read_audio(utterance, rate));
   }
   return ((detail::range_of(utterance, sound, frames).second * rate) + own_rate - 1) / own_rate;
@@ -73,9 +73,11 @@ inline std::vector<float> read_audio(const Utterance& utterance, int rate) {
                          : std::accumulate(frame, frame + info.channels, 0.0F) / static_cast<float>(info.channels));
     }
   }
-  if (!found || (info.frames != SF_COUNT_MAX && std::ssize(mono) < count)) {
-    sound.refuse(sound.is_mp3() ? detail::concat(cut_short, ". If it is whole, note that ", detail::kMp3Advice)
-                                : cut_short);
+  if (!found || (std::ssize(mono) < count && sound.knows_length())) {
+    sound.refuse(cut_short);
+  }
+  if (!sound.knows_length()) {  // it is known now
+    detail::range_of(utterance, sound, first + std::ssize(mono));
   }
   if (first + count == info.frames && sound.has_unread_sound()) {
     sound.refuse(sound.is_mp3()

@@ -19,10 +19,7 @@ namespace etude::detail {
 /// libsndfile reads through this class, which can then correct a streamed WAV's size, and see how far it has read.
 class SoundFile {
  public:
-  explicit SoundFile(const std::filesystem::path& path) : file_(existing(path)) {
-    if (file_.size() >= 12 && is_wav(file_.read(0, 12, "its header"))) {
-      wav_ = wav_data(file_);
-    }
+  explicit SoundFile(const std::filesystem::path& path) : file_(existing(path)), wav_(try_wav_data(file_)) {
     SF_VIRTUAL_IO io{.get_filelen = size, .seek = seek, .read = read, .write = nullptr, .tell = tell};
     static std::mutex mutex;  // libsndfile keeps the reason for a failed open in a global
     const std::scoped_lock lock(mutex);
@@ -43,6 +40,8 @@ class SoundFile {
   const SF_INFO& info() const { return info_; }
   bool is_cut_short() const { return detail::is_cut_short(file_); }
   bool is_mp3() const { return (static_cast<unsigned>(info_.format) & SF_FORMAT_TYPEMASK) == kMpegFormat; }
+  /// If not, `info().frames` is a guess, or the largest number.
+  bool knows_length() const { return info_.frames != SF_COUNT_MAX && (!is_mp3() || has_xing_frame(file_)); }
 
   /// The length that a WAV file's header gives, even if the file has been cut short.
   std::optional<double> wav_seconds() const {

@@ -1,0 +1,70 @@
+// Finds the config, the tokens and the statistics that belong to some weights.
+#pragma once
+
+#include <filesystem>
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <string>
+
+#include "asr/settings.hpp"
+#include "etude/config/yaml.hpp"
+
+namespace asr {
+
+/// Whatever the folder's files say now, a checkpoint has these in its own state. Weights that were set aside have a
+/// number, and so have their copies of the files.
+class TrainedWith {
+ public:
+  /// `weights` is a run's folder, a checkpoint or a file. `dir` is the run's folder; by default, that of the weights.
+  explicit TrainedWith(const std::filesystem::path& weights, std::filesystem::path dir = {}) : dir_(std::move(dir)) {
+    std::error_code code;
+    const std::filesystem::path path = std::filesystem::weakly_canonical(weights, code);
+    const std::filesystem::path folder = std::filesystem::is_directory(path, code) ? path : path.parent_path();
+    dir_ = dir_.empty() ? folder : dir_;
+    if (std::filesystem::exists(dir_ / ("tokens.json" + weights.extension().string()), code)) {
+      suffix_ = weights.extension();
+    }
+    const nlohmann::json state = json_in(folder / "state.json");
+    if (const nlohmann::json::json_pointer own("/extras/etude-asr"); state.is_object() && state.contains(own)) {
+      state_ = state.at(own);
+    }
+    tokens_file_ = state_.is_null() ? dir_ / ("tokens.json" + suffix_) : folder / "state.json";
+  }
+
+  const std::filesystem::path& tokens_file() const { return tokens_file_; }
+
+  /// Something else than a list if they are not known.
+  nlohmann::json tokens() const { return state_.is_null() ? json_in(tokens_file_) : state_.at("tokens"); }
+
+  DataProfile profile() const {
+    return state_.is_null()
+               ? DataProfile::load(dir_, suffix_)
+               : DataProfile{Tokens(tokens().get<std::vector<std::string>>()), {state_.at("mean"), state_.at("std")}};
+  }
+
+  Architecture architecture() const {
+    etude::Config given = state_.is_null() ? etude::load_yaml(dir_ / ("config.yaml" + suffix_)) : etude::Config{};
+    for (const auto& [key, text] : state_.is_null() ? etude::Facts{} : state_.at("model").get<etude::Facts>()) {
+      std::string pointer = "/" + key;
+      std::ranges::replace(pointer, '.', '/');
+      given.values[nlohmann::json::json_pointer(pointer)] = nlohmann::json::parse(text);
+    }
+    etude::Section config(given);
+    if (config.has("model") || !state_.is_null()) {
+      config.tolerate_unknown();
+    }
+    return Architecture(config);
+  }
+
+ private:
+  static nlohmann::json json_in(const std::filesystem::path& path) {
+    return nlohmann::json::parse(std::ifstream(path), nullptr, /*allow_exceptions=*/false);
+  }
+
+  std::filesystem::path dir_;
+  std::string suffix_;
+  std::filesystem::path tokens_file_;
+  nlohmann::json state_;
+};
+
+}  // namespace asr
