@@ -132,5 +132,20 @@ TEST_CASE("keeping fewer checkpoints after a resume gives a warning, and leaves 
   CHECK((fs::exists(dir / "model.pt.avg1") && !fs::exists(dir / "model.pt.avg3") && fs::exists(dir / "model.pt.avg9")));
 }
 
+TEST_CASE("averages that a user has made or renamed are never removed or overwritten") {
+  const TempDir dir;
+  Trip trip{.saving = {.dir = dir.path(), .keep_best = 4, .average_best = 4}, .epochs = 3};
+  trip.run();
+  fs::copy(dir / "model.pt.avg3", dir / "model.pt.avg1");
+  dir.write("model.pt.avg2", "the user's own");
+  dir.write("model.pt.avg4", "and another");
+  trip.epochs = 4;
+  CHECK_THAT(trip.run(), ContainsSubstring("warning: model.pt.avg4 was there already, and is now model.pt.avg4.1"));
+  CHECK((fs::exists(dir / "model.pt.avg1") && !fs::exists(dir / "model.pt.avg3")));
+  CHECK(read_file(dir / "model.pt.avg2") == "the user's own");
+  CHECK(read_file(dir / "model.pt.avg4.1") == "and another");
+  CHECK_THAT(trip.run(), !ContainsSubstring("warning"));
+}
+
 }  // namespace
 }  // namespace testing

@@ -34,6 +34,36 @@ TEST_CASE("a mirror with any file of no run is refused, and files that come late
   CHECK(checkpoint_names(dir / "mirror") == checkpoint_names(dir / "exp"));
 }
 
+TEST_CASE("a user's files in a checkpoint outlive its pruning, in the folder and on the mirror") {
+  const TempDir dir;
+  Trip trip{.saving = mirrored(dir / "exp", dir / "mirror"), .epochs = 2};
+  trip.run();
+  dir.write("exp/checkpoints/000002-update-2/decode/test.txt", "here");
+  dir.write("exp/checkpoints/000002-update-2/model.safetensors", "converted");
+  const fs::path there = dir.write("mirror/checkpoints/000002-update-2/model.onnx", "there");
+  trip.epochs = 4;
+  CHECK_THAT(trip.run(), !ContainsSubstring("warning"));
+  const fs::path left = dir / "exp/checkpoints/000002-update-2.other-files";
+  CHECK(read_file(left / "decode/test.txt") == "here");
+  CHECK(read_file(left / "model.safetensors") == "converted");
+  CHECK(read_file(there) == "there");
+  CHECK(std::distance(fs::directory_iterator(left), {}) == 2);
+  CHECK(std::distance(fs::directory_iterator(there.parent_path()), {}) == 1);
+}
+
+TEST_CASE("the weights on a mirror stay current where rclone can compare only sizes") {
+  const TempDir dir;
+  Trip trip{.saving = mirrored(dir / "exp", dir / "mirror"), .epochs = 1};
+  trip.saving.mirror.rclone = dir.write("rclone", "#!/bin/sh\nexec '" ETUDE_RCLONE "' --size-only \"$@\"\n");
+  fs::permissions(dir / "rclone", fs::perms::owner_all);
+  trip.run();
+  const std::string first = read_file(dir / "mirror/model.pt");
+  trip.epochs = 3;
+  trip.run();
+  CHECK(read_file(dir / "exp/model.pt").size() == first.size());
+  CHECK((read_file(dir / "mirror/model.pt") == read_file(dir / "exp/model.pt")));
+}
+
 TEST_CASE("a live run stops mirroring when another takes over, and later fetches nothing of that one's") {
   const TempDir dir;
   Trip first{.saving = mirrored(dir / "a", dir / "mirror"), .epochs = 3};

@@ -47,6 +47,20 @@ TEST_CASE("YAML keeps its types, takes overrides, and reads back as written") {
   }
 }
 
+TEST_CASE("an override with braces merges into its section, as in Hydra") {
+  const TempDir dir;
+  etude::Config config = etude::load_yaml(dir.write("a.yaml", "conf: {lr: 1, inner: {a: 1, b: 2}, list: [1, 2]}\n"));
+  for (const char* change : {"++conf={inner: {b: 3}, list: [5]}", "+conf={eps: 4}", "conf={eps: 5}"}) {
+    etude::apply_override(config, change);
+  }
+  CHECK(config.values.at("conf") == json::parse(R"({"lr": 1, "inner": {"a": 1, "b": 3}, "list": [5], "eps": 5})"));
+  CHECK_THAT(config.origins.at("conf.lr"), ContainsSubstring("a.yaml"));
+  CHECK_THAT(refusal_of([&] { etude::apply_override(config, "conf={lrr: 1}"); }), ContainsSubstring("no conf.lrr"));
+  etude::apply_override(config, "++conf=null");
+  etude::apply_override(config, "++conf={lr: 2}");
+  CHECK(config.values.at("conf") == json{{"lr", 2}});
+}
+
 TEST_CASE("a fault in a recipe is refused with its file and line") {
   const auto [text, message] = GENERATE(table<std::string, std::string>({
       {"optim: adamm\n", "r.yaml:1: optim cannot be 'adamm': did you mean 'adam'?"},

@@ -338,6 +338,37 @@ TEST_CASE("a module's own train() is called from the start, and what it leaves i
   CHECK_THAT(rig.log.text(), ContainsSubstring("trained in evaluation mode") && ContainsSubstring(": norm\n"));
 }
 
+TEST_CASE("a part that a callback has put in evaluation mode stays there after a resume") {
+  const TempDir dir;
+  for (const auto& [folder, stop] : {std::pair{"unbroken", -1}, {"broken", 3}, {"broken", 5}, {"broken", -1}}) {
+    const auto net = make_net({.batch_norm = true});
+    SavingRig{.saving = {.dir = dir / folder}, .after = {[&](etude::Run& run) {
+                                                 if (run.updates() == 2) {
+                                                   net->norm->eval();
+                                                 }
+                                                 preempt_at(stop).action(run);
+                                               }}}
+        .fit(net, {.max_epoch = 2}, noisy_loader(12), noisy_loader(3));
+    CHECK(net->norm->num_batches_tracked.item<int>() == 2);
+  }
+  check_same_run(dir / "broken", dir / "unbroken");
+}
+
+struct ClampsAtEpochEnd {
+  static void on_epoch_end(etude::Run& run) { run.module().parameters().front().second.detach().clamp_(-0.1, 0.1); }
+};
+
+TEST_CASE("an edit between a validation and its save gets one warning") {
+  const TempDir dir;
+  Recorder log;
+  etude::Trainer{make_net(),   etude::Sgd{{.lr = 0.1}}, etude::ConstantLr{},
+                 on_cpu(),     ClampsAtEpochEnd{},      etude::CheckpointPolicy{{.dir = dir.path()}},
+                 std::ref(log)}
+      .fit(make_batches({3}), make_batches({3}), {.max_epoch = 2});
+  CHECK_THAT(log.text(), ContainsSubstring("warning: a callback has edited 'first.weight' between a validation and"));
+  CHECK(log.text().find("between a validation") == log.text().rfind("between a validation"));
+}
+
 TEST_CASE("a buffer that is not persistent is neither saved nor asked for, also if an older checkpoint has it") {
   const TempDir dir;
   const auto with_table = [](bool persistent) {

@@ -69,6 +69,31 @@ TEST_CASE("mpirun's variables are read, and wrong or missing ones are named") {
   CHECK(placed_by({}).size == 1);
 }
 
+TEST_CASE("two jobs of Open MPI on one machine take a port each") {
+  const auto port_of = [](const std::string& job, const std::string& rank) {
+    return placed_by({{"OMPI_COMM_WORLD_RANK", rank},
+                      {"OMPI_COMM_WORLD_SIZE", "2"},
+                      {"OMPI_COMM_WORLD_LOCAL_SIZE", "2"},
+                      {"PMIX_NAMESPACE", job}})
+        .port;
+  };
+  CHECK(port_of("1638662145", "0") == port_of("1638662145", "1"));
+  CHECK(port_of("1638662145", "0") != port_of("1638727681", "0"));
+}
+
+TEST_CASE("a WORLD_SIZE of 1 that makes separate runs of mpirun's processes gets a warning") {
+  const auto told = etude::testing::run_on_ranks(1, [](const etude::World& /*world*/) {
+    ::setenv("WORLD_SIZE", "1", /*replace=*/1);
+    ::setenv("OMPI_COMM_WORLD_SIZE", "4", /*replace=*/1);
+    const TempDir dir;
+    SavingRig rig{.saving = {.dir = dir.path()},
+                  .parallel = etude::DdpPolicy{etude::World::from_env({.device = at::kCPU})}};
+    rig.fit(make_net(), {.max_epoch = 1}, make_batches({2}));
+    return json(rig.warnings());
+  });
+  CHECK_THAT(told[0].get<std::string>(), ContainsSubstring("has started 4 processes, but WORLD_SIZE is 1"));
+}
+
 TEST_CASE("a WORLD_SIZE that was exported before srun or mpirun leaves the rank to them") {
   std::map<std::string, std::string> slurm{
       {"SLURM_PROCID", "5"}, {"SLURM_STEP_NUM_TASKS", "8"}, {"WORLD_SIZE", "8"}, {"MASTER_ADDR", "head"}};

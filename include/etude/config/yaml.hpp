@@ -11,6 +11,28 @@
 
 namespace etude {
 
+namespace detail {
+
+/// Sets a key, or merges a section into one that is there. `path` is the key's, and `name` the override's.
+inline void merge_override(Config& config, nlohmann::json& target, const nlohmann::json& value, const std::string& path,
+                           const std::string& name, bool may_add) {
+  if (!target.is_object() || !value.is_object()) {
+    std::erase_if(config.origins, [&](const auto& origin) { return origin.first.starts_with(path + "."); });
+    config.origins[path] = name;
+    target = value;
+    return;
+  }
+  for (const auto& item : value.items()) {
+    const std::string inner = concat(path, ".", item.key());
+    if (!may_add && !target.contains(item.key())) {
+      throw InputError(concat(name, ": the config has no ", inner, "; begin the override with ++ to set it anyway"));
+    }
+    merge_override(config, target[item.key()], item.value(), inner, name, may_add);
+  }
+}
+
+}  // namespace detail
+
 /// Reads a YAML file, or a JSON one.
 inline Config load_yaml(const std::filesystem::path& path) {
   const std::string text = detail::read_settings(path, 16);
@@ -23,7 +45,7 @@ inline Config load_yaml(const std::filesystem::path& path) {
 }
 
 /// Applies one override as Hydra does: `++a.b=value` sets a key, `+a.b=value` only adds one, and `a.b=value` only
-/// changes one. The value is YAML.
+/// changes one. The value is YAML. A `{...}` is merged into a section that is there.
 inline void apply_override(Config& config, const std::string& argument) {
   const std::size_t pluses = argument.find_first_not_of('+');
   const std::size_t equals = argument.find('=');
@@ -50,21 +72,20 @@ inline void apply_override(Config& config, const std::string& argument) {
     }
     target = &(*target)[key];
   }
-  if (pluses < 2 && existed == (pluses == 1)) {
+  const std::string text = argument.substr(equals + 1);
+  const bool merges = target->is_object() && text.starts_with('{');
+  if (pluses < 2 && existed == (pluses == 1) && !merges) {
     throw InputError(name + ": the config " + (existed ? "already has " : "has no ") + path + "; write ++" +
                      shown.substr(pluses) + " to set it anyway");
   }
   // Only brackets and quotes are read as YAML, so that a path may hold '#', ':' or '*'.
-  const std::string text = argument.substr(equals + 1);
-  std::erase_if(config.origins, [&](const auto& origin) { return origin.first.starts_with(path + "."); });
-  config.origins[path] = name;
-  if (detail::is_secret(path)) {
-    *target = text;
-  } else if (text == "null" || text.find_first_of("[{\"'") == 0) {
-    *target = detail::YamlReader(config, name, /*has_lines=*/false).parse(text, path);
-  } else {
-    *target = detail::plain_scalar(text);
+  nlohmann::json value = text;
+  if (!detail::is_secret(path)) {
+    const bool is_yaml = text == "null" || text.find_first_of("[{\"'") == 0;
+    value =
+        is_yaml ? detail::YamlReader(config, name, /*has_lines=*/false).parse(text, path) : detail::plain_scalar(text);
   }
+  detail::merge_override(config, *target, value, path, name, /*may_add=*/pluses > 0);
 }
 
 /// YAML that `load_yaml` reads back as the same values.

@@ -65,6 +65,9 @@ class ModuleView {
   /// Whether each module is in training mode: the root, then the others, parents first.
   std::vector<bool> modes() const;
 
+  /// The modules' names in that order. The root's is empty.
+  std::vector<std::string> module_names() const;
+
   /// The names of the submodules that are in evaluation mode, parents first.
   std::vector<std::string> evaluating_modules() const;
 

@@ -7,6 +7,7 @@
 
 #include <memory>
 #include <optional>
+#include <string>
 #include <utility>
 
 #include "etude/core/error.hpp"
@@ -56,6 +57,7 @@ class World {
   int rank_ = 0;
   int size_ = 1;
   std::shared_ptr<detail::CommBackend> backend_;
+  std::string warning_;
 };
 
 namespace detail {
@@ -63,6 +65,14 @@ namespace detail {
 struct WorldAccess {
   static World make(at::Device device, int rank, int size, std::shared_ptr<CommBackend> backend);
   static CommBackend* backend(const World& world) { return world.backend_.get(); }
+
+  /// One process, with what each run in it is to warn of, if anything.
+  static World alone(at::Device device, std::string warning) {
+    World world(device);
+    world.warning_ = std::move(warning);
+    return world;
+  }
+  static const std::string& warning(const World& world) { return world.warning_; }
 };
 
 /// Null for a process that is alone.

@@ -148,7 +148,6 @@ class CheckpointManager final : public Checkpointer {
     found = communicator_.broadcast_object(found, Topic::checkpoint);
     history_ = RunHistory::from_json(found.at("history"));
     history_.criteria = options_.criteria;
-    history_.most_averaged = std::max(history_.most_averaged, options_.average_best);
     writer_id_ = found.at("writer");
     serial_ = found.at("serial");
     const bool local = !history_.ranking.entries.empty();

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "etude/detail/checkpoint/used_weights.hpp"
+#include "etude/detail/formats/zip.hpp"
 #include "etude/formats/pt_writer.hpp"
 
 namespace etude::detail {
@@ -29,6 +30,18 @@ inline at::Tensor mean_of(const std::vector<UsedWeights>& sources, const std::st
   return sum.div_(std::ssize(sources)).to(first.dtype());
 }
 
+inline std::string export_mark(const std::filesystem::path& path) { return "etude/" + path.filename().string(); }
+
+/// Whether `export_weights` wrote this file under this name, as opposed to a user.
+inline bool is_own_export(const std::filesystem::path& path) {
+  try {
+    const InputFile file(path);
+    return ZipDirectory(file).find(export_mark(path)).has_value();
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
 /// Writes the mean of the sources, holding one tensor of one of them at a time.
 inline void export_weights(const std::filesystem::path& path, const std::vector<UsedWeights>& sources,
                            const std::vector<std::string>& excludes) {
@@ -39,6 +52,7 @@ inline void export_weights(const std::filesystem::path& path, const std::vector<
         writer.add(entry.first, entry.second, [&] { return mean_of(sources, entry.first); });
       }
     }
+    writer.mark(export_mark(path));
     writer.finish();
   });
 }

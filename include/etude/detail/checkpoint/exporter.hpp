@@ -1,6 +1,7 @@
 // Keeps a run's weights-only files in step with its checkpoints.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -31,21 +32,25 @@ class Exporter {
       exported_best_ = ranked.front();
     }
     if (average) {
-      export_average(open_whole(ranked, options_.average_best), history.most_averaged);
+      export_average(open_whole(ranked, options_.average_best));
     }
   }
 
  private:
-  void export_average(const std::vector<UsedWeights>& sources, std::int64_t most_averaged) {
+  void export_average(const std::vector<UsedWeights>& sources) {
     if (sources.empty()) {
       notices_.warn("no checkpoint has been ranked, so there is no average to export");
       return;
     }
     const std::string name = concat("model.pt.avg", sources.size());
+    const std::vector<std::string> others = files_in(options_.dir, is_ranked_export);
+    if (std::ranges::find(others, name) != others.end() && !is_own_export(options_.dir / name)) {
+      notices_.warn(concat(name, " was there already, and is now ", set_aside_exports(options_.dir, {name}).front()));
+    }
     export_weights(options_.dir / name, sources, options_.export_excludes);
-    for (const std::string& other : files_in(options_.dir, is_ranked_export)) {
+    for (const std::string& other : others) {
       const std::optional<std::int64_t> count = count_of_average(other);
-      if (count && other != name && count <= most_averaged) {
+      if (count && other != name && is_own_export(options_.dir / other)) {
         remove_path(options_.dir / other);
         if (count > std::ssize(sources)) {  // one of fewer was only made while there were no more
           notices_.warn(concat("removed ", other, ", which is out of date: ", name, " takes its place"));

@@ -44,20 +44,20 @@ struct RunHistory {
   std::string origin{};
   /// Checkpoints that left the ranking for another reason than their scores. They are set aside, and never pruned.
   std::set<std::string> spared{};
-  /// The most checkpoints that the run may have averaged. A file with a higher count is someone else's.
-  std::int64_t most_averaged = 0;
 
   nlohmann::json to_json() const {
-    return {{"lineage", lineage}, {"kept", ranking.entries}, {"criteria", json_of(criteria)},
-            {"origin", origin},   {"spared", spared},        {"most_averaged", most_averaged}};
+    return {{"lineage", lineage},
+            {"kept", ranking.entries},
+            {"criteria", json_of(criteria)},
+            {"origin", origin},
+            {"spared", spared}};
   }
 
   static RunHistory from_json(const nlohmann::json& entry) {
     RunHistory history{.ranking = {entry.at("kept")},
                        .criteria = criteria_in(entry.at("criteria")),
                        .origin = entry.at("origin"),
-                       .spared = entry.value("spared", std::set<std::string>{}),
-                       .most_averaged = entry.value("most_averaged", std::ssize(entry.at("kept")))};
+                       .spared = entry.value("spared", std::set<std::string>{})};
     if (entry.contains("lineage")) {
       history.lineage = entry.at("lineage");
     } else {

@@ -94,7 +94,7 @@ class MirrorDownload {
   void advance_to(const std::string& newest, const RunHistory& theirs) const {
     local_.retire_damaged(store_, notices_);
     if (std::ranges::any_of(listing_.files, is_set_aside_file)) {
-      remote_.copy_files(remote_.name(), remote_.dir(), {RemoteFolder::kSetAsideFiles}, /*replace=*/false);
+      remote_.copy_files(remote_.name(), remote_.dir(), {RemoteFolder::kSetAsideFiles}, RemoteFolder::kKeep);
     }
     // Another call to `fit`, with rules of its own, has dropped these.
     std::vector<std::string> dropped = store_.names();
@@ -108,7 +108,7 @@ class MirrorDownload {
     }
     std::vector<std::string> patterns{RemoteFolder::kLogs};
     std::ranges::copy_if(listing_.files, std::back_inserter(patterns), is_export);
-    remote_.copy_files(remote_.name(), remote_.dir(), patterns, /*replace=*/true);
+    remote_.copy_files(remote_.name(), remote_.dir(), patterns, RemoteFolder::kReplace);
     RunHistory older = theirs;
     older.ranking.entries.pop_back();
     restore_missing(older);

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <iterator>
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -44,10 +45,10 @@ class MirrorUpload {
 
     const RemoteListing before = claimed_ ? checked_listing(*history) : claim(*history);
     set_other_branches_aside(*history, before);
-    remote_.copy_files(stage_.files(), remote_.name(), {RemoteFolder::kLogs}, /*replace=*/true);
+    remote_.copy_files(stage_.files(), remote_.name(), {RemoteFolder::kLogs}, RemoteFolder::kCompare);
     for (auto name = staged.rbegin(); name != staged.rend(); ++name) {  // NOLINT(modernize-loop-convert)
       if (history->ranking.keeps(*name) && std::ranges::find(before.whole, *name) == before.whole.end()) {
-        upload_checkpoint(*name);  // the newest first, since it is worth the most
+        upload_checkpoint(*name, before);  // the newest first, since it is worth the most
       }
     }
     const RemoteListing after = checked_listing(*history);  // that may have taken long
@@ -143,23 +144,33 @@ class MirrorUpload {
     }
   }
 
-  void upload_checkpoint(const std::string& name) {
-    remote_.rclone()({"sync", concat("--exclude=/", kManifestFile)}, {stage_.path_of(name), remote_.path_of(name)});
+  void upload_checkpoint(const std::string& name, const RemoteListing& listing) {
+    const bool unfinished = std::ranges::find(listing.unfinished, name) != listing.unfinished.end();
+    if (unfinished && !begun_.contains(name)) {
+      delete_own_files(name);  // they may be of another checkpoint with this name, and have the same sizes
+    }
+    begun_.insert(name);
+    remote_.rclone()({"copy", RemoteFolder::kOwnFiles}, {stage_.path_of(name), remote_.path_of(name)});
     remote_.rclone()({"copyto"}, {stage_.path_of(name) / kManifestFile, remote_.path_of(name + "/" + kManifestFile)});
     remote_.remember(name, history_in(stage_.path_of(name)));
     checked_.insert(name);
   }
 
-  void upload_exports(const std::vector<std::string>& files, const RemoteListing& listing) const {
+  void upload_exports(const std::vector<std::string>& files, const RemoteListing& listing) {
     if (std::ranges::any_of(files,
                             [&](auto& name) { return is_set_aside_file(name) && !listing.files.contains(name); })) {
-      remote_.copy_files(stage_.files(), remote_.name(), {RemoteFolder::kSetAsideFiles}, /*replace=*/false);
+      remote_.copy_files(stage_.files(), remote_.name(), {RemoteFolder::kSetAsideFiles}, RemoteFolder::kKeep);
     }
-    std::vector<std::string> exports;
-    std::ranges::copy_if(files, std::back_inserter(exports), is_export);
-    if (!exports.empty()) {
-      remote_.copy_files(stage_.files(), remote_.name(), exports, /*replace=*/true);
+    std::vector<std::string> changed{RemoteFolder::kDescriptions};
+    std::map<std::string, std::filesystem::file_time_type> times;
+    for (const std::string& name : files) {
+      times[name] = std::filesystem::last_write_time(stage_.files() / name);
+      if (is_export(name) && (!listing.files.contains(name) || uploaded_[name] != times[name])) {
+        changed.push_back(name);
+      }
     }
+    remote_.copy_files(stage_.files(), remote_.name(), changed, RemoteFolder::kReplace);
+    uploaded_ = std::move(times);
     for (const std::string& name : own_files_) {
       if (listing.files.contains(name) && std::ranges::find(files, name) == files.end()) {
         remote_.rclone()({"deletefile"}, {remote_.rclone().remote(name)});
@@ -177,15 +188,19 @@ class MirrorUpload {
       if (theirs && history.lineage.descends_from(theirs->lineage) && !history.spared.contains(name) &&
           !store_.has(name, Store::kSetAside)) {
         remote_.rclone()({"deletefile"}, {remote_.path_of(name + "/" + kManifestFile)});
-        remote_.rclone()({"delete", "--rmdirs"}, {remote_.path_of(name)});
+        delete_own_files(name);
       } else {
         put_empty_file(name + "/" + RemoteListing::kSetAside);
       }
       remote_.forget(name);
     }
     for (const std::string& name : listing.unfinished) {
-      remote_.rclone()({"delete", "--rmdirs"}, {remote_.path_of(name)});
+      delete_own_files(name);
     }
+  }
+
+  void delete_own_files(const std::string& checkpoint) const {
+    remote_.rclone()({"delete", RemoteFolder::kOwnFiles}, {remote_.path_of(checkpoint)});
   }
 
   RemoteFolder& remote_;
@@ -198,6 +213,9 @@ class MirrorUpload {
   /// The mirror's checkpoints that are known to be this run's, and the files that it may delete there.
   std::set<std::string> checked_;
   std::set<std::string> own_files_;
+  std::set<std::string> begun_;
+  /// When each file at the top had been written, at its last upload.
+  std::map<std::string, std::filesystem::file_time_type> uploaded_;
 };
 
 }  // namespace etude::detail

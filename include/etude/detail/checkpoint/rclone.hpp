@@ -43,8 +43,10 @@ class Rclone {
     const Capture output;
     const Capture errors;
     // A user's variables must not change what is printed or done.
-    HelperProcess process(verb, {"RCLONE_PROGRESS=false", "RCLONE_DRY_RUN=false", "RCLONE_INTERACTIVE=false"},
-                          output.descriptor, errors.descriptor);
+    HelperProcess process(
+        verb,
+        {"RCLONE_PROGRESS=false", "RCLONE_DRY_RUN=false", "RCLONE_INTERACTIVE=false", "RCLONE_IGNORE_EXISTING=false"},
+        output.descriptor, errors.descriptor);
     process.close_input();
     while (!process.status()) {
       if (cancelled_) {

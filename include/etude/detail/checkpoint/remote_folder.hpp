@@ -52,7 +52,7 @@ struct RemoteListing {
     }
     for (const auto& [name, content] : checkpoints) {
       last_serial = std::max<std::int64_t>(last_serial, std::stoll(name));
-      if (!content.contains(kSetAside)) {
+      if (!content.contains(kSetAside) && std::ranges::any_of(content, Store::is_own_file)) {
         (content.contains(kManifestFile) ? whole : unfinished).push_back(name);
       }
     }
@@ -90,7 +90,20 @@ class RemoteFolder {
  public:
   /// Patterns for `copy_files`.
   static constexpr const char* kLogs = "{config.yaml,*.json,metrics.jsonl,tensorboard/**}";
+  static constexpr const char* kDescriptions = "{config.yaml,*.json}";
   static constexpr const char* kSetAsideFiles = "{model.pt*,config.yaml,*.json}.[0-9]*";
+
+  /// rclone's filter for a checkpoint's own files, apart from its manifest.
+  static constexpr const char* kOwnFiles =
+      "--include=/"
+      "{state.json,model.[0-9]*.safetensors,optimizer.[0-9]*.safetensors,average.[0-9]*.safetensors,extras.[0-9]*."
+      "safetensors}";
+
+  /// What to do about a file that is there already. Some storage keeps neither times nor checksums, and rclone then
+  /// compares sizes alone, so `compare` is only for files that grow.
+  static constexpr const char* kKeep = "--ignore-existing";
+  static constexpr const char* kCompare = "--ignore-existing=false";
+  static constexpr const char* kReplace = "--ignore-times";
 
   explicit RemoteFolder(const CheckpointOptions& options)
       : dir_(std::filesystem::absolute(options.dir)), store_(dir_), rclone_(options.mirror) {}
@@ -118,8 +131,8 @@ class RemoteFolder {
 
   /// Copies the files that match, and deletes none.
   void copy_files(const std::string& from, const std::string& to, const std::vector<std::string>& patterns,
-                  bool replace) const {
-    std::vector<std::string> verb{"copy", replace ? "--ignore-existing=false" : "--ignore-existing"};
+                  const char* existing) const {
+    std::vector<std::string> verb{"copy", existing};
     std::ranges::transform(patterns, std::back_inserter(verb), [](auto& pattern) { return "--include=/" + pattern; });
     rclone_(verb, {from, to});
   }

@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "etude/detail/checkpoint/run_files.hpp"
 #include "etude/formats/files.hpp"
 
 namespace etude::detail {
@@ -20,6 +21,7 @@ class Store {
  public:
   static constexpr std::string_view kPartial = ".partial";
   static constexpr std::string_view kPruned = ".pruned";
+  static constexpr std::string_view kOtherFiles = ".other-files";
   static constexpr std::string_view kSetAside = ".set-aside";
   static constexpr std::string_view kDamaged = ".damaged";
 
@@ -73,11 +75,21 @@ class Store {
     return all.empty() ? 0 : all.back().serial;
   }
 
-  /// Removes what a run that died was writing or removing.
+  /// Whether a file in a checkpoint is one of its own. Users put others there, such as their decoding results.
+  static bool is_own_file(const std::string& name) {
+    const std::vector<std::string> parts = split(name, '.');
+    return name == "manifest.json" || name == "state.json" ||
+           (parts.size() == 3 && is_number(parts[1]) && parts[2] == "safetensors" &&
+            (parts[0] == "model" || parts[0] == "optimizer" || parts[0] == "average" || parts[0] == "extras"));
+  }
+
+  /// Removes what has been pruned, and what a run that died was writing.
   void sweep() const {
     for (const Entry& entry : entries()) {
-      if (entry.suffix.ends_with(kPartial) || entry.suffix == kPruned) {
+      if (entry.suffix.ends_with(kPartial)) {
         remove_path(path_of(entry.name, entry.suffix));
+      } else if (entry.suffix == kPruned) {
+        remove_pruned(entry.name);
       }
     }
   }
@@ -96,6 +108,22 @@ class Store {
     std::string name;
     std::string suffix;
   };
+
+  void remove_pruned(const std::string& name) const {
+    const std::filesystem::path folder = path_of(name, kPruned);
+    std::error_code code;
+    // A link to a checkpoint that a user has moved elsewhere is removed, and what it leads to is not.
+    if (!std::filesystem::is_symlink(folder, code)) {
+      for (const std::string& file : files_in(folder, is_own_file)) {
+        remove_path(folder / file);
+      }
+      if (!std::filesystem::is_empty(folder, code)) {
+        set_aside(path_of(name, kOtherFiles));
+        rename_path(folder, path_of(name, kOtherFiles));
+      }
+    }
+    remove_path(folder);
+  }
 
   static bool is_number(std::string_view text) {
     return !text.empty() && text.size() < 19 && text.find_first_not_of("0123456789") == std::string_view::npos;

@@ -24,7 +24,9 @@ class UploadStage {
     const std::filesystem::path path = store_.path_of(checkpoint);
     try {
       for (const auto& item : std::filesystem::directory_iterator(path)) {
-        keep(item.path(), path_of(checkpoint) / item.path().filename(), /*grows=*/false);
+        if (Store::is_own_file(item.path().filename())) {
+          keep(item.path(), path_of(checkpoint) / item.path().filename(), /*grows=*/false);
+        }
       }
     } catch (const std::filesystem::filesystem_error&) {
       if (std::filesystem::exists(path)) {

@@ -80,6 +80,17 @@ class Environment {
     return located(place, nullptr, nullptr);
   }
 
+  /// A warning, if WORLD_SIZE=1 makes separate runs of the processes that srun or mpirun has started.
+  std::string overruled_launcher() const {
+    for (const char* size : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
+      if (text("WORLD_SIZE") == "1" && has(size) && text(size) != "1" && !has("TORCHELASTIC_RUN_ID")) {
+        return concat("srun or mpirun has started ", text(size), " processes, but WORLD_SIZE is 1, so each trains ",
+                      "alone: to make one job of them, unset WORLD_SIZE and RANK");
+      }
+    }
+    return "";
+  }
+
   bool has(const char* name) const { return name != nullptr && !text(name).empty(); }
 
   std::string text(const char* name) const {
@@ -173,6 +184,8 @@ class Environment {
     }
     if (has("MASTER_PORT")) {
       place.port = static_cast<int>(number("MASTER_PORT", 1, 65535));
+    } else if (!has("MASTER_ADDR") && has("OMPI_COMM_WORLD_SIZE") && has("PMIX_NAMESPACE")) {
+      place.port = static_cast<int>(20000 + (std::hash<std::string>{}(text("PMIX_NAMESPACE")) % 10000));  // its job
     } else if (has("SLURM_JOB_ID")) {
       // Jobs and steps that share a node must not share a port. The range is below the kernel's ephemeral ports.
       const std::int64_t step = is_slurm_step() ? number("SLURM_STEP_ID", 0, kMaxId) : 0;

@@ -74,7 +74,7 @@ ETUDE_INLINE World World::from_env(const JoinOptions& options) {
   const detail::Placement place = detail::Environment().placement();
   const at::Device device = detail::device_of(options, place);
   if (place.size == 1) {
-    return World(device);
+    return detail::WorldAccess::alone(device, detail::Environment().overruled_launcher());
   }
   const World& joined = detail::join_once(place, device, options);
   if (joined.device() != device) {

@@ -57,7 +57,7 @@ inline c10::intrusive_ptr<c10d::TCPStore> open_store(const std::string& address,
   } catch (const c10::Error& error) {
     throw Error(concat("cannot ", serve ? "serve" : "reach", " the ranks' store at ", address, ":", port, " (",
                        message_of(error), "): check that rank 0 has started, and MASTER_ADDR and MASTER_PORT",
-                       serve ? "" : kListenAdvice));
+                       serve ? ". Jobs that share a machine need a port each" : kListenAdvice));
   }
 }
 

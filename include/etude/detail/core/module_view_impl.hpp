@@ -82,19 +82,26 @@ ETUDE_INLINE void ModuleView::list_tensors(detail::Internal /*key*/, std::vector
   }
 }
 
-ETUDE_INLINE std::vector<std::string> ModuleView::evaluating_modules() const {
+ETUDE_INLINE std::vector<std::string> ModuleView::module_names() const {
   std::vector<std::string> names;
-  const auto add = [&](const std::string& name, const auto& module) {
-    if (!name.empty() && !module.is_training()) {
-      names.push_back(name);
-    }
-  };
   if (script_) {
     for (const auto& entry : script_->named_modules()) {
-      add(entry.name, entry.value);
+      names.push_back(entry.name);
     }
   } else {
-    native_->apply([&](const std::string& name, const torch::nn::Module& module) { add(name, module); });
+    native_->apply([&](const std::string& name, const torch::nn::Module& /*module*/) { names.push_back(name); });
+  }
+  return names;
+}
+
+ETUDE_INLINE std::vector<std::string> ModuleView::evaluating_modules() const {
+  const std::vector<std::string> all = module_names();
+  const std::vector<bool> training = modes();
+  std::vector<std::string> names;
+  for (std::size_t i = 1; i < all.size(); ++i) {
+    if (!training[i]) {
+      names.push_back(all[i]);
+    }
   }
   return names;
 }

@@ -38,6 +38,9 @@ class PtWriter {
     entries_ += text(name) + written_.at(identity) + "s";
   }
 
+  /// Adds an empty record, which `torch.load` passes over.
+  void mark(const std::string& record) { archive_.writeRecord(record, "", 0); }
+
   void finish();
 
  private:

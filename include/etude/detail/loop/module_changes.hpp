@@ -1,4 +1,5 @@
-// What has been done to the module during a run that a new process would not do again: freezing, thawing and tying.
+// What has been done to the module during a run that a new process would not do again: freezing, thawing, tying,
+// and changes of mode.
 #pragma once
 
 #include <algorithm>
@@ -15,20 +16,30 @@ namespace etude::detail {
 
 class ModuleChanges {
  public:
-  explicit ModuleChanges(const NamedTensors& weights) : weights_(weights) {}
+  ModuleChanges(ModuleView module, const NamedTensors& weights) : module_(std::move(module)), weights_(weights) {}
 
   /// Takes what `save` gave, for `begin`.
   void load(const nlohmann::json& saved) {
     loaded_ = saved.contains("requires_grad");
     toggled_ = saved.value("requires_grad", toggled_);
     shared_ = saved.value("shared_memory", shared_);
+    switched_ = saved.value("training", switched_);
   }
 
   /// Whether the checkpoint has said what the run had frozen.
   bool loaded() const { return loaded_; }
 
-  /// Call after `on_fit_begin`. What is frozen then is the program's setting, and later changes are the run's state.
+  /// Call after `on_fit_begin`. What is frozen or in evaluation mode then is the program's setting, and later changes
+  /// are the run's state.
   std::vector<Notice> begin() {
+    std::vector<bool> modes = module_.modes();
+    const std::vector<std::string> names = module_.module_names();
+    for (std::size_t i = 0; i < names.size(); ++i) {
+      training_at_begin_[names[i]] = modes[i];
+      modes[i] = switched_.contains(names[i]) ? switched_.at(names[i]) : modes[i];
+    }
+    module_.set_modes(modes);
+
     std::map<bool, std::vector<std::string>> restored;
     for (const auto& [name, weight] : weights_) {
       at_begin_.push_back(weight.requires_grad());
@@ -39,8 +50,8 @@ class ModuleChanges {
     }
     std::vector<Notice> notices;
     notices.reserve(restored.size());
-    for (const auto& [thawed, names] : restored) {
-      notices.push_back({.message = concat("the run had ", thawed ? "thawed " : "frozen ", list_of(names, 5),
+    for (const auto& [thawed, weights] : restored) {
+      notices.push_back({.message = concat("the run had ", thawed ? "thawed " : "frozen ", list_of(weights, 5),
                                            " on its way, and goes on so")});
     }
     return notices;
@@ -67,18 +78,28 @@ class ModuleChanges {
         toggled_[name] = weight.requires_grad();
       }
     }
+    const std::vector<bool> modes = module_.modes();
+    const std::vector<std::string> names = module_.module_names();
+    for (std::size_t i = 0; i < names.size(); ++i) {
+      if (switched_.contains(names[i]) || training_at_begin_.try_emplace(names[i], true).first->second != modes[i]) {
+        switched_[names[i]] = modes[i];
+      }
+    }
     nlohmann::json shared = nlohmann::json::array();
     for (const auto& [first, second] : shared_.empty() ? sharing_memory(weights_) : shared_) {
       shared.push_back(nlohmann::json::array({first, second}));
     }
-    return {{"requires_grad", toggled_}, {"shared_memory", shared}};
+    return {{"requires_grad", toggled_}, {"shared_memory", shared}, {"training", switched_}};
   }
 
  private:
+  ModuleView module_;
   const NamedTensors& weights_;
   bool loaded_ = false;
   std::vector<bool> at_begin_;
   std::map<std::string, bool> toggled_;
+  std::map<std::string, bool> training_at_begin_;
+  std::map<std::string, bool> switched_;
   std::vector<std::pair<std::string, std::string>> shared_;  // the checkpoint's, until they have been checked
 };
 

@@ -50,7 +50,7 @@ class TrainingLoop {
         clock_(world().device()),
         replicas_(components.module.parameters(), strategy_, world()),
         monitor_(components.module, strategy_, replicas_, communicator_.size()),
-        changes_(monitor_.weights()),
+        changes_(components.module, monitor_.weights()),
         unused_(monitor_.weights()),
         buffers_(monitor_.buffers()),
         ema_(options_.running_average, strategy_.parameters(), state_.progress.updates),
@@ -209,12 +209,14 @@ class TrainingLoop {
       return;
     }
     const ModuleSnapshot saved(monitor_.weights(), monitor_.buffers(), !traits_.weights_move);
+    const std::vector<bool> modes = components_.module.modes();
     if (!call_hook(hooks_.on_epoch_resume).empty()) {
       saved.restore_values(monitor_.weights());
     }
     saved.restore_values(monitor_.buffers());
     if (changes_.loaded()) {
       saved.restore_freezing(monitor_.weights());
+      components_.module.set_modes(modes);
     }
     monitor_.accept();
   }
@@ -347,7 +349,11 @@ class TrainingLoop {
                                    " validations")});
       run_.request_stop();
     }
-    edited = std::max(edited, call_hook(hooks_.on_validation_end));
+    const std::string edited_late = call_hook(hooks_.on_validation_end);
+    if (!averaged) {
+      warn_of_edit_after_validation(edited_late);
+    }
+    edited = std::max(edited, edited_late);
     if (averaged && !edited.empty() && !std::exchange(told_of_lost_edit_, true)) {
       run_.tell(
           {.kind = NoticeKind::warning,
@@ -388,7 +394,10 @@ class TrainingLoop {
     for (AnyScheduler* scheduler : schedules_.watchers()) {
       scheduler->observe(metric_for("the scheduler", state_.valid.value().metrics, scheduler->metric()));
     }
-    call_hook(hooks_.on_epoch_end);
+    const std::string edited = call_hook(hooks_.on_epoch_end);
+    if (!valid_.empty() && !ema_.enabled()) {
+      warn_of_edit_after_validation(edited);
+    }
     metrics_.report_logged(Span::epoch);
     ++state_.progress.epochs;
     state_.progress.batches = 0;
@@ -450,6 +459,9 @@ class TrainingLoop {
     if (!traits_.description.empty()) {
       logger_.notify({.message = traits_.description});
     }
+    if (const std::string& warning = WorldAccess::warning(world()); !warning.empty()) {
+      logger_.notify({.kind = NoticeKind::warning, .message = warning});
+    }
     notify(describe_parameters(components_.module, schedules_, state_.base_rates));
     if (components_.optimizer.needs_closure() && (options_.grad_clip > 0 || options_.grad_noise.scale > 0)) {
       logger_.notify({.message = "L-BFGS needs the loss's true gradient, so grad_clip and grad_noise have no effect"});
@@ -464,6 +476,15 @@ class TrainingLoop {
 
   void notify(const std::vector<Notice>& notices) {
     std::ranges::for_each(notices, [this](const Notice& notice) { logger_.notify(notice); });
+  }
+
+  void warn_of_edit_after_validation(const std::string& weight) {
+    if (checkpointer_ && !weight.empty() && !std::exchange(told_of_late_edit_, true)) {
+      run_.tell({.kind = NoticeKind::warning,
+                 .message = "a callback has edited '" + weight + "' between a validation and its save, so the best " +
+                            "checkpoints hold other weights than were scored: make the edit in on_validation_begin " +
+                            "or on_epoch_begin"});
+    }
   }
 
   void review_unused() {
@@ -539,6 +560,7 @@ class TrainingLoop {
   bool data_changed_ = false;
   bool told_of_schedule_ = false;
   bool told_of_lost_edit_ = false;
+  bool told_of_late_edit_ = false;
   std::optional<NoScriptOptimization> exact_script_;
   TorchState torch_;
   ModeScope mode_;

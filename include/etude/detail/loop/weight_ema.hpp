@@ -142,6 +142,8 @@ class WeightEma {
     });
   }
 
+  bool enabled() const { return options_.ema_decay > 0 || options_.interval > 0; }
+
  private:
   struct Entry {
     at::Tensor value{};
@@ -152,8 +154,6 @@ class WeightEma {
   static at::Tensor widened(const at::Tensor& value, bool copy) {
     return value.detach().to(at::promote_types(value.scalar_type(), at::kFloat), /*non_blocking=*/false, copy);
   }
-
-  bool enabled() const { return options_.ema_decay > 0 || options_.interval > 0; }
 
   void for_each(c10::function_ref<void(const std::string&, Entry&)> visit) {
     for (auto* entries : {&parameters_, &buffers_}) {
