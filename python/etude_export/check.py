@@ -1,0 +1,173 @@
+"""Compares a graph, as read back from the file, with the model that has no stand-ins."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from . import interpreter
+from .archive import Archive
+from .batches import Batch, describe, fresh
+from .errors import ExportError, line_of_exception, refusal, summarise
+from .graph_json import all_nodes
+from .guards import Guards
+from .ranges import outside_ranges
+from .steps import Graph
+
+TOLERANCE = 1e-4
+"""The greatest error of a tensor, as a share of its norm."""
+_SEED = 1
+
+
+class ModelFailure(ExportError):
+    """The model itself does not take a batch, so there is nothing to compare with."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Result:
+    outputs: dict[str, Tensor]
+    gradients: dict[str, Tensor]
+    buffers: dict[str, Tensor]
+    custom_backwards: list[str]
+
+
+def _custom_backwards(objective: Tensor) -> list[str]:
+    """The torch.autograd.Function classes that a value was computed with."""
+    seen, pending = set(), [objective.grad_fn]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return sorted({node._forward_cls.__qualname__ for node in seen if hasattr(node, "_forward_cls")})
+
+
+def _finish(outputs: dict[str, Tensor], parameters: Mapping[str, Tensor], buffers: Mapping[str, Tensor]) -> _Result:
+    """Runs the backward pass from the loss, or without one from a fixed random mix of the outputs."""
+    if "loss" in outputs:
+        objective = outputs["loss"]
+    else:
+        generator = torch.Generator().manual_seed(_SEED)
+        tracked = [value for value in outputs.values() if value.is_floating_point()]
+        objective = sum(((value * torch.randn(value.shape, generator=generator)).sum() for value in tracked), 0.0)
+    custom = []
+    if isinstance(objective, Tensor) and objective.requires_grad:
+        custom = _custom_backwards(objective)
+        objective.backward()
+    gradients = {}
+    for name, parameter in parameters.items():
+        if parameter.requires_grad:
+            gradients[name] = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+    for parameter in parameters.values():
+        parameter.grad = None
+    return _Result(
+        {name: value.detach().clone() for name, value in outputs.items()},
+        gradients,
+        {name: value.detach().clone() for name, value in buffers.items()},
+        custom,
+    )
+
+
+def _norm(tensor: Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor.detach().nan_to_num(0, 0, 0) * 1.0))
+
+
+def _difference(actual: Tensor, expected: Tensor, floor: float) -> str | None:
+    if actual.shape != expected.shape:
+        return f"has the shape {list(actual.shape)} instead of {list(expected.shape)}"
+    if expected.is_floating_point() or expected.is_complex():
+        error, scale = _norm(actual - expected), max(_norm(expected), floor)
+        if error <= TOLERANCE * scale and torch.equal(actual.isfinite(), expected.isfinite()):
+            return None
+        if expected.numel() > 1:
+            return f"is off by {error / scale:.2g} of its norm" if error else "is not finite in other places"
+    elif torch.equal(actual, expected):
+        return None
+    return f"is {actual.item():.7g} instead of {expected.item():.7g}" if expected.numel() == 1 else "differs"
+
+
+def _first_difference(kind: str, actual: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> str | None:
+    floor = 1e-3
+    if kind == "gradient of":  # one that is zero in theory, as a key's bias has, is all rounding error
+        floor = max([1e-2 * _norm(value) for value in expected.values()] + [1e-30])
+    for name, value in expected.items():
+        if name not in actual:
+            return f"the {kind} '{name}' is missing"
+        if difference := _difference(actual[name], value, floor):
+            return f"the {kind} '{name}' {difference}"
+    return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """The check of one graph."""
+
+    graph: Graph
+    outputs: list[str]
+    guards: Guards
+    lines: list[str | None]
+
+    def _run_model(self, batch: Batch) -> _Result:
+        model = self.graph.model
+        with self.graph.prepared():
+            torch.manual_seed(_SEED)
+            try:
+                outputs = self.graph.call_step(fresh(batch))
+                return _finish(outputs, dict(model.named_parameters()), dict(model.named_buffers()))
+            except Exception as error:
+                problem = f"The model fails in plain PyTorch on the batch with {describe(batch)}: {summarise(error)}"
+                advice = "The file is checked against the model, so give only batches that the model takes."
+                raise ModelFailure(str(refusal(problem, line_of_exception(error), advice))) from error
+
+    def _run_file(self, archive: Archive, batch: Batch) -> _Result:
+        stored = archive.weights | archive.constants[self.graph.name]
+        copies = {
+            id(value): value if isinstance(value, torch.nn.Parameter) else value.clone() for value in stored.values()
+        }
+        tensors = {name: copies[id(value)] for name, value in stored.items()}
+        parameters = {name: tensors[name] for name, _ in self.graph.model.named_parameters()}
+        buffers = {name: tensors.get(name, value) for name, value in self.graph.model.named_buffers()}
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+            torch.manual_seed(_SEED)
+            results = interpreter.run(archive.programs[self.graph.name], tensors, list(fresh(batch).values()))
+            return _finish(dict(zip(self.outputs, results, strict=True)), parameters, buffers)
+
+    def run(self, archive: Archive, batch: Batch) -> None:
+        """Raises unless the outputs, the gradients and the buffers agree on a batch."""
+        batch, program = self.graph.select(batch), archive.programs[self.graph.name]
+        expected = self._run_model(batch)
+        subject = f"On the batch with {describe(batch)}, the {self.graph.title}"
+        if reason := outside_ranges(program, batch):
+            raise self._blame(f"{subject} cannot run: {reason}.", batch)
+        try:
+            actual = self._run_file(archive, batch)
+        except interpreter.NodeError as error:
+            line = next(at for node, at in zip(all_nodes(program), self.lines, strict=True) if node is error.node)
+            cause = "" if "._assert" in str(error) else f" in {error}: {summarise(error.__cause__ or error)}"
+            raise self._blame(f"{subject} fails{cause}.", batch, line) from error
+        except RuntimeError as error:
+            raise self._blame(f"{subject} fails in its backward pass: {summarise(error)}.", batch) from error
+
+        difference = _first_difference("output", actual.outputs, expected.outputs)
+        if difference := difference or _first_difference("buffer", actual.buffers, expected.buffers):
+            raise self._blame(f"{subject} differs from the model: {difference}.", batch)
+        if difference := _first_difference("gradient of", actual.gradients, expected.gradients):
+            suspects = ", ".join(expected.custom_backwards)
+            raise refusal(
+                f"{subject} gives the model's outputs, but {difference}.",
+                None,
+                (f"The model has a backward pass of its own in {suspects}. " if suspects else "")
+                + "A file holds only the forward pass, without gradient hooks and without the backward of a "
+                "torch.autograd.Function. Get the same gradient from plain operations, in the model or in a stand-in: "
+                "x + (f(x) - x).detach() passes it through f unchanged, and x * k + (x - x * k).detach() scales it.",
+            )
+
+    def _blame(self, problem: str, batch: Batch, line: str | None = None) -> ExportError:
+        return self.guards.explain(problem, batch) or refusal(
+            problem,
+            line,
+            "Something in the trace is a constant that the model computes anew. Look for a random number from outside "
+            "PyTorch, a tensor that is kept between calls but is no buffer, a branch on a size of 1, or a stand-in "
+            "that differs from its original. With dropout, a stand-in must also draw the same random numbers.",
+        )

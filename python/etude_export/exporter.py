@@ -1,0 +1,217 @@
+"""The export of a model: trace each graph, write the file, and check what was written."""
+
+import dataclasses
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .archive import Archive, check_storable
+from .batches import Batch, Example, batched_inputs, name_inputs, parameter_names, single_rows
+from .check import Check, ModelFailure
+from .errors import ExportError
+from .graph_json import SerializedGraph, serialize_graph
+from .python_state import refuse_python_state
+from .ranges import admit_small_sizes, input_ranges
+from .stand_ins import Patcher, StandIns
+from .steps import Graph, Step
+from .tracing import Trace, trace
+
+_METADATA_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class ExportReport:
+    """What a file takes and gives. Print it to see."""
+
+    path: Path
+    inputs: dict[str, str]
+    """The sizes that each input may have, such as "[1.., 2..5000, 80]"."""
+    outputs: list[str]
+    graphs: list[str]
+    batches_checked: int
+    notes: list[str]
+
+    def __str__(self) -> str:
+        return "\n".join(
+            [
+                f"Wrote {self.path}, which equals the model on {self.batches_checked} batches.",
+                f"  graphs:  {', '.join(self.graphs)}",
+                f"  inputs:  {', '.join(f'{name} {sizes}' for name, sizes in self.inputs.items())}",
+                f"  outputs: {', '.join(self.outputs)}",
+                *self.notes,
+            ]
+        )
+
+
+def _plan(
+    model: torch.nn.Module, step: Step | None, others: Mapping[str, Step], by_keyword: bool, inputs: tuple[str, ...]
+) -> list[Graph]:
+    step = step or (lambda model, /, *args, **kwargs: model(*args, **kwargs))
+    graphs = [
+        Graph("model", model, step, True, by_keyword, inputs),
+        Graph("eval", model, step, False, by_keyword, inputs),
+    ]
+    for name, other in others.items():
+        if name in ("model", "eval") or not (name.isidentifier() and name.isascii()):
+            raise ExportError(
+                f"A further graph cannot be called '{name}'. Use an identifier other than model and eval."
+            )
+        wanted = tuple(parameter_names(other)[1:])
+        if not wanted or not set(wanted) <= set(inputs):
+            raise ExportError(
+                f"The function for the graph '{name}' takes ({', '.join(wanted)}) after the model. Name its "
+                f"parameters after the batches' inputs: {', '.join(inputs)}."
+            )
+        graphs.append(Graph(name, model, other, False, False, wanted))
+    return graphs
+
+
+def _describe_outputs(training: Trace, evaluation: Trace) -> dict[str, Any]:
+    outputs = training.outputs
+    if list(outputs) != list(evaluation.outputs):
+        raise ExportError(
+            f"The model returns {', '.join(outputs)} in training, but {', '.join(evaluation.outputs)} in evaluation. "
+            "Pass a step function that returns the same outputs in both modes."
+        )
+    return {
+        "outputs": list(outputs),
+        "loss": "loss" if "loss" in outputs else None,
+        "weight": "weight" if "weight" in outputs else None,
+        "stats": [name for name, rank in outputs.items() if rank == 0 and name not in ("loss", "weight")],
+    }
+
+
+def _weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """The parameters and persistent buffers, in the order of the state dict and under the names of their modules."""
+    weights = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None and name not in module._non_persistent_buffers_set:
+                weights[f"{path}.{name}" if path else name] = tensor
+    return weights
+
+
+@dataclasses.dataclass(frozen=True)
+class _Draft:
+    """The file under a temporary name, until it has passed its checks."""
+
+    path: Path
+    graphs: list[tuple[Check, SerializedGraph]]
+    weights: dict[str, torch.Tensor]
+    metadata: dict[str, Any]
+    files: Mapping[str, bytes]
+
+    def write(self, batches: Sequence[Batch]) -> Archive:
+        """Writes it with ranges that admit these batches, and gives what is read back."""
+        programs = {
+            check.graph.name: admit_small_sizes(graph.program, [check.graph.select(batch) for batch in batches])
+            for check, graph in self.graphs
+        }
+        constants = {check.graph.name: graph.constants for check, graph in self.graphs}
+        metadata = self.metadata | {"min_batch": 1 if _has_batch_of_one(batches) else 2}
+        Archive(programs, self.weights, constants, metadata, self.files).write(self.path)
+        return Archive.read(self.path)
+
+    def check(self, archive: Archive, batches: Sequence[Batch]) -> None:
+        for check, _ in self.graphs:
+            for batch in batches:
+                check.run(archive, batch)
+
+
+def _has_batch_of_one(batches: Sequence[Batch]) -> bool:
+    return any(batch[name].size(0) == 1 for name in batched_inputs(batches) for batch in batches)
+
+
+def _write_and_check(draft: _Draft, batches: list[Batch]) -> tuple[Archive, int, list[str]]:
+    """Gives the file's contents, the number of batches checked, and notes on what the file does not take."""
+    rows = [] if _has_batch_of_one(batches) else list(single_rows(batches))
+    archive = draft.write(batches + rows[:1])
+    draft.check(archive, batches)
+    if not rows:
+        return archive, len(batches), []
+    for row in rows:
+        try:
+            draft.check(archive, [row])
+            return archive, len(batches) + 1, []
+        except ExportError as error:
+            note = f"The file refuses a batch of one. {error}"
+            if not isinstance(error, ModelFailure):  # a model may take only the row that has no padding
+                break
+    return draft.write(batches), len(batches), [note]
+
+
+def check_destination(path: Path) -> None:
+    """Raises before the work is done if the file could not be written."""
+    if path.is_dir() or not path.parent.is_dir():
+        raise ExportError(f"Cannot write {path}. Name a file in a folder that exists.")
+
+
+def export(
+    model: torch.nn.Module,
+    path: str | os.PathLike[str],
+    batches: Sequence[Example],
+    *,
+    step: Step | None = None,
+    stand_ins: StandIns | None = None,
+    graphs: Mapping[str, Step] | None = None,
+    recipe: Mapping[str, Any] | None = None,
+    files: Mapping[str, bytes] | None = None,
+) -> ExportReport:
+    """Writes a model's training and evaluation graphs and its weights to a file for etude::load_exported.
+
+    The file appears only if its outputs, gradients and buffers equal the model's on every batch and in both modes.
+    The model is left as it was.
+
+    Args:
+        model: Any module on the CPU.
+        path: The file to write, by convention with the suffix .pt2.
+        batches: Two or more tuples or dicts of tensors. A size that differs between them is free in the file, and any
+            other is fixed.
+        step: Called as step(model, *batch), or step(model, **batch) for dicts. Without it, the model itself is called.
+            It returns the loss; or a dict with "loss", perhaps "weight", and further scalars as stats; or
+            (loss, stats, weight); or any other tensors, for a loss that is computed in C++.
+        stand_ins: From a function or method that cannot be exported to one that can and gives the same results.
+        graphs: Further graphs in evaluation mode, by name. Each function takes the model and some inputs by name.
+        recipe: JSON that tells etude-asr how to feed the model.
+        files: Files to carry along, by name.
+
+    Raises:
+        ExportError: With what to change, and the model's line where it is known.
+    """
+    path, batches = Path(path), list(batches)
+    check_destination(path)
+    for name in files or {}:
+        if name in ("", ".", "..") or "/" in name or "\\" in name:
+            raise ExportError(f"'{name}' in files must be a plain file name, without a folder.")
+    weights = _weights(model)
+    check_storable(weights)
+    named = name_inputs(batches, parameter_names(step)[1:] if step else parameter_names(model.forward))
+    planned = _plan(model, step, graphs or {}, isinstance(batches[0], Mapping), tuple(named[0]))
+
+    traces, serialized = [], []
+    with Patcher(model, stand_ins or {}).applied():
+        for graph in planned:
+            selected = [graph.select(batch) for batch in named]
+            refuse_python_state(graph, min(selected, key=lambda batch: sum(x.numel() for x in batch.values())))
+            traces.append(trace(graph, selected))
+            written = serialize_graph(graph, traces[-1])
+            check_storable(written.constants)
+            serialized.append((Check(graph, list(traces[-1].outputs), traces[-1].guards, written.lines), written))
+    metadata = {"version": _METADATA_VERSION, "inputs": list(named[0]), **_describe_outputs(traces[0], traces[1])}
+    if recipe is not None:
+        metadata["recipe"] = dict(recipe)
+
+    try:
+        with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
+            draft = _Draft(Path(folder) / path.name, serialized, weights, metadata, files or {})
+            archive, checked, notes = _write_and_check(draft, named)
+            draft.path.replace(path)
+    except OSError as error:
+        raise ExportError(f"Cannot write {path}: {error.strerror}.") from error
+    ranges = input_ranges(archive.programs["model"], metadata["inputs"])
+    inputs = {name: f"[{', '.join(map(str, sizes))}]" for name, sizes in ranges.items()}
+    return ExportReport(path, inputs, metadata["outputs"], list(archive.programs), checked, notes)

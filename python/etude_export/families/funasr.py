@@ -1,0 +1,141 @@
+"""FunASR's Paraformer, SenseVoice, and hybrid CTC and attention models."""
+
+import copy
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from funasr import AutoModel
+from funasr.models.lora.utils import mark_only_lora_as_trainable
+from funasr.models.paraformer.model import Paraformer
+from funasr.models.sense_voice.model import SenseVoiceSmall
+from funasr.models.transformer.model import Transformer
+from funasr.register import tables
+from torch import Tensor
+
+from ..errors import ExportError, summarise
+from .funasr_config import Config, carried_files, read_config
+from .funasr_stand_ins import stand_ins_for
+from .speech import BatchMaker, SpeechModel, refuse_options
+
+_PARTS = ("encoder", "decoder", "predictor", "normalize", "specaug", "frontend", "tokenizer")
+_SENSE_VOICE_TAGS = 4  # language, emotion, event and style
+
+
+def _refuse_unknown_classes(config: Config) -> None:
+    losses = (Paraformer.forward, SenseVoiceSmall.forward, Transformer.forward)
+    covered = sorted(name for name, kind in tables.model_classes.items() if getattr(kind, "forward", None) in losses)
+    if config["model"] not in covered:
+        raise ExportError(
+            f"model is {config['model']}, and the command covers {', '.join(covered)}. For another, build it in Python "
+            "and call etude_export.export."
+        )
+    for part in _PARTS:
+        known = getattr(tables, f"{part}_classes", {})
+        if config.get(part) is not None and str(config[part]) not in known:
+            raise ExportError(f"{part} is {config[part]}, which FunASR lacks. It has {', '.join(sorted(known))}.")
+    for part in ("encoder", "frontend", "tokenizer"):
+        if config.get(part) is None:
+            raise ExportError(f"The config has no {part}, and FunASR needs one to size the model. Add ++{part}=NAME.")
+    options = config.get("tokenizer_conf") or {}
+    if config["tokenizer"] == "CharTokenizer" and not options.get("token_list"):
+        raise ExportError("The config has no list of tokens. Add ++tokenizer_conf.token_list=FILE.")
+
+
+def _refuse_options(config: Config) -> None:
+    skips, refused = "whether a layer runs would depend on a random number", []
+    for key, works, reason in [
+        ("encoder_conf.layer_drop_rate", 0, skips),
+        ("encoder_conf.stochastic_depth_rate", 0, skips),
+        ("decoder_conf.layer_drop_rate", 0, skips),
+        ("model_conf.cr_ctc_weight", 0, "it needs SpecAugment inside the model, and etude's data set applies that"),
+        ("ctc_conf.ctc_type", "builtin", "C++ has only PyTorch's own CTC loss"),
+        ("ctc_conf.reduce", True, "the loss must be one number"),
+        ("fp16", False, "the weights stay in float32, and train_conf.use_fp16 gives mixed precision"),
+        ("bf16", False, "the weights stay in float32, and train_conf.use_bf16 gives mixed precision"),
+    ]:
+        section, _, field = key.rpartition(".")
+        value = (config.get(section) or {} if section else config).get(field, works)
+        if any(each != works for each in (value if isinstance(value, list) else [value])):
+            refused.append((key, value, reason, str(works).lower()))
+    refuse_options(refused)
+
+
+def _build(config: Config) -> tuple[torch.nn.Module, int]:
+    """Gives the model, with the weights that FunASR's trainer would start from, and the width of its input."""
+    settings = copy.deepcopy(config) | {"device": "cpu", "ncpu": torch.get_num_threads()}
+    try:
+        model, built = AutoModel.build_model(**settings | {"model_conf": settings["model_conf"] or {}})
+    except Exception as error:
+        raise ExportError(f"FunASR cannot build the {config['model']} of this config: {summarise(error)}") from error
+    if config.get("lora_only"):
+        mark_only_lora_as_trainable(model, bias=config.get("lora_bias", "none"))
+    model.specaug = None  # etude's data set applies it
+    return model, built["input_size"]
+
+
+def _step(model: torch.nn.Module, speech: Tensor, speech_lengths: Tensor, text: Tensor, text_lengths: Tensor) -> Any:
+    own_speech = speech if model.normalize is None else speech.clone()  # FunASR normalises in place
+    return model(own_speech, speech_lengths, text, text_lengths)
+
+
+def _ctc(model: torch.nn.Module, speech: Tensor, speech_lengths: Tensor) -> dict[str, Tensor]:
+    states, frames = model.encode(speech if model.normalize is None else speech.clone(), speech_lengths)
+    last = states[0] if isinstance(states, tuple) else states  # with intermediate CTC, it comes with other layers'
+    return {"log_probs": model.ctc.log_softmax(last), "frames": frames.long()}
+
+
+def _sense_voice_ctc(model: SenseVoiceSmall, speech: Tensor, speech_lengths: Tensor) -> dict[str, Tensor]:
+    """The frames of the transcript, with the queries that FunASR's inference uses by default."""
+    if model.normalize is not None:
+        speech, speech_lengths = model.normalize(speech.clone(), speech_lengths)
+    queries = model.embed(speech_lengths.new_tensor([model.lid_dict["auto"], 1, 2, model.textnorm_dict["woitn"]]))
+    inputs = torch.cat([queries.expand(speech.size(0), -1, -1), speech], 1)
+    states, frames = model.encoder(inputs, speech_lengths + _SENSE_VOICE_TAGS)
+    return {
+        "log_probs": model.ctc.log_softmax(states[:, _SENSE_VOICE_TAGS:]),
+        "frames": frames.long() - _SENSE_VOICE_TAGS,
+    }
+
+
+def _sense_voice_prefixes(model: SenseVoiceSmall) -> list[list[int]]:
+    languages, styles = list(model.lid_int_dict), list(model.textnorm_int_dict)
+    if model.vocab_size <= max(styles):
+        raise ExportError(
+            f"The tokenizer has {model.vocab_size} tokens, but SenseVoiceSmall has its tags at fixed ids up to "
+            f"{max(styles)}. Give it SenseVoice's own, with ++tokenizer_conf.bpemodel=FILE."
+        )
+    emotion = model.emo_dict["neutral"]
+    return [[language, emotion, emotion, styles[row % 2]] for row, language in enumerate([*languages[:2], 1])]
+
+
+def load(source: str | os.PathLike[str], overrides: Sequence[str] = ()) -> SpeechModel:
+    """Builds the model of a config or a model folder. Each override is key=value, as FunASR takes them after ++."""
+    config = read_config(Path(source), overrides)
+    names, files = carried_files(config)
+    _refuse_unknown_classes(config)
+    _refuse_options(config)
+    model, input_size = _build(config)
+    is_sense_voice = isinstance(model, SenseVoiceSmall)
+    tokens = [token for token in range(1, model.vocab_size) if token != model.blank_id]
+    prefixes = _sense_voice_prefixes(model) if is_sense_voice else [[]]
+    return SpeechModel(
+        model,
+        _step,
+        BatchMaker(input_size, tokens, model.ignore_id, prefixes=prefixes),
+        recipe={
+            "family": "funasr",
+            "model": config["model"],
+            "vocab_size": model.vocab_size,
+            "blank_id": model.blank_id,
+            "config": json.loads(json.dumps(config, default=str), parse_constant=str),  # JSON has no infinity
+            "weights_file": "model.pt",
+            "files": names,
+        },
+        files=files,
+        stand_ins=stand_ins_for(model),
+        graphs={} if model.ctc is None else {"ctc": _sense_voice_ctc if is_sense_voice else _ctc},
+    )

@@ -1,0 +1,105 @@
+"""Hugging Face's wav2vec2 with a CTC head, and its one stand-in."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.modeling_outputs import CausalLMOutput
+
+from ..errors import ExportError
+from . import huggingface
+from .speech import BatchMaker, SpeechModel, refuse_options
+
+_forward = transformers.Wav2Vec2ForCTC.forward
+
+
+def forward_with_padded_labels(
+    model: Any, input_values: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None
+) -> CausalLMOutput:
+    """The original branches on the greatest label, and gathers the labels into a tensor whose size is their count."""
+    logits = _forward(model, input_values, attention_mask=attention_mask).logits
+    if labels is None:
+        return CausalLMOutput(logits=logits)
+    config = model.config
+    torch._assert_async((labels < config.vocab_size).all(), "A label is outside the model's vocabulary.")
+    if attention_mask is None:
+        frames = labels.new_full((logits.size(0),), logits.size(1))
+    else:
+        frames = model._get_feat_extract_output_lengths(attention_mask.sum(1))
+    unused = (labels < 0) | (labels == config.pad_token_id)
+    loss = torch.nn.functional.ctc_loss(
+        logits.log_softmax(2, dtype=torch.float32).transpose(0, 1),
+        labels.gather(1, unused.long().argsort(dim=1, stable=True)),
+        frames,
+        (~unused).sum(1),
+        blank=config.pad_token_id,
+        reduction=config.ctc_loss_reduction,
+        zero_infinity=config.ctc_zero_infinity,
+    )
+    return CausalLMOutput(loss=loss, logits=logits)
+
+
+class _Steps:
+    """The graphs. A model that was pretrained without an attention mask is given none, as its processor gives none."""
+
+    def __init__(self, masked: bool) -> None:
+        self._masked = masked
+
+    def _mask(self, speech: Tensor, lengths: Tensor) -> Tensor | None:
+        return (torch.arange(speech.size(1), device=speech.device) < lengths[:, None]).long() if self._masked else None
+
+    def step(
+        self, model: Any, speech: Tensor, speech_lengths: Tensor, text: Tensor, text_lengths: Tensor
+    ) -> dict[str, Any]:
+        loss = model(speech.squeeze(2), attention_mask=self._mask(speech, speech_lengths), labels=text).loss
+        if model.config.ctc_loss_reduction == "sum":  # etude wants a mean, and weighs it by what it is over
+            loss = loss / speech.size(0)
+        return {"loss": loss, "weight": speech.size(0)}
+
+    def ctc(self, model: Any, speech: Tensor, speech_lengths: Tensor) -> dict[str, Tensor]:
+        logits = model(speech.squeeze(2), attention_mask=self._mask(speech, speech_lengths)).logits
+        return {"logits": logits, "frames": model._get_feat_extract_output_lengths(speech_lengths)}
+
+
+def load(source: str, overrides: Sequence[str] = (), *, seed: int = 0) -> SpeechModel:
+    """Loads a wav2vec2 from a folder or the hub. Each override is key=value, for its config."""
+    config = huggingface.load_config(source, "wav2vec2", overrides)
+    huggingface.refuse_random_options(config, ["layerdrop"])
+    if config.add_adapter:
+        refuse_options([("add_adapter", "true", "the adapter draws its layer drop with numpy", "false")])
+    if config.ctc_loss_reduction not in ("sum", "mean"):
+        refuse_options([("ctc_loss_reduction", config.ctc_loss_reduction, "the loss must be one number", "mean")])
+    tokenizer = huggingface.from_pretrained(transformers.AutoTokenizer, source, "tokenizer")
+    if tokenizer.pad_token_id != config.pad_token_id:
+        raise ExportError(
+            f"The blank is token {tokenizer.pad_token_id} for the tokenizer, and {config.pad_token_id} for the model. "
+            f"Add ++pad_token_id={tokenizer.pad_token_id}."
+        )
+    extractor = huggingface.from_pretrained(transformers.AutoFeatureExtractor, source, "feature extractor")
+    torch.manual_seed(seed)
+    model = huggingface.from_pretrained(
+        transformers.Wav2Vec2ForCTC, source, "weights", config=config, dtype=torch.float32
+    )
+    model.wav2vec2.feature_extractor._requires_grad = False  # or it also computes the waveform's gradient
+    steps = _Steps(extractor.return_attention_mask)
+    tokens = [token for token in range(config.vocab_size) if token != config.pad_token_id]
+    return SpeechModel(
+        model,
+        steps.step,
+        BatchMaker(1, tokens, huggingface.IGNORED_LABEL, samples_per_frame=max(math.prod(config.conv_stride) // 2, 1)),
+        recipe=huggingface.describe_config(model.config)
+        | {
+            "family": "wav2vec2",
+            "model": type(model).__name__,
+            "blank_id": config.pad_token_id,
+            "weights_file": "model.safetensors",
+        },
+        files=huggingface.saved_files(
+            tokenizer.save_pretrained, extractor.save_pretrained, model.config.save_pretrained
+        ),
+        stand_ins={_forward: forward_with_padded_labels},
+        graphs={"ctc": steps.ctc},
+    )

@@ -1,0 +1,107 @@
+"""Hugging Face's Whisper, with or without LoRA. It needs no stand-in."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from ..errors import ExportError, summarise
+from . import huggingface
+from .speech import BatchMaker, SpeechModel
+
+
+@dataclasses.dataclass(frozen=True)
+class Lora:
+    """The settings of peft's LoraConfig."""
+
+    rank: int = 8
+    alpha: int = 16
+    dropout: float = 0.0
+    targets: Sequence[str] = ("q_proj", "v_proj")
+
+
+def _step(
+    model: torch.nn.Module, speech: Tensor, speech_lengths: Tensor, text: Tensor, text_lengths: Tensor
+) -> dict[str, Tensor]:
+    output = model(input_features=speech.transpose(1, 2), labels=text, use_cache=False)
+    tokens = (text != huggingface.IGNORED_LABEL).sum()
+    return {"loss": output.loss, "weight": tokens, "acc": (output.logits.argmax(2) == text).sum() / tokens}
+
+
+def _with_lora(model: torch.nn.Module, lora: Lora) -> tuple[torch.nn.Module, dict[str, str]]:
+    """Gives the wrapped model, and the name in adapter_model.safetensors of each tensor of the adapter."""
+    import peft
+
+    try:
+        config = peft.LoraConfig(
+            r=lora.rank, lora_alpha=lora.alpha, lora_dropout=lora.dropout, target_modules=list(lora.targets)
+        )
+        model = peft.get_peft_model(model, config)
+    except ValueError as error:
+        raise ExportError(
+            f"Cannot add LoRA: {summarise(error)}\nThe rank must be positive, and the targets are layers such as "
+            "q_proj, k_proj, v_proj, out_proj, fc1 and fc2."
+        ) from error
+    names = {tensor.data_ptr(): name for name, tensor in model.state_dict().items()}
+    saved = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    return model, {names[tensor.data_ptr()]: name for name, tensor in saved.items()}
+
+
+def _prefix(source: str, tokenizer: Any, generation: Any, language: str | None, task: str) -> list[int]:
+    """The tokens between the start of the transcript, which the model adds itself, and the text."""
+    if getattr(generation, "is_multilingual", False):
+        if language is None:
+            raise ExportError(f"{source} is multilingual, so say what the transcripts are in, as with --language en.")
+        tokenizer.set_prefix_tokens(language=language, task=task, predict_timestamps=False)
+    elif language not in (None, "en", "english") or task != "transcribe":
+        raise ExportError(f"{source} only transcribes English. Leave out --language and --task.")
+    try:
+        return list(tokenizer.prefix_tokens[1:])
+    except ValueError as error:
+        raise ExportError(f"Whisper has no language '{language}'. Give --language a code such as en or zh.") from error
+
+
+def load(
+    source: str,
+    overrides: Sequence[str] = (),
+    *,
+    language: str | None = None,
+    task: str = "transcribe",
+    lora: Lora | None = None,
+    seed: int = 0,
+) -> SpeechModel:
+    """Loads a Whisper from a folder or the hub. Each override is key=value, for its config."""
+    config = huggingface.load_config(source, "whisper", overrides)
+    huggingface.refuse_random_options(config, ["encoder_layerdrop", "decoder_layerdrop"])
+    tokenizer = huggingface.from_pretrained(transformers.AutoTokenizer, source, "tokenizer")
+    extractor = huggingface.from_pretrained(transformers.AutoFeatureExtractor, source, "feature extractor")
+    torch.manual_seed(seed)
+    model = huggingface.from_pretrained(
+        transformers.WhisperForConditionalGeneration, source, "weights", config=config, dtype=torch.float32
+    )
+    model.model.encoder.embed_positions.requires_grad_(False)  # fixed sinusoids, which loading can unfreeze
+    generation = model.generation_config
+    recipe = huggingface.describe_config(model.config) | {
+        "family": "whisper",
+        "model": type(model).__name__,
+        "prefix_ids": _prefix(source, tokenizer, generation, language, task),
+        "suffix_ids": [tokenizer.eos_token_id],
+    }
+    savers = [tokenizer.save_pretrained, extractor.save_pretrained]
+    if lora is None:
+        recipe |= {"weights_file": "model.safetensors", "weight_names": huggingface.untied_names(model)}
+        savers += [model.config.save_pretrained, generation.save_pretrained]
+    else:
+        model, names = _with_lora(model, lora)
+        recipe |= {"weights_file": "adapter_model.safetensors", "weight_names": names}
+        savers.append(dataclasses.replace(model.peft_config["default"], inference_mode=True).save_pretrained)
+    batches = BatchMaker(
+        config.num_mel_bins,
+        range(config.vocab_size),
+        huggingface.IGNORED_LABEL,
+        fixed_frames=2 * config.max_source_positions,
+    )
+    return SpeechModel(model, _step, batches, recipe, huggingface.saved_files(*savers))

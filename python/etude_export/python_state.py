@@ -1,0 +1,97 @@
+"""Finds what a trace would freeze without a sign: random numbers from outside PyTorch, and counters kept in Python."""
+
+import pickle
+import random
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import numpy
+import torch
+
+from .batches import Batch, describe, fresh
+from .errors import ExportError, format_line, is_model_code, line_of_exception, refusal, summarise
+from .steps import Graph
+
+
+def _random_state(model: torch.nn.Module) -> Callable[[], bytes]:
+    """Gives a function that reads the global generators of Python and numpy, and those that the modules hold."""
+    kinds = (random.Random, numpy.random.RandomState, numpy.random.Generator)
+    held = [value for module in model.modules() for value in vars(module).values() if isinstance(value, kinds)]
+    return lambda: pickle.dumps((random.getstate(), numpy.random.get_state(), held))
+
+
+def _numbers(model: torch.nn.Module) -> dict[tuple[str, str], Any]:
+    return {
+        (path, name): value
+        for path, module in model.named_modules()
+        for name, value in vars(module).items()
+        if isinstance(value, int | float)
+    }
+
+
+def _line_that_changes(observe: Callable[[], Any], graph: Graph, batch: Batch) -> str | None:
+    """Steps through the model's lines until what is observed has changed."""
+    before, last, found = observe(), None, None
+
+    def on_event(frame: FrameType, event: str, _: Any) -> Any:
+        nonlocal last, found
+        if found or not is_model_code(frame.f_code.co_filename):
+            return None
+        if last and observe() != before:
+            found = format_line(*last)
+        caller = frame.f_back if event == "return" else None
+        current = caller if caller and is_model_code(caller.f_code.co_filename) else frame
+        last = current.f_code.co_filename, current.f_lineno
+        return on_event
+
+    previous = sys.gettrace()
+    sys.settrace(on_event)
+    try:
+        graph.call_step(fresh(batch))
+    finally:
+        sys.settrace(previous)
+    return found
+
+
+def _run(graph: Graph, batch: Batch) -> None:
+    try:
+        outputs = graph.call_step(fresh(batch))
+    except ExportError:
+        raise
+    except Exception as error:
+        raise refusal(
+            f"The model fails in plain PyTorch on the batch with {describe(batch)}: {summarise(error)}",
+            line_of_exception(error),
+            "Correct the batch, the step function or the stand-in.",
+        ) from error
+    for name in ("loss", "weight"):
+        if name in outputs and outputs[name].dim() > 0:
+            raise ExportError(f"The output '{name}' has the shape {list(outputs[name].shape)}. Reduce it to a scalar.")
+
+
+def refuse_python_state(graph: Graph, batch: Batch) -> None:
+    """Runs the step twice in plain PyTorch, and raises if it depends on anything that a graph cannot hold."""
+    random_state = _random_state(graph.model)
+    with graph.prepared():
+        before = random_state()
+        _run(graph, batch)  # the first call may fill caches
+        if random_state() != before:
+            raise refusal(
+                f"The model draws a random number from Python or numpy, which the {graph.title} would keep as a "
+                "constant.",
+                _line_that_changes(random_state, graph, batch),
+                "Change the model to draw it with torch.rand or torch.randint and to use it as a tensor, or turn off "
+                "the option that draws it.",
+            )
+        numbers = _numbers(graph.model)
+        _run(graph, batch)
+        for key, value in _numbers(graph.model).items():
+            if value != numbers.get(key) and value == value:  # NaN differs from itself
+                raise refusal(
+                    f"Each call changes the Python number '{'.'.join(filter(None, key))}', which the {graph.title} "
+                    "would keep as a constant.",
+                    _line_that_changes(lambda: _numbers(graph.model), graph, batch),
+                    "Keep it in a buffer (register_buffer), update it in place and use it as a tensor.",
+                )

@@ -1,0 +1,103 @@
+"""One graph of the file as Python computes it: a call of the model in one mode, with named inputs and outputs."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .batches import Batch
+from .errors import ExportError
+
+Step = Callable[..., Any]
+"""Takes the model and a batch's inputs, and gives the outputs."""
+
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
+
+
+def _is_loss_stats_weight(result: Any) -> bool:
+    return isinstance(result, tuple) and len(result) == 3 and isinstance(result[1], Mapping)
+
+
+def _leaves(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield name, value
+    elif isinstance(value, _NUMBERS):
+        yield name, torch.scalar_tensor(value, dtype=torch.float32)
+    elif isinstance(value, Mapping | tuple | list):
+        for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _leaves(f"{name}_{key}" if name else str(key), part)
+    elif value is not None:
+        raise ExportError(
+            f"The output '{name}' is a {type(value).__name__}, and a file's outputs are tensors. Pass a step function "
+            "that returns only what is needed, such as {'loss': output.loss}."
+        )
+
+
+def name_outputs(result: Any) -> dict[str, Tensor]:
+    """Flattens what a step returns. A lone scalar is the loss, and (loss, stats, weight) is FunASR's and ESPnet's."""
+    if _is_loss_stats_weight(result):
+        loss, stats, weight = result
+        own = {"loss": loss, "weight": weight}
+        result = own | {name: value for name, value in stats.items() if name not in own}
+        return {name: value.squeeze() for name, value in _leaves("", result)}  # they come as [1], for DataParallel
+    if isinstance(result, Tensor) and result.dim() == 0:
+        return {"loss": result}
+    outputs = dict(_leaves("" if isinstance(result, Mapping) else "output", result))
+    if not outputs:
+        raise ExportError("The model returned no tensor. Pass a step function that returns the loss.")
+    return outputs
+
+
+@dataclasses.dataclass(frozen=True)
+class Graph:
+    """A graph that is to be written."""
+
+    name: str
+    """Its name in the file."""
+    model: torch.nn.Module
+    step: Step
+    training: bool
+    by_keyword: bool
+    """Whether the step takes the inputs by keyword or by position."""
+    inputs: tuple[str, ...]
+
+    @property
+    def title(self) -> str:
+        """What messages call it."""
+        return {"model": "training graph", "eval": "evaluation graph"}.get(self.name, f"graph '{self.name}'")
+
+    def select(self, batch: Batch) -> Batch:
+        """The part of a batch that this graph takes."""
+        return {name: batch[name] for name in self.inputs}
+
+    def call_step(self, batch: Batch) -> dict[str, Tensor]:
+        """Runs the step on the model as it is."""
+        result = self.step(self.model, **batch) if self.by_keyword else self.step(self.model, *batch.values())
+        return name_outputs(result)
+
+    @contextlib.contextmanager
+    def prepared(self) -> Iterator[None]:
+        """Puts the model into this graph's mode. Its modes, buffers and gradients are restored afterwards."""
+        modes = [(module, module.training) for module in self.model.modules()]
+        buffers = [
+            (module, name, buffer, buffer.detach().clone())
+            for module in self.model.modules()
+            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
+        ]
+        gradients = [(parameter, parameter.grad) for parameter in self.model.parameters()]
+        try:
+            self.model.zero_grad(set_to_none=True)
+            self.model.train(self.training)
+            with torch.random.fork_rng(devices=[]), torch.enable_grad():
+                yield
+        finally:
+            for module, training in modes:
+                module.training = training
+            for module, name, buffer, value in buffers:
+                buffer.data.copy_(value)
+                module._buffers[name] = buffer
+            for parameter, gradient in gradients:
+                parameter.grad = gradient
