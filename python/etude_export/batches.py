@@ -28,11 +28,11 @@ def name_inputs(examples: Sequence[Example], names: Sequence[str]) -> list[Batch
             inputs = [example] if isinstance(example, Tensor) else example
             batch = {names[i] if i < len(names) else f"input_{i}": value for i, value in enumerate(inputs)}
         else:
-            raise ExportError(f"Batch {index} is a {type(example).__name__}. Give a tuple or a dict of tensors.")
+            raise ExportError(f"Batch {index} is of type {type(example).__name__}. Give a tuple or a dict of tensors.")
         for name, value in batch.items():
             if not isinstance(value, Tensor):
                 raise ExportError(
-                    f"'{name}' in batch {index} is a {type(value).__name__}, and a file's inputs are tensors. Make it "
+                    f"'{name}' in batch {index} is of type {type(value).__name__}, and a file's inputs are tensors. Make it "
                     "a tensor, or take it out of the batch and pass it to the model in a step function."
                 )
             if value.device.type != "cpu":

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -158,6 +158,7 @@ def export(
     step: Step | None = None,
     stand_ins: StandIns | None = None,
     graphs: Mapping[str, Step] | None = None,
+    custom_operators: Collection[str] = (),
     recipe: Mapping[str, Any] | None = None,
     files: Mapping[str, bytes] | None = None,
 ) -> ExportReport:
@@ -176,6 +177,7 @@ def export(
             (loss, stats, weight); or any other tensors, for a loss that is computed in C++.
         stand_ins: From a function or method that cannot be exported to one that can and gives the same results.
         graphs: Further graphs in evaluation mode, by name. Each function takes the model and some inputs by name.
+        custom_operators: Operators such as "mylib::loss" that the C++ program registers and lists for load_exported.
         recipe: JSON that tells etude-asr how to feed the model.
         files: Files to carry along, by name.
 
@@ -198,7 +200,7 @@ def export(
             selected = [graph.select(batch) for batch in named]
             refuse_python_state(graph, min(selected, key=lambda batch: sum(x.numel() for x in batch.values())))
             traces.append(trace(graph, selected))
-            written = serialize_graph(graph, traces[-1])
+            written = serialize_graph(graph, traces[-1], custom_operators)
             check_storable(written.constants)
             serialized.append((Check(graph, list(traces[-1].outputs), traces[-1].guards, written.lines), written))
     metadata = {"version": _METADATA_VERSION, "inputs": list(named[0]), **_describe_outputs(traces[0], traces[1])}

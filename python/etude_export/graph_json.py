@@ -4,11 +4,12 @@ import dataclasses
 import inspect
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
-from torch._export.serde.serialize import serialize
+from torch._export.serde import serialize as serde
 
 from .errors import innermost_model_line, refusal, summarise
 from .interpreter import is_supported
@@ -96,22 +97,24 @@ def _drop_needless_nodes(graph: Json) -> None:
         graph["nodes"].append(node)
 
 
-def _refuse_unsupported(graph: Graph, program: Json) -> None:
+def _refuse_unsupported(graph: Graph, program: Json, custom_operators: Collection[str]) -> None:
     for node in all_nodes(program):
-        if not is_supported(node["target"]):
+        if not is_supported(node["target"], custom_operators):
             raise refusal(
                 f"The {graph.title} calls {node['target']}, which etude does not run in C++.",
                 _line(node),
                 "Write this part with PyTorch's built-in tensor operations. If the code is not yours to change, give "
-                "a stand-in for that function.",
+                "a stand-in for that function. If your C++ program registers the operator, list it in "
+                "custom_operators.",
             )
 
 
 def _serialize(graph: Graph, trace: Trace) -> Json:
     # The archive stores the tensors itself. Only newer versions of PyTorch can be told not to pickle them here.
-    skipped = {name: False for name in inspect.signature(serialize).parameters if name.startswith("serialize_")}
+    skipped = {name: False for name in inspect.signature(serde.serialize).parameters if name.startswith("serialize_")}
     try:
-        program: Json = json.loads(serialize(trace.program, **skipped).exported_program)
+        with mock.patch.object(serde, "canonicalize"):  # it takes most of the time, and its result is thrown away
+            program: Json = json.loads(serde.serialize(trace.program, **skipped).exported_program)
     except Exception as error:
         raise refusal(
             f"PyTorch cannot write the {graph.title}: {summarise(error)}",
@@ -121,10 +124,10 @@ def _serialize(graph: Graph, trace: Trace) -> Json:
     return program
 
 
-def serialize_graph(graph: Graph, trace: Trace) -> SerializedGraph:
+def serialize_graph(graph: Graph, trace: Trace, custom_operators: Collection[str]) -> SerializedGraph:
     """Gives the JSON of a trace, or raises if C++ could not run it."""
     program = _serialize(graph, trace)
-    _refuse_unsupported(graph, program)
+    _refuse_unsupported(graph, program, custom_operators)
     module = program["graph_module"]
     for each in list(all_graphs(module["graph"])):
         _drop_needless_nodes(each)

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,11 +18,13 @@ _SIZE_OPERATORS: dict[str, Callable[..., Any]] = {
     },
     **{
         f"torch.{name}": getattr(torch, name)
-        for name in ("sym_not", "sym_int", "sym_float", "sym_ite", "sym_max", "sym_min", "_sym_sqrt")
+        for name in ("sym_not", "sym_int", "sym_float", "sym_ite", "sym_max", "sym_min", "_sym_sqrt", "_sym_log2")
     },
     **{f"math.{name}": getattr(math, name) for name in ("trunc", "floor", "ceil")},
+    "_operator.abs": abs,
+    "builtins.round": round,
 }
-_OUTSIDE_TENSORS = {"from_file", "save", "_print"}
+_OUTSIDE_TENSORS = {"from_file", "save", "_print", "manual_seed", "set_data", "record_stream"}
 _ENUMS = {
     "as_scalar_type": serde._SERIALIZE_TO_TORCH_DTYPE,
     "as_layout": serde._SERIALIZE_TO_TORCH_LAYOUT,
@@ -59,8 +61,10 @@ _HIGHER_ORDER: dict[str, Callable[..., list[Any]]] = {
 }
 
 
-def is_supported(target: str) -> bool:
-    """Whether the C++ loader has an operator."""
+def is_supported(target: str, custom_operators: Collection[str]) -> bool:
+    """Whether the C++ loader has an operator, if the program registers some of its own, such as mylib::loss."""
+    if "::".join(target.split(".")[2:4]) in custom_operators:
+        return True
     if target.startswith(("torch.ops.aten.", "torch.ops.etude.")):
         return target.split(".")[3] not in _OUTSIDE_TENSORS
     return target in _SIZE_OPERATORS or target in _HIGHER_ORDER

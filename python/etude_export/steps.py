@@ -31,7 +31,7 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
             yield from _leaves(f"{name}_{key}" if name else str(key), part)
     elif value is not None:
         raise ExportError(
-            f"The output '{name}' is a {type(value).__name__}, and a file's outputs are tensors. Pass a step function "
+            f"The output '{name}' is of type {type(value).__name__}, and a file's outputs are tensors. Pass a step function "
             "that returns only what is needed, such as {'loss': output.loss}."
         )
 

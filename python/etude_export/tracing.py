@@ -8,7 +8,9 @@ import warnings
 from collections.abc import Iterator, Sequence
 
 import torch
+import torch._dynamo.config
 from torch import Tensor
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from .batches import Batch, batch_to_trace, batched_inputs, free_dimensions, fresh
@@ -36,8 +38,10 @@ def _wrap(graph: Graph, batched: Sequence[str], guards: Guards, ranks: dict[str,
         def forward(self, **inputs: Tensor) -> tuple[Tensor, ...]:
             for name in batched[1:]:
                 torch._check(inputs[name].size(0) == inputs[batched[0]].size(0))
+            # The tracer names submodules by how they are reached from here, if the model has one under two names.
+            reached = dataclasses.replace(graph, model=getattr(self, WRAPPED))
             with guards.recording(inputs):
-                outputs = graph.call_step(inputs)
+                outputs = reached.call_step(inputs)
             ranks.update({name: value.dim() for name, value in outputs.items()})
             return tuple(outputs.values())
 
@@ -57,6 +61,13 @@ def _quietly() -> Iterator[None]:
             yield
     finally:
         logging.disable(disabled)
+
+
+@contextlib.contextmanager
+def _quickly() -> Iterator[None]:
+    """With free sizes, the cache of shapes costs more than it saves. And no pass needs a graph's Python source."""
+    with torch._dynamo.config.patch(fake_tensor_cache_enabled=False), _use_lazy_graph_module(True):
+        yield
 
 
 def _explain(graph: Graph, error: Exception) -> ExportError:
@@ -89,7 +100,7 @@ def trace(graph: Graph, batches: Sequence[Batch]) -> Trace:
     ranks: dict[str, int] = {}
     module = _wrap(graph, batched_inputs(batches), guards, ranks)
     try:
-        with graph.prepared(), exportable_operators(), _quietly():
+        with graph.prepared(), exportable_operators(), _quietly(), _quickly():
             program = torch.export.export(module, (), example, dynamic_shapes=shapes, strict=False)
     except ExportError:
         raise

@@ -10,6 +10,7 @@ with the weighted mean of the gradients of batches 2J and 2J + 1, which is what 
 
 import argparse
 import copy
+import gc
 import sys
 import tempfile
 from pathlib import Path
@@ -67,6 +68,7 @@ def train(loaded: SpeechModel, batches: list[Batch], per_update: int) -> dict[st
 def write(family: str, folder: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         loaded = tiny_models.load(family, Path(scratch))
+    gc.freeze()  # or the collector goes through the imported libraries again and again
     print(loaded.export(folder / f"{family}.pt2"), flush=True)
     batches = make_batches(family, loaded)
     inputs = {f"batch.{index}.{name}": value for index, batch in enumerate(batches) for name, value in batch.items()}

@@ -77,6 +77,9 @@ def read_config(source: Path, overrides: Sequence[str]) -> Config:
             "trust_remote_code is on, and the command runs no code from a model folder. Add ++trust_remote_code=false "
             "to use FunASR's own class, or build the model in Python and call etude_export.export."
         )
+    for key, options in config.items():
+        if str(key).endswith("_conf") and not isinstance(options, dict | None):
+            raise ExportError(f"{key} must be a mapping of options, and is {options}.")
     if "model_conf" not in config:
         config = _from_folder(config, source)
     weights = config.get("init_param")
@@ -90,10 +93,7 @@ def carried_files(config: Config) -> tuple[dict[str, str], dict[str, bytes]]:
     names, contents = {}, {}
     for key, name in _CARRIED_FILES.items():
         section, _, field = key.partition(".")
-        options = config.get(section) or {}
-        if not isinstance(options, dict):
-            raise ExportError(f"{section} must be a mapping of options, and is a {type(options).__name__}.")
-        value = options.get(field)
+        value = (config.get(section) or {}).get(field)
         if isinstance(value, str):
             names[key] = "tokens.txt" if field == "token_list" and value.endswith(".txt") else name
             if field == "token_list" and not value.endswith((".txt", ".json")):

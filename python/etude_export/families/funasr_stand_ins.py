@@ -60,11 +60,10 @@ class PaddedSizes:
         return noted
 
     def _positions(self, lengths: Tensor, size: int | Tensor | None) -> Tensor:
-        if size is None or isinstance(size, Tensor):
-            greatest = lengths.max() if size is None else size
-            noted = [padded for known, padded in self._sizes if known is lengths and size is None]
-            size = noted[-1] if noted else greatest.item()
-        return torch.arange(size, device=lengths.device)
+        if size is None:
+            noted = [padded for known, padded in self._sizes if known is lengths]
+            size = noted[-1] if noted else lengths.max()
+        return torch.arange(size.item() if isinstance(size, Tensor) else size, device=lengths.device)
 
     def make_pad_mask(
         self, lengths: Tensor, xs: Tensor | None = None, length_dim: int = -1, maxlen: int | None = None
