@@ -17,6 +17,7 @@
 #include "etude/data/resample.hpp"
 #include "etude/data/sliced_loader.hpp"
 #include "etude/data/speech_batch.hpp"
+#include "etude/exported/exported_module.hpp"
 #include "etude/formats/pt_writer.hpp"
 #include "etude/formats/safetensors.hpp"
 #include "etude/formats/weights_file.hpp"

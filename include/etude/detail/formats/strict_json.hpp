@@ -21,8 +21,9 @@ class StrictJson final : public nlohmann::json_sax<nlohmann::json> {
   };
 
   /// Any other fault is an InputError that does not name the file.
-  static nlohmann::json parse(std::string_view text, bool comments = false) {
+  static nlohmann::json parse(std::string_view text, bool comments = false, std::int64_t max_values = kMaxValues) {
     StrictJson builder;
+    builder.max_values_ = max_values;
     nlohmann::json::sax_parse(text, &builder, nlohmann::json::input_format_t::json, /*strict=*/true, comments);
     return std::move(builder.root_);
   }
@@ -62,8 +63,8 @@ class StrictJson final : public nlohmann::json_sax<nlohmann::json> {
 
  private:
   bool put(nlohmann::json value) {
-    if (open_.size() > kMaxDepth || ++values_ > kMaxValues) {
-      throw InputError(concat("the JSON is nested more than ", kMaxDepth, " deep, or has over ", kMaxValues,
+    if (open_.size() > kMaxDepth || ++values_ > max_values_) {
+      throw InputError(concat("the JSON is nested more than ", kMaxDepth, " deep, or has over ", max_values_,
                               " parts: check that this is the right file"));
     }
     if (!open_.empty() && open_.back()->is_array()) {
@@ -83,6 +84,7 @@ class StrictJson final : public nlohmann::json_sax<nlohmann::json> {
   nlohmann::json* last_ = &root_;  // where the next value goes, or the last one went
   std::vector<nlohmann::json*> open_;
   std::int64_t values_ = 0;
+  std::int64_t max_values_ = kMaxValues;
 };
 
 }  // namespace etude::detail

@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "etude/detail/core/bytes.hpp"
 #include "etude/detail/formats/input_file.hpp"
@@ -47,6 +48,17 @@ class ZipDirectory {
                       member.bytes};
     file_.expect_range(data.offset, data.bytes, what);
     return data;
+  }
+
+  /// The rest of the name of each file that starts with `folder`.
+  std::vector<std::string> names_in(const std::string& folder) const {
+    std::vector<std::string> names;
+    for (auto next = members_.lower_bound(folder); next != members_.end() && next->first.starts_with(folder); ++next) {
+      if (!next->first.ends_with('/')) {
+        names.push_back(next->first.substr(folder.size()));
+      }
+    }
+    return names;
   }
 
  private:

@@ -109,7 +109,8 @@ class CaptureChecker {
   }
 
   void require_known(const std::string& what, const at::Tensor& tensor) const {
-    if (tensor.numel() > 0 && !known_.contains(memory_of(tensor))) {
+    const bool is_number = tensor.unsafeGetTensorImpl()->is_wrapped_number();  // as the 2 in Python's `x * 2`
+    if (tensor.numel() > 0 && !is_number && !known_.contains(memory_of(tensor))) {
       refuse_capture(concat(what, " is a tensor of shape ", tensor.sizes(), " from outside it, which a replay would ",
                             "not see anew: pass it as an argument, or register it in the module"));
     }

@@ -1,0 +1,212 @@
+// A graph whose operators and arguments have been resolved, and the loop that runs it.
+#pragma once
+
+#include <ATen/ScalarOps.h>
+#include <ATen/core/ivalue.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "etude/core/error.hpp"
+
+namespace etude::detail::pt2 {
+
+using Values = std::vector<c10::IValue>;
+/// A value's place among those of its graph.
+using Slot = std::size_t;
+
+/// What an operator's schema makes of a number that is given to it.
+enum class Cast : std::uint8_t { none, to_tensor, to_double };
+
+inline c10::IValue cast_number(c10::IValue value, Cast cast) {
+  if (cast == Cast::to_tensor && value.isScalar()) {
+    return at::native::wrapped_scalar_tensor(value.toScalar());
+  }
+  if (cast == Cast::to_double && (value.isInt() || value.isBool())) {
+    return value.toScalar().toDouble();
+  }
+  return value;
+}
+
+/// One argument of a node, or one output of a graph.
+struct Operand {
+  enum class Kind : std::uint8_t { constant, slot, list, device };
+
+  Kind kind = Kind::constant;
+  c10::IValue constant{};
+  Slot slot = 0;
+  Cast cast = Cast::none;
+  std::vector<Operand> items{};
+  c10::TypePtr item_type{};
+
+  c10::IValue value(const Values& frame, at::Device device) const {
+    switch (kind) {
+      case Kind::constant:
+        return constant;
+      case Kind::slot:
+        return cast_number(frame[slot], cast);
+      case Kind::device:
+        return device;
+      case Kind::list:
+        break;
+    }
+    c10::impl::GenericList list(item_type);
+    list.reserve(items.size());
+    for (const Operand& item : items) {
+      list.push_back(item.value(frame, device));
+    }
+    return list;
+  }
+
+  void list_slots(std::vector<Slot>& slots) const {
+    if (kind == Kind::slot) {
+      slots.push_back(slot);
+    }
+    for (const Operand& item : items) {
+      item.list_slots(slots);
+    }
+  }
+};
+
+/// Where one result of a node goes: nowhere, into one slot, or as a list into several.
+struct Result {
+  std::vector<Slot> slots{};
+  bool is_list = false;
+};
+
+/// One call of a Python submodule.
+struct ModuleCall {
+  /// Tells two calls of one module apart.
+  std::string key;
+  std::string path;
+};
+
+struct Graph;
+struct Node;
+
+/// Replaces the arguments on the stack by the results.
+using Kernel = std::function<void(const Node&, Values& stack, at::Device)>;
+
+struct Node {
+  std::string target{};
+  Kernel kernel{};
+  std::vector<Operand> operands{};
+  std::vector<Result> results{};
+  /// The bodies of a scope or a branch.
+  std::vector<std::shared_ptr<const Graph>> graphs{};
+  /// The calls that it was made in, from the outermost.
+  std::vector<ModuleCall> calls{};
+  /// The values that nothing needs once it has run.
+  std::vector<Slot> last_uses{};
+
+  std::vector<Slot> reads() const {
+    std::vector<Slot> slots;
+    for (const Operand& operand : operands) {
+      operand.list_slots(slots);
+    }
+    return slots;
+  }
+
+  std::vector<Slot> writes() const {
+    std::vector<Slot> slots;
+    for (const Result& result : results) {
+      slots.insert(slots.end(), result.slots.begin(), result.slots.end());
+    }
+    return slots;
+  }
+
+  /// For messages.
+  std::string place() const { return calls.empty() ? target : concat(target, " in '", calls.back().path, "'"); }
+};
+
+struct Graph {
+  std::size_t slots = 0;
+  std::vector<Slot> inputs{};
+  std::vector<Node> nodes{};
+  std::vector<Operand> outputs{};
+
+  /// Call once the nodes are there. Each value is then freed after its last use.
+  void find_last_uses() {
+    std::vector<Slot> returned;
+    for (const Operand& output : outputs) {
+      output.list_slots(returned);
+    }
+    std::vector<bool> needed(slots);
+    const auto first_seen = [&](const std::vector<Slot>& used, std::vector<Slot>& fresh) {
+      for (const Slot slot : used) {
+        if (!needed[slot]) {
+          needed[slot] = true;
+          fresh.push_back(slot);
+        }
+      }
+    };
+    std::vector<Slot> kept;
+    first_seen(returned, kept);
+    for (std::size_t i = nodes.size(); i-- > 0;) {
+      nodes[i].last_uses.clear();
+      first_seen(nodes[i].writes(), nodes[i].last_uses);
+      first_seen(nodes[i].reads(), nodes[i].last_uses);
+    }
+  }
+
+  /// `device` stands for the one that the model was exported on.
+  Values run(Values arguments, at::Device device) const {
+    if (arguments.size() != inputs.size()) {
+      throw Error(
+          concat("an exported graph of ", inputs.size(), " inputs got ", arguments.size(), ": export it again"));
+    }
+    Values frame(slots);
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      frame[inputs[i]] = std::move(arguments[i]);
+    }
+    Values stack;
+    for (const Node& node : nodes) {
+      try {
+        call(node, frame, stack, device);
+      } catch (const c10::Error& error) {
+        if (is_out_of_memory(error)) {
+          throw;  // the trainer recovers from that
+        }
+        throw Error(concat("the exported model's ", node.place(), " has failed: ", message_of(error)));
+      }
+    }
+    for (const Operand& output : outputs) {
+      stack.push_back(output.value(frame, device));
+    }
+    return stack;
+  }
+
+ private:
+  static void call(const Node& node, Values& frame, Values& stack, at::Device device) {
+    for (const Operand& operand : node.operands) {
+      stack.push_back(operand.value(frame, device));
+    }
+    node.kernel(node, stack, device);
+    TORCH_CHECK(stack.size() >= node.results.size(), "it has given too few results");
+    for (std::size_t i = 0; i < node.results.size(); ++i) {
+      const Result& result = node.results[i];
+      if (result.is_list) {
+        TORCH_CHECK(stack[i].isList(), "it has given no list");
+        const c10::ArrayRef<c10::IValue> items = stack[i].toListRef();
+        TORCH_CHECK(items.size() == result.slots.size(), "it has given ", items.size(), " tensors, and gave ",
+                    result.slots.size(), " at the export, where their number became a constant");
+        for (std::size_t item = 0; item < items.size(); ++item) {
+          frame[result.slots[item]] = items[item];
+        }
+      } else if (!result.slots.empty()) {
+        frame[result.slots.front()] = std::move(stack[i]);
+      }
+    }
+    stack.clear();
+    for (const Slot slot : node.last_uses) {
+      frame[slot] = c10::IValue();
+    }
+  }
+};
+
+}  // namespace etude::detail::pt2

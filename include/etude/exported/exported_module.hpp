@@ -1,0 +1,78 @@
+// Models that were exported from Python with `torch.export`.
+#pragma once
+
+#include <torch/nn/module.h>
+#include <torch/nn/pimpl.h>
+
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <nlohmann/json.hpp>
+#include <string>
+#include <vector>
+
+#include "etude/core/error.hpp"
+#include "etude/core/step_output.hpp"
+
+namespace etude {
+
+namespace detail {
+class ExportedFile;
+}
+
+/// The options of `load_exported`.
+struct ExportedOptions {
+  /// Operators of your own that the file may call, as "library::name". The program must have registered them.
+  std::vector<std::string> custom_operators{};
+};
+
+/// A module with the Python model's tree of names, its tied weights and its frozen ones. It calls the file's operators
+/// under ordinary autograd, on the device that its weights are on.
+class ExportedModuleImpl : public torch::nn::Module {
+ public:
+  /// The same as `load_exported`.
+  explicit ExportedModuleImpl(const std::filesystem::path& path, const ExportedOptions& options = {});
+
+  /// Runs the graph for the module's mode. Inputs and outputs are flattened. Arguments that were no tensors at the
+  /// export are left out; an output that is a number becomes a tensor, and None an undefined one.
+  std::vector<at::Tensor> forward(const std::vector<at::Tensor>& inputs);
+
+  /// The same, as the loss, the weight and the stats that `etude-export` has named.
+  StepOutput step(const std::vector<at::Tensor>& inputs);
+
+  /// Whether the file has a graph of this name. Training's is "model", and evaluation's "eval".
+  bool has_graph(const std::string& name) const;
+
+  /// Runs that graph, whatever the module's mode.
+  std::vector<at::Tensor> run(const std::string& name, const std::vector<at::Tensor>& inputs);
+
+  /// Runs each call of these submodules under `etude::recompute`, in place of those that were named before. A `*`
+  /// stands for one level: "encoder.layers.*".
+  template <class = void>
+  void recompute(const std::vector<std::string>& names);
+
+  /// The same for `etude::graphed`.
+  template <class = void>
+  void graphed(const std::vector<std::string>& names);
+
+  /// What `etude-export` has recorded of the model; null for a file from plain `torch.export.save`.
+  const nlohmann::json& metadata() const;
+
+  /// The files that `etude-export` has packed beside the model, such as its tokenizer: their bytes by name.
+  const std::map<std::string, std::string>& files() const;
+
+ private:
+  std::shared_ptr<detail::ExportedFile> file_;
+};
+
+TORCH_MODULE(ExportedModule);
+
+/// Reads a `.pt2` file from `etude-export` or `torch.export.save`. Nothing in it is run as code or as a pickle. A file
+/// that is damaged, or that has an operator which is unknown or reaches outside tensors, is an InputError.
+ExportedModule load_exported(const std::filesystem::path& path, const ExportedOptions& options = {});
+
+}  // namespace etude
+
+#ifndef ETUDE_COMPILED
+#include "etude/detail/exported/exported_module_impl.hpp"
+#endif
