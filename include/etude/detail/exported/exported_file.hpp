@@ -152,7 +152,7 @@ class ExportedFile {
     for (const nlohmann::json& name : pt2::array_in(metadata_.at("stats"))) {
       stats_[pt2::string_in(name)] = place_of(name);
     }
-    min_batch_ = pt2::integer_in(metadata_.at("min_batch")) > 1 ? 2 : 0;
+    min_batch_ = pt2::integer_in(metadata_.at("min_batch")) > 1 ? 2 : 1;
   }
 
   void read_program(const std::string& name, pt2::Archive& archive, pt2::GraphContext& context) {

@@ -61,7 +61,8 @@ struct LinearSize {
 
 class InputChecker {
  public:
-  /// `ranges` is the program's `range_constraints`. With `min_batch` 2, the exporter has found a batch of one wrong.
+  /// `ranges` is the program's `range_constraints`. `min_batch` is what `etude-export` has found, or 0 for another
+  /// file.
   InputChecker(const json& ranges, std::int64_t min_batch) : min_batch_(min_batch) {
     for (const auto& [symbol, range] : object_in(ranges)) {
       const auto bound = [&range = range](const char* key, std::int64_t otherwise) {
@@ -155,8 +156,10 @@ class InputChecker {
     const auto size_at = [&](std::int64_t value) { return (wanted.factor * value) + wanted.offset; };
     auto [low, high] =
         ranges_.contains(wanted.symbol) ? ranges_.at(wanted.symbol) : std::pair{std::int64_t{0}, kUnbounded};
-    // The export treats 0 and 1 apart, so its ranges start at 2. PyTorch's own check lets 1 through, and so does this.
-    low = std::max(low == 2 ? 1 : low, here.dim == 0 && here.input == inputs_.data() ? min_batch_ : 0);
+    // The export treats 0 and 1 apart, so its ranges start at 2. PyTorch's own check lets 1 through, and so does this,
+    // but `etude-export` has lowered those ranges where 1 works.
+    low =
+        std::max(low == 2 && min_batch_ == 0 ? 1 : low, here.dim == 0 && here.input == inputs_.data() ? min_batch_ : 0);
     if (size < size_at(low) || size > size_at(high) || (size - wanted.offset) % wanted.factor != 0) {
       refuse("allows ", size_at(low), high == kUnbounded ? " or more" : concat(" to ", size_at(high)),
              wanted.factor > 1 ? concat(", in steps of ", wanted.factor) : "",

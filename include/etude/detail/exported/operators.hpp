@@ -39,6 +39,24 @@ inline at::Tensor random_subset(const at::Tensor& lengths, const at::Tensor& cou
   return chosen.to(lengths.device());
 }
 
+/// The frames at which continuous integrate-and-fire fires: where a row's running sum, less 1 for each fire, reaches
+/// the threshold.
+inline at::Tensor cif_fires(const at::Tensor& alphas, float threshold) {
+  const at::Tensor weights = alphas.detach().to(at::kCPU, at::kFloat);
+  const at::Tensor fires = at::empty(weights.sizes(), at::kBool);
+  const auto weight = weights.accessor<float, 2>();
+  auto fired = fires.accessor<bool, 2>();
+  for (std::int64_t row = 0; row < weight.size(0); ++row) {
+    float level = 0;
+    for (std::int64_t frame = 0; frame < weight.size(1); ++frame) {
+      level += weight[row][frame];
+      fired[row][frame] = level >= threshold;
+      level -= fired[row][frame] ? 1.0F : 0.0F;
+    }
+  }
+  return fires.to(alphas.device());
+}
+
 /// What `etude-export` puts in the place of code that does not export.
 inline Operator own_operator(const std::string& name, const std::string& target) {
   if (name == "etude::ctc_loss") {
@@ -53,6 +71,12 @@ inline Operator own_operator(const std::string& name, const std::string& target)
     return {torch::jit::parseSchema("etude::random_subset(Tensor lengths, Tensor counts, int size) -> Tensor"),
             [](const Node&, Values& stack, at::Device) {
               stack = {random_subset(stack[0].toTensor(), stack[1].toTensor(), stack[2].toInt())};
+            }};
+  }
+  if (name == "etude::cif_fires") {
+    return {torch::jit::parseSchema("etude::cif_fires(Tensor alphas, float threshold) -> Tensor"),
+            [](const Node&, Values& stack, at::Device) {
+              stack = {cif_fires(stack[0].toTensor(), static_cast<float>(stack[1].toDouble()))};
             }};
   }
   throw Refusal("it calls the operator " + target + ", which is from a later etude-export: upgrade etude");
