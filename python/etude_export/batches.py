@@ -32,8 +32,8 @@ def name_inputs(examples: Sequence[Example], names: Sequence[str]) -> list[Batch
         for name, value in batch.items():
             if not isinstance(value, Tensor):
                 raise ExportError(
-                    f"'{name}' in batch {index} is of type {type(value).__name__}, and a file's inputs are tensors. Make it "
-                    "a tensor, or take it out of the batch and pass it to the model in a step function."
+                    f"'{name}' in batch {index} is of type {type(value).__name__}, and a file's inputs are tensors. "
+                    "Make it a tensor, or take it out of the batch and pass it to the model in a step function."
                 )
             if value.device.type != "cpu":
                 raise ExportError(f"'{name}' in batch {index} is on {value.device}. Move the batches to the CPU.")

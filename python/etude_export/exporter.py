@@ -14,7 +14,7 @@ from .batches import Batch, Example, batched_inputs, name_inputs, parameter_name
 from .check import Check, ModelFailure
 from .errors import ExportError
 from .graph_json import SerializedGraph, serialize_graph
-from .python_state import refuse_python_state
+from .python_state import rehearse
 from .ranges import admit_small_sizes, input_ranges
 from .stand_ins import Patcher, StandIns
 from .steps import Graph, Step
@@ -198,8 +198,8 @@ def export(
     with Patcher(model, stand_ins or {}).applied():
         for graph in planned:
             selected = [graph.select(batch) for batch in named]
-            refuse_python_state(graph, min(selected, key=lambda batch: sum(x.numel() for x in batch.values())))
-            traces.append(trace(graph, selected))
+            assigned = rehearse(graph, min(selected, key=lambda batch: sum(x.numel() for x in batch.values())))
+            traces.append(trace(graph, selected, assigned))
             written = serialize_graph(graph, traces[-1], custom_operators)
             check_storable(written.constants)
             serialized.append((Check(graph, list(traces[-1].outputs), traces[-1].guards, written.lines), written))

@@ -74,13 +74,16 @@ class Guards:
             caller = sys._getframe(1)
             if not is_model_code(caller.f_code.co_filename):
                 return convert(size)
-            known = len(self._notes)
+            # The condition is formed first. Once PyTorch has assumed it, it would simplify to True.
+            hint, known = size.node.hint, len(self._notes)
+            if hint is None:
+                return convert(size)
+            if isinstance(size, torch.SymBool):
+                holds = size if hint else torch.sym_not(size)
+            else:
+                holds = size != 0 if hint and convert.__name__ == "__bool__" else size == hint
             value = convert(size)
             if len(self._notes) > known:
-                if isinstance(size, torch.SymBool):
-                    holds = size if value else torch.sym_not(size)
-                else:
-                    holds = size != 0 if value is True else size == value
                 message = f"The model was exported for other sizes than this batch has. See {line_of_frame(caller)}"
                 torch.ops.aten._assert_scalar.default(holds, message)
             return value

@@ -6,7 +6,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 
 _NO_REDUCTION, _MEAN = 0, 1
@@ -95,14 +95,20 @@ def _recurrent_shapes(sequence: Tensor, state: Any, weights: list[Tensor], *opti
     return output.transpose(0, 1) if batch_first else output, *(part + tracked for part in states)
 
 
+def _said_to_be_causal(mask: Tensor | None, is_causal: bool | None = None, size: int | None = None) -> bool:
+    return bool(is_causal)
+
+
 @contextlib.contextmanager
 def exportable_operators() -> Iterator[None]:
-    """Within it, CTC's loss and the recurrent layers can be traced with free sizes."""
+    """Within it, CTC's loss, the recurrent layers and nn.Transformer can be traced with free sizes."""
     aten, keys = torch.ops.aten, torch._C.DispatchKey
     recurrent = [aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input]
     shapes = dict.fromkeys([keys.CompositeImplicitAutograd, keys.Autograd], _recurrent_shapes)
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(torch, "ctc_loss", _exportable_ctc_loss))
+        # nn.Transformer compares a mask's values with a causal one's, only to choose a kernel.
+        stack.enter_context(mock.patch.object(nn.modules.transformer, "_detect_is_causal_mask", _said_to_be_causal))
         for operator in recurrent:
             stack.callback(operator._dispatch_cache.clear)
             stack.enter_context(mock.patch.dict(operator.py_kernels, shapes))

@@ -71,8 +71,11 @@ def _run(graph: Graph, batch: Batch) -> None:
             raise ExportError(f"The output '{name}' has the shape {list(outputs[name].shape)}. Reduce it to a scalar.")
 
 
-def refuse_python_state(graph: Graph, batch: Batch) -> None:
-    """Runs the step twice in plain PyTorch, and raises if it depends on anything that a graph cannot hold."""
+def rehearse(graph: Graph, batch: Batch) -> list[str]:
+    """Runs the step twice in plain PyTorch, and raises if it depends on anything that a graph cannot hold.
+
+    Gives the buffers that the step assigns to, as opposed to updating them in place.
+    """
     random_state = _random_state(graph.model)
     with graph.prepared():
         before = random_state()
@@ -85,7 +88,7 @@ def refuse_python_state(graph: Graph, batch: Batch) -> None:
                 "Change the model to draw it with torch.rand or torch.randint and to use it as a tensor, or turn off "
                 "the option that draws it.",
             )
-        numbers = _numbers(graph.model)
+        numbers, buffers = _numbers(graph.model), dict(graph.model.named_buffers())
         _run(graph, batch)
         for key, value in _numbers(graph.model).items():
             if value != numbers.get(key) and value == value:  # NaN differs from itself
@@ -95,3 +98,4 @@ def refuse_python_state(graph: Graph, batch: Batch) -> None:
                     _line_that_changes(lambda: _numbers(graph.model), graph, batch),
                     "Keep it in a buffer (register_buffer), update it in place and use it as a tensor.",
                 )
+        return [name for name, buffer in graph.model.named_buffers() if buffers.get(name, buffer) is not buffer]

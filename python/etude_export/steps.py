@@ -31,8 +31,8 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
             yield from _leaves(f"{name}_{key}" if name else str(key), part)
     elif value is not None:
         raise ExportError(
-            f"The output '{name}' is of type {type(value).__name__}, and a file's outputs are tensors. Pass a step function "
-            "that returns only what is needed, such as {'loss': output.loss}."
+            f"The output '{name}' is of type {type(value).__name__}, and a file's outputs are tensors. Pass a step "
+            "function that returns only what is needed, such as {'loss': output.loss}."
         )
 
 

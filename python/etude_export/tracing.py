@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import io
 import logging
+import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 
@@ -12,6 +13,7 @@ import torch._dynamo.config
 from torch import Tensor
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.nn.utils.rnn import PackedSequence
 
 from .batches import Batch, batch_to_trace, batched_inputs, free_dimensions, fresh
 from .errors import ExportError, line_of_exception, refusal, summarise
@@ -33,14 +35,29 @@ class Trace:
     guards: Guards
 
 
-def _wrap(graph: Graph, batched: Sequence[str], guards: Guards, ranks: dict[str, int]) -> torch.nn.Module:
+@contextlib.contextmanager
+def _copying_back(model: torch.nn.Module, assigned: Sequence[str]) -> Iterator[None]:
+    """Turns `self.buffer = value` into an update in place. torch.export drops such an assignment in a submodule."""
+    places = []
+    for path, _, name in (each.rpartition(".") for each in assigned):
+        buffers = model.get_submodule(path)._buffers
+        places.append((buffers, name, buffers[name]))
+        buffers[name] = buffers[name].clone()  # the backward pass may need the old value
+    yield
+    for buffers, name, stored in places:
+        buffers[name] = stored.copy_(buffers[name].detach())
+
+
+def _wrap(
+    graph: Graph, batched: Sequence[str], assigned: Sequence[str], guards: Guards, ranks: dict[str, int]
+) -> torch.nn.Module:
     class Traced(torch.nn.Module):
         def forward(self, **inputs: Tensor) -> tuple[Tensor, ...]:
             for name in batched[1:]:
                 torch._check(inputs[name].size(0) == inputs[batched[0]].size(0))
             # The tracer names submodules by how they are reached from here, if the model has one under two names.
             reached = dataclasses.replace(graph, model=getattr(self, WRAPPED))
-            with guards.recording(inputs):
+            with guards.recording(inputs), _copying_back(graph.model, assigned):
                 outputs = reached.call_step(inputs)
             ranks.update({name: value.dim() for name, value in outputs.items()})
             return tuple(outputs.values())
@@ -72,6 +89,14 @@ def _quickly() -> Iterator[None]:
 
 def _explain(graph: Graph, error: Exception) -> ExportError:
     line = line_of_exception(error)
+    values = (value for frame, _ in traceback.walk_tb(error.__traceback__) for value in frame.f_locals.values())
+    if any(isinstance(value, PackedSequence) for value in values):
+        return refusal(
+            f"The model packs its sequences, which the {graph.title} cannot hold.",
+            line,
+            "Run the layer on the padded tensor, and mask its output. In one direction, that gives the same result. "
+            "With two, the backward one then starts in the padding; the manual shows how to avoid that.",
+        )
     if isinstance(error, GuardOnDataDependentSymNode):
         return refusal(
             f"The model branches on a tensor's value, or turns one into a Python number, and the {graph.title} cannot "
@@ -85,20 +110,20 @@ def _explain(graph: Graph, error: Exception) -> ExportError:
     return refusal(
         f"torch.export cannot trace the {graph.title}: {summarise(error)}",
         line,
-        "Write this part with PyTorch's tensor operations, without numpy or packed sequences. If the code is not "
+        "Write this part with PyTorch's tensor operations, without numpy. If the code is not "
         "yours to change, give a stand-in for that function.",
     )
 
 
-def trace(graph: Graph, batches: Sequence[Batch]) -> Trace:
-    """Traces a graph, with every size free that differs between the batches."""
+def trace(graph: Graph, batches: Sequence[Batch], assigned: Sequence[str]) -> Trace:
+    """Traces a graph, with every size free that differs between the batches. The step assigns to some buffers."""
     example, free = fresh(batch_to_trace(batches)), free_dimensions(batches)
     shapes = torch.export.ShapesCollection()
     for name, value in example.items():
         shapes[value] = {dim: torch.export.Dim.AUTO for owner, dim in free if owner == name}
     guards = Guards()
     ranks: dict[str, int] = {}
-    module = _wrap(graph, batched_inputs(batches), guards, ranks)
+    module = _wrap(graph, batched_inputs(batches), assigned, guards, ranks)
     try:
         with graph.prepared(), exportable_operators(), _quietly(), _quickly():
             program = torch.export.export(module, (), example, dynamic_shapes=shapes, strict=False)

@@ -34,9 +34,10 @@ def make_batches(family: str, loaded: SpeechModel) -> list[Batch]:
     # Rounding decides whether CifPredictorV2 fires its last token, so a run that is off by one bit soon differs by
     # far more. Weights that are equal powers of two within a pair make every way of averaging exact.
     sizes = [2, 2, 4, 4, 1, 1] if family == "paraformer" else [3, 2, 1, 4, 2]
+    shortest = 15 if family == "sensevoice" else 50  # its frames are slow, with 25,055 tokens each
     generator = torch.Generator().manual_seed(1)
     return [
-        loaded.batches.make(sizes[index % len(sizes)], 50 + index * 17 % 41, 2 + index * 3 % 5, generator)
+        loaded.batches.make(sizes[index % len(sizes)], shortest + index * 7 % shortest, 2 + index * 3 % 5, generator)
         for index in range(UPDATES)
     ]
 

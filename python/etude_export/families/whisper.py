@@ -55,13 +55,13 @@ def _prefix(source: str, tokenizer: Any, generation: Any, language: str | None, 
     if getattr(generation, "is_multilingual", False):
         if language is None:
             raise ExportError(f"{source} is multilingual, so say what the transcripts are in, as with --language en.")
-        tokenizer.set_prefix_tokens(language=language, task=task, predict_timestamps=False)
+        try:
+            tokenizer.set_prefix_tokens(language=language, task=task, predict_timestamps=False)
+        except ValueError as error:
+            raise ExportError(f"Whisper has no language '{language}'. Give a code such as en or zh.") from error
     elif language not in (None, "en", "english") or task != "transcribe":
         raise ExportError(f"{source} only transcribes English. Leave out --language and --task.")
-    try:
-        return list(tokenizer.prefix_tokens[1:])
-    except ValueError as error:
-        raise ExportError(f"Whisper has no language '{language}'. Give --language a code such as en or zh.") from error
+    return list(tokenizer.prefix_tokens[1:])
 
 
 def load(
@@ -90,7 +90,7 @@ def load(
         "prefix_ids": _prefix(source, tokenizer, generation, language, task),
         "suffix_ids": [tokenizer.eos_token_id],
     }
-    savers = [tokenizer.save_pretrained, extractor.save_pretrained]
+    savers = [transformers.WhisperProcessor(extractor, tokenizer).save_pretrained, extractor.save_pretrained]
     if lora is None:
         recipe |= {"weights_file": "model.safetensors", "weight_names": huggingface.untied_names(model)}
         savers += [model.config.save_pretrained, generation.save_pretrained]

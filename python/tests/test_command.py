@@ -1,0 +1,154 @@
+"""The command line, and what it reads for each family. references.py exports one whole model of each."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+import tiny_models
+from etude_export import ExportError
+from etude_export.cli import main
+from etude_export.families import funasr, wav2vec2, whisper
+from etude_export.families.speech import SpeechModel
+from small_modules import read_json
+
+
+def test_a_config_is_exported_with_its_overrides(tmp_path: Path, capsys: pytest.CaptureFixture[str]) -> None:
+    config, output = tiny_models.write_funasr_config("paraformer", tmp_path), tmp_path / "out.pt2"
+    overrides = ["++encoder_conf.num_blocks=1", "model_conf.sampling_ratio=0", "++specaug=SpecAug"]
+    overrides += ["++specaug_conf={apply_time_warp: false, time_mask_width_range: 5}"]
+    assert main(["funasr", str(config), str(output), *overrides]) == 0
+    assert "speech [1.., 2.., 20]" in capsys.readouterr().out
+    metadata = read_json(output, "extra/etude.json")
+    assert metadata["inputs"] == ["speech", "speech_lengths", "text", "text_lengths"]
+    recipe = metadata["recipe"]
+    assert (recipe["model"], recipe["vocab_size"], recipe["input_size"], recipe["pad_id"]) == ("Paraformer", 30, 20, -1)
+    assert (recipe["config"]["encoder_conf"]["num_blocks"], recipe["config"]["specaug"]) == (1, "SpecAug")
+    assert read_json(output, "extra/files/" + recipe["files"]["tokenizer_conf.token_list"])[-1] == "<unk>"
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("encoder_conf.layer_drop_rate=0.1", "add ++encoder_conf.layer_drop_rate=0"),
+        ("encoder_conf.stochastic_depth_rate=[0.1]", "add ++encoder_conf.stochastic_depth_rate=0"),
+        ("model_conf.cr_ctc_weight=0.2", "model_conf.cr_ctc_weight is 0.2"),
+        ("ctc_conf.ctc_type=warpctc", "add ++ctc_conf.ctc_type=builtin"),
+        ("fp16=true", "add ++fp16=false"),
+        ("model=BiCifParaformer", "model is BiCifParaformer, and the command covers"),
+        ("encoder=Conformr", "encoder is Conformr, which FunASR lacks"),
+        ("encoder_conf.depth=3", "unexpected keyword argument 'depth'"),
+        ("encoder_conf=3", "encoder_conf must be a mapping"),
+        ("frontend=null", "has no frontend"),
+        ("tokenizer_conf.token_list=null", "Add ++tokenizer_conf.token_list=FILE"),
+        ("frontend_conf.cmvn_file=absent.mvn", "Cannot read absent.mvn, which frontend_conf.cmvn_file names"),
+        ("init_param=absent.pt", "init_param names absent.pt"),
+        ("trust_remote_code=true", "runs no code from a model folder"),
+        ("seed=[1", "with its overrides"),
+    ],
+)
+def test_a_funasr_option_is_refused_by_name(
+    override: str, message: str, tmp_path: Path, capsys: pytest.CaptureFixture[str]
+) -> None:
+    config = tiny_models.write_funasr_config("conformer", tmp_path)
+    assert main(["funasr", str(config), str(tmp_path / "out.pt2"), f"++{override}"]) == 1
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "out.pt2").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [(None, "Cannot read"), ("- a", "not a FunASR config"), ("a: 1", "no 'model'"), ("model: iic/x", "model=FOLDER")],
+)
+def test_a_file_that_is_no_whole_config_is_refused(text: str | None, message: str, tmp_path: Path) -> None:
+    if text is not None:
+        (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(ExportError, match=message):
+        funasr.load(tmp_path / "c.yaml")
+
+
+def test_arguments_in_the_wrong_order_overwrite_nothing(tmp_path: Path, capsys: pytest.CaptureFixture[str]) -> None:
+    assert main(["funasr", "out.pt2", str(tmp_path / "config.yaml")]) == 1
+    assert "comes second" in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        main(["funasr", "config.yaml", "out.pt2", "--seed=1"])
+
+
+@pytest.mark.parametrize("with_index", [False, True])
+def test_a_model_folder_gives_its_weights_and_files(with_index: bool, tmp_path: Path) -> None:
+    trained = tiny_models.load("paraformer", tmp_path, ["seed=5"]).model.state_dict()
+    torch.save({"state_dict": trained}, tmp_path / "model.pt")
+    config = json.loads((tmp_path / "config.yaml").read_text()) | {"tokenizer_conf": {}}
+    (tmp_path / "config.yaml").write_text(json.dumps(config))
+    if with_index:
+        files = {"init_param": "model.pt", "config": "config.yaml", "tokenizer_conf": {"token_list": "tokens.json"}}
+        (tmp_path / "configuration.json").write_text(json.dumps({"file_path_metas": files}))
+    loaded = funasr.load(tmp_path)
+    torch.testing.assert_close(loaded.model.state_dict(), trained, rtol=0, atol=0)
+    assert loaded.files == {"tokens.json": (tmp_path / "tokens.json").read_bytes()}
+
+    (tmp_path / "lora.yaml").write_text(f"model: {tmp_path}\nlora_only: true\nencoder_conf: {{lora_list: [q]}}")
+    tuned = funasr.load(tmp_path / "lora.yaml").model.encoder
+    assert {name[-6:] for name, value in tuned.named_parameters() if value.requires_grad} == {"lora_A", "lora_B"}
+
+
+def write_output_folder(loaded: SpeechModel, folder: Path) -> Path:
+    """Follows the recipe as etude-asr does, after a change to every trained weight."""
+    folder.mkdir()
+    with torch.no_grad():
+        for parameter in loaded.model.parameters():
+            parameter += 0.1 * parameter.requires_grad
+    state = loaded.model.state_dict()
+    names = loaded.recipe.get("weight_names") or {name: name for name in state}
+    weights = {saved: state[name] for name, saved in names.items()}
+    safetensors.torch.save_file(weights, folder / loaded.recipe["weights_file"], {"format": "pt"})
+    for name, content in loaded.files.items():
+        (folder / name).write_bytes(content)
+    return folder
+
+
+@pytest.mark.parametrize("family", ["whisper", "whisper_lora", "wav2vec2"])
+def test_the_recipe_gives_a_folder_that_transformers_loads(family: str, tmp_path: Path) -> None:
+    import transformers
+
+    loaded = tiny_models.load(family, tmp_path)
+    folder = write_output_folder(loaded, tmp_path / "tuned")
+    kind = transformers.Wav2Vec2ForCTC if family == "wav2vec2" else transformers.WhisperForConditionalGeneration
+    batch = loaded.batches.make(2, 40, 4, torch.Generator().manual_seed(0))
+    expected = loaded.step(loaded.model.eval(), **batch)["loss"]
+    torch.testing.assert_close(loaded.step(kind.from_pretrained(folder), **batch)["loss"], expected)
+    tokenizer = transformers.AutoProcessor.from_pretrained(folder).tokenizer
+    if family != "wav2vec2":
+        marks = tokenizer.convert_ids_to_tokens(loaded.recipe["prefix_ids"] + loaded.recipe["suffix_ids"])
+        assert marks == ["<|en|>", "<|transcribe|>", "<|notimestamps|>", "<|endoftext|>"]
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_wav2vec2s_stand_in(masked: bool, tmp_path: Path) -> None:
+    model = tiny_models.load("wav2vec2", tmp_path, ["ctc_loss_reduction=" + ("sum" if masked else "mean")]).model
+    samples, labels = torch.randn(2, 200), torch.tensor([[5, 0, 6, 6], [7, 5, -100, -100]])
+    mask = (torch.arange(200) < torch.tensor([[200], [150]])).long() if masked else None
+    expected = model(samples, attention_mask=mask, labels=labels).loss
+    torch.testing.assert_close(wav2vec2.forward_with_padded_labels(model, samples, mask, labels).loss, expected)
+
+
+def test_a_hugging_face_option_is_refused_by_name(tmp_path: Path) -> None:
+    (tmp_path / "w").mkdir()
+    speech, other = str(tiny_models.write_wav2vec2(tmp_path)), str(tiny_models.write_whisper(tmp_path / "w"))
+    cases: list[tuple[Callable[[], SpeechModel], str]] = [
+        (lambda: wav2vec2.load(speech), r"add \+\+layerdrop=0 \+\+apply_spec_augment=false"),
+        (lambda: wav2vec2.load(speech, ["layer_drop=0"]), "has no 'layer_drop'"),
+        (lambda: wav2vec2.load(speech, ["layerdrop=none"]), "'layerdrop' cannot be none"),
+        (lambda: wav2vec2.load(other), "is a whisper model"),
+        (lambda: wav2vec2.load(str(tmp_path / "absent")), "Cannot load the config of"),
+        (lambda: whisper.load(other, ["decoder_layerdrop=0.1"]), r"add \+\+decoder_layerdrop=0"),
+        (lambda: whisper.load(other), "--language en"),
+        (lambda: whisper.load(other, language="elvish"), "no language 'elvish'"),
+        (lambda: whisper.load(other, language="en", lora=whisper.Lora(targets=["query"])), "such as q_proj"),
+    ]
+    for load, message in cases:
+        with pytest.raises(ExportError, match=message):
+            load()
