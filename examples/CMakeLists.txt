@@ -13,6 +13,11 @@ configure_file(wandb/follow.py "${PROJECT_BINARY_DIR}/share/etude/follow.py" COP
 if(TARGET SndFile::sndfile)
   etude_add_program(etude-asr example_base asr/main.cpp asr/decode.cpp asr/inspect.cpp asr/prepare.cpp asr/train.cpp)
   target_link_libraries(etude-asr PRIVATE SndFile::sndfile utf8proc::utf8proc)
+  if(TARGET SentencePiece::sentencepiece)
+    target_link_libraries(etude-asr PRIVATE SentencePiece::sentencepiece)
+  else()
+    message(STATUS "etude-asr will not read SentencePiece models: for those, add that library to CMAKE_PREFIX_PATH")
+  endif()
 
   etude_add_program(etude-finetune example_base torchscript/finetune.cpp)
   etude_add_program(etude-transcribe example_base torchscript/transcribe.cpp)

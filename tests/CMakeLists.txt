@@ -8,7 +8,7 @@ target_compile_definitions(test_base PUBLIC "ETUDE_RCLONE=\"${ETUDE_RCLONE}\""
 
 file(GLOB sources CONFIGURE_DEPENDS */*_test.cpp)
 if(NOT TARGET etude-asr)
-  list(FILTER sources EXCLUDE REGEX "/tests/asr/")
+  list(FILTER sources EXCLUDE REGEX "/tests/(asr|speech)/")
 endif()
 if(NOT ETUDE_RCLONE)
   message(WARNING "The mirror's tests are left out: install rclone 1.65 or later, or name it in ETUDE_RCLONE")
@@ -21,7 +21,8 @@ set_target_properties(etude-tests PROPERTIES UNITY_BUILD_BATCH_SIZE ${half})
 add_dependencies(etude-tests etude-quickstart)
 if(TARGET etude-asr)
   add_dependencies(etude-tests etude-asr etude-finetune etude-transcribe)
-  target_link_libraries(etude-tests PRIVATE SndFile::sndfile utf8proc::utf8proc)
+  target_link_libraries(etude-tests PRIVATE SndFile::sndfile utf8proc::utf8proc
+    "$<TARGET_NAME_IF_EXISTS:SentencePiece::sentencepiece>")
 endif()
 
 # The part of them that scripts/gpu.sh takes to another machine. It reads no file of the sources or of the build.

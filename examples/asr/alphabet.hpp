@@ -11,8 +11,9 @@
 #include <string>
 #include <vector>
 
-#include "asr/tokens.hpp"
 #include "etude/data/manifest.hpp"
+#include "etude/speech/alphabet_tokenizer.hpp"
+#include "etude/speech/text.hpp"
 #include "etude/speech/unicode.hpp"
 
 namespace asr {
@@ -35,10 +36,10 @@ class Alphabet {
  public:
   void add(const etude::Utterance& utterance) {
     const etude::NormalizedText normal = etude::normalize_text(utterance.target);
-    for (const std::string& character : characters_of(normal.text)) {
+    for (const std::string& character : etude::split_characters(normal.text)) {
       ++counts_[character];
     }
-    for (const std::string& character : characters_of(utterance.target)) {
+    for (const std::string& character : etude::split_characters(utterance.target)) {
       as_written_.insert(character);
     }
     if (!normal.removed.empty()) {
@@ -50,12 +51,12 @@ class Alphabet {
   }
 
   /// Those of the normalised transcripts, or of the transcripts as they were written.
-  Tokens tokens(bool as_written) const {
+  etude::AlphabetTokenizer tokens(bool as_written) const {
     std::set<std::string> normal;
     for (const auto& [character, count] : counts_) {
       normal.insert(character);
     }
-    return Tokens::from(as_written ? as_written_ : normal);
+    return etude::AlphabetTokenizer::from(as_written ? as_written_ : normal);
   }
 
   bool has_two_forms() const { return tokens(/*as_written=*/true).symbols() != tokens(/*as_written=*/false).symbols(); }
@@ -69,7 +70,7 @@ class Alphabet {
   }
 
   /// About the characters that a model with these tokens cannot write.
-  std::optional<std::string> unknown_warning(const Tokens& tokens) const {
+  std::optional<std::string> unknown_warning(const etude::AlphabetTokenizer& tokens) const {
     std::multimap<std::int64_t, std::string, std::greater<>> unknown;
     std::int64_t lacking = 0;
     std::int64_t all = 0;
@@ -94,7 +95,7 @@ class Alphabet {
 
  private:
   /// Tokens of transcripts that were not normalised may have a letter's base and its accents apart.
-  bool writes_in_parts(const Tokens& tokens, const std::string& character) const {
+  bool writes_in_parts(const etude::AlphabetTokenizer& tokens, const std::string& character) const {
     return !as_written_.contains(character) &&
            std::ranges::all_of(as_written_, [&](const std::string& written) { return tokens.has(written); });
   }

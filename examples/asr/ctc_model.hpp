@@ -9,11 +9,12 @@
 #include <vector>
 
 #include "asr/conformer.hpp"
-#include "asr/tokens.hpp"
 #include "etude/core/step_output.hpp"
 #include "etude/data/speech_batch.hpp"
 #include "etude/segment/graphed.hpp"
 #include "etude/segment/recompute.hpp"
+#include "etude/speech/alphabet_tokenizer.hpp"
+#include "etude/speech/text.hpp"
 
 namespace asr {
 
@@ -30,7 +31,7 @@ struct ModelOptions {
 
 class CtcModelImpl : public torch::nn::Module {
  public:
-  CtcModelImpl(const ModelOptions& options, Tokens tokens)
+  CtcModelImpl(const ModelOptions& options, etude::AlphabetTokenizer tokens)
       : options_(options),
         tokens_(std::move(tokens)),
         subsampling_(register_module("subsampling", Subsampling(options.n_mels, options.encoder))),
@@ -63,7 +64,7 @@ class CtcModelImpl : public torch::nn::Module {
     const torch::Tensor logits = head_(encode(batch.speech).second);
     const std::vector<std::string> hypotheses = greedy(logits, batch.speech);
     const torch::Tensor references = batch.text.values.cpu();
-    Errors errors;
+    etude::ErrorCounts errors;
     for (std::int64_t i = 0; i < batch.size(); ++i) {
       errors.add(tokens_.decode(row(references, i, batch.text.sizes[i])), hypotheses[i]);
     }
@@ -112,8 +113,9 @@ class CtcModelImpl : public torch::nn::Module {
     const torch::Device device = at::globalContext().deterministicAlgorithms() ? torch::kCPU : logits.device();
     const torch::Tensor scores = logits.log_softmax(-1, torch::kFloat).transpose(0, 1).to(device);
     // Validation keeps utterances that are too short to spell, for the error rates, and takes no loss from them.
-    const torch::Tensor sum = torch::ctc_loss(scores, batch.text.values.to(device), frames, batch.text.sizes,
-                                              Tokens::kBlank, at::Reduction::Sum, /*zero_infinity=*/!is_training());
+    const torch::Tensor sum =
+        torch::ctc_loss(scores, batch.text.values.to(device), frames, batch.text.sizes,
+                        etude::AlphabetTokenizer::kBlank, at::Reduction::Sum, /*zero_infinity=*/!is_training());
     return sum.to(logits.device()) / batch.size();
   }
 
@@ -122,7 +124,7 @@ class CtcModelImpl : public torch::nn::Module {
     std::vector<std::string> texts;
     texts.reserve(paths.size(0));
     for (std::int64_t i = 0; i < paths.size(0); ++i) {
-      texts.push_back(tokens_.decode_path(row(paths, i, SubsamplingImpl::frames_after(speech.sizes[i]))));
+      texts.push_back(tokens_.decode_ctc(row(paths, i, SubsamplingImpl::frames_after(speech.sizes[i]))));
     }
     return texts;
   }
@@ -132,7 +134,7 @@ class CtcModelImpl : public torch::nn::Module {
   }
 
   ModelOptions options_;
-  Tokens tokens_;
+  etude::AlphabetTokenizer tokens_;
   Subsampling subsampling_;
   torch::nn::ModuleList blocks_;
   torch::nn::Linear head_;

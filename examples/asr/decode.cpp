@@ -12,6 +12,7 @@
 #include "etude/core/world.hpp"
 #include "etude/data/manifest.hpp"
 #include "etude/data/read_manifest.hpp"
+#include "etude/speech/dataset.hpp"
 
 namespace asr {
 namespace {
@@ -53,7 +54,7 @@ fs::path weights_path(const DecodeArguments& arguments) {
 }
 
 void print_json(const std::vector<etude::Utterance>& utterances, const std::vector<std::string>& hypotheses,
-                const Errors& errors) {
+                const etude::ErrorCounts& errors) {
   nlohmann::json by_key = nlohmann::json::object();
   for (std::size_t i = 0; i < utterances.size(); ++i) {
     by_key[utterances[i].key] = hypotheses[i];
@@ -63,13 +64,13 @@ void print_json(const std::vector<etude::Utterance>& utterances, const std::vect
 }
 
 void print_text(const std::vector<etude::Utterance>& utterances, const std::vector<std::string>& hypotheses,
-                const Errors& errors, std::size_t show) {
+                const etude::ErrorCounts& errors, std::size_t show) {
   show = std::min(show, utterances.size());
   for (std::size_t turn = 0; turn < show; ++turn) {
     const std::size_t i = turn * utterances.size() / show;
     std::cout << utterances[i].key << '\n';
     if (utterances[i].has_target) {
-      std::cout << "  reference   " << normalised(utterances[i].target) << '\n';
+      std::cout << "  reference   " << etude::collapse_spaces(utterances[i].target) << '\n';
     }
     std::cout << "  hypothesis  " << hypotheses[i] << '\n';
   }
@@ -94,12 +95,13 @@ int decode(const DecodeArguments& arguments) {
   model->eval();
 
   const torch::NoGradGuard no_grad;
-  const Fbank fbank(architecture.fbank);
+  const etude::Fbank fbank(architecture.fbank);
   std::vector<std::string> hypotheses;
-  Errors errors;
+  etude::ErrorCounts errors;
   Alphabet alphabet;
+  etude::Rng rng(0);
   for (const etude::Utterance& utterance : utterances) {
-    const etude::Padded speech = etude::pad({profile.cmvn(compute_features(utterance, fbank))}, 0, 16);
+    const etude::Padded speech = etude::pad({profile.cmvn(etude::compute_features(utterance, fbank, rng))}, 0, 16);
     hypotheses.push_back(model->transcribe(speech.to(device)).front());
     if (utterance.has_target) {
       errors.add(etude::normalize_text(utterance.target).text, etude::normalize_text(hypotheses.back()).text);

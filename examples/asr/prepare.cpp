@@ -6,10 +6,10 @@
 #include <span>
 
 #include "asr/commands.hpp"
-#include "asr/text.hpp"
 #include "etude/formats/files.hpp"
 #include "etude/formats/text_file.hpp"
 #include "etude/speech/audio.hpp"
+#include "etude/speech/text.hpp"
 
 namespace asr {
 namespace {
@@ -26,7 +26,7 @@ std::map<std::string, std::string> read_transcripts(const fs::path& path) {
   std::size_t number = 0;
   for (const std::string& line : etude::read_lines(path)) {
     ++number;
-    std::vector<std::string> words = words_of(line);
+    std::vector<std::string> words = etude::split_words(line);
     if (words.empty()) {
       continue;
     }
@@ -39,7 +39,7 @@ std::map<std::string, std::string> read_transcripts(const fs::path& path) {
     for (const std::string& word : words) {
       text += word == "<s>" || word == "</s>" ? "" : word + " ";
     }
-    if (!transcripts.emplace(id.substr(1, id.size() - 2), normalised(text)).second) {
+    if (!transcripts.emplace(id.substr(1, id.size() - 2), etude::collapse_spaces(text)).second) {
       refuse(path, number, id + " has a transcript already: keep one");
     }
   }
@@ -55,7 +55,7 @@ std::vector<std::string> read_part(const fs::path& corpus, const std::string& pa
   std::size_t number = 0;
   for (const std::string& line : etude::read_lines(ids)) {
     ++number;
-    const std::string id = normalised(line);
+    const std::string id = etude::collapse_spaces(line);
     const std::string key = fs::path(id).filename().string();
     if (id.empty()) {
       continue;
@@ -69,7 +69,7 @@ std::vector<std::string> read_part(const fs::path& corpus, const std::string& pa
                                           {"source", audio.string()},
                                           {"source_len", etude::read_audio(audio, 16000).size() / 160},
                                           {"target", transcripts.at(key)},
-                                          {"target_len", characters_of(transcripts.at(key)).size()}};
+                                          {"target_len", etude::split_characters(transcripts.at(key)).size()}};
     line_by_id[id] = entry.dump() + "\n";
   }
   if (line_by_id.size() < (part == "train" ? 2U : 1U)) {

@@ -9,30 +9,41 @@
 #include <vector>
 
 #include "asr/ctc_model.hpp"
-#include "asr/features.hpp"
 #include "etude/config/options.hpp"
 #include "etude/formats/files.hpp"
+#include "etude/speech/cmvn.hpp"
+#include "etude/speech/fbank.hpp"
 #include "etude/speech/unicode.hpp"
 
 namespace asr {
 
+/// Frames are always 25 ms long and 10 ms apart.
+inline etude::FbankOptions fbank_options_from(etude::Section section) {
+  etude::FbankOptions options;
+  section.read_within("fs", options.fs, 4000, 192000);
+  section.read_within("n_mels", options.n_mels, 8, 512);
+  section.read("subtract_mean", options.subtract_mean);
+  section.finish();
+  return options;
+}
+
 struct Architecture {
   explicit Architecture(etude::Section& config)
-      : fbank(etude::options_from<FbankOptions>(config.section("frontend_conf"))),
+      : fbank(fbank_options_from(config.section("frontend_conf"))),
         model{.n_mels = fbank.n_mels, .encoder = etude::options_from<EncoderOptions>(config.section("encoder_conf"))} {
     etude::Section model_conf = config.section("model_conf");
     model_conf.read_within("interctc_weight", model.interctc_weight, 0.0, 1.0);
     model_conf.finish();
   }
 
-  FbankOptions fbank;
+  etude::FbankOptions fbank;
   ModelOptions model;
 };
 
 /// What training learns from the data apart from the weights: tokens.json and cmvn.json.
 struct DataProfile {
-  Tokens tokens;
-  Cmvn cmvn;
+  etude::AlphabetTokenizer tokens;
+  etude::Cmvn cmvn;
   /// Whether the tokens are those of transcripts that were not normalised.
   bool as_written = false;
 
@@ -50,7 +61,7 @@ struct DataProfile {
   static DataProfile load(const std::filesystem::path& dir, const std::string& suffix = "") {
     std::filesystem::path path = dir / ("tokens.json" + suffix);
     try {
-      Tokens tokens(nlohmann::json::parse(std::ifstream(path)).get<std::vector<std::string>>());
+      etude::AlphabetTokenizer tokens(nlohmann::json::parse(std::ifstream(path)).get<std::vector<std::string>>());
       path = dir / ("cmvn.json" + suffix);
       const nlohmann::json cmvn = nlohmann::json::parse(std::ifstream(path));
       return {std::move(tokens), {cmvn.at("mean").get<std::vector<float>>(), cmvn.at("std").get<std::vector<float>>()}};

@@ -48,7 +48,8 @@ Start broadcast_start(const Recipe& recipe, const Alphabet& alphabet, const etud
 
 /// Loads the pretrained weights. A head that was trained on another alphabet of the same size would fit, and give other
 /// letters.
-etude::Notice load_weights(const CtcModel& model, const etude::PretrainedOptions& options, const Tokens& tokens) {
+etude::Notice load_weights(const CtcModel& model, const etude::PretrainedOptions& options,
+                           const etude::AlphabetTokenizer& tokens) {
   const etude::LoadReport report = etude::load_pretrained(model, options);
   const TrainedWith origin(report.path);
   const nlohmann::json theirs = origin.tokens();

@@ -37,9 +37,9 @@ class TrainedWith {
   nlohmann::json tokens() const { return state_.is_null() ? json_in(tokens_file_) : state_.at("tokens"); }
 
   DataProfile profile() const {
-    return state_.is_null()
-               ? DataProfile::load(dir_, suffix_)
-               : DataProfile{Tokens(tokens().get<std::vector<std::string>>()), {state_.at("mean"), state_.at("std")}};
+    return state_.is_null() ? DataProfile::load(dir_, suffix_)
+                            : DataProfile{etude::AlphabetTokenizer(tokens().get<std::vector<std::string>>()),
+                                          {state_.at("mean"), state_.at("std")}};
   }
 
   Architecture architecture() const {

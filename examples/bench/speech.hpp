@@ -75,7 +75,7 @@ struct SpeechWork {
     const auto options = etude::options_from<asr::EncoderOptions>(etude::Section({encoder}));
     return std::make_shared<asr::CtcModelImpl>(
         asr::ModelOptions{.encoder = options, .interctc_weight = interctc_weight, .graphed = graphed},
-        asr::Tokens(symbols));
+        etude::AlphabetTokenizer(symbols));
   }
 
   void write(const std::filesystem::path& dir) {

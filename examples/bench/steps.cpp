@@ -2,9 +2,9 @@
 #include <optional>
 #include <thread>
 
-#include "asr/augment.hpp"
 #include "bench/contest.hpp"
 #include "bench/speech.hpp"
+#include "etude/speech/augment.hpp"
 #include "etude/testing/temp_dir.hpp"
 
 namespace bench {
@@ -139,7 +139,7 @@ nlohmann::ordered_json loader(const Settings& settings) {
     std::vector<torch::Tensor> speech;
     for (const std::size_t index : indices) {
       const torch::Tensor own = features.narrow(0, rng.integer(0, features.size(0) - lengths[index]), lengths[index]);
-      speech.push_back(asr::augmented(own, 1, 1, {.num_freq_mask = 2, .num_time_mask = 2}, rng));
+      speech.push_back(etude::augment(own, 1, 1, {.num_freq_mask = 2, .num_time_mask = 2}, rng));
     }
     return etude::pad(speech, 0, sampler.padded_length(indices));
   };

@@ -4,8 +4,9 @@
 #include <CLI/CLI.hpp>
 #include <etude/etude.hpp>
 
-#include "asr/tokens.hpp"
+#include "etude/speech/alphabet_tokenizer.hpp"
 #include "etude/speech/audio.hpp"
+#include "etude/speech/text.hpp"
 
 namespace finetune {
 namespace {
@@ -25,7 +26,8 @@ struct Arguments {
 };
 
 /// About 8 s of audio in a batch, with each recording at mean 0 and variance 1.
-etude::Loader<etude::SpeechBatch> loader_of(const std::string& path, const asr::Tokens& tokens, bool training) {
+etude::Loader<etude::SpeechBatch> loader_of(const std::string& path, const etude::AlphabetTokenizer& tokens,
+                                            bool training) {
   const auto manifest = std::make_shared<etude::Manifest>(etude::read_manifest(path));
   const auto make = [manifest, &tokens](const etude::Indices& indices, etude::Rng& /*rng*/) {
     std::vector<std::string> keys;
@@ -53,16 +55,17 @@ etude::StepOutput ctc_step(torch::jit::Module& model, const etude::SpeechBatch& 
   std::ranges::for_each(frames,
                         [&](std::int64_t& size) { size = size * scores.size(1) / batch.speech.values.size(1); });
   const torch::Tensor loss = torch::ctc_loss(scores.transpose(0, 1), batch.text.values, frames, batch.text.sizes,
-                                             asr::Tokens::kBlank, at::Reduction::Sum);
+                                             etude::AlphabetTokenizer::kBlank, at::Reduction::Sum);
   return {.loss = loss / batch.size(), .weight = batch.size()};
 }
 
-etude::StepOutput score(torch::jit::Module& model, const etude::SpeechBatch& batch, const asr::Tokens& tokens) {
+etude::StepOutput score(torch::jit::Module& model, const etude::SpeechBatch& batch,
+                        const etude::AlphabetTokenizer& tokens) {
   const auto ids = [](const torch::Tensor& row) { return std::span(row.data_ptr<std::int64_t>(), row.numel()); };
   const torch::Tensor path = model.forward({batch.speech.values}).toTensor().argmax(-1).cpu();
   const torch::Tensor text = batch.text.values.cpu();
-  asr::Errors errors;
-  errors.add(tokens.decode(ids(text)), tokens.decode_path(ids(path)));
+  etude::ErrorCounts errors;
+  errors.add(tokens.decode(ids(text)), tokens.decode_ctc(ids(path)));
   return {.stats = {{"wer", etude::Ratio{100 * errors.word_errors, errors.words}}}};
 }
 
@@ -79,7 +82,7 @@ void fine_tune(Arguments given) {
   for (std::string line; std::getline(lines, line);) {
     symbols.push_back(line);
   }
-  const asr::Tokens tokens(symbols);
+  const etude::AlphabetTokenizer tokens(symbols);
   for (int layer = 0; layer < given.frozen_layers; ++layer) {
     given.freeze.push_back("wav2vec2.encoder.layers." + std::to_string(layer));
   }

@@ -34,10 +34,11 @@ TEST_CASE("damaged audio is refused by name") {
 TEST_CASE("augmentation keeps to its limits, and leaves its input alone") {
   const Tensor features = torch::ones({100, 20});
   etude::Rng rng(1);
-  CHECK(asr::augmented(features, 1, 1, {}, rng).equal(features));
+  CHECK(etude::augment(features, 1, 1, {}, rng).equal(features));
   std::set<std::int64_t> lengths;
   for (int i = 0; i < 100; ++i) {
-    const Tensor changed = asr::augmented(features, asr::draw_stretch({0.2}, rng), 90, {0.2, 0.1, 0, 1, 5, 1, 8}, rng);
+    const Tensor changed =
+        etude::augment(features, etude::draw_stretch({0.2}, rng), 90, {0.2, 0.1, 0, 1, 5, 1, 8}, rng);
     lengths.insert(changed.size(0));
     CHECK(changed.eq(0).all(0).sum().item<int>() <= 5);
     CHECK(changed.eq(0).all(1).sum().item<int>() <= 8);
@@ -49,12 +50,12 @@ TEST_CASE("augmentation keeps to its limits, and leaves its input alone") {
 }
 
 TEST_CASE("tokens are UTF-8 characters, and CTC paths collapse") {
-  const asr::Tokens tokens = asr::Tokens::from({"é", " ", "語", "a"});
-  CHECK(asr::characters_of("é  語\ta") == std::vector<std::string>{"é", " ", "語", " ", "a"});
+  const etude::AlphabetTokenizer tokens = etude::AlphabetTokenizer::from({"é", " ", "語", "a"});
+  CHECK(etude::split_characters("é  語\ta") == std::vector<std::string>{"é", " ", "語", " ", "a"});
   CHECK(tokens.symbols() == std::vector<std::string>{"<blank>", "\uFFFD", " ", "a", "é", "語"});
   CHECK(tokens.encode(" 語x ") == std::vector<std::int64_t>{5, 1});
-  CHECK(tokens.decode_path(std::vector<std::int64_t>{2, 3, 3, 0, 3, 2, 0, 2, 5, 5}) == "aa 語");
-  asr::Errors errors;
+  CHECK(tokens.decode_ctc(std::vector<std::int64_t>{2, 3, 3, 0, 3, 2, 0, 2, 5, 5}) == "aa 語");
+  etude::ErrorCounts errors;
   errors.add("the cat", "the bat sat");
   CHECK(errors.cer() == Approx(500.0 / 7));
   CHECK(errors.wer() == Approx(100));

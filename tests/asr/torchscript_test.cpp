@@ -1,7 +1,7 @@
 // examples/torchscript, on a model that is small enough to need no download.
 #include <torch/script.h>
 
-#include "asr/text.hpp"
+#include "etude/speech/text.hpp"
 #include "support/saving.hpp"
 #include "support/tones.hpp"
 
@@ -28,7 +28,7 @@ def forward(self, samples):
                                         "--lr=0.5", "--nproc", ranks, sharded ? "--fsdp=true" : "--fsdp=false"});
   CHECK_THAT(output, ContainsSubstring("valid | wer 100 ") && ContainsSubstring("60 updates applied"));
   const auto errors = [&](const std::string& file) {
-    asr::Errors found;
+    etude::ErrorCounts found;
     found.add(read_rows(test)[2]["target"],
               output_of({(ETUDE_PROGRAM_DIR "/etude-transcribe"), dir / file, dir / "audio/test2.wav"}));
     return found.cer();

@@ -1,4 +1,4 @@
-"""Compares etude-asr's features with kaldi-native-fbank's."""
+"""Compares etude's filterbanks with kaldi-native-fbank's."""
 
 import json
 import sys

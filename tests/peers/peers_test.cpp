@@ -1,6 +1,6 @@
 // Checks against Python's tools. Each hands its inputs and results over in a .pt file.
-#include "asr/fbank.hpp"
-#include "asr/text.hpp"
+#include "etude/speech/fbank.hpp"
+#include "etude/speech/text.hpp"
 #include "support/python.hpp"
 #include "support/saving.hpp"
 
@@ -124,10 +124,10 @@ TEST_CASE("the features match kaldi-native-fbank", "[peer]") {
   const Tensor time = torch::arange(rate + 123, torch::kDouble) / rate;
   const Tensor noise = torch::randn({rate + 123}, etude::Rng(1).generator());
   const Tensor signal = (0.3 * (9000 * time.square()).sin() + 0.01 * noise + 0.05).to(torch::kFloat) * time.gt(0.1);
-  const asr::Fbank fbank({.fs = rate, .n_mels = rate / 200});
-  etude::save_pt(
-      dir / "fbank.pt",
-      {{"signal", signal}, {"features", fbank({signal.data_ptr<float>(), signal.data_ptr<float>() + signal.numel()})}});
+  const etude::Fbank fbank({.fs = rate, .n_mels = rate / 200});
+  etude::Rng rng(1);
+  const Tensor features = fbank.forward({signal.data_ptr<float>(), signal.data_ptr<float>() + signal.numel()}, rng);
+  etude::save_pt(dir / "fbank.pt", {{"signal", signal}, {"features", features}});
   const auto found = run_peer("fbank.py", "torch kaldi_native_fbank", {dir / "fbank.pt", std::to_string(rate)});
   CHECK(found.at("gap") < 2e-3);
 }
@@ -139,10 +139,10 @@ TEST_CASE("error rates match jiwer", "[peer]") {
     for (std::int64_t words = rng.integer(least, 6); words > 0; --words) {
       text += std::array{"a ", "ab ", "é語 ", "bab "}[rng.integer(0, 3)];
     }
-    return asr::normalised(text);
+    return etude::collapse_spaces(text);
   };
   nlohmann::json pairs;
-  asr::Errors errors;
+  etude::ErrorCounts errors;
   for (int i = 0; i < 50; ++i) {
     pairs.push_back(std::vector{sentence(1), sentence(0)});
     errors.add(pairs.back()[0], pairs.back()[1]);

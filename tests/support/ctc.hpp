@@ -1,8 +1,8 @@
 // The example's Conformer at a tiny size, and random speech for it.
 #pragma once
 
-#include "asr/augment.hpp"
 #include "asr/ctc_model.hpp"
+#include "etude/speech/augment.hpp"
 #include "support/testing.hpp"
 
 namespace testing {
@@ -20,7 +20,7 @@ inline std::shared_ptr<asr::CtcModelImpl> make_ctc(double dropout = 0.1, std::ui
   return std::make_shared<asr::CtcModelImpl>(
       asr::ModelOptions{
           .n_mels = 12, .encoder = encoder, .interctc_weight = 0.3, .recompute = recompute, .graphed = graphed},
-      asr::Tokens({"<blank>", "?", " ", "A", "B", "C"}));
+      etude::AlphabetTokenizer({"<blank>", "?", " ", "A", "B", "C"}));
 }
 
 /// Utterance `index` is always the same, and of 24 to 60 frames unless `frames` says otherwise.
@@ -33,7 +33,7 @@ inline etude::SpeechBatch speech_of(const etude::Indices& indices, etude::Rng& r
     const Tensor plain =
         torch::randn({frames > 0 ? frames : 24 + static_cast<std::int64_t>(index * 7 % 37), 12}, generator);
     keys.push_back("u" + std::to_string(index));
-    speech.push_back(asr::augmented(plain, rng.uniform(0.9, 1.1), 24, {.num_freq_mask = 1, .max_freq_mask = 3}, rng));
+    speech.push_back(etude::augment(plain, rng.uniform(0.9, 1.1), 24, {.num_freq_mask = 1, .max_freq_mask = 3}, rng));
     text.push_back(torch::randint(2, 6, {3}, generator, torch::kLong));
   }
   return {keys, etude::pad(speech), etude::pad(text)};

@@ -1,0 +1,45 @@
+// What a training config says, whatever the model.
+#pragma once
+
+#include <filesystem>
+#include <limits>
+#include <utility>
+
+#include "etude/config/training_config.hpp"
+#include "etude/speech/dataset.hpp"
+
+namespace asr {
+
+struct BaseRecipe : etude::TrainingConfig {
+  BaseRecipe(etude::Config config, const etude::ProgramFacts& facts, std::int64_t default_pad_multiple)
+      : TrainingConfig(std::move(config), facts), pad_multiple(default_pad_multiple) {
+    rest.require<std::filesystem::path>("train_data_set_list");
+    dataset_rest.read_within("pad_multiple", pad_multiple, 1, 4096);
+    dataset_rest.read_within("feature_cache_gb", feature_cache_gb, 0.0, 1e6);
+    // A config for one of FunASR's models may have keys that only FunASR reads. Those are listed, not refused.
+    if (rest.has("model")) {
+      rest.tolerate_unknown();
+      dataset_rest.tolerate_unknown();
+    }
+    checkpoints.handle_signals = true;
+    if (wandb.follower.empty()) {
+      wandb.follower = std::filesystem::read_symlink("/proc/self/exe").parent_path() / "../share/etude/follow.py";
+    }
+  }
+
+  /// A dry run goes on past any number of unreadable recordings, to list them.
+  etude::SpeechDatasetOptions dataset_options(std::int64_t slices) const {
+    etude::SpeechDatasetOptions options{
+        .data = data,
+        .feature_cache_gb = feature_cache_gb,
+        .max_unreadable = no_forward_run ? std::numeric_limits<std::int64_t>::max() : fit.max_unreadable};
+    options.data.data_split_num = slices;
+    return options;
+  }
+
+  /// Fewer distinct shapes let LibTorch reuse its convolution plans.
+  std::int64_t pad_multiple;
+  double feature_cache_gb = 4;
+};
+
+}  // namespace asr

@@ -1,0 +1,28 @@
+// Cepstral mean and variance normalisation (CMVN) by a corpus's statistics.
+#pragma once
+
+#include <torch/types.h>
+
+#include <vector>
+
+#include "etude/speech/model_file.hpp"
+
+namespace etude {
+
+/// The training data's mean and standard deviation in each of a frame's values.
+struct Cmvn {
+  std::vector<float> mean{};
+  std::vector<float> deviation{};
+
+  /// Normalises [frames, values].
+  at::Tensor operator()(const at::Tensor& features) const {
+    return (features - torch::tensor(mean)) / torch::tensor(deviation);
+  }
+};
+
+/// Reads FunASR's `am.mvn`, which is a Kaldi network in text form with an `<AddShift>` and a `<Rescale>`.
+inline Cmvn parse_cmvn(const ModelFile& file);
+
+}  // namespace etude
+
+#include "etude/detail/speech/cmvn_impl.hpp"

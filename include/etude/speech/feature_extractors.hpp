@@ -1,0 +1,74 @@
+// The front ends of Hugging Face's Whisper and wav2vec2, under their names there.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "etude/speech/frontend.hpp"
+#include "etude/speech/model_file.hpp"
+
+namespace etude {
+
+/// The options of WhisperFeatureExtractor.
+struct WhisperFeatureOptions {
+  /// The number of mel bins.
+  std::int64_t feature_size = 80;
+  int sampling_rate = 16000;
+  /// In samples.
+  std::int64_t hop_length = 160;
+  std::int64_t n_fft = 400;
+  /// In seconds.
+  std::int64_t chunk_length = 30;
+  /// The standard deviation of the noise that is added to the samples.
+  double dither = 0;
+};
+
+/// Whisper's log-mel spectrogram, time first, of a recording that is padded with silence or cut to `chunk_length`.
+class WhisperFeatureExtractor : public Frontend {
+ public:
+  explicit WhisperFeatureExtractor(const WhisperFeatureOptions& options = {});
+
+  int sample_rate() const override { return options_.sampling_rate; }
+  std::int64_t output_size() const override { return options_.feature_size; }
+  std::int64_t num_frames(std::int64_t /*samples*/) const override { return max_samples() / options_.hop_length; }
+  bool is_random() const override { return options_.dither != 0; }
+  at::Tensor forward(std::vector<float> samples, Rng& rng) const override;
+
+  /// The longest recording that is not cut.
+  std::int64_t max_samples() const { return options_.chunk_length * options_.sampling_rate; }
+
+ private:
+  WhisperFeatureOptions options_;
+  at::Tensor window_;
+  at::Tensor filters_;
+};
+
+/// The options of Wav2Vec2FeatureExtractor.
+struct Wav2Vec2FeatureOptions {
+  int sampling_rate = 16000;
+  /// Brings each recording to mean 0 and variance 1.
+  bool do_normalize = true;
+};
+
+/// The waveform itself, as [samples, 1].
+class Wav2Vec2FeatureExtractor : public Frontend {
+ public:
+  explicit Wav2Vec2FeatureExtractor(const Wav2Vec2FeatureOptions& options = {});
+
+  int sample_rate() const override { return options_.sampling_rate; }
+  std::int64_t output_size() const override { return 1; }
+  std::int64_t num_frames(std::int64_t samples) const override { return samples > 0 ? samples : 1; }
+  at::Tensor forward(std::vector<float> samples, Rng& rng) const override;
+
+ private:
+  Wav2Vec2FeatureOptions options_;
+};
+
+/// The one of these two that a `preprocessor_config.json` describes, or the `feature_extractor` of a
+/// `processor_config.json`. Any other is refused by name.
+inline std::shared_ptr<const Frontend> parse_feature_extractor(const ModelFile& file);
+
+}  // namespace etude
+
+#include "etude/detail/speech/feature_extractors_impl.hpp"

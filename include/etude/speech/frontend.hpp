@@ -1,0 +1,31 @@
+// What turns a recording into a model's input.
+#pragma once
+
+#include <torch/types.h>
+
+#include <cstdint>
+#include <vector>
+
+#include "etude/core/random.hpp"
+
+namespace etude {
+
+/// A feature extractor. A loader's workers call one from several threads at once.
+class Frontend {
+ public:
+  virtual ~Frontend() = default;
+
+  /// The rate that it expects, in Hz.
+  virtual int sample_rate() const = 0;
+  /// The number of values in a frame.
+  virtual std::int64_t output_size() const = 0;
+  /// The number of frames that so many samples give.
+  virtual std::int64_t num_frames(std::int64_t samples) const = 0;
+  /// Whether it draws random numbers, so that its features may not be kept for another epoch.
+  virtual bool is_random() const { return false; }
+
+  /// [frames, output_size] in fp32, from samples in [-1, 1].
+  virtual at::Tensor forward(std::vector<float> samples, Rng& rng) const = 0;
+};
+
+}  // namespace etude

@@ -1,0 +1,53 @@
+// Hugging Face's tokenizer.json, as Whisper has it. It needs utf8proc.
+#pragma once
+
+#include <map>
+#include <set>
+#include <string>
+#include <utility>
+
+#include "etude/detail/speech/added_tokens.hpp"
+#include "etude/detail/speech/vocabulary.hpp"
+#include "etude/speech/model_file.hpp"
+#include "etude/speech/tokenizer.hpp"
+
+namespace etude {
+
+/// Byte-level BPE with added tokens. Any other model, normalizer, pre-tokenizer or decoder is refused by name.
+class HfTokenizer : public Tokenizer {
+ public:
+  explicit HfTokenizer(const ModelFile& file);
+
+  std::int64_t size() const override { return vocabulary_.size(); }
+  std::optional<std::int64_t> unknown_id() const override { return std::nullopt; }
+  /// As transformers' `encode(text, add_special_tokens=False)`.
+  TokenIds encode(const std::string& text) const override;
+  /// As its `decode(ids, skip_special_tokens=True)`.
+  std::string decode(std::span<const std::int64_t> ids) const override;
+
+ private:
+  struct Merge {
+    std::size_t rank;
+    std::int64_t result;
+  };
+
+  void read_model(Section model);
+  void read_merges(Section& model);
+  void read_added(Section token);
+  void encode_plain(std::u32string text, TokenIds& ids) const;
+  TokenIds encode_word(const std::string& word) const;
+
+  detail::Vocabulary vocabulary_;
+  std::map<std::pair<std::int64_t, std::int64_t>, Merge> merges_;
+  // The format looks for the tokens that are marked `normalized` only in what the others leave.
+  detail::AddedTokens added_;
+  detail::AddedTokens added_normalized_;
+  std::set<std::int64_t> special_;
+  bool ignore_merges_ = false;
+  bool add_prefix_space_ = false;
+  bool use_regex_ = true;
+};
+
+}  // namespace etude
+
+#include "etude/detail/speech/hf_tokenizer_impl.hpp"

@@ -1,0 +1,56 @@
+// What turns a transcript into a model's targets, and its output into text.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "etude/core/error.hpp"
+
+namespace etude {
+
+/// A transcript's tokens, by their numbers.
+using TokenIds = std::vector<std::int64_t>;
+
+/// A loader's workers call one from several threads at once.
+class Tokenizer {
+ public:
+  virtual ~Tokenizer() = default;
+
+  /// One more than the highest number of a token.
+  virtual std::int64_t size() const = 0;
+  /// The token that stands for what the others cannot spell, if there is one.
+  virtual std::optional<std::int64_t> unknown_id() const = 0;
+
+  /// The tokens of a UTF-8 text, with none added around them.
+  virtual TokenIds encode(const std::string& text) const = 0;
+  /// The text of some tokens. A number that is no token's is an InputError.
+  virtual std::string decode(std::span<const std::int64_t> ids) const = 0;
+
+  /// A transcript in the case and the spacing that `decode` gives, to score against. What is unknown stays in it.
+  virtual std::string normalize(const std::string& text) const { return text; }
+
+  /// The text of a CTC path, which has one token for each frame: repeats merge, and then blanks go.
+  std::string decode_ctc(std::span<const std::int64_t> path, std::int64_t blank = 0) const {
+    TokenIds ids(path.begin(), path.end());
+    ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
+    std::erase(ids, blank);
+    return decode(ids);
+  }
+};
+
+namespace detail {
+
+inline std::size_t checked_id(std::int64_t id, std::int64_t size) {
+  if (id < 0 || id >= size) {
+    throw InputError(
+        concat("there is no token ", id, " among ", size, ": use the tokenizer that the model was made for"));
+  }
+  return id;
+}
+
+}  // namespace detail
+}  // namespace etude

@@ -1,0 +1,48 @@
+// FunASR's front end: filterbanks, stacked to a low frame rate (LFR), and normalised.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "etude/config/section.hpp"
+#include "etude/speech/cmvn.hpp"
+#include "etude/speech/fbank.hpp"
+
+namespace etude {
+
+/// Joins the `lfr_m` frames around every `lfr_n`th frame of [frames, values]. The first and the last frame stand in for
+/// those beyond the ends.
+inline at::Tensor stack_frames(const at::Tensor& features, std::int64_t lfr_m, std::int64_t lfr_n);
+
+/// The options of WavFrontend, with FunASR's defaults.
+struct WavFrontendOptions {
+  FbankOptions fbank{.window = WindowType::hamming, .dither = 1};
+  std::int64_t lfr_m = 1;
+  std::int64_t lfr_n = 1;
+  /// Applied to the stacked frames.
+  std::optional<Cmvn> cmvn{};
+};
+
+/// Reads FunASR's `frontend_conf`, but for `cmvn_file`.
+inline void read_options(Section& section, WavFrontendOptions& options);
+
+/// FunASR's class of that name.
+class WavFrontend : public Frontend {
+ public:
+  explicit WavFrontend(WavFrontendOptions options = {});
+
+  int sample_rate() const override { return fbank_.sample_rate(); }
+  std::int64_t output_size() const override { return options_.fbank.n_mels * options_.lfr_m; }
+  std::int64_t num_frames(std::int64_t samples) const override;
+  bool is_random() const override { return fbank_.is_random(); }
+  at::Tensor forward(std::vector<float> samples, Rng& rng) const override;
+
+ private:
+  WavFrontendOptions options_;
+  Fbank fbank_;
+};
+
+}  // namespace etude
+
+#include "etude/detail/speech/wav_frontend_impl.hpp"

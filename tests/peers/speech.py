@@ -1,0 +1,166 @@
+"""Runs Python's front ends, SpecAugment and tokenizers. It writes their files and tensors, and prints the cases."""
+
+import json
+import os
+import random
+import sys
+from pathlib import Path
+from typing import Any
+
+import sentencepiece
+import tokenizers
+import torch
+from funasr.frontends.wav_frontend import WavFrontend
+from funasr.models.specaug.specaug import SpecAug, SpecAugLFR
+from funasr.tokenizer.char_tokenizer import CharTokenizer
+from funasr.tokenizer.sentencepiece_tokenizer import SentencepiecesTokenizer
+from safetensors.torch import save_file
+from transformers import Wav2Vec2CTCTokenizer, Wav2Vec2FeatureExtractor, WhisperFeatureExtractor
+
+Case = dict[str, Any]
+PARTS = [
+    *("hello", "Hello", "THE", "cat", "it's", "we'll", "'", "don'T", "42", "٣", "²", "x1", "?!", "...", "\u2019"),
+    *("你好", "語", "é", "e\u0301", "straße", "İ", "ΟΔΟΣ", "🙂", "<noise>", "<unk>", "<|en|>", "<|0.00|>", "|"),
+    *(" ", " ", " ", " ", " ", "  ", "\t", "\n", "\u00a0", "\u3000", "\x1f"),
+]
+tensors: dict[str, torch.Tensor] = {}
+
+
+def kept(tensor: torch.Tensor) -> str:
+    tensors[name := str(len(tensors))] = tensor.clone().contiguous()
+    return name
+
+
+def chirp(samples: int) -> torch.Tensor:
+    return 0.3 * (9000 * (torch.arange(samples) / 16000 % 1).square()).sin() + 0.01 * torch.randn(samples) + 0.05
+
+
+def wav_frontend(signal: torch.Tensor, conf: Case, **files: str) -> Case:
+    features = WavFrontend(**conf, **files)(signal[None], [len(signal)])[0][0]
+    return {"conf": conf, "signal": kept(signal), "features": kept(features), "tolerance": 2e-3, **files}
+
+
+def frontends() -> list[Case]:
+    shifts, scales = (" ".join(map(str, values.tolist())) for values in (torch.randn(560), torch.rand(560)))
+    lines = ["<Nnet>", "<Splice> 560 560", "[ 0 ]", "<AddShift> 560 560", f"<LearnRateCoef> 0 [ {shifts} ]"]
+    Path("am.mvn").write_text("\r\n".join([*lines, "<Rescale> 560 560", f"<LearnRateCoef> 0 [ {scales} ]", "</Nnet>"]))
+    confs: list[Case] = [
+        *({"window": window} for window in ("hamming", "povey", "hanning", "blackman", "rectangular")),
+        {"fs": 8000, "n_mels": 23, "frame_length": 32, "frame_shift": 8},
+        {"snip_edges": False},
+        {"upsacle_samples": False},
+    ]
+    cases = [wav_frontend(chirp(5123), conf | {"dither": 0}) for conf in confs]
+    for m, n in ((7, 6), (5, 1), (4, 3), (1, 2)):
+        conf = {"lfr_m": m, "lfr_n": n, "dither": 0}
+        cases += [wav_frontend(chirp(400 + 160 * more), conf, cmvn_file="am.mvn") for more in (0, 11, 12, 16)]
+    for name, extractor, samples in (
+        ("whisper", WhisperFeatureExtractor(), 20000),
+        ("cut", WhisperFeatureExtractor(feature_size=128, chunk_length=1), 20000),
+        ("wav2vec2", Wav2Vec2FeatureExtractor(), 999),
+        ("raw", Wav2Vec2FeatureExtractor(do_normalize=False), 999),
+    ):
+        extractor.to_json_file(f"{name}.json")
+        signal = chirp(samples)
+        (values,) = extractor(signal.numpy(), sampling_rate=16000, return_tensors="pt").values()
+        features = kept(values.view(-1, values.size(-1)).T)
+        cases.append({"preprocessor": f"{name}.json", "signal": kept(signal), "features": features, "tolerance": 1e-4})
+    return cases
+
+
+def specaug() -> list[Case]:
+    cases: list[Case] = []
+    for kind, conf in (
+        (SpecAug, {"time_mask_width_range": [0, 9], "freq_mask_width_range": [2, 12]}),
+        (SpecAug, {"time_warp_mode": "bilinear", "time_mask_width_ratio_range": [0.05, 0.3], "num_time_mask": 3}),
+        (SpecAug, {"apply_time_warp": False, "time_mask_width_range": 90, "freq_mask_width_range": 70}),
+        (SpecAugLFR, {"lfr_rate": 6, "freq_mask_width_range": [0, 4], "time_mask_width_range": [0, 12]}),
+        (SpecAugLFR, {"lfr_rate": 3, "time_warp_window": 12, "time_mask_width_ratio_range": 0.2, "num_freq_mask": 1}),
+    ):
+        for lengths in ([40, 40], [23, 50, 10]):
+            before = torch.nn.utils.rnn.pad_sequence([torch.randn(n, 42) for n in lengths], batch_first=True)
+            torch.manual_seed(seed := len(cases))
+            after = kind(**conf)(before.clone(), torch.tensor(lengths))[0]
+            cases.append({"conf": conf, "lengths": lengths, "seed": seed, "before": kept(before), "after": kept(after)})
+    return cases
+
+
+def outcome(name: str, texts: list[str], size: int, encode: Any, decode: Any = None) -> Case:
+    ids = [encode(text) for text in texts]
+    return {"name": name, "size": size, "ids": ids} | ({"decoded": [decode(row) for row in ids]} if decode else {})
+
+
+def funasr_tokenizers(texts: list[str]) -> list[Case]:
+    tokens = ["<blank>", *"abcdehilostxTH124'你好語éς", "he@@", "llo", "cat", "οδος", "i\u0307", "<noise>", "<unk>"]
+    Path("tokens.json").write_text(json.dumps(tokens))
+    Path("tokens.txt").write_text("".join(f"{token} \r\n" for token in tokens))
+    entries = [
+        "hello x",
+        "hello\the@@ llo",
+        "the",
+        *(f"{word} {word}" for word in (*"chit4你好", "cat", "οδος", "i\u0307")),
+    ]
+    Path("seg_dict").write_text("\n".join(entries))
+    confs: list[Case] = [
+        {"token_list": "tokens.json"},
+        {"token_list": "tokens.txt", "non_linguistic_symbols": ["<noise>"]},
+        {"token_list": "tokens.txt", "non_linguistic_symbols": ["<noise>"], "remove_non_linguistic_symbols": True},
+        {"token_list": "tokens.json", "seg_dict": "seg_dict"},
+    ]
+    cases = []
+    for conf in confs:
+        tokenizer = CharTokenizer(**conf)
+        decode = None if "seg_dict" in conf else tokenizer.decode  # FunASR's models join such tokens themselves
+        cases.append(conf | outcome(str(conf), texts, len(tokens), tokenizer.encode, decode))
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(texts[:40]), model_prefix="bpe", model_type="bpe", vocab_size=90, minloglevel=2
+    )
+    pieces = SentencepiecesTokenizer("bpe.model")
+    return [*cases, {"bpemodel": "bpe.model"} | outcome("pieces", texts, 90, pieces.encode, pieces.decode)]
+
+
+def hf_tokenizers(texts: list[str]) -> list[Case]:
+    cases = []
+    for name, splitting in (("plain", {}), ("prefix", {"add_prefix_space": True}), ("whole", {"use_regex": False})):
+        bpe = tokenizers.Tokenizer(tokenizers.models.BPE(ignore_merges=name == "prefix"))
+        # Trained without the split into words, it has merges that show where the split falls.
+        bpe.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+        bpe.train_from_iterator(
+            texts, tokenizers.trainers.BpeTrainer(vocab_size=900, initial_alphabet=alphabet, show_progress=False)
+        )
+        bpe.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(**{"add_prefix_space": False} | splitting)
+        bpe.decoder = tokenizers.decoders.ByteLevel()
+        bpe.add_special_tokens(["<|en|>"])
+        bpe.add_tokens(["<|0.00|>", tokenizers.AddedToken("<noise>", lstrip=True, rstrip=True)])
+        bpe.save(f"{name}.json")
+        result = outcome(name, texts, bpe.get_vocab_size(), lambda text, bpe=bpe: bpe.encode(text).ids, bpe.decode)
+        cases.append({"tokenizer.json": f"{name}.json"} | result)
+    Path("vocab.json").write_text(json.dumps({c: i for i, c in enumerate(["<pad>", "<unk>", *"|'ACEHLOSTÉΔΣ語"])}))
+    for name in ("as-written", "lower"):
+        ctc = Wav2Vec2CTCTokenizer("vocab.json", do_lower_case=name == "lower", clean_up_tokenization_spaces=False)
+        ctc.add_tokens(["<noise>"])
+        ctc.save_pretrained(name)
+        result = outcome(name, texts, len(ctc), ctc.encode, lambda ids, ctc=ctc: ctc.decode(ids, group_tokens=False))
+        cases.append({"vocab.json": f"{name}/vocab.json", "config": f"{name}/tokenizer_config.json"} | result)
+    return cases
+
+
+def main() -> None:
+    os.chdir(sys.argv[1])
+    torch.manual_seed(0)
+    random.seed(0)
+    texts = ["", *("".join(random.choices(PARTS, k=random.randint(1, 12))) for _ in range(150))]
+    cases = {
+        "frontends": frontends(),
+        "dither": wav_frontend(torch.zeros(32000), {}),
+        "specaug": specaug(),
+        "texts": texts,
+        "tokenizers": funasr_tokenizers(texts) + hf_tokenizers(texts),
+    }
+    save_file(tensors, "tensors.safetensors")
+    print(json.dumps(cases))
+
+
+if __name__ == "__main__":
+    main()
