@@ -11,7 +11,8 @@ target_compile_definitions(etude-bench PRIVATE "ETUDE_PEERS_SCRIPT=\"${CMAKE_CUR
 configure_file(wandb/follow.py "${PROJECT_BINARY_DIR}/share/etude/follow.py" COPYONLY)
 
 if(TARGET SndFile::sndfile)
-  etude_add_program(etude-asr example_base asr/main.cpp asr/decode.cpp asr/inspect.cpp asr/prepare.cpp asr/train.cpp)
+  etude_add_program(etude-asr example_base asr/main.cpp asr/decode.cpp asr/inspect.cpp asr/prepare.cpp asr/train.cpp
+    asr/train_exported.cpp)
   target_link_libraries(etude-asr PRIVATE SndFile::sndfile utf8proc::utf8proc)
   if(TARGET SentencePiece::sentencepiece)
     target_link_libraries(etude-asr PRIVATE SentencePiece::sentencepiece)

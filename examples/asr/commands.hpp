@@ -8,6 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "etude/config/section.hpp"
+
 namespace asr {
 
 inline constexpr int kFailed = 1;
@@ -32,6 +34,8 @@ struct TrainArguments {
   std::vector<std::string> command{};
 };
 int train(const TrainArguments& arguments);
+/// What `train` does with a config that has `exported_model`.
+int train_exported(const TrainArguments& arguments, const etude::Config& config);
 
 struct DecodeArguments {
   std::filesystem::path model_dir{};
@@ -39,6 +43,8 @@ struct DecodeArguments {
   std::vector<std::string> inputs{};
   bool json = false;
   std::size_t show = std::numeric_limits<std::size_t>::max();
+  /// In place of the one that the folder's config names.
+  std::filesystem::path exported_model{};
 };
 int decode(const DecodeArguments& arguments);
 

@@ -1,12 +1,14 @@
 // `etude-asr decode`
 #include <algorithm>
 #include <cctype>
+#include <functional>
 #include <iomanip>
 #include <iostream>
 #include <set>
 
 #include "asr/alphabet.hpp"
 #include "asr/commands.hpp"
+#include "asr/exported/processor.hpp"
 #include "asr/trained_with.hpp"
 #include "etude/checkpoint/pretrained.hpp"
 #include "etude/core/world.hpp"
@@ -81,9 +83,27 @@ void print_text(const std::vector<etude::Utterance>& utterances, const std::vect
   }
 }
 
-}  // namespace
+/// Transcribes and scores. `normalize` brings a transcript to the form that the model writes.
+void transcribe_all(const DecodeArguments& arguments, const std::vector<etude::Utterance>& utterances,
+                    const std::function<std::string(const etude::Utterance&)>& transcribe,
+                    const std::function<std::string(const std::string&)>& normalize) {
+  const torch::NoGradGuard no_grad;
+  std::vector<std::string> hypotheses;
+  etude::ErrorCounts errors;
+  for (const etude::Utterance& utterance : utterances) {
+    hypotheses.push_back(transcribe(utterance));
+    if (utterance.has_target) {
+      errors.add(normalize(utterance.target), normalize(hypotheses.back()));
+    }
+  }
+  if (arguments.json) {
+    print_json(utterances, hypotheses, errors);
+  } else {
+    print_text(utterances, hypotheses, errors, arguments.show);
+  }
+}
 
-int decode(const DecodeArguments& arguments) {
+void decode_own(const DecodeArguments& arguments) {
   const TrainedWith origin(weights_path(arguments), arguments.model_dir);
   const Architecture architecture = origin.architecture();
   const DataProfile profile = origin.profile();
@@ -94,28 +114,88 @@ int decode(const DecodeArguments& arguments) {
   model->to(device);
   model->eval();
 
-  const torch::NoGradGuard no_grad;
-  const etude::Fbank fbank(architecture.fbank);
-  std::vector<std::string> hypotheses;
-  etude::ErrorCounts errors;
   Alphabet alphabet;
-  etude::Rng rng(0);
-  for (const etude::Utterance& utterance : utterances) {
-    const etude::Padded speech = etude::pad({profile.cmvn(etude::compute_features(utterance, fbank, rng))}, 0, 16);
-    hypotheses.push_back(model->transcribe(speech.to(device)).front());
-    if (utterance.has_target) {
-      errors.add(etude::normalize_text(utterance.target).text, etude::normalize_text(hypotheses.back()).text);
-      alphabet.add(utterance);
-    }
-  }
-  if (arguments.json) {
-    print_json(utterances, hypotheses, errors);
-    return 0;
-  }
-  if (const std::optional<std::string> warning = alphabet.unknown_warning(profile.tokens)) {
+  std::ranges::for_each(utterances, [&](const etude::Utterance& utterance) { alphabet.add(utterance); });
+  if (const std::optional<std::string> warning = alphabet.unknown_warning(profile.tokens); warning && !arguments.json) {
     std::cerr << "warning: " << *warning << '\n';
   }
-  print_text(utterances, hypotheses, errors, arguments.show);
+  const etude::Fbank fbank(architecture.fbank);
+  const auto transcribe = [&](const etude::Utterance& utterance) {
+    etude::Rng rng(0);
+    const etude::Padded speech = etude::pad({profile.cmvn(etude::compute_features(utterance, fbank, rng))}, 0, 16);
+    return model->transcribe(speech.to(device)).front();
+  };
+  transcribe_all(arguments, utterances, transcribe,
+                 [](const std::string& text) { return etude::normalize_text(text).text; });
+}
+
+/// The config of the weights, if they are an exported model's. Weights that were set aside have a numbered config, and
+/// the files that it names. The others have the folder's own copies of those.
+std::optional<etude::Config> exported_config(const DecodeArguments& arguments) {
+  const fs::path numbered = arguments.model_dir / ("config.yaml" + weights_path(arguments).extension().string());
+  const fs::path path = fs::exists(numbered) ? numbered : arguments.model_dir / "config.yaml";
+  etude::Config config = fs::exists(path) ? etude::load_yaml(path) : etude::Config{};
+  if (!arguments.exported_model.empty()) {
+    config.values["exported_model"] = arguments.exported_model.string();
+  }
+  if (!etude::Section(config).has("exported_model")) {
+    return std::nullopt;
+  }
+  if (const fs::path list = arguments.model_dir / "configuration.json";
+      fs::exists(list) && path.extension() == ".yaml") {
+    etude::Section names = etude::Section(etude::load_yaml(list)).section("file_path_metas");
+    for (const char* part : {"frontend_conf", "tokenizer_conf"}) {
+      etude::Section section = names.section(part);
+      for (const std::string& key : section.unread()) {
+        config.values[part][key] = (arguments.model_dir / section.require<std::string>(key)).string();
+      }
+    }
+  }
+  return config;
+}
+
+void decode_exported(const DecodeArguments& arguments, const etude::Config& given) {
+  etude::Section config(given);
+  config.tolerate_unknown();
+  const auto path = config.require<fs::path>("exported_model");
+  if (!fs::exists(path)) {
+    throw etude::InputError("there is no " + path.string() +
+                            ", which decoding needs: name the run's file with --exported-model");
+  }
+  ExportedModel model(path);
+  if (!model.has_ctc()) {
+    throw etude::InputError("this " + model.name + " has no CTC head, which etude-asr decodes with: load " +
+                            arguments.model_dir.string() + " in Python, with " +
+                            (model.family == Family::funasr ? "FunASR's AutoModel" : "from_pretrained"));
+  }
+  const Processor processor(config, model);
+  const std::vector<etude::Utterance> utterances = read_inputs(arguments.inputs);
+  const torch::Device device = etude::World().device();
+  etude::load_pretrained(model.module, {.path = weights_path(arguments), .strict = true});
+  model.module->to(device);
+  model.module->eval();
+
+  const auto transcribe = [&](const etude::Utterance& utterance) {
+    etude::Rng rng(0);
+    const etude::Padded speech = etude::pad({etude::compute_features(utterance, *processor.frontend(), rng)});
+    try {
+      return model.transcribe(speech.to(device), processor.tokenizer()).front();
+    } catch (const etude::InputError& error) {
+      throw etude::InputError(utterance.where() + ": " + error.what());
+    }
+  };
+  transcribe_all(arguments, utterances, transcribe,
+                 [&](const std::string& text) { return processor.tokenizer().normalize(text); });
+}
+
+}  // namespace
+
+int decode(const DecodeArguments& arguments) {
+  if (const std::optional<etude::Config> config = exported_config(arguments)) {
+    decode_exported(arguments, *config);
+  } else {
+    decode_own(arguments);
+  }
   return 0;
 }
 

@@ -1,4 +1,4 @@
-// etude-asr: prepares data for, trains and decodes a Conformer-CTC speech recogniser.
+// etude-asr: prepares data for, trains and decodes a speech recogniser: its own Conformer-CTC, or an exported one.
 #include <CLI/CLI.hpp>
 #include <exception>
 #include <filesystem>
@@ -12,7 +12,8 @@
 namespace {
 
 int run(int argc, char** argv) {
-  CLI::App app("Trains and runs a Conformer-CTC speech recogniser.", "etude-asr");
+  CLI::App app("Trains and runs a speech recogniser: its own Conformer-CTC, or a model from etude-export.",
+               "etude-asr");
   app.set_version_flag("--version", etude::kVersion);
   app.require_subcommand(1);
 
@@ -36,6 +37,7 @@ int run(int argc, char** argv) {
   CLI::App* decode = app.add_subcommand("decode", "Transcribe recordings, and score those that have a transcript");
   decode->add_option("--model-dir", decoding.model_dir, "The output_dir of a training run")->required();
   decode->add_option("--weights", decoding.weights, "A weights file, or its name in the model's folder [model.pt]");
+  decode->add_option("--exported-model", decoding.exported_model, "The run's .pt2 file, if it has moved");
   decode->add_flag("--json", decoding.json, "Print one JSON object with cer, wer and hypotheses");
   decode->add_option("--show", decoding.show, "Print only this many transcripts, evenly spaced");
   decode->add_option("MANIFEST_OR_AUDIO", decoding.inputs, "Manifests, Kaldi folders, or audio files")->required();

@@ -2,16 +2,13 @@
 #pragma once
 
 #include <filesystem>
-#include <fstream>
-#include <iterator>
-#include <map>
 #include <nlohmann/json.hpp>
 #include <optional>
-#include <sstream>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "asr/folder_files.hpp"
 #include "asr/recipe.hpp"
 #include "etude/config/yaml.hpp"
 #include "etude/core/run.hpp"
@@ -37,20 +34,9 @@ class ModelFolder {
     if (run.world().rank() != 0) {
       return;
     }
-    std::map<std::string, std::string> files = profile_->files();
+    Files files = profile_->files();
     files["config.yaml"] = etude::to_yaml(config_);
-    for (const auto& [name, text] : files) {
-      if (!run.resumed()) {
-        keep_copy(dir_ / name, text);
-      }
-      etude::save_text(dir_ / name, text);
-    }
-    for (const etude::Notice& notice : notices_) {
-      run.tell(notice);
-    }
-    run.tell({.message = "training on " + std::to_string(run.world().size()) + " x " +
-                         c10::DeviceTypeName(run.world().device().type(), /*lower_case=*/true) + " into " +
-                         dir_.string()});
+    begin_folder(run, dir_, files, notices_);
   }
 
   void on_fit_end(etude::Run& run) const {
@@ -60,8 +46,8 @@ class ModelFolder {
   }
 
   etude::State save_state() const {
-    return {.values = {{"model", values_of(kModelKeys)},
-                       {"training", values_of(kTrainingKeys)},
+    return {.values = {{"model", values_of(config_, kModelKeys)},
+                       {"training", values_of(config_, kTrainingKeys)},
                        {"tokens", profile_->tokens.symbols()},
                        {"mean", profile_->cmvn.mean},
                        {"std", profile_->cmvn.deviation}}};
@@ -69,13 +55,15 @@ class ModelFolder {
 
   void load_state(const etude::State& state) {
     const std::string way_on = ". Undo that, or train into a new folder with ++init_param=" + dir_.string();
-    if (const std::string changed = changes(state.values.at("model"), values_of(kModelKeys)); !changed.empty()) {
+    if (const std::string changed = changes(state.values.at("model"), values_of(config_, kModelKeys), idle_keys_);
+        !changed.empty()) {
       throw etude::InputError("cannot resume in " + dir_.string() + ": " + changed + way_on);
     }
     if (state.values.at("tokens") != profile_->tokens.symbols()) {
       throw etude::InputError("cannot resume in " + dir_.string() + ": the transcripts have other characters" + way_on);
     }
-    if (const std::string changed = changes(state.values.at("training"), values_of(kTrainingKeys)); !changed.empty()) {
+    if (const std::string changed = changes(state.values.at("training"), values_of(config_, kTrainingKeys), idle_keys_);
+        !changed.empty()) {
       notices_.push_back({.kind = etude::NoticeKind::warning, .message = "changed since the checkpoint: " + changed});
     }
     // The weights were trained on features normalised by these, whatever the data or the machine gives now.
@@ -83,7 +71,6 @@ class ModelFolder {
   }
 
  private:
-  using Keys = std::vector<std::string>;
   static inline const Keys kModelKeys{"/frontend_conf", "/encoder_conf"};
   static inline const Keys kTrainingKeys{"/specaug_conf",
                                          "/model_conf",
@@ -92,53 +79,6 @@ class ModelFolder {
                                          "/train_conf/use_bf16",
                                          "/train_conf/use_fp16",
                                          "/dataset_conf/pad_multiple"};
-
-  /// Gives a file that is about to get another `text` a number, unless the trainer has set a copy aside with weights.
-  static void keep_copy(const std::filesystem::path& path, const std::string& text) {
-    const auto content = [](const std::filesystem::path& file) {
-      return std::string(std::istreambuf_iterator<char>(std::ifstream(file, std::ios::binary).rdbuf()), {});
-    };
-    if (!std::filesystem::exists(path) || content(path) == text) {
-      return;
-    }
-    std::filesystem::path copy;
-    for (int number = 1; copy.empty() || (std::filesystem::exists(copy) && content(copy) != content(path)); ++number) {
-      copy = path.string() + "." + std::to_string(number);
-    }
-    std::filesystem::rename(path, copy);
-  }
-
-  /// The config's values under these JSON pointers, by dotted key.
-  etude::Facts values_of(const Keys& prefixes) const {
-    const nlohmann::json flat = config_.flatten();
-    etude::Facts facts;
-    for (const auto& item : flat.items()) {
-      if (!item.value().is_null() &&
-          std::ranges::any_of(prefixes, [&](const std::string& prefix) { return item.key().starts_with(prefix); })) {
-        std::string key = item.key().substr(1);
-        std::ranges::replace(key, '/', '.');
-        facts[key] = item.value().dump();
-      }
-    }
-    return facts;
-  }
-
-  /// Keys that have no effect do not count.
-  std::string changes(const nlohmann::json& before, const nlohmann::json& now) const {
-    nlohmann::json all = before;
-    all.update(now);
-    std::ostringstream text;
-    for (const auto& item : all.items()) {
-      if (std::ranges::any_of(idle_keys_, [&](auto& key) { return (item.key() + ".").starts_with(key + "."); })) {
-        continue;
-      }
-      const std::string was = before.value(item.key(), "absent");
-      if (const std::string is = now.value(item.key(), "absent"); was != is) {
-        text << (text.view().empty() ? "" : ", ") << item.key() << " was " << was << " and is " << is;
-      }
-    }
-    return text.str();
-  }
 
   std::filesystem::path dir_;
   nlohmann::json config_;

@@ -13,10 +13,12 @@ namespace asr {
 
 struct Recipe : BaseRecipe {
   /// `ranks` is as in ProgramFacts.
-  explicit Recipe(const etude::Config& config, int ranks = 0)
+  Recipe(const etude::Config& config, std::filesystem::path config_file, int ranks)
       : BaseRecipe(config, {.ranking = {"loss"}, .ranks = ranks}, /*default_pad_multiple=*/16),
         architecture(rest),
-        augment(etude::options_from<etude::AugmentOptions>(rest.section("specaug_conf"))) {
+        augment(etude::options_from<etude::AugmentOptions>(rest.section("specaug_conf"))),
+        file(std::move(config_file)) {
+    rest.has("exported_model");
     rest.pass_over({"model"});
     rest.read("recompute", architecture.model.recompute);
     rest.read("graphed", architecture.model.graphed);
@@ -29,10 +31,12 @@ struct Recipe : BaseRecipe {
     if (!resolved.contains("model") || resolved.at("model").is_null()) {
       return std::nullopt;
     }
-    return etude::Notice{.kind = etude::NoticeKind::warning,
-                         .message = "the config names the model " + resolved.at("model").dump() +
-                                    ", which etude-asr does not have: this run trains its own Conformer-CTC in that "
-                                    "one's place, and FunASR cannot load the weights. Remove `model` if that is meant"};
+    return etude::Notice{
+        .kind = etude::NoticeKind::warning,
+        .message = "the config names the model " + resolved.at("model").dump() +
+                   ", which etude-asr does not have: this run trains its own Conformer-CTC in that "
+                   "one's place, and FunASR cannot load the weights. To train that model, run `etude-export funasr " +
+                   file.string() + " model.pt2` and add ++exported_model=model.pt2. Otherwise remove `model`"};
   }
 
   /// The config to save with the weights: without what describes a model that was not trained.
@@ -49,6 +53,8 @@ struct Recipe : BaseRecipe {
 
   Architecture architecture;
   etude::AugmentOptions augment;
+  /// Where the config was read from.
+  std::filesystem::path file;
 };
 
 }  // namespace asr

@@ -10,6 +10,7 @@
 #include "asr/dataset.hpp"
 #include "asr/model_folder.hpp"
 #include "asr/trained_with.hpp"
+#include "asr/training.hpp"
 
 namespace asr {
 namespace {
@@ -76,21 +77,8 @@ std::vector<etude::Notice> notices_of(const Recipe& recipe, const Dataset& train
   return notices;
 }
 
-/// It ends as training would on what it finds.
-int dry_run(const Recipe& recipe, const Dataset& train, const std::optional<Dataset>& valid,
-            const DataProfile& profile) {
-  for (const etude::Notice& notice : notices_of(recipe, train, valid, profile)) {
-    std::cout << notice.message << '\n';
-  }
-  const etude::DryRun found = etude::dry_run(train.for_training(profile), recipe.fit.seed);
-  std::cout << "training: " << to_string(found);
-  std::int64_t unreadable = std::ssize(found.unreadable);
-  if (valid) {
-    const etude::DryRun checked = etude::dry_run(valid->for_validation(profile));
-    std::cout << "validation: " << to_string(checked);
-    unreadable += std::ssize(checked.unreadable);
-  }
-  return found.batches == 0 || unreadable > recipe.fit.max_unreadable ? kBadInput : 0;
+Loaders loaders_of(const Dataset& train, const std::optional<Dataset>& valid, const DataProfile& profile) {
+  return {train.for_training(profile), valid ? std::optional(valid->for_validation(profile)) : std::nullopt};
 }
 
 int fit(Recipe& recipe, const etude::World& world, const Dataset& train_set, const std::optional<Dataset>& valid_set,
@@ -104,30 +92,8 @@ int fit(Recipe& recipe, const etude::World& world, const Dataset& train_set, con
   }
   etude::freeze(model, recipe.freeze);
   notices.push_back({.message = "the model has " + to_string(etude::summarize(model))});
-  etude::Trainer trainer{model,
-                         etude::AnyOptimizer(std::ref(recipe.optimizer)),
-                         etude::AnyScheduler(std::ref(recipe.scheduler)),
-                         recipe.parallel.policy_for(world),
-                         recipe.amp,
-                         etude::CheckpointPolicy{recipe.checkpoints},
-                         etude::JsonReporter{{.dir = recipe.output_dir}},
-                         etude::ConsoleReporter{},
-                         etude::TensorBoardReporter{recipe.tensorboard},
-                         etude::Profiler{recipe.profiler},
-                         ModelFolder(recipe, profile, std::move(notices)),
-                         etude::WandbReporter{recipe.wandb}};
-  const etude::Summary summary =
-      valid_set ? trainer.fit(train_set.for_training(profile), valid_set->for_validation(profile), recipe.fit)
-                : trainer.fit(train_set.for_training(profile), recipe.fit);
-  return summary.status == etude::Status::preempted ? kPreempted : 0;
-}
-
-int launch(const TrainArguments& arguments) {
-  const etude::LaunchResult result = etude::launch({.nproc = arguments.nproc, .command = arguments.command});
-  if (!result.failure.empty() && result.status != kBadInput) {
-    throw etude::Error(result.failure);
-  }
-  return result.status;
+  return run_trainer(model, recipe, world, loaders_of(train_set, valid_set, profile),
+                     ModelFolder(recipe, profile, std::move(notices)));
 }
 
 }  // namespace
@@ -141,7 +107,10 @@ int train(const TrainArguments& arguments) {
   for (const std::string& argument : arguments.overrides) {
     etude::apply_override(config, argument);
   }
-  Recipe recipe(config, arguments.nproc > 1 ? arguments.nproc : 0);
+  if (etude::Section(config).has("exported_model")) {
+    return train_exported(arguments, config);
+  }
+  Recipe recipe(config, arguments.config, arguments.nproc > 1 ? arguments.nproc : 0);
   recipe.no_forward_run = recipe.no_forward_run || arguments.dry_run;
   if (arguments.nproc > 1 && !etude::is_launched() && !recipe.no_forward_run) {
     return launch(arguments);
@@ -159,7 +128,10 @@ int train(const TrainArguments& arguments) {
   const Dataset train_set(recipe.train_data_set_list.value(), recipe.data.data_split_num, recipe);
   const Start start = broadcast_start(recipe, train_set.alphabet(), world);
   if (recipe.no_forward_run) {
-    return world.rank() == 0 ? dry_run(recipe, train_set, valid_set, train_set.profile(start.as_written)) : 0;
+    const DataProfile profile = train_set.profile(start.as_written);
+    return world.rank() == 0 ? dry_run(recipe, loaders_of(train_set, valid_set, profile),
+                                       notices_of(recipe, train_set, valid_set, profile))
+                             : 0;
   }
   try {
     return fit(recipe, world, train_set, valid_set, start);

@@ -84,6 +84,7 @@ TEST_CASE("etude-asr takes a config for one of FunASR's models, and walks its da
   const std::string output = output_of(command);
   const std::string warning = R"(warning: the config names the model "Conformer")";
   CHECK(output.starts_with(warning));
+  CHECK_THAT(output, ContainsSubstring("`etude-export funasr " + command[3] + " model.pt2`"));
   CHECK(output.find(warning, output.find("valid epoch 1")) != std::string::npos);
   CHECK_THAT(read_file(dir / "exp/config.yaml"),
              ContainsSubstring("encoder_conf") && !ContainsSubstring("Conformer") && !ContainsSubstring("lsm_weight"));

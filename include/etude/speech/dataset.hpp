@@ -74,8 +74,15 @@ class SpeechDataset {
   Loader<SpeechBatch> for_validation(SpeechPipeline pipeline) const;
 
  private:
+  /// Recordings that are well short of the manifest's length, and those that the front end cuts.
+  struct Doubts {
+    std::vector<std::string> short_ones{};
+    std::vector<std::string> long_ones{};
+  };
+
   Manifest read(std::int64_t slice, std::int64_t slices) const;
-  std::vector<std::string> measure(Manifest& manifest) const;
+  Manifest read_measured(std::int64_t slice, std::int64_t slices) const;
+  void measure(Manifest& manifest, Doubts& doubts) const;
   std::int64_t frames_for(std::int64_t source_len) const;
   Loader<SpeechBatch> loader(Manifest given, const SpeechPipeline& pipeline, const SamplerOptions& sampling,
                              const std::vector<double>& speeds) const;
@@ -83,7 +90,7 @@ class SpeechDataset {
   std::filesystem::path path_;
   SpeechDatasetOptions options_;
   detail::FeatureCache features_;
-  std::vector<std::string> short_recordings_;
+  Doubts doubts_;
 };
 
 }  // namespace etude

@@ -32,11 +32,9 @@ class WhisperFeatureExtractor : public Frontend {
   int sample_rate() const override { return options_.sampling_rate; }
   std::int64_t output_size() const override { return options_.feature_size; }
   std::int64_t num_frames(std::int64_t /*samples*/) const override { return max_samples() / options_.hop_length; }
+  std::int64_t max_samples() const override { return options_.chunk_length * options_.sampling_rate; }
   bool is_random() const override { return options_.dither != 0; }
   at::Tensor forward(std::vector<float> samples, Rng& rng) const override;
-
-  /// The longest recording that is not cut.
-  std::int64_t max_samples() const { return options_.chunk_length * options_.sampling_rate; }
 
  private:
   WhisperFeatureOptions options_;

@@ -4,6 +4,7 @@
 #include <torch/types.h>
 
 #include <cstdint>
+#include <limits>
 #include <vector>
 
 #include "etude/core/random.hpp"
@@ -21,6 +22,8 @@ class Frontend {
   virtual std::int64_t output_size() const = 0;
   /// The number of frames that so many samples give.
   virtual std::int64_t num_frames(std::int64_t samples) const = 0;
+  /// It cuts off what a recording has beyond so many samples.
+  virtual std::int64_t max_samples() const { return std::numeric_limits<std::int64_t>::max(); }
   /// Whether it draws random numbers, so that its features may not be kept for another epoch.
   virtual bool is_random() const { return false; }
 

@@ -51,7 +51,7 @@ inline SpeechDataset::SpeechDataset(std::filesystem::path manifest, std::shared_
   std::int64_t allowed = options_.max_unreadable;
   for (std::int64_t slice = 0; slice < slices; ++slice) {
     Manifest part = read(slice, slices);
-    std::ranges::move(measure(part), std::back_inserter(short_recordings_));
+    measure(part, doubts_);
     features_.fill(part, options_.data.loader.num_workers, allowed);
   }
 }
@@ -60,18 +60,26 @@ inline Manifest SpeechDataset::read(std::int64_t slice, std::int64_t slices) con
   return read_manifest(path_, {.seconds_of = nullptr, .slice = slice, .num_slices = slices});
 }
 
-/// Sets each `source_len` to the true length, where the recording's header can be read. Gives the recordings that are
-/// well short of the manifest's length, as a file that was cut short is.
-inline std::vector<std::string> SpeechDataset::measure(Manifest& manifest) const {
+inline Manifest SpeechDataset::read_measured(std::int64_t slice, std::int64_t slices) const {
+  Manifest manifest = read(slice, slices);
+  Doubts known;
+  measure(manifest, known);
+  return manifest;
+}
+
+/// Sets each `source_len` to the true length, where the recording's header can be read.
+inline void SpeechDataset::measure(Manifest& manifest, Doubts& doubts) const {
   const Frontend& frontend = features_.frontend();
-  std::vector<std::string> short_ones;
   for (Utterance& utterance : manifest.utterances) {
     try {
       const std::int64_t samples = count_samples(utterance, frontend.sample_rate());
       const std::int64_t length = samples * 100 / frontend.sample_rate();
       if (utterance.source_len > length + std::max<std::int64_t>(length / 50, utterance.rounded_duration ? 50 : 10)) {
-        short_ones.push_back(detail::concat(utterance.source, " (", length * 10, " ms of ", utterance.source_len * 10,
-                                            ", at ", utterance.where(), ")"));
+        doubts.short_ones.push_back(detail::concat(utterance.source, " (", length * 10, " ms of ",
+                                                   utterance.source_len * 10, ", at ", utterance.where(), ")"));
+      }
+      if (samples > frontend.max_samples()) {
+        doubts.long_ones.push_back(utterance.where());
       }
       utterance.source_len =
           options_.count_frontend_frames ? frontend.num_frames(samples) : std::max<std::int64_t>(length, 1);
@@ -80,7 +88,6 @@ inline std::vector<std::string> SpeechDataset::measure(Manifest& manifest) const
       utterance.source_len = utterance.source_len > 0 ? utterance.source_len : 1 + (8 * std::ssize(utterance.target));
     }
   }
-  return short_ones;
 }
 
 /// The most frames that an utterance of this length can have.
@@ -97,26 +104,38 @@ inline void SpeechDataset::for_each(const std::function<void(const Utterance&)>&
 }
 
 inline std::vector<Notice> SpeechDataset::notices() const {
-  if (short_recordings_.empty()) {
-    return {};
-  }
-  return {{.kind = NoticeKind::warning,
-           .message = detail::concat(
-               path_.string(), ": ", short_recordings_.size(),
-               " of the recordings are shorter than the manifest says, so they may lack a part of "
-               "what their transcripts have: ",
-               detail::list_of(short_recordings_, 5), ". Copy them again, or correct the manifest's lengths")}};
+  std::vector<Notice> all;
+  const auto warn = [&](const std::vector<std::string>& cases, const char* problem, const char* fix) {
+    if (!cases.empty()) {
+      all.push_back({.kind = NoticeKind::warning,
+                     .message = detail::concat(path_.string(), ": ", cases.size(), " of the recordings are ", problem,
+                                               ": ", detail::list_of(cases, 5), ". ", fix)});
+    }
+  };
+  warn(doubts_.short_ones, "shorter than the manifest says, so they may lack a part of what their transcripts have",
+       "Copy them again, or correct the manifest's lengths");
+  warn(doubts_.long_ones, "longer than the model takes, so training leaves them out and validation cuts them",
+       "Split them into shorter utterances");
+  return all;
 }
 
 inline SlicedLoader<SpeechBatch> SpeechDataset::for_training(const SpeechPipeline& pipeline) const {
   detail::check(pipeline);
   const auto open = [this, pipeline](std::int64_t slice) {
-    Manifest manifest = read(slice, options_.data.data_split_num);
-    measure(manifest);
+    Manifest manifest = read_measured(slice, options_.data.data_split_num);
     for (Utterance& utterance : manifest.utterances) {
       utterance.target_len = std::ssize(detail::targets_of(pipeline, utterance));
     }
     manifest.limit_lengths(options_.data.limits);
+    if (const Frontend& frontend = features_.frontend();
+        frontend.max_samples() < std::numeric_limits<std::int64_t>::max()) {
+      const std::vector<double>& speeds = options_.data.speed_perturb;
+      const double most = static_cast<double>(frontend.max_samples()) * (speeds.empty() ? 1 : std::ranges::min(speeds));
+      manifest.reject_if("longer than the model takes", [&](const Utterance& utterance) {
+        return !options_.count_frontend_frames &&
+               static_cast<double>(utterance.source_len * frontend.sample_rate()) / 100 > most;
+      });
+    }
     manifest.reject_if("too short for its transcript", [&](const Utterance& utterance) {
       return pipeline.min_frames && frames_for(utterance.source_len) < pipeline.min_frames(pipeline.encode(utterance));
     });
@@ -129,9 +148,7 @@ inline Loader<SpeechBatch> SpeechDataset::for_validation(SpeechPipeline pipeline
   detail::check(pipeline);
   pipeline.augment = {};
   pipeline.spec_augment.reset();
-  Manifest manifest = read(0, 1);
-  measure(manifest);
-  return loader(std::move(manifest), pipeline, options_.data.validation_sampler(), {});
+  return loader(read_measured(0, 1), pipeline, options_.data.validation_sampler(), {});
 }
 
 inline Loader<SpeechBatch> SpeechDataset::loader(Manifest given, const SpeechPipeline& pipeline,

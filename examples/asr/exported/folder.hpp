@@ -1,0 +1,114 @@
+// Makes an output folder one that FunASR's AutoModel, or Hugging Face's from_pretrained, loads.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "asr/exported/recipe.hpp"
+#include "etude/config/yaml.hpp"
+#include "etude/formats/weights_file.hpp"
+
+namespace asr {
+
+/// A callback that writes the files beside the weights. On a resume it checks what the trainer cannot see: the
+/// settings and the files that change the model's meaning without changing a shape.
+class ExportedFolder {
+ public:
+  static constexpr const char* state_name = "etude-asr-exported";
+
+  /// `notices` are told when the run begins.
+  ExportedFolder(const ExportedRecipe& recipe, const ExportedModel& model, std::vector<etude::Notice> notices)
+      : dir_(recipe.output_dir),
+        weights_file_(model.family == Family::funasr ? "" : model.weights_file),
+        files_(model.family == Family::funasr ? recipe.processor.files() : model.module->files()),
+        idle_keys_(recipe.rest.passed_over()),
+        notices_(std::move(notices)) {
+    nlohmann::json config = recipe.saved_config(model);
+    files_["config.yaml"] = etude::to_yaml(config);
+    if (model.family == Family::funasr) {
+      nlohmann::json names = recipe.processor.file_keys();
+      names.update({{"config", "config.yaml"}, {"init_param", "model.pt"}});
+      files_["configuration.json"] = nlohmann::json{
+          {"framework", "pytorch"},
+          {"task", "auto-speech-recognition"},
+          {"model", {{"type", "funasr"}}},
+          {"file_path_metas", names}}.dump(2);
+    } else {
+      config["model_conf"] = model.config;
+      idle_keys_.insert(idle_keys_.end(), {"model_conf._name_or_path", "model_conf.transformers_version"});
+    }
+    // A file counts by its content, wherever it is.
+    config.update(recipe.processor.file_keys(), /*merge_objects=*/true);
+    meaning_ = values_of(config, {"/frontend", "/tokenizer", "/encoder", "/decoder", "/predictor", "/normalize"});
+    meaning_["model"] = model.name;
+    for (const auto& [name, bytes] : recipe.processor.files()) {
+      meaning_["the checksum of " + name] = checksum_of(bytes);
+    }
+    training_ = values_of(config, {"/specaug", "/model_conf", "/ctc_conf", "/optim_conf", "/scheduler",
+                                   "/train_conf/use_bf16", "/train_conf/use_fp16", "/dataset_conf/pad_multiple"});
+  }
+
+  void on_fit_begin(etude::Run& run) const {
+    if (run.world().rank() != 0) {
+      return;
+    }
+    if (!run.resumed() && !weights_file_.empty()) {
+      keep_copy(dir_ / weights_file_, "");
+    }
+    begin_folder(run, dir_, files_, notices_);
+  }
+
+  etude::State save_state() const { return {.values = {{"meaning", meaning_}, {"training", training_}}}; }
+
+  void load_state(const etude::State& state) {
+    if (const std::string changed = changes(state.values.at("meaning"), meaning_, idle_keys_); !changed.empty()) {
+      throw etude::InputError(
+          "cannot resume in " + dir_.string() + ": " + changed +
+          ". Undo that, or train into a new folder with ++init_param=" + (dir_ / "model.pt").string());
+    }
+    if (const std::string changed = changes(state.values.at("training"), training_, idle_keys_); !changed.empty()) {
+      notices_.push_back({.kind = etude::NoticeKind::warning, .message = "changed since the checkpoint: " + changed});
+    }
+  }
+
+ private:
+  /// FNV-1a
+  static std::string checksum_of(const std::string& bytes) {
+    std::uint64_t sum = 0xcbf29ce484222325ULL;
+    for (const char byte : bytes) {
+      sum = (sum ^ static_cast<unsigned char>(byte)) * 0x100000001b3ULL;
+    }
+    return std::to_string(sum);
+  }
+
+  std::filesystem::path dir_;
+  std::string weights_file_;
+  Files files_;
+  Keys idle_keys_;
+  std::vector<etude::Notice> notices_;
+  etude::Facts meaning_;
+  etude::Facts training_;
+};
+
+/// Writes a finished run's weights under Hugging Face's names. Those that its own file leaves out are the module's.
+inline void write_hf_weights(const ExportedRecipe& recipe, const ExportedModel& model) {
+  const std::filesystem::path source = recipe.output_dir / recipe.hf_weights;
+  if (!std::filesystem::exists(source)) {
+    throw etude::InputError("the run has finished, but has no " + source.string() + " to write " + model.weights_file +
+                            " from: run it again with ++hf_weights= and one of its model.pt files");
+  }
+  const etude::WeightsFile file(source);
+  const auto saved = file.shapes();
+  etude::NamedTensors tensors;
+  for (const auto& [name, tensor] : etude::ModuleView(model.module).state_dict()) {
+    if (model.weight_names.empty() || model.weight_names.contains(name)) {
+      tensors.emplace_back(model.weight_names.empty() ? name : model.weight_names.at(name),
+                           saved.contains(name) ? file.read(name) : tensor.detach().cpu());
+    }
+  }
+  etude::save_safetensors(recipe.output_dir / model.weights_file, tensors);
+}
+
+}  // namespace asr

@@ -1,0 +1,167 @@
+// A config for an exported model, read whole before any work starts.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "asr/base_recipe.hpp"
+#include "asr/exported/processor.hpp"
+
+namespace asr {
+
+/// The keys of a FunASR config that the export has built the model from.
+inline const Keys kExportedKeys{"model",     "model_conf",     "encoder",   "encoder_conf",   "decoder", "decoder_conf",
+                                "predictor", "predictor_conf", "normalize", "normalize_conf", "ctc",     "ctc_conf"};
+/// Those that say which weights it starts from.
+inline const Keys kStartKeys{"init_param", "scope_map", "excludes"};
+
+/// As in FunASR, a config without `model_conf` only changes the config of a pretrained model.
+inline etude::Config over_own_config(etude::Config config, const ExportedModel& model) {
+  if (model.family == Family::funasr && !config.values.contains("model_conf")) {
+    nlohmann::json values = model.config;
+    for (const char* key : {"init_param", "scope_map", "excludes", "output_dir", "device"}) {
+      values.erase(key);
+    }
+    for (const auto& item : values.items()) {
+      if (!config.values.contains(item.key())) {
+        config.origins[item.key()] = model.path.string();
+      }
+    }
+    values.update(config.values, /*merge_objects=*/true);
+    values["model"] = model.name;
+    config.values = std::move(values);
+  }
+  return config;
+}
+
+class ExportedRecipe : public BaseRecipe {
+ public:
+  /// `ranks` is as in ProgramFacts.
+  ExportedRecipe(const etude::Config& config, const ExportedModel& model, int ranks)
+      : BaseRecipe(
+            over_own_config(config, model),
+            {.ranking = model.has_stat("acc") ? etude::Criterion{"acc", etude::Better::higher} : etude::Criterion{},
+             .ranks = ranks},
+            /*default_pad_multiple=*/1),
+        processor(rest, model),
+        recompute(submodules_at("recompute")),
+        graphed(submodules_at("graphed")) {
+    rest.has("exported_model");
+    if (model.family == Family::funasr) {
+      check_model_keys(model);
+      read_dataset();
+    } else {
+      read_hugging_face_keys(model);
+    }
+    read_specaug(model);
+    dataset_rest.pass_over({"int_pad_value"});  // the model says what it ignores
+    dataset_rest.finish();
+    rest.finish();
+  }
+
+  /// The config to save with the weights. FunASR would apply the keys about the start to the trained weights too.
+  nlohmann::json saved_config(const ExportedModel& model) const {
+    nlohmann::json config = resolved;
+    config["exported_model"] = std::filesystem::absolute(model.path).lexically_normal().string();
+    for (const std::string& key : model.family == Family::funasr ? kStartKeys : Keys{}) {
+      config.erase(key);
+    }
+    return config;
+  }
+
+  Processor processor;
+  /// Submodules, by name.
+  std::vector<std::string> recompute;
+  std::vector<std::string> graphed;
+  std::optional<etude::SpecAugment> spec_augment;
+  /// Whether a transcript comes after SenseVoice's four tags.
+  bool has_tags = false;
+  /// Which of the run's weights files becomes Hugging Face's.
+  std::string hf_weights = "model.pt";
+
+ private:
+  std::vector<std::string> submodules_at(const std::string& key) {
+    if (rest.has(key) && rest.raw(key) == true) {
+      rest.fail(key, "must name submodules of an exported model, as in [encoder.encoders.*]");
+    }
+    return rest.has(key) && rest.raw(key) != false ? rest.get(key, std::vector<std::string>{}) : Keys{};
+  }
+
+  void check_model_keys(const ExportedModel& model) {
+    const auto changed = [&](const Keys& keys) {
+      const auto part_of = [&](const nlohmann::json& config) {
+        nlohmann::json part = nlohmann::json::object();
+        std::ranges::for_each(keys, [&](const std::string& key) { part[key] = config.value(key, nlohmann::json()); });
+        return values_of(part, {"/"});
+      };
+      return changes(part_of(model.config), part_of(resolved));
+    };
+    if (const std::string text = changed(kExportedKeys); !text.empty()) {
+      throw etude::InputError("the config has changed since " + model.path.string() + " was exported: " + text +
+                              ". Export it again with the same config and overrides");
+    }
+    std::ranges::for_each(kExportedKeys, [&](const std::string& key) { rest.has(key); });
+    if (changed(kStartKeys).empty()) {
+      pretrained.clear();  // the export holds those weights, so this machine need not
+    }
+  }
+
+  void read_dataset() {
+    rest.choose("dataset", has_tags, {{"AudioDataset", false}, {"SenseVoiceCTCDataset", true}});
+    bool known = true;
+    dataset_rest.choose("preprocessor_speech", known, {{"SpeechPreprocessSpeedPerturb", true}});
+    dataset_rest.choose("preprocessor_text", known, {{"TextPreprocessSegDict", true}});
+    etude::Section text_conf = dataset_rest.section("preprocessor_text_conf");
+    if (text_conf.has("text_cleaner")) {  // which is all that this preprocessor applies
+      text_conf.fail("text_cleaner", "is not supported: clean the manifest's transcripts beforehand");
+    }
+    text_conf.finish();
+  }
+
+  void read_hugging_face_keys(const ExportedModel& model) {
+    if (rest.has("model")) {
+      rest.fail("model", "is for FunASR's models, but " + model.path.string() + " is a " + model.name + ": remove it");
+    }
+    rest.read("hf_weights", hf_weights);
+    if (!hf_weights.starts_with("model.pt") || hf_weights.find('/') != std::string::npos) {
+      rest.fail("hf_weights", "must be model.pt, model.pt.best or model.pt.avg<n>");
+    }
+    if (model.family != Family::whisper) {
+      return;
+    }
+    if (data.sampler.batch_type != etude::BatchType::example) {
+      dataset_rest.fail("batch_type", "must be example for Whisper, which pads every recording to the same length");
+    }
+    // FunASR's limits would leave out recordings of 21 to 30 s.
+    const etude::LengthLimits none;
+    data.limits.max_source_length = dataset_rest.get("max_source_length", none.max_source_length);
+    data.limits.max_token_length = dataset_rest.get("max_token_length", none.max_token_length);
+    data.limits.max_target_length =
+        std::min(data.limits.max_target_length,
+                 etude::Section({model.config}).get("max_target_positions", none.max_target_length));
+  }
+
+  void read_specaug(const ExportedModel& model) {
+    if (!rest.has("specaug")) {
+      rest.pass_over({"specaug_conf"});
+      return;
+    }
+    bool stacked = false;
+    rest.choose("specaug", stacked, {{"SpecAug", false}, {"SpecAugLFR", true}});
+    if (model.family == Family::wav2vec2) {
+      rest.fail("specaug", "needs a spectrogram, but wav2vec2 takes the waveform: remove it");
+    }
+    etude::Section conf = rest.section("specaug_conf");
+    etude::SpecAugmentOptions options;
+    read_options(conf, options);
+    if (!stacked && conf.has("lfr_rate")) {
+      conf.fail("lfr_rate", "is for SpecAugLFR: remove it, or set specaug to that");
+    }
+    conf.finish();
+    spec_augment = conf.checked([&] { return etude::SpecAugment(options); });
+  }
+};
+
+}  // namespace asr

@@ -1,0 +1,93 @@
+// etude-asr on models from etude-export.
+#include "support/python.hpp"
+#include "support/saving.hpp"
+#include "support/tones.hpp"
+
+namespace testing {
+namespace {
+
+void write_exported_recipes(const TempDir& dir) {
+  std::string shifts;
+  std::string scales;
+  for (int i = 0; i < 60; ++i) {
+    shifts += "-17 ";
+    scales += "0.4 ";
+  }
+  dir.write("am.mvn", "<AddShift> 60 60\n<LearnRateCoef> 0 [ " + shifts + "]\n<Rescale> 60 60\n<LearnRateCoef> 0 [ " +
+                          scales + "]\n");
+  dir.write("tokens.txt", "<blank>\n<s>\n</s>\na\né\n語\n<unk>\n");
+  const std::string common = "device: cpu\nncpu: 1\nscheduler_conf: {warmup_steps: 10}\n";
+  dir.write("funasr.yaml", common + "train_data_set_list: " + write_tones(dir, "train", 40).string() +
+                               "\nvalid_data_set_list: " + write_tones(dir, "dev", 7).string() + R"(
+output_dir: funasr
+model: Transformer
+model_conf: {ctc_weight: 0.7}
+encoder: TransformerEncoder
+encoder_conf: {output_size: 16, attention_heads: 2, linear_units: 16, num_blocks: 1, input_layer: linear}
+decoder: TransformerDecoder
+decoder_conf: {attention_heads: 2, linear_units: 16, num_blocks: 1}
+frontend: WavFrontend
+frontend_conf: {n_mels: 20, lfr_m: 3, lfr_n: 4, dither: 0, cmvn_file: am.mvn}
+specaug: SpecAugLFR
+specaug_conf: {apply_time_warp: false, apply_time_mask: false, freq_mask_width_range: 2, lfr_rate: 2}
+tokenizer: CharTokenizer
+tokenizer_conf: {token_list: tokens.txt}
+dataset_conf: {batch_type: length, batch_size: 400, num_workers: 1}
+optim_conf: {lr: 0.02}
+train_conf: {max_epoch: 15}
+recompute: encoder.encoders.*
+)");
+  dir.write("whisper.jsonl", R"({"source": "audio/dev2.wav", "target": "a tone"})");
+  dir.write("whisper.yaml", common + R"(
+output_dir: whisper
+train_data_set_list: whisper.jsonl
+valid_data_set_list: whisper.jsonl
+dataset_conf: {batch_size: 2}
+optim_conf: {lr: 0.05}
+train_conf: {max_epoch: 8}
+)");
+}
+
+TEST_CASE("etude-asr trains exported models into folders that FunASR and peft load", "[peer]") {
+  const TempDir dir;
+  const std::string asr = ETUDE_PROGRAM_DIR "/etude-asr";
+  write_exported_recipes(dir);
+  const nlohmann::json found = run_peer("exported_runs.py", "torch funasr transformers peft", {dir.path(), asr});
+  CAPTURE(found);
+  CHECK(found["funasr"]["differing"].empty());
+  CHECK(found["whisper"]["differing"].empty());
+  const auto summary_of = [&](const char* run) { return nlohmann::json::parse(read_file(dir / run / "summary.json")); };
+  CHECK(summary_of("whisper")["valid"]["loss"].get<double>() ==
+        Approx(found["whisper"]["loss"].get<double>()).epsilon(1e-4));
+  CHECK(found["whisper"]["loss"].get<double>() < found["whisper"]["loss_before"].get<double>() - 0.05);
+
+  const auto decoded =
+      nlohmann::json::parse(output_of({asr, "decode", "--model-dir", dir / "funasr", "--json", dir / "dev.jsonl"}));
+  CHECK(decoded["cer"] < 20);
+  CHECK(decoded["cer"].get<double>() == Approx(summary_of("funasr")["valid"]["cer_ctc"].get<double>()).margin(5));
+  CHECK(decoded["hypotheses"]["dev2"] == found["funasr"]["dev2"]);
+  CHECK_THAT(output_of({asr, "decode", "--model-dir", dir / "whisper", dir / "dev.jsonl"}, 2),
+             ContainsSubstring("no CTC head"));
+
+  // The token list and the statistics are gone by now, so these take the copies in the export.
+  const auto again = [&](const std::string& change, int status) {
+    return output_of({asr, "train", "--config", dir / "funasr/config.yaml", "++output_dir=" + (dir / "funasr").string(),
+                      "++train_conf.max_epoch=16", change},
+                     status);
+  };
+  CHECK_THAT(again("++encoder_conf.attention_heads=4", 2),
+             ContainsSubstring("encoder_conf.attention_heads was 2 and is 4") && ContainsSubstring("Export it again"));
+  CHECK_THAT(again("++frontend_conf.lfr_m=2", 2), ContainsSubstring("gives 40 values for a frame"));
+  CHECK_THAT(again("++frontend_conf.lfr_n=3", 2),
+             ContainsSubstring("cannot resume") && ContainsSubstring("lfr_n was 4"));
+  CHECK_THAT(
+      again("++tokenizer_conf.token_list=" + dir.write("other.txt", "<blank>\n<s>\n</s>\né\na\n語\n<unk>\n").string(),
+            2),
+      ContainsSubstring("has other tokens"));
+  CHECK_THAT(again("++frontend=FusedFrontends", 2), ContainsSubstring("frontend cannot be 'FusedFrontends'"));
+  CHECK_THAT(again("++recompute=encoder.layers.*", 2), ContainsSubstring("encoder.layers.*"));
+  CHECK_THAT(again("--nproc=2", 0), ContainsSubstring("resuming from"));
+}
+
+}  // namespace
+}  // namespace testing

@@ -1,0 +1,63 @@
+"""Exports two tiny models, has etude-asr train them, and loads its folders as FunASR's and peft's users do."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import peft
+import soundfile
+import torch
+import transformers
+from funasr import AutoModel
+
+PACKAGE = Path(__file__).resolve().parents[2] / "python"
+sys.path += [str(PACKAGE), str(PACKAGE / "tests")]
+import tiny_models  # noqa: E402
+from etude_export import cli  # noqa: E402
+
+
+def export_and_train(name: str, *export_arguments: str) -> dict[str, torch.Tensor]:
+    assert cli.main([*export_arguments, f"{name}.pt2"]) == 0
+    subprocess.run([sys.argv[2], "train", "--config", f"{name}.yaml", f"++exported_model={name}.pt2"], check=True)
+    return torch.load(f"{name}/model.pt", weights_only=True)["state_dict"]
+
+
+def differing(model: torch.nn.Module, trained: dict[str, torch.Tensor]) -> list[str]:
+    return [name for name, tensor in model.state_dict().items() if not tensor.equal(trained[name])]
+
+
+def funasr() -> dict[str, Any]:
+    trained = export_and_train("funasr", "funasr", "funasr.yaml")
+    for name in ("tokens.txt", "am.mvn"):  # the folder has to do without them
+        os.remove(name)
+    loaded = AutoModel(model="funasr", disable_update=True)
+    samples = torch.from_numpy(soundfile.read("audio/dev2.wav", dtype="float32")[0])
+    states = loaded.model.encode(*loaded.kwargs["frontend"](samples[None], [len(samples)]))[0]
+    path = loaded.model.ctc.argmax(states)[0].unique_consecutive()
+    return {
+        "differing": differing(loaded.model, trained),
+        "dev2": loaded.kwargs["tokenizer"].decode(path[path > 0].tolist()),
+    }
+
+
+def whisper() -> dict[str, Any]:
+    base = str(tiny_models.write_whisper(Path("base")))
+    trained = export_and_train("whisper", "whisper", base, "--language=en", "--lora-rank=2")
+    model = peft.PeftModel.from_pretrained(
+        transformers.WhisperForConditionalGeneration.from_pretrained(base), "whisper"
+    )
+    processor = transformers.WhisperProcessor.from_pretrained("whisper", language="en", task="transcribe")
+    row = json.loads(Path("whisper.jsonl").read_text())
+    features = processor(soundfile.read(row["source"])[0], sampling_rate=16000, return_tensors="pt").input_features
+    labels = torch.tensor([processor.tokenizer(row["target"]).input_ids[1:]])
+    loss = model(input_features=features, labels=labels).loss.item()
+    with model.disable_adapter():
+        before = model(input_features=features, labels=labels).loss.item()
+    return {"differing": differing(model, trained), "loss": loss, "loss_before": before}
+
+
+os.chdir(sys.argv[1])
+print(json.dumps({"funasr": funasr(), "whisper": whisper()}))
