@@ -1,6 +1,7 @@
 """The example batches: what their inputs are called, and which of their sizes are free."""
 
 import inspect
+import keyword
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -30,6 +31,8 @@ def name_inputs(examples: Sequence[Example], names: Sequence[str]) -> list[Batch
         else:
             raise ExportError(f"Batch {index} is of type {type(example).__name__}. Give a tuple or a dict of tensors.")
         for name, value in batch.items():
+            if not str(name).isidentifier() or keyword.iskeyword(name) or name == "self":
+                raise ExportError(f"'{name}' in batch {index} cannot be the name of a parameter. Rename it.")
             if not isinstance(value, Tensor):
                 raise ExportError(
                     f"'{name}' in batch {index} is of type {type(value).__name__}, and a file's inputs are tensors. "

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 import io
 import logging
 import traceback
@@ -52,7 +53,8 @@ def _wrap(
     graph: Graph, batched: Sequence[str], assigned: Sequence[str], guards: Guards, ranks: dict[str, int]
 ) -> torch.nn.Module:
     class Traced(torch.nn.Module):
-        def forward(self, **inputs: Tensor) -> tuple[Tensor, ...]:
+        def forward(self, *values: Tensor) -> tuple[Tensor, ...]:
+            inputs = dict(zip(graph.inputs, values, strict=True))
             for name in batched[1:]:
                 torch._check(inputs[name].size(0) == inputs[batched[0]].size(0))
             # The tracer names submodules by how they are reached from here, if the model has one under two names.
@@ -62,6 +64,9 @@ def _wrap(
             ranks.update({name: value.dim() for name, value in outputs.items()})
             return tuple(outputs.values())
 
+    # torch.export names the graph's inputs after the signature.
+    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in ("self", *graph.inputs)]
+    vars(Traced.forward)["__signature__"] = inspect.Signature(parameters)
     traced = Traced()
     traced.add_module(WRAPPED, graph.model)
     return traced
@@ -118,15 +123,13 @@ def _explain(graph: Graph, error: Exception) -> ExportError:
 def trace(graph: Graph, batches: Sequence[Batch], assigned: Sequence[str]) -> Trace:
     """Traces a graph, with every size free that differs between the batches. The step assigns to some buffers."""
     example, free = fresh(batch_to_trace(batches)), free_dimensions(batches)
-    shapes = torch.export.ShapesCollection()
-    for name, value in example.items():
-        shapes[value] = {dim: torch.export.Dim.AUTO for owner, dim in free if owner == name}
+    shapes = tuple({dim: torch.export.Dim.AUTO for owner, dim in free if owner == name} for name in example)
     guards = Guards()
     ranks: dict[str, int] = {}
     module = _wrap(graph, batched_inputs(batches), assigned, guards, ranks)
     try:
         with graph.prepared(), exportable_operators(), _quietly(), _quickly():
-            program = torch.export.export(module, (), example, dynamic_shapes=shapes, strict=False)
+            program = torch.export.export(module, tuple(example.values()), dynamic_shapes=shapes, strict=False)
     except ExportError:
         raise
     except Exception as error:

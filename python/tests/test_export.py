@@ -95,7 +95,7 @@ def test_pytorch_loads_the_file_and_agrees(mixed: tuple[Mixed, Mixed, Path]) -> 
     model, _, path = mixed
     x = torch.randn(5, 3, 4)
     program = load_pt2(str(path)).exported_programs["eval"]
-    torch.testing.assert_close(program.module()(x=x)[0], model(x)["loss"], rtol=0, atol=0)
+    torch.testing.assert_close(program.module()(x)[0], model(x)["loss"], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
