@@ -135,7 +135,17 @@ class Check:
 
     def run(self, archive: Archive, batch: Batch) -> None:
         """Raises unless the outputs, the gradients and the buffers agree on a batch."""
-        batch, program = self.graph.select(batch), archive.programs[self.graph.name]
+        batch = self.graph.select(batch)
+        if self._compare(archive, batch):
+            # A stand-in's rounding can put a value on the other side of a ReLU's kink. That does not happen again
+            # with slightly other inputs, and a wrong gradient does.
+            moved = {name: value * 0.99 if value.is_floating_point() else value for name, value in batch.items()}
+            if error := self._compare(archive, moved):
+                raise error
+
+    def _compare(self, archive: Archive, batch: Batch) -> ExportError | None:
+        """Gives the error if only gradients differ, and raises any other."""
+        program = archive.programs[self.graph.name]
         expected = self._run_model(batch)
         subject = f"On the batch with {describe(batch)}, the {self.graph.title}"
         if reason := outside_ranges(program, batch):
@@ -154,7 +164,7 @@ class Check:
             raise self._blame(f"{subject} differs from the model: {difference}.", batch)
         if difference := _first_difference("gradient of", actual.gradients, expected.gradients):
             suspects = ", ".join(expected.custom_backwards)
-            raise refusal(
+            return refusal(
                 f"{subject} gives the model's outputs, but {difference}.",
                 None,
                 (f"The model has a backward pass of its own in {suspects}. " if suspects else "")
@@ -162,6 +172,7 @@ class Check:
                 "torch.autograd.Function. Get the same gradient from plain operations, in the model or in a stand-in: "
                 "x + (f(x) - x).detach() passes it through f unchanged, and x * k + (x - x * k).detach() scales it.",
             )
+        return None
 
     def _blame(self, problem: str, batch: Batch, line: str | None = None) -> ExportError:
         return self.guards.explain(problem, batch) or refusal(

@@ -184,6 +184,8 @@ def export(
     Raises:
         ExportError: With what to change, and the model's line where it is known.
     """
+    if not isinstance(model, torch.nn.Module):
+        raise ExportError(f"The first argument must be a torch.nn.Module, and is of type {type(model).__name__}.")
     path, batches = Path(path), list(batches)
     check_destination(path)
     for name in files or {}:

@@ -13,15 +13,17 @@ from torch.utils._sympy.functions import Mod, PythonMod
 from .batches import Batch
 from .errors import ExportError, is_model_code, line_of_frame, refusal
 
-CONSTANT_SIZE_ADVICE = (
+_OTHERWISE = (
+    "What is cached by size must be computed on each call. If the code is not yours to change, give a stand-in for "
+    "that function."
+)
+_CONSTANT_ADVICE = (
     "Write x.size(0) for len(x), use tensor operations for a loop over rows or frames, and do not pass a size or a "
-    "tensor to int(), float(), range() or tolist(). If the code is not yours to change, give a stand-in for that "
-    "function."
+    f"tensor to int(), float(), range() or tolist(). {_OTHERWISE}"
 )
 _BRANCH_ADVICE = (
     "Compute both cases with one formula: F.pad(x, (0, -n % 4)) needs no `if`, and torch.sym_min and torch.sym_max "
-    "compare sizes. If the code is not yours to change, give a stand-in for that function. If training never needs "
-    "the other case, leave that batch out."
+    f"compare sizes. {_OTHERWISE} If training never needs the other case, leave that batch out."
 )
 
 
@@ -103,5 +105,5 @@ class Guards:
             condition = guard.xreplace(names)
         if isinstance(guard, sympy.Eq) and any(side.is_number for side in guard.args) and not guard.has(Mod, PythonMod):
             text = f"{condition.args[0]} == {condition.args[1]}"
-            return refusal(f"{problem} A size became a constant: {text}.", line, CONSTANT_SIZE_ADVICE)
+            return refusal(f"{problem} A size became a constant: {text}.", line, _CONSTANT_ADVICE)
         return refusal(f"{problem} The trace holds only where {condition}.", line, _BRANCH_ADVICE)

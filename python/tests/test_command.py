@@ -37,6 +37,7 @@ def test_a_config_is_exported_with_its_overrides(tmp_path: Path, capsys: pytest.
         ("encoder_conf.stochastic_depth_rate=[0.1]", "add ++encoder_conf.stochastic_depth_rate=0"),
         ("model_conf.cr_ctc_weight=0.2", "model_conf.cr_ctc_weight is 0.2"),
         ("ctc_conf.ctc_type=warpctc", "add ++ctc_conf.ctc_type=builtin"),
+        ("model_conf.ctc_weight=1.0", "keep model_conf.ctc_weight under 1"),
         ("fp16=true", "add ++fp16=false"),
         ("model=BiCifParaformer", "model is BiCifParaformer, and the command covers"),
         ("encoder=Conformr", "encoder is Conformr, which FunASR lacks"),

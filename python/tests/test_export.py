@@ -185,6 +185,13 @@ def test_a_stand_in_lasts_only_for_the_export(tmp_path: Path) -> None:
     torch.testing.assert_close(run_file(tmp_path / "m.pt2", "model", x)[0], model(x))
 
 
+def test_rounding_at_a_kink_does_not_fail_the_check(tmp_path: Path) -> None:
+    model, examples = Projected(nn.Sequential(nn.Threshold(0.5, 0.5), nn.Flatten(0))), batches()
+    nn.init.ones_(model.scale)
+    examples[0][0][0, 0, 0] = 0.5
+    export(model, tmp_path / "m.pt2", examples, stand_ins={nn.Threshold.forward: lambda _, x: x.clamp_min(0.4999999)})
+
+
 def test_a_further_graph_takes_some_inputs_by_name(tmp_path: Path) -> None:
     model = Projected(lambda y: y)
     examples = [{"target": torch.randn_like(x), "x": x} for (x,) in batches()]

@@ -190,6 +190,7 @@ def test_the_check_runs_what_was_written(tmp_path: Path, monkeypatch: pytest.Mon
         (lambda: {"batches": [(x, 3) for (x,) in batches()]}, "'input_1' in batch 0 is of type int"),
         (lambda: {"batches": [(x[..., :3],) for (x,) in batches()]}, r"fails in plain PyTorch on .* x \[2, 6, 3\]"),
         (lambda: {"batches": [{"x-1": x} for (x,) in batches()]}, "'x-1' in batch 0 cannot be the name"),
+        (lambda: {"model": torch.mean}, "must be a torch.nn.Module"),
         (lambda: {"path": "missing/m.pt2"}, "Cannot write missing/m.pt2"),
         (lambda: {"files": {"../a": b""}}, "plain file name"),
         (lambda: {"stand_ins": {Projected(torch.mean).forward: print}}, "nothing to replace"),

@@ -120,6 +120,11 @@ def load(source: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Speec
     _refuse_options(config)
     model, input_size = _build(config)
     is_sense_voice = isinstance(model, SenseVoiceSmall)
+    if not is_sense_voice and model.decoder is None:
+        raise ExportError(
+            f"FunASR cannot train a {config['model']} without its decoder. Name a decoder, and keep "
+            "model_conf.ctc_weight under 1."
+        )
     tokens = [token for token in range(1, model.vocab_size) if token != model.blank_id]
     prefixes = _sense_voice_prefixes(model) if is_sense_voice else [[]]
     return SpeechModel(

@@ -107,7 +107,7 @@ def run_layers(layers: MultiSequential, *args: Any) -> Any:
 def label_smoothing(loss: LabelSmoothingLoss, x: Tensor, target: Tensor) -> Tensor:
     """The divergence as cross entropy less the target's entropy, which is the same for every token."""
     counted = target != loss.padding_idx
-    log_probs = x.log_softmax(2)
+    log_probs = x.float().log_softmax(2)  # as autocast does for the original's kl_div
     rest = loss.smoothing / (loss.size - 1)
     wanted = torch.full_like(log_probs, rest).scatter_(2, (target * counted)[..., None], loss.confidence)
     entropy = -sum(count * p * math.log(p) for count, p in ((1, loss.confidence), (loss.size - 1, rest)) if p > 0)
