@@ -19,9 +19,9 @@ case ${1:-} in
     ;;
   fuzz)
     "${CLANGXX:-clang++}" "${flags[@]}" -O1 -fsanitize=fuzzer,address,undefined -fno-sanitize=vptr,function \
-      -fno-sanitize-recover=all "tests/fuzz/$2_fuzz.cpp" -o "$out/$2" "${libraries[@]}" -lyaml-cpp
+      -fno-sanitize-recover=all "-DETUDE_SOURCE_DIR=\"$PWD\"" "tests/fuzz/$2_fuzz.cpp" -o "$out/$2" "${libraries[@]}" -lyaml-cpp
     mkdir -p "$out/$2-corpus"
-    cp tests/formats/fixtures/*."$2" "$out/$2-corpus"
+    find tests -path "*/fixtures/*.$2" -exec cp {} "$out/$2-corpus" \;
     "$out/$2" "-max_total_time=${3:-600}" -rss_limit_mb=2048 -malloc_limit_mb=256 -timeout=10 "-artifact_prefix=$out/" "$out/$2-corpus"
     ;;
   *)
