@@ -23,7 +23,7 @@ struct Settings {
   std::string peers_script{};
   std::string program{};
 
-  // For the workloads of the large Conformer.
+  // For the workloads of the large models.
   std::string device = "cpu";
   /// A tiny model on a few short batches, with a GPU's contenders. Its times mean nothing.
   bool small = false;
@@ -141,6 +141,12 @@ nlohmann::ordered_json conformer(const Settings& settings, std::size_t utterance
 
 /// The same model on utterances of 2 to 15 s, padded as little as they can be, or `rounded` to few shapes.
 nlohmann::ordered_json corpus(const Settings& settings, bool rounded);
+
+/// The Paraformer of examples/asr/conf/an4_paraformer.yaml on lengths like AN4's, on one thread. It is exported first.
+nlohmann::ordered_json paraformer(const Settings& settings);
+
+/// The same at the size of FunASR's Paraformer-large, on batches of one shape.
+nlohmann::ordered_json paraformer_large(const Settings& settings);
 
 /// Batches of 25,000 frames from features in memory, with SpecAugment.
 nlohmann::ordered_json loader(const Settings& settings);

@@ -46,6 +46,8 @@ int run(int argc, char** argv) {
       {"corpus", [](const auto& given) { return bench::corpus(given, false); }},
       {"corpus-rounded", [](const auto& given) { return bench::corpus(given, true); }},
       {"demo", bench::demo},
+      {"paraformer", bench::paraformer},
+      {"paraformer-large", bench::paraformer_large},
       {"loader", bench::loader},
       {"manifests", bench::manifests},
       {"overhead", bench::overhead},
@@ -56,11 +58,12 @@ int run(int argc, char** argv) {
   bench::Settings settings{.peers_script = ETUDE_PEERS_SCRIPT,
                            .program = std::filesystem::read_symlink("/proc/self/exe")};
   std::vector<std::string> chosen{"overhead", "demo", "loader", "saves", "ranks"};
-  const std::vector<std::string> large{"16x400", "50x500", "200x500", "corpus", "corpus-rounded"};
+  std::vector<std::string> large{"16x400", "50x500", "200x500", "corpus", "corpus-rounded"};
   if (etude::World().device().is_cuda()) {
     settings.device = "cuda";
     chosen.insert(chosen.end(), large.begin(), large.end());
   }
+  large.emplace_back("paraformer-large");  // which needs --python, and so is never chosen unasked
   bool json = false;
   CLI::App app("Times etude against its peers, in turn.", "etude-bench");
   app.add_option("WORKLOADS", chosen, "Which to run [" + c10::Join(", ", chosen) + "]")

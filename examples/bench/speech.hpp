@@ -50,8 +50,12 @@ struct SpeechWork {
   bool small = false;
   /// What etude seeds each batch with, so that the peers drop out the same units. `write` sets them.
   std::vector<std::uint64_t> seeds{};
+  /// If it is not null, the model is FunASR's Paraformer, and this has the changes to the recipe for AN4.
+  nlohmann::json paraformer{};
+  std::int64_t input_size = 80;
+  std::int64_t frames_per_token = 16;
   NLOHMANN_DEFINE_TYPE_INTRUSIVE(SpeechWork, encoder, interctc_weight, tokens, batches, passes, warm_up, threads,
-                                 device, bf16, trace, small, seeds)
+                                 device, bf16, trace, small, seeds, paraformer, input_size, frames_per_token)
 
   static constexpr double kRate = 1e-4;
   static constexpr double kClip = 5;
@@ -80,17 +84,19 @@ struct SpeechWork {
 
   void write(const std::filesystem::path& dir) {
     torch::manual_seed(0);
-    etude::save_pt(dir / "weights.pt", etude::ModuleView(make_model()).state_dict());
+    if (paraformer.is_null()) {
+      etude::save_pt(dir / "weights.pt", etude::ModuleView(make_model()).state_dict());
+    }
     etude::NamedTensors tensors;
     for (std::size_t i = 0; i < batches.size(); ++i) {
       std::vector<torch::Tensor> speech;
       std::vector<torch::Tensor> text;
       for (const std::int64_t frames : batches[i].sizes) {
-        speech.push_back(torch::randn({frames, 80}));
-        text.push_back(torch::randint(2, tokens, {frames / 16}, torch::kLong));
+        speech.push_back(torch::randn({frames, input_size}));
+        text.push_back(torch::randint(2, tokens, {frames / frames_per_token}, torch::kLong));
       }
       tensors.emplace_back(c10::str(i, ".speech"), etude::pad(speech, 0, batches[i].padded).values);
-      tensors.emplace_back(c10::str(i, ".text"), etude::pad(text).values);
+      tensors.emplace_back(c10::str(i, ".text"), etude::pad(text, paraformer.is_null() ? 0 : -1).values);
     }
     etude::save_pt(dir / "batches.pt", tensors);
     seeds = seeds_of_batches(count());
@@ -107,7 +113,7 @@ struct SpeechWork {
     std::vector<etude::SpeechBatch> all;
     for (std::size_t i = 0; i < batches.size(); ++i) {
       std::vector<std::int64_t> spelt = batches[i].sizes;
-      std::ranges::for_each(spelt, [](std::int64_t& frames) { frames /= 16; });
+      std::ranges::for_each(spelt, [&](std::int64_t& frames) { frames /= frames_per_token; });
       all.push_back({.speech = padded(i, ".speech", batches[i].sizes), .text = padded(i, ".text", spelt)});
     }
     while (std::ssize(all) < count()) {

@@ -8,6 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import paraformer
 import torch
 import torch.distributed as dist
 from conformer import CtcModel
@@ -39,9 +40,7 @@ class Work:
         torch.backends.cuda.enable_cudnn_sdp(len(self.settings["batches"]) == 1)  # as in worker.cpp
         if self.ranks > 1 and not dist.is_initialized():
             dist.init_process_group("gloo")
-        self.model = CtcModel(self.settings["encoder"], self.settings["interctc_weight"], self.settings["tokens"])
-        self.model.load_state_dict(torch.load(folder / "weights.pt")["state_dict"])
-        self.model.to(self.device)
+        self.model = self.make_model(folder).to(self.device)
         stored = torch.load(folder / "batches.pt")["state_dict"]
         self.batches = [
             {
@@ -53,6 +52,11 @@ class Work:
             for i, batch in enumerate(self.settings["batches"])
         ] * self.settings["passes"]
         self.figures: dict[str, float] = {}
+
+    def make_model(self, folder: Path) -> Any:
+        model = CtcModel(self.settings["encoder"], self.settings["interctc_weight"], self.settings["tokens"])
+        model.load_state_dict(torch.load(folder / "weights.pt")["state_dict"])
+        return model
 
     def pinned(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.pin_memory() if self.device.type == "cuda" else tensor
@@ -86,6 +90,31 @@ class Work:
         if self.ranks > 1:
             dist.all_reduce(total)
         return total.item() / sum(len(batch["sizes"]) for batch in self.batches)
+
+
+class ParaformerWork(Work):
+    """The same with FunASR's own model, whose loss is a mean over tokens."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.batches = [
+            {
+                "speech": batch["speech"],
+                "speech_lengths": batch["lengths"],
+                "text": batch["text"],
+                "text_lengths": self.pinned(batch["lengths"] // self.settings["frames_per_token"]),
+            }
+            for batch in self.batches
+        ]
+        self.outputs: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self.model.register_forward_hook(lambda _, __, output: self.outputs.append((output[0].detach(), output[2])))
+
+    def make_model(self, folder: Path) -> Any:
+        return paraformer.build(folder)
+
+    def mean_loss(self) -> float:
+        losses, weights = (torch.cat(part).double() for part in zip(*self.outputs, strict=True))
+        return (losses @ weights / weights.sum()).item()
 
 
 def by_hand(work: Work, model: torch.nn.Module) -> None:
@@ -128,7 +157,8 @@ def wrapped(work: Work, variant: str) -> torch.nn.Module:
 
 
 def train(variant: str, folder: str, scratch: str) -> dict[str, float]:
-    work = Work(Path(folder))
+    is_paraformer = json.loads(Path(folder, "work.json").read_text())["paraformer"] is not None
+    work = (ParaformerWork if is_paraformer else Work)(Path(folder))
     if variant == "funasr":
         under_funasr(work, scratch)
     else:

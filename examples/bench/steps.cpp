@@ -20,13 +20,13 @@ struct Entrant {
   bool least_padding = false;
 };
 
-std::vector<Entrant> entrants_of(const Settings& settings, bool bf16, bool has_least_padding) {
+std::vector<Entrant> entrants_of(const Settings& settings, const SpeechWork& work, bool has_least_padding) {
   std::vector<Entrant> all{{"etude", "ddp"}};
-  if (bf16) {
+  if (work.bf16) {
     all.insert(all.end(), {{"etude, bf16 weights", "bf16 weights"}, {"etude, bf16 weights, graphs", "graphs"}});
   }
-  all.push_back({"plain LibTorch", "plain"});
-  if (!settings.python.empty()) {
+  all.push_back(work.paraformer.is_null() ? Entrant{"plain LibTorch", "plain"} : Entrant{"FunASR", "funasr", true});
+  if (work.paraformer.is_null() && !settings.python.empty()) {
     all.insert(all.end(), {{"PyTorch by hand", "by hand", true}, {"FunASR", "funasr", true}});
     if (has_least_padding) {
       all.push_back({"FunASR, least padding", "funasr", true, true});
@@ -53,12 +53,26 @@ std::vector<Entrant> entrants_of(const Settings& settings, bool bf16, bool has_l
   return chosen;
 }
 
+/// Has etude-export write model.pt2 into a workload's folder.
+void export_paraformer(const Settings& settings, const std::filesystem::path& dir) {
+  if (settings.python.empty()) {
+    throw etude::InputError("a Paraformer has to be exported first: name a Python with torch and funasr in --python");
+  }
+  const std::filesystem::path script = std::filesystem::path(settings.peers_script).replace_filename("paraformer.py");
+  if (support::Process process({settings.python, script, dir}); process.wait(1800) != 0) {
+    throw etude::Error("the Paraformer was not exported:\n" + process.output());
+  }
+}
+
 /// FunASR gains nothing from few shapes, so where `work` has them, it also runs on `least_padding`.
 nlohmann::ordered_json race(const Settings& settings, SpeechWork work, std::optional<SpeechWork> least_padding = {}) {
-  const std::vector<Entrant> entrants = entrants_of(settings, work.bf16, least_padding.has_value());
+  const std::vector<Entrant> entrants = entrants_of(settings, work, least_padding.has_value());
   const etude::testing::TempDir dir;
   const etude::testing::TempDir other_dir;
   work.write(dir.path());
+  if (!work.paraformer.is_null()) {
+    export_paraformer(settings, dir.path());
+  }
   std::vector<Contender> contenders;
   for (const Entrant& entrant : entrants) {
     if (entrant.least_padding) {
@@ -126,6 +140,42 @@ nlohmann::ordered_json conformer(const Settings& settings, std::size_t utterance
 nlohmann::ordered_json corpus(const Settings& settings, bool rounded) {
   return race(settings, corpus_work(settings, rounded),
               rounded ? std::optional(corpus_work(settings, false)) : std::nullopt);
+}
+
+nlohmann::ordered_json paraformer(const Settings& settings) {
+  std::vector<BatchLengths> batches = sampled(850, 100, 450, 2400);
+  batches.resize(45);
+  for (BatchLengths& batch : batches) {  // a frame is 60 ms, and FunASR's model takes no padding beyond the longest
+    std::ranges::for_each(batch.sizes, [](std::int64_t& frames) { frames = (frames + 5) / 6; });
+    batch.padded = std::ranges::max(batch.sizes);
+  }
+  return race(settings, {.tokens = 102,
+                         .batches = batches,
+                         .warm_up = 5,
+                         .paraformer = nlohmann::json::object(),
+                         .input_size = 280,
+                         .frames_per_token = 8});
+}
+
+nlohmann::ordered_json paraformer_large(const Settings& settings) {
+  // 24 utterances of 10 s are four times the batch of FunASR's script for fine-tuning.
+  const std::int64_t frames = settings.small ? 20 : 167;
+  const bool quick = settings.device == "cuda" || settings.small;
+  SpeechWork work =
+      large_work(settings, {{std::vector(settings.small ? 2 : 24, frames), frames}}, quick ? 20 : 2, quick ? 5 : 1);
+  work.input_size = 560;
+  work.frames_per_token = 4;
+  work.tokens = settings.small ? 30 : 8404;
+  const int width = settings.small ? 16 : 512;
+  const int decoder_blocks = settings.small ? 1 : 16;
+  const nlohmann::json layers{{"linear_units", 4 * width}, {"dropout_rate", 0.1}, {"kernel_size", 11}};
+  work.paraformer = {{"model_conf", {{"ctc_weight", 0.0}, {"sampling_ratio", 0.75}}},
+                     {"encoder_conf", layers},
+                     {"decoder_conf", layers},
+                     {"predictor_conf", {{"idim", width}}}};
+  work.paraformer["encoder_conf"].update({{"output_size", width}, {"num_blocks", settings.small ? 2 : 50}});
+  work.paraformer["decoder_conf"].update({{"num_blocks", decoder_blocks}, {"att_layer_num", decoder_blocks}});
+  return race(settings, work);
 }
 
 nlohmann::ordered_json loader(const Settings& settings) {

@@ -1,5 +1,6 @@
 // etude's side of the workloads that run in processes of their own. peers.py is the other side.
 #include <iostream>
+#include <optional>
 
 #include "bench/contest.hpp"
 #include "bench/speech.hpp"
@@ -102,6 +103,23 @@ double train_plainly(asr::CtcModelImpl& model, const std::vector<etude::SpeechBa
   return losses / utterances;
 }
 
+/// It gives the mean loss.
+template <class Model>
+double train_under_etude(const Model& model, const std::string& variant, const std::vector<etude::SpeechBatch>& batches,
+                         const SpeechWork& work, const etude::World& world, RoundTimer& timer) {
+  return etude::Trainer{
+      model,
+      etude::AdamW{{.lr = SpeechWork::kRate}},
+      etude::ConstantLr{},
+      policy_of(variant, world,
+                work.paraformer.is_null() ? etude::UnitOptions{.types = {"Block"}} : etude::UnitOptions{}),
+      etude::AmpPolicy{{.dtype = work.bf16 ? torch::kBFloat16 : torch::kFloat}},
+      etude::Profiler{{.path = work.trace, .first_update = work.warm_up + 1, .updates = work.trace.empty() ? 0 : 3}},
+      Probe{[&](etude::Run& run) { timer.reach(run.progress().batches / world.size()); }}}
+      .fit(batches, {.max_epoch = 1, .grad_clip = SpeechWork::kClip, .log_interval = 0})
+      .train.metrics.at("loss");
+}
+
 nlohmann::json train_speech(const std::string& variant, const fs::path& dir) {
   const SpeechWork work = nlohmann::json::parse(std::ifstream(dir / "work.json"));
   support::keep_freed_memory();
@@ -109,28 +127,26 @@ nlohmann::json train_speech(const std::string& variant, const fs::path& dir) {
   at::globalContext().setSDPUseCuDNN(work.batches.size() == 1);  // it builds a plan for each new shape
   const etude::World world = etude::World::from_env({.device = torch::Device(work.device)});
   const auto make_room = c10::make_scope_exit([&] { etude::empty_gpu_cache(world.device()); });
-  const auto model = work.make_model(/*graphed=*/variant == "graphs");
-  etude::load_pretrained(model, {.path = dir / "weights.pt", .strict = true});
   const std::vector<etude::SpeechBatch> batches = work.read_batches(dir);
-
-  RoundTimer timer(work, world);
+  const bool graphed = variant == "graphs";
+  std::optional<RoundTimer> timer;
   double loss = 0;
-  if (variant == "plain") {
-    loss = train_plainly(*model, batches, work, timer);
+  if (work.paraformer.is_null()) {
+    const auto model = work.make_model(graphed);
+    etude::load_pretrained(model, {.path = dir / "weights.pt", .strict = true});
+    timer.emplace(work, world);
+    loss = variant == "plain" ? train_plainly(*model, batches, work, *timer)
+                              : train_under_etude(model, variant, batches, work, world, *timer);
   } else {
-    loss = etude::Trainer{model,
-                          etude::AdamW{{.lr = SpeechWork::kRate}},
-                          etude::ConstantLr{},
-                          policy_of(variant, world, {.types = {"Block"}}),
-                          etude::AmpPolicy{{.dtype = work.bf16 ? torch::kBFloat16 : torch::kFloat}},
-                          etude::Profiler{{.path = work.trace,
-                                           .first_update = work.warm_up + 1,
-                                           .updates = work.trace.empty() ? 0 : 3}},
-                          Probe{[&](etude::Run& run) { timer.reach(run.progress().batches / world.size()); }}}
-               .fit(batches, {.max_epoch = 1, .grad_clip = SpeechWork::kClip, .log_interval = 0})
-               .train.metrics.at("loss");
+    etude::ExportedModule model = etude::load_exported(dir / "model.pt2");
+    model->graphed(graphed ? std::vector<std::string>{"encoder"} : std::vector<std::string>{});
+    const auto step = [](etude::ExportedModule& module, const etude::SpeechBatch& batch) {
+      return module->step({batch.speech.values, batch.speech.lengths, batch.text.values, batch.text.lengths});
+    };
+    timer.emplace(work, world);
+    loss = train_under_etude(etude::with_loss(model, step), variant, batches, work, world, *timer);
   }
-  nlohmann::json figures = timer.figures();
+  nlohmann::json figures = timer->figures();
   figures["loss"] = loss;
   return figures;
 }

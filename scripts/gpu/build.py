@@ -14,9 +14,18 @@ from payload import ARCHIVE, PROGRAMS, ROOT, TOP_FOLDER
 
 WORK = ARCHIVE.parent
 MAX_BYTES = 64 << 20
-# What FunASR's trainer imports, besides torch, numpy and these folders of its own package.
-FUNASR_NEEDS = ("tqdm", "omegaconf")
-FUNASR_FOLDERS = ("train_utils", "utils")
+# What FunASR's trainer and its Paraformer import, besides torch and numpy.
+FUNASR_NEEDS = ("tqdm", "omegaconf", "packaging", "rapidfuzz", "requests", "six")
+# They also import these, which only read audio and are too large to pack. The archive has empty modules for them.
+FUNASR_UNUSED = ("kaldiio", "librosa")
+SOURCES = (
+    "scripts/gpu.sh",
+    "scripts/gpu/*.py",
+    "examples/bench/*.py",
+    "examples/asr/conf/an4.yaml",
+    "examples/asr/conf/an4_paraformer.yaml",
+    "python/etude_export/**/*.py",
+)
 
 
 def call(*command: str | Path, env: dict[str, str] | None = None) -> None:
@@ -94,23 +103,23 @@ def stage_programs(build: Path, torch_lib: Path, stage: Path) -> None:
 
 
 def stage_funasr(python: Path, stage: Path) -> str:
-    """Copies FunASR's trainer, and gives its version. The package's own __init__.py would import every model."""
-    package, needs = WORK / "funasr", WORK / "funasr-needs"
+    """Copies FunASR, and gives its version. It goes on without those of its models whose imports are missing."""
+    package, needs = WORK / "funasr", WORK / "-".join(FUNASR_NEEDS)
     if not package.exists():
         pip_install(python, "--no-compile", "--no-deps", "--target", package, "funasr")
     if not needs.exists():
         pip_install(python, "--no-compile", "--target", needs, *FUNASR_NEEDS)
     shutil.copytree(needs, stage / "python", ignore=shutil.ignore_patterns("*.so", "bin"))
-    for folder in FUNASR_FOLDERS:
-        shutil.copytree(package / "funasr" / folder, stage / "python/funasr" / folder)
-    (stage / "python/funasr/__init__.py").touch()
+    shutil.copytree(package / "funasr", stage / "python/funasr")
+    for name in FUNASR_UNUSED:
+        (stage / f"python/{name}.py").touch()
     (info,) = package.glob("funasr-*.dist-info")
     shutil.copytree(info, stage / "python" / info.name)  # for its licence
     return info.stem.removeprefix("funasr-")
 
 
 def stage_sources(an4: Path, stage: Path) -> None:
-    for pattern in ("scripts/gpu.sh", "scripts/gpu/*.py", "examples/bench/*.py", "examples/asr/conf/an4.yaml"):
+    for pattern in SOURCES:
         for source in ROOT.glob(pattern):
             target = stage / source.relative_to(ROOT)
             target.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""The six steps, the most valuable first."""
+"""The seven steps, the most valuable first."""
 
 import json
 import os
@@ -13,8 +13,8 @@ import kernels
 from payload import Payload
 from runner import Commands, Figures, Part, PartError, Step
 
-# In seconds. The first two add up to under ten minutes, and so do the other four.
-LIMITS = {"update": 60, "table": 510, "tests": 120, "demo": 270, "ranks": 120, "profile": 60}
+# In seconds. The first two add up to under ten minutes, and so do the next four.
+LIMITS = {"update": 60, "table": 510, "tests": 120, "demo": 270, "ranks": 120, "profile": 60, "paraformer": 570}
 
 ETUDE = "etude, bf16 weights, graphs"
 # Three seeds on the CPU give 3.9 to 4.9%, and the test set leaves each uncertain by about a point.
@@ -43,6 +43,8 @@ class Target:
     # Of the step's time.
     share: float
     rounds: int = 5
+    # Timed too, and not judged.
+    others: tuple[str, ...] = ()
 
 
 TARGETS = {
@@ -53,12 +55,15 @@ TARGETS = {
     # Apart and last, since compiling takes minutes.
     "50 x 500 against torch.compile": Target("50x500", ("torch.compile",), 1, share=1),
 }
+# Most of its time goes to the export.
+PARAFORMER = Target("paraformer-large", ("FunASR",), 1.25, share=1, rounds=3, others=("etude",))
 
 
 def summarize(target: Target, figures: Figures) -> None:
     """Adds a line on the contenders that have finished, and the ratio if all have."""
     timed = {name: result for name, result in figures["contenders"].items() if "median_ms" in result}
-    figures["summary"] = ", ".join(f"{'etude' if n == ETUDE else n} {r['median_ms']:.1f} ms" for n, r in timed.items())
+    short = {} if target.others else {ETUDE: "etude"}
+    figures["summary"] = ", ".join(f"{short.get(n, n)} {r['median_ms']:.1f} ms" for n, r in timed.items())
     if timed.keys() >= {ETUDE, *target.peers}:
         ratio = timed[ETUDE]["frames_per_second"] / max(timed[name]["frames_per_second"] for name in target.peers)
         figures.update(ratio=ratio, target=target.ratio, summary=f"{ratio:.2f}x; {figures['summary']}")
@@ -99,6 +104,11 @@ class Steps:
     def profile(self, step: Step) -> None:
         step.run([Part("50 x 500", self.trace)])
 
+    def paraformer(self, step: Step) -> None:
+        if not self.payload.has_peers:
+            raise PartError("skipped", "the export needs FunASR: set ETUDE_PYTHON to a Python with funasr")
+        step.run([Part("Paraformer-large", partial(self.race, PARAFORMER))])
+
     def run_tests(self, step: Step, tags: str, at_once: int) -> None:
         """Each has a process of its own, since one CUDA error would fail all that came after it."""
         program = self.payload.programs / "etude-gpu-tests"
@@ -126,7 +136,7 @@ class Steps:
         peers = target.peers if self.payload.has_peers else ()
         try:
             figures["contenders"] = json.loads(
-                commands.run(*self.bench(target.workload, [ETUDE, *peers], target.rounds))
+                commands.run(*self.bench(target.workload, [ETUDE, *target.others, *peers], target.rounds))
             )[target.workload]
         except PartError as error:
             if error.stdout:  # a contender has failed or its loss is off, but there are figures

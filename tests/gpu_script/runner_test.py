@@ -93,6 +93,12 @@ class RunTest(unittest.TestCase):
         self.assertIn("signal 9", self.steps()["table"]["parts"]["16 x 400"]["reason"])
         self.assert_child_ended()
 
+    def test_the_paraformer_is_timed_with_and_without_graphs(self):
+        self.assertEqual(self.start({}, "paraformer").wait(120), 0)
+        row = self.steps()["paraformer"]["parts"]["Paraformer-large"]
+        self.assertEqual(list(row["contenders"]), ["etude, bf16 weights, graphs", "etude", "FunASR"])
+        self.assertEqual(row["ratio"], 3)
+
     def test_a_ratio_is_judged_on_a_gpu_only_and_earlier_steps_are_kept(self):
         self.assertEqual(self.start({}, "table").wait(120), 1)
         self.assertEqual(self.statuses("table"), ["missed its target"] + 4 * ["passed"])

@@ -44,9 +44,8 @@ inline SpeechDataset::SpeechDataset(std::filesystem::path manifest, std::shared_
                                     SpeechDatasetOptions options)
     : path_(std::move(manifest)),
       options_(std::move(options)),
-      features_(frontend, options_.feature_cache_gb * 0x1p30) {
+      features_(std::move(frontend), options_.feature_cache_gb * 0x1p30) {
   const std::int64_t slices = options_.data.data_split_num;
-  detail::require_option(frontend != nullptr, "the front end", "null", "a Frontend, such as an Fbank");
   detail::require_option(slices >= 1, "data_split_num", slices, "at least 1");
   std::int64_t allowed = options_.max_unreadable;
   for (std::int64_t slice = 0; slice < slices; ++slice) {

@@ -27,7 +27,9 @@ inline std::vector<float> samples_of(const Utterance& utterance, int rate) {
 
 class FeatureCache {
  public:
-  FeatureCache(std::shared_ptr<const Frontend> frontend, double bytes) : frontend_(std::move(frontend)), room_(bytes) {}
+  FeatureCache(std::shared_ptr<const Frontend> frontend, double bytes) : frontend_(std::move(frontend)), room_(bytes) {
+    require_option(frontend_ != nullptr, "the front end", "null", "a Frontend, such as an Fbank");
+  }
 
   const Frontend& frontend() const { return *frontend_; }
 
