@@ -114,11 +114,20 @@ class Check:
             torch.manual_seed(_SEED)
             try:
                 outputs = self.graph.call_step(fresh(batch))
-                return _finish(outputs, dict(model.named_parameters()), dict(model.named_buffers()))
+                result = _finish(outputs, dict(model.named_parameters()), dict(model.named_buffers()))
             except Exception as error:
                 problem = f"The model fails in plain PyTorch on the batch with {describe(batch)}: {summarise(error)}"
                 advice = "The file is checked against the model, so give only batches that the model takes."
                 raise ModelFailure(str(refusal(problem, line_of_exception(error), advice))) from error
+        compared = {"the loss": result.outputs["loss"]} if "loss" in result.outputs else {}
+        compared |= {f"the gradient of '{name}'": value for name, value in result.gradients.items()}
+        for what, value in compared.items():
+            if not value.isfinite().all():
+                raise ModelFailure(
+                    f"On the batch with {describe(batch)}, {what} is not finite in plain PyTorch, so the file cannot "
+                    "be checked on it. Give batches that the model can train on: CTC needs more frames than tokens."
+                )
+        return result
 
     def _run_file(self, archive: Archive, batch: Batch) -> _Result:
         stored = archive.weights | archive.constants[self.graph.name]

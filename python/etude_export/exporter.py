@@ -47,14 +47,43 @@ class ExportReport:
         )
 
 
+def _parts_named(model: torch.nn.Module, names: Collection[str]) -> tuple[torch.nn.Module, ...]:
+    parts = dict(model.named_modules(remove_duplicate=False))
+    names = [names] if isinstance(names, str) else names
+    for name in names:
+        if name not in parts:
+            raise ExportError(f"keep_in_eval names '{name}', which is none of the model's named_modules().")
+    return tuple(parts[name] for name in names)
+
+
+def _refuse_unclear_modes(training: Graph) -> None:
+    """A model in training mode may have a part in evaluation mode on purpose, or only since it was loaded so."""
+    evaluating = {name: part for name, part in training.model.named_modules() if not part.training}
+    if not training.model.training:
+        return
+    with training.prepared():
+        switched = [name for name, part in evaluating.items() if part.training]
+    if outermost := [name for name in switched if name.rpartition(".")[0] not in switched]:
+        raise ExportError(
+            f"The model is in training mode, but its part '{outermost[0]}' is in evaluation mode. If it is to train "
+            f"like the rest, call model.train() first. If it is to stay so, pass keep_in_eval={outermost}."
+        )
+
+
 def _plan(
-    model: torch.nn.Module, step: Step | None, others: Mapping[str, Step], by_keyword: bool, inputs: tuple[str, ...]
+    model: torch.nn.Module,
+    step: Step | None,
+    others: Mapping[str, Step],
+    by_keyword: bool,
+    inputs: tuple[str, ...],
+    keep_in_eval: Collection[str],
 ) -> list[Graph]:
     step = step or (lambda model, /, *args, **kwargs: model(*args, **kwargs))
     graphs = [
-        Graph("model", model, step, True, by_keyword, inputs),
+        Graph("model", model, step, True, by_keyword, inputs, _parts_named(model, keep_in_eval)),
         Graph("eval", model, step, False, by_keyword, inputs),
     ]
+    _refuse_unclear_modes(graphs[0])
     for name, other in others.items():
         if name in ("model", "eval") or not (name.isidentifier() and name.isascii()):
             raise ExportError(
@@ -157,6 +186,7 @@ def export(
     *,
     step: Step | None = None,
     stand_ins: StandIns | None = None,
+    keep_in_eval: Collection[str] = (),
     graphs: Mapping[str, Step] | None = None,
     custom_operators: Collection[str] = (),
     recipe: Mapping[str, Any] | None = None,
@@ -176,6 +206,7 @@ def export(
             It returns the loss; or a dict with "loss", perhaps "weight", and further scalars as stats; or
             (loss, stats, weight); or any other tensors, for a loss that is computed in C++.
         stand_ins: From a function or method that cannot be exported to one that can and gives the same results.
+        keep_in_eval: The names of submodules that stay in evaluation mode in training, such as a frozen encoder.
         graphs: Further graphs in evaluation mode, by name. Each function takes the model and some inputs by name.
         custom_operators: Operators such as "mylib::loss" that the C++ program registers and lists for load_exported.
         recipe: JSON that tells etude-asr how to feed the model.
@@ -194,7 +225,7 @@ def export(
     weights = _weights(model)
     check_storable(weights)
     named = name_inputs(batches, parameter_names(step)[1:] if step else parameter_names(model.forward))
-    planned = _plan(model, step, graphs or {}, isinstance(batches[0], Mapping), tuple(named[0]))
+    planned = _plan(model, step, graphs or {}, isinstance(batches[0], Mapping), tuple(named[0]), keep_in_eval)
 
     traces, serialized = [], []
     with Patcher(model, stand_ins or {}).applied():
@@ -218,4 +249,9 @@ def export(
         raise ExportError(f"Cannot write {path}: {error.strerror}.") from error
     ranges = input_ranges(archive.programs["model"], metadata["inputs"])
     inputs = {name: f"[{', '.join(map(str, sizes))}]" for name, sizes in ranges.items()}
+    if metadata["loss"] and not metadata["weight"]:
+        notes.append(
+            f"The step returns no weight, so the loss counts as a mean over {metadata['inputs'][0]}.size(0). Return a "
+            "weight if that is not the batch size, or if the loss is a mean over tokens."
+        )
     return ExportReport(path, inputs, metadata["outputs"], list(archive.programs), checked, notes)

@@ -63,6 +63,7 @@ class Graph:
     by_keyword: bool
     """Whether the step takes the inputs by keyword or by position."""
     inputs: tuple[str, ...]
+    keep_in_eval: tuple[torch.nn.Module, ...] = ()
 
     @property
     def title(self) -> str:
@@ -91,6 +92,8 @@ class Graph:
         try:
             self.model.zero_grad(set_to_none=True)
             self.model.train(self.training)
+            for part in self.keep_in_eval:
+                part.eval()
             with torch.random.fork_rng(devices=[]), torch.enable_grad():
                 yield
         finally:

@@ -38,6 +38,7 @@ def test_a_config_is_exported_with_its_overrides(tmp_path: Path, capsys: pytest.
         ("model_conf.cr_ctc_weight=0.2", "model_conf.cr_ctc_weight is 0.2"),
         ("ctc_conf.ctc_type=warpctc", "add ++ctc_conf.ctc_type=builtin"),
         ("model_conf.ctc_weight=1.0", "keep model_conf.ctc_weight under 1"),
+        ("cr_ctc_weight=0.2", "add ++cr_ctc_weight=0"),
         ("fp16=true", "add ++fp16=false"),
         ("model=BiCifParaformer", "model is BiCifParaformer, and the command covers"),
         ("encoder=Conformr", "encoder is Conformr, which FunASR lacks"),
@@ -90,10 +91,20 @@ def test_a_model_folder_gives_its_weights_and_files(with_index: bool, tmp_path: 
     loaded = funasr.load(tmp_path)
     torch.testing.assert_close(loaded.model.state_dict(), trained, rtol=0, atol=0)
     assert loaded.files == {"tokens.json": (tmp_path / "tokens.json").read_bytes()}
+    assert loaded.recipe["folder"] == str(tmp_path)
 
     (tmp_path / "lora.yaml").write_text(f"model: {tmp_path}\nlora_only: true\nencoder_conf: {{lora_list: [q]}}")
     tuned = funasr.load(tmp_path / "lora.yaml").model.encoder
     assert {name[-6:] for name, value in tuned.named_parameters() if value.requires_grad} == {"lora_A", "lora_B"}
+
+
+def test_seg_dict_comes_before_seg_dict_file(tmp_path: Path) -> None:
+    for key in ("seg_dict", "seg_dict_file"):
+        (tmp_path / key).write_text(f"{key} a")
+    loaded = tiny_models.load(
+        "paraformer", tmp_path, [f"tokenizer_conf.{key}={tmp_path / key}" for key in ("seg_dict", "seg_dict_file")]
+    )
+    assert loaded.files["seg_dict"] == b"seg_dict a"
 
 
 def write_output_folder(loaded: SpeechModel, folder: Path) -> Path:

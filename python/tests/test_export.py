@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.export.pt2_archive._package import load_pt2
 
-from etude_export import export, interpreter
+from etude_export import ExportError, export, interpreter
 from etude_export.archive import Archive
 from etude_export.graph_json import all_nodes
 from small_modules import Projected, batches, read_json, run_from_manual
@@ -215,6 +215,23 @@ def test_a_factor_of_one_is_dropped_unless_its_copy_matters(tmp_path: Path) -> N
     export(Projected(finish), tmp_path / "m.pt2", batches())
     targets = [node["target"] for node in all_nodes(read_json(tmp_path / "m.pt2", "models/model.json"))]
     assert targets.count("torch.ops.aten.mul.Tensor") == 2  # by the parameter, and the copy
+
+
+def test_a_part_in_evaluation_mode_is_asked_about_and_can_stay_so(tmp_path: Path) -> None:
+    model, path = Mixed(), tmp_path / "m.pt2"
+    model.norm.eval()
+    with pytest.raises(ExportError, match=r"call model.train\(\) first.*keep_in_eval=\['norm'\]"):
+        export(model, path, batches())
+    export(model, path, batches(), keep_in_eval=["norm"])
+    x = torch.randn(2, 5, 4)
+    torch.manual_seed(1)
+    loss = run_file(path, "model", x)[0]
+    torch.manual_seed(1)
+    torch.testing.assert_close(loss, model(x)["loss"])
+
+
+def test_the_report_says_what_stands_for_a_missing_weight(tmp_path: Path) -> None:
+    assert "a mean over x.size(0)" in str(export(Projected(torch.mean), tmp_path / "m.pt2", batches()))
 
 
 def test_the_manuals_first_example(tmp_path: Path) -> None:

@@ -1,4 +1,6 @@
 // etude-asr on models from etude-export.
+#include "support/exported.hpp"
+
 #include "support/python.hpp"
 #include "support/saving.hpp"
 #include "support/tones.hpp"
@@ -87,6 +89,39 @@ TEST_CASE("etude-asr trains exported models into folders that FunASR and peft lo
   CHECK_THAT(again("++frontend=FusedFrontends", 2), ContainsSubstring("frontend cannot be 'FusedFrontends'"));
   CHECK_THAT(again("++recompute=encoder.layers.*", 2), ContainsSubstring("encoder.layers.*"));
   CHECK_THAT(again("--nproc=2", 0), ContainsSubstring("resuming from"));
+
+  // Each of these stands for another export, with a change to what the file records.
+  const auto train_changed = [&](const char* run, const std::function<void(ExportedCopy&)>& change,
+                                 const std::string& keys, int status) {
+    ExportedCopy copy(dir / c10::str(run, ".pt2"));
+    change(copy);
+    const std::string config =
+        c10::str("exported_model: ", copy.write().string(), "\noutput_dir: ", (dir / run).string(),
+                 "\ntrain_data_set_list: ", (dir / "whisper.jsonl").string(), "\n", keys);
+    return output_of({asr, "train", "--config", dir.write("changed.yaml", config), "++device=cpu"}, status);
+  };
+  const auto recipe_of = [](ExportedCopy& copy) -> json& { return copy.parsed.at("extra/etude.json")["recipe"]; };
+  const auto from_folder = [&](ExportedCopy& copy) {
+    recipe_of(copy)["folder"] = "/models/small";
+    recipe_of(copy)["config"]["init_param"] = "/models/small/model.pt";
+  };
+  CHECK_THAT(train_changed("funasr", from_folder, "model: iic/large", 2), ContainsSubstring("holds /models/small"));
+  CHECK_THAT(train_changed("funasr", from_folder, "model: iic/small\ninit_param: null", 2),
+             ContainsSubstring("init_param is null"));
+  const auto other_prompt = [&](ExportedCopy& copy) {
+    recipe_of(copy)["prefix_ids"].erase(0);
+    copy.parsed.at("extra/files/adapter_config.json")["lora_alpha"] = 4;
+  };
+  CHECK_THAT(train_changed("whisper", other_prompt, "dataset_conf: {batch_size: 2}", 2),
+             ContainsSubstring("the tokens around a transcript was") && ContainsSubstring("lora_alpha was 16"));
+  const auto without_lora = [&](ExportedCopy& copy) {
+    recipe_of(copy)["weights_file"] = "model.safetensors";
+    copy.parsed.erase("extra/files/adapter_config.json");
+  };
+  train_changed("whisper", without_lora, "dataset_conf: {batch_size: 2}\ntrain_conf: {max_epoch: 1, resume: false}", 0);
+  for (const std::string name : {"adapter_config.json", "adapter_model.safetensors"}) {
+    CHECK((!fs::exists(dir / "whisper" / name) && fs::exists(dir / "whisper" / (name + ".1"))));
+  }
 }
 
 }  // namespace

@@ -89,6 +89,7 @@ TEST_CASE("a partial checkpoint that is removed during a save is written again, 
 TEST_CASE("with another validation set, checkpoints are ranked afresh, and the old best are set aside") {
   const TempDir dir;
   dir.write("tokens.json", "[]");
+  dir.write("am.mvn", "");
   Trip trip{.saving = {.dir = dir.path(), .keep_best = 2, .average_best = 2, .allow_changed_data = true},
             .epochs = 3,
             .valid_set = GENERATE(1, 3),
@@ -105,6 +106,7 @@ TEST_CASE("with another validation set, checkpoints are ranked afresh, and the o
   CHECK(etude::WeightsFile(dir / "model.pt.best").read("path").count_nonzero().item<int>() == 4);
   CHECK(read_file(dir / "model.pt.best.1") == best);
   CHECK((fs::exists(dir / "model.pt.avg2.1") && fs::exists(dir / "tokens.json.1") && fs::exists(dir / "tokens.json")));
+  CHECK(fs::exists(dir / "am.mvn.1"));
 }
 
 TEST_CASE("another batch size leaves the ranking alone, and another validation set restarts a plateau's count") {

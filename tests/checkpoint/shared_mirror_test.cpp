@@ -40,13 +40,15 @@ TEST_CASE("a user's files in a checkpoint outlive its pruning, in the folder and
   trip.run();
   dir.write("exp/checkpoints/000002-update-2/decode/test.txt", "here");
   dir.write("exp/checkpoints/000002-update-2/model.safetensors", "converted");
-  const fs::path there = dir.write("mirror/checkpoints/000002-update-2/model.onnx", "there");
+  const fs::path there = dir.write("mirror/checkpoints/000002-update-2/model.8bit.safetensors", "there");
+  dir.write("exp/am.mvn", "statistics");
   trip.epochs = 4;
   CHECK_THAT(trip.run(), !ContainsSubstring("warning"));
   const fs::path left = dir / "exp/checkpoints/000002-update-2.other-files";
   CHECK(read_file(left / "decode/test.txt") == "here");
   CHECK(read_file(left / "model.safetensors") == "converted");
   CHECK(read_file(there) == "there");
+  CHECK(read_file(dir / "mirror/am.mvn") == "statistics");
   CHECK(std::distance(fs::directory_iterator(left), {}) == 2);
   CHECK(std::distance(fs::directory_iterator(there.parent_path()), {}) == 1);
 }

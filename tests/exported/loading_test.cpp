@@ -1,4 +1,6 @@
 // Files from plain `torch.export.save`: what they give, and what is refused.
+#include "etude/detail/exported/control_flow.hpp"
+#include "etude/detail/exported/input_checker.hpp"
 #include "etude/detail/exported/size_operators.hpp"
 #include "support/exported.hpp"
 
@@ -83,6 +85,20 @@ TEST_CASE("an input outside an exported model's ranges is refused with its dimen
   CHECK_THAT(refusal_of([&] { model->forward({torch::ones({1})}); }), ContainsSubstring("pass x, lengths"));
 }
 
+TEST_CASE("a number is held to its range, and a size that is twice another is never let down to 2") {
+  etude::detail::pt2::InputChecker checker(json::parse(R"({"s0": {"min_val": 2, "max_val": 9}})"), 0);
+  const auto size = [](const char* text) { return json{{"as_expr", {{"expr_str", text}}}}; };
+  checker.add_tensor("x", {{"dtype", 7}, {"sizes", json::array({size("Mul(Integer(2), Symbol('s0'))")})}});
+  checker.add_number("half", size("Symbol('s0')"));
+  const auto refusal = [&](std::int64_t length, std::int64_t half) {
+    return refusal_of([&] { checker.check({torch::ones({length}), torch::tensor(half)}); });
+  };
+  CHECK(refusal(6, 3) == "(no error)");
+  CHECK_THAT(refusal(2, 1), ContainsSubstring("'x' is 2, and the file allows 4 to 18"));
+  CHECK_THAT(refusal(6, 10), ContainsSubstring("the value of the exported model's input 'half' is 10"));
+  CHECK_THAT(refusal(6, 4), ContainsSubstring("allows only 3, since it ties that to dimension 0 of 'x'"));
+}
+
 TEST_CASE("a mode that an exported file lacks is refused, and never taken for the other") {
   const std::vector<Tensor> inputs = flat_batches({{2, 8}}).front().inputs;
   etude::ExportedModule model = etude::load_exported(exported_fixture());
@@ -102,6 +118,27 @@ TEST_CASE("a mode that an exported file lacks is refused, and never taken for th
   model = etude::load_exported(evaluating.write());
   model->eval();
   CHECK(model->forward(inputs)[0].equal(model->forward(inputs)[0]));
+
+  evaluating.node("zeros_like")["target"] = "torch.ops.aten.rand_like.default";  // as stochastic depth draws
+  model = etude::load_exported(evaluating.write());
+  model->eval();
+  CHECK_THAT(refusal_of([&] { model->forward(inputs); }), ContainsSubstring("rand_like"));
+}
+
+TEST_CASE("a cast of a weight inside an exported no_grad scope does not take its gradient away afterwards") {
+  namespace pt2 = etude::detail::pt2;
+  const Tensor weight = torch::ones({2, 2}, torch::requires_grad());
+  const pt2::Node inner{.kernel = [&](const pt2::Node&, pt2::Values&, at::Device) {
+    CHECK(!at::autocast::is_autocast_cache_enabled());
+    torch::mm(weight, weight);
+  }};
+  const pt2::Node scope{.target = "wrap_with_set_grad_enabled",
+                        .operands = {{}},
+                        .graphs = {std::make_shared<pt2::Graph>(pt2::Graph{.nodes = {inner}})}};
+  const etude::Autocast autocast(torch::kCPU, torch::kBFloat16);
+  pt2::Values stack{false};
+  pt2::control_flow_kernel(scope, "cpu")(scope, stack, torch::kCPU);
+  CHECK(torch::mm(weight, weight).requires_grad());
 }
 
 TEST_CASE("an exported file with something unknown or unsafe in it is refused by name") {
@@ -129,6 +166,13 @@ TEST_CASE("an exported file with something unknown or unsafe in it is refused by
       {[](auto& copy) { copy.program().erase("graph_module"); }, "it is damaged"},
       {[](auto& copy) { copy.parsed.erase("models/model.json"); }, "it has no models/model.json"},
       {[](auto& copy) { copy.raw["models/eval.json"] = std::string(100, '['); }, "nested more than 64 deep"},
+      {[](auto& copy) { copy.nodes()[0]["metadata"]["nn_module_stack"] = std::string(2'000'000, ';'); }, "1 MiB"},
+      {[](auto& copy) {
+         for (int i = 0; i < 2000; ++i) {
+           copy.weights()[c10::str(i, ".", c10::Join(".", std::vector(60, 'a')))] = copy.weights()["unused.bias"];
+         }
+       },
+       "more than 100000 modules"},
       {[](auto& copy) { copy.raw["extra/files/../up"] = ""; }, "leads out of its folder"},
       {[](auto& copy) { copy.parsed["extra/etude.json"] = {{"version", 2}}; }, "version 2 of etude-export's format"}};
   for (const auto& [change, words] : cases) {

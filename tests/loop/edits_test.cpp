@@ -342,13 +342,17 @@ TEST_CASE("a part that a callback has put in evaluation mode stays there after a
   const TempDir dir;
   for (const auto& [folder, stop] : {std::pair{"unbroken", -1}, {"broken", 3}, {"broken", 5}, {"broken", -1}}) {
     const auto net = make_net({.batch_norm = true});
-    SavingRig{.saving = {.dir = dir / folder}, .after = {[&](etude::Run& run) {
-                                                 if (run.updates() == 2) {
-                                                   net->norm->eval();
-                                                 }
-                                                 preempt_at(stop).action(run);
-                                               }}}
-        .fit(net, {.max_epoch = 2}, noisy_loader(12), noisy_loader(3));
+    SavingRig rig{.saving = {.dir = dir / folder}};
+    rig.after = {[&](etude::Run& run) {
+      if (run.updates() == 2) {
+        net->norm->eval();
+      }
+      preempt_at(stop).action(run);
+    }};
+    rig.fit(net, {.max_epoch = 2}, noisy_loader(12), noisy_loader(3));
+    if (stop == 5) {
+      CHECK_THAT(rig.log.text(), ContainsSubstring("the run had put in evaluation mode") && ContainsSubstring("norm"));
+    }
     CHECK(net->norm->num_batches_tracked.item<int>() == 2);
   }
   check_same_run(dir / "broken", dir / "unbroken");

@@ -12,16 +12,16 @@ inline fs::path exported_fixture(const std::string& name = "sampler.pt2") {
   return fs::path(ETUDE_SOURCE_DIR) / "tests/exported/fixtures" / name;
 }
 
-/// The members of that file, to be edited and written again.
+/// The members of that file or another, to be edited and written again.
 struct ExportedCopy {
-  ExportedCopy() {
-    const etude::detail::InputFile file(exported_fixture());
+  explicit ExportedCopy(const fs::path& path = exported_fixture()) {
+    const etude::detail::InputFile file(path);
     const etude::detail::ZipDirectory zip(file);
     for (const std::string& name : zip.names_in("")) {
       const etude::detail::Region region = zip.find(name).value();
       if (name.ends_with(".json")) {
         parsed[name] = json::parse(file.read(region.offset, region.bytes, name));
-      } else if (name.starts_with("data/")) {
+      } else if (name.starts_with("data/") || name.starts_with("extra/")) {
         raw[name] = file.read(region.offset, region.bytes, name);
       }
     }

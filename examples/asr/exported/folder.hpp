@@ -21,7 +21,7 @@ class ExportedFolder {
   /// `notices` are told when the run begins.
   ExportedFolder(const ExportedRecipe& recipe, const ExportedModel& model, std::vector<etude::Notice> notices)
       : dir_(recipe.output_dir),
-        weights_file_(model.family == Family::funasr ? "" : model.weights_file),
+        is_hugging_face_(model.family != Family::funasr),
         files_(model.family == Family::funasr ? recipe.processor.files() : model.module->files()),
         idle_keys_(recipe.rest.passed_over()),
         notices_(std::move(notices)) {
@@ -43,6 +43,11 @@ class ExportedFolder {
     config.update(recipe.processor.file_keys(), /*merge_objects=*/true);
     meaning_ = values_of(config, {"/frontend", "/tokenizer", "/encoder", "/decoder", "/predictor", "/normalize"});
     meaning_["model"] = model.name;
+    meaning_["the tokens around a transcript"] = nlohmann::json::array({model.prefix_ids, model.suffix_ids}).dump();
+    if (const auto adapter = files_.find("adapter_config.json"); adapter != files_.end()) {
+      meaning_.merge(values_of(nlohmann::json::parse(adapter->second, nullptr, /*allow_exceptions=*/false),
+                               {"/base_model_name_or_path", "/lora_alpha"}));
+    }
     for (const auto& [name, bytes] : recipe.processor.files()) {
       meaning_["the checksum of " + name] = checksum_of(bytes);
     }
@@ -54,8 +59,11 @@ class ExportedFolder {
     if (run.world().rank() != 0) {
       return;
     }
-    if (!run.resumed() && !weights_file_.empty()) {
-      keep_copy(dir_ / weights_file_, "");
+    // from_pretrained would mix an earlier run's files with this one's.
+    for (const char* name : {"model.safetensors", "config.json", "adapter_model.safetensors", "adapter_config.json"}) {
+      if (!run.resumed() && is_hugging_face_ && !files_.contains(name)) {
+        keep_copy(dir_ / name, "");
+      }
     }
     begin_folder(run, dir_, files_, notices_);
   }
@@ -84,7 +92,7 @@ class ExportedFolder {
   }
 
   std::filesystem::path dir_;
-  std::string weights_file_;
+  bool is_hugging_face_;
   Files files_;
   Keys idle_keys_;
   std::vector<etude::Notice> notices_;

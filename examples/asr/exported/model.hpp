@@ -103,6 +103,8 @@ struct ExportedModel {
   std::string name;
   /// FunASR's whole config, or Hugging Face's config.json.
   nlohmann::json config = nlohmann::json::object();
+  /// That of the pretrained FunASR model, if the export was made from one.
+  std::filesystem::path folder;
   std::vector<std::string> stats;
   std::int64_t min_batch = 2;
   std::int64_t vocab_size = 0;
@@ -137,6 +139,7 @@ struct ExportedModel {
     }
     vocab_size = recipe.require<std::int64_t>("vocab_size");
     input_size = recipe.require<std::int64_t>("input_size");
+    folder = recipe.get("folder", std::string());
     recipe.read("blank_id", blank_id);
     recipe.read("pad_id", pad_id);
     recipe.read("prefix_ids", prefix_ids);

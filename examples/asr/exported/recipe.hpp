@@ -17,9 +17,22 @@ inline const Keys kExportedKeys{"model",     "model_conf",     "encoder",   "enc
 /// Those that say which weights it starts from.
 inline const Keys kStartKeys{"init_param", "scope_map", "excludes"};
 
+/// Whether a config's `model` is the export's: by its class, its folder, or its name on a hub or on another machine.
+inline bool names_model(const std::filesystem::path& given, const ExportedModel& model) {
+  if (std::filesystem::is_directory(given) && std::filesystem::is_directory(model.folder)) {
+    return std::filesystem::equivalent(given, model.folder);
+  }
+  return given == model.name || (given / "").parent_path().filename() == model.folder.filename();
+}
+
 /// As in FunASR, a config without `model_conf` only changes the config of a pretrained model.
 inline etude::Config over_own_config(etude::Config config, const ExportedModel& model) {
   if (model.family == Family::funasr && !config.values.contains("model_conf")) {
+    if (const std::string given = etude::Section(config).get("model", model.name); !names_model(given, model)) {
+      throw etude::InputError("the config's model is " + given + ", but " + model.path.string() + " holds " +
+                              (model.folder.empty() ? "a " + model.name : model.folder.string()) +
+                              ": export that model, or remove the key");
+    }
     nlohmann::json values = model.config;
     for (const char* key : {"init_param", "scope_map", "excludes", "output_dir", "device"}) {
       values.erase(key);
@@ -50,7 +63,7 @@ class ExportedRecipe : public BaseRecipe {
         graphed(submodules_at("graphed")) {
     rest.has("exported_model");
     if (model.family == Family::funasr) {
-      check_model_keys(model);
+      check_model_keys(config, model);
       read_dataset();
     } else {
       read_hugging_face_keys(model);
@@ -89,7 +102,7 @@ class ExportedRecipe : public BaseRecipe {
     return rest.has(key) && rest.raw(key) != false ? rest.get(key, std::vector<std::string>{}) : Keys{};
   }
 
-  void check_model_keys(const ExportedModel& model) {
+  void check_model_keys(const etude::Config& given, const ExportedModel& model) {
     const auto changed = [&](const Keys& keys) {
       const auto part_of = [&](const nlohmann::json& config) {
         nlohmann::json part = nlohmann::json::object();
@@ -103,6 +116,11 @@ class ExportedRecipe : public BaseRecipe {
                               ". Export it again with the same config and overrides");
     }
     std::ranges::for_each(kExportedKeys, [&](const std::string& key) { rest.has(key); });
+    if (given.values.contains("init_param") && pretrained.empty() && !changed({"init_param"}).empty()) {
+      throw etude::InputError("init_param is null, but " + model.path.string() + " holds the weights of " +
+                              model.config.value("init_param", nlohmann::json()).dump() +
+                              ": export it again with the same config and overrides");
+    }
     if (changed(kStartKeys).empty()) {
       pretrained.clear();  // the export holds those weights, so this machine need not
     }

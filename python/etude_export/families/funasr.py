@@ -47,11 +47,13 @@ def _refuse_unknown_classes(config: Config) -> None:
 
 def _refuse_options(config: Config) -> None:
     skips, refused = "whether a layer runs would depend on a random number", []
+    augments = "it needs SpecAugment inside the model, and etude's data set applies that"
     for key, works, reason in [
         ("encoder_conf.layer_drop_rate", 0, skips),
         ("encoder_conf.stochastic_depth_rate", 0, skips),
         ("decoder_conf.layer_drop_rate", 0, skips),
-        ("model_conf.cr_ctc_weight", 0, "it needs SpecAugment inside the model, and etude's data set applies that"),
+        ("model_conf.cr_ctc_weight", 0, augments),
+        ("cr_ctc_weight", 0, augments),  # FunASR passes top-level keys to the model too
         ("ctc_conf.ctc_type", "builtin", "C++ has only PyTorch's own CTC loss"),
         ("ctc_conf.reduce", True, "the loss must be one number"),
         ("fp16", False, "the weights stay in float32, and train_conf.use_fp16 gives mixed precision"),
@@ -115,6 +117,7 @@ def _sense_voice_prefixes(model: SenseVoiceSmall) -> list[list[int]]:
 def load(source: str | os.PathLike[str], overrides: Sequence[str] = ()) -> SpeechModel:
     """Builds the model of a config or a model folder. Each override is key=value, as FunASR takes them after ++."""
     config = read_config(Path(source), overrides)
+    folder = config.pop("model_path", None)
     names, files = carried_files(config)
     _refuse_unknown_classes(config)
     _refuse_options(config)
@@ -137,6 +140,7 @@ def load(source: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Speec
             "vocab_size": model.vocab_size,
             "blank_id": model.blank_id,
             "config": json.loads(json.dumps(config, default=str), parse_constant=str),  # JSON has no infinity
+            "folder": folder,
             "weights_file": "model.pt",
             "files": names,
         },

@@ -64,11 +64,12 @@ def _from_folder(config: Config, source: Path) -> Config:
         resolved["init_param"] = config["init_param"]
     if not resolved.get("init_param") or "model_conf" not in resolved:
         raise ExportError(f"{folder} lacks its weights or its config. Download it again, or add ++init_param=FILE.")
-    return {key: value for key, value in resolved.items() if key not in ("hub", "model_path", "config")}
+    resolved["model_path"] = str(folder)
+    return {key: value for key, value in resolved.items() if key not in ("hub", "config")}
 
 
 def read_config(source: Path, overrides: Sequence[str]) -> Config:
-    """Gives the whole config. Each override is key=value, with dots in the key."""
+    """Gives the whole config. Each override is key=value, with dots in the key. model_path is the model's folder."""
     config = _with_overrides(source, overrides)
     if not isinstance(config.get("model"), str):
         raise ExportError(f"{source} has no 'model'. Add one, such as ++model=Paraformer.")
@@ -82,6 +83,8 @@ def read_config(source: Path, overrides: Sequence[str]) -> Config:
             raise ExportError(f"{key} must be a mapping of options, and is {options}.")
     if "model_conf" not in config:
         config = _from_folder(config, source)
+    else:
+        config.pop("model_path", None)
     weights = config.get("init_param")
     if weights is not None and not Path(str(weights)).is_file():
         raise ExportError(f"init_param names {weights}, which is not a file. Correct it, or add ++init_param=null.")
@@ -94,6 +97,8 @@ def carried_files(config: Config) -> tuple[dict[str, str], dict[str, bytes]]:
     for key, name in _CARRIED_FILES.items():
         section, _, field = key.partition(".")
         value = (config.get(section) or {}).get(field)
+        if name in contents:  # FunASR reads seg_dict_file only where there is no seg_dict
+            continue
         if isinstance(value, str):
             names[key] = "tokens.txt" if field == "token_list" and value.endswith(".txt") else name
             if field == "token_list" and not value.endswith((".txt", ".json")):

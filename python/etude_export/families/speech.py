@@ -68,7 +68,7 @@ class SpeechModel:
         fed = {"input_size": self.batches.input_size, "pad_id": self.batches.pad_id}
         defaults: dict[str, Any] = {"blank_id": None, "weight_names": None, "prefix_ids": [], "suffix_ids": []}
         return export(
-            self.model,
+            self.model.train(),
             path,
             [self.batches.make(*shape, generator) for shape in _CHECKED_SHAPES],
             step=self.step,

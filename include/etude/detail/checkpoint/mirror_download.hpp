@@ -94,7 +94,7 @@ class MirrorDownload {
   void advance_to(const std::string& newest, const RunHistory& theirs) const {
     local_.retire_damaged(store_, notices_);
     if (std::ranges::any_of(listing_.files, is_set_aside_file)) {
-      remote_.copy_files(remote_.name(), remote_.dir(), {RemoteFolder::kSetAsideFiles}, RemoteFolder::kKeep);
+      remote_.copy_files(remote_.name(), remote_.dir(), {RemoteFolder::set_aside_files()}, RemoteFolder::kKeep);
     }
     // Another call to `fit`, with rules of its own, has dropped these.
     std::vector<std::string> dropped = store_.names();
@@ -106,7 +106,7 @@ class MirrorDownload {
       set_aside(remote_.dir() / "metrics.jsonl");
       set_aside(remote_.dir() / "tensorboard");
     }
-    std::vector<std::string> patterns{RemoteFolder::kLogs};
+    std::vector<std::string> patterns{RemoteFolder::logs()};
     std::ranges::copy_if(listing_.files, std::back_inserter(patterns), is_export);
     remote_.copy_files(remote_.name(), remote_.dir(), patterns, RemoteFolder::kReplace);
     RunHistory older = theirs;

@@ -45,7 +45,7 @@ class MirrorUpload {
 
     const RemoteListing before = claimed_ ? checked_listing(*history) : claim(*history);
     set_other_branches_aside(*history, before);
-    remote_.copy_files(stage_.files(), remote_.name(), {RemoteFolder::kLogs}, RemoteFolder::kCompare);
+    remote_.copy_files(stage_.files(), remote_.name(), {RemoteFolder::logs()}, RemoteFolder::kCompare);
     for (auto name = staged.rbegin(); name != staged.rend(); ++name) {  // NOLINT(modernize-loop-convert)
       if (history->ranking.keeps(*name) && std::ranges::find(before.whole, *name) == before.whole.end()) {
         upload_checkpoint(*name, before);  // the newest first, since it is worth the most
@@ -159,9 +159,9 @@ class MirrorUpload {
   void upload_exports(const std::vector<std::string>& files, const RemoteListing& listing) {
     if (std::ranges::any_of(files,
                             [&](auto& name) { return is_set_aside_file(name) && !listing.files.contains(name); })) {
-      remote_.copy_files(stage_.files(), remote_.name(), {RemoteFolder::kSetAsideFiles}, RemoteFolder::kKeep);
+      remote_.copy_files(stage_.files(), remote_.name(), {RemoteFolder::set_aside_files()}, RemoteFolder::kKeep);
     }
-    std::vector<std::string> changed{RemoteFolder::kDescriptions};
+    std::vector<std::string> changed{RemoteFolder::descriptions()};
     std::map<std::string, std::filesystem::file_time_type> times;
     for (const std::string& name : files) {
       times[name] = std::filesystem::last_write_time(stage_.files() / name);

@@ -89,15 +89,13 @@ struct RemoteListing {
 class RemoteFolder {
  public:
   /// Patterns for `copy_files`.
-  static constexpr const char* kLogs = "{config.yaml,*.json,metrics.jsonl,tensorboard/**}";
-  static constexpr const char* kDescriptions = "{config.yaml,*.json}";
-  static constexpr const char* kSetAsideFiles = "{model.pt*,config.yaml,*.json}.[0-9]*";
+  static std::string logs() { return concat("{", kDescriptionNames, ",*.json,metrics.jsonl,tensorboard/**}"); }
+  static std::string descriptions() { return concat("{", kDescriptionNames, ",*.json}"); }
+  static std::string set_aside_files() { return concat("{model.pt*,", kDescriptionNames, ",*.json}.[0-9]*"); }
 
   /// rclone's filter for a checkpoint's own files, apart from its manifest.
   static constexpr const char* kOwnFiles =
-      "--include=/"
-      "{state.json,model.[0-9]*.safetensors,optimizer.[0-9]*.safetensors,average.[0-9]*.safetensors,extras.[0-9]*."
-      "safetensors}";
+      R"(--include=/{{state\.json|(model|optimizer|average|extras)\.[0-9]+\.safetensors}})";
 
   /// What to do about a file that is there already. Some storage keeps neither times nor checksums, and rclone then
   /// compares sizes alone, so `compare` is only for files that grow.

@@ -29,9 +29,14 @@ inline bool is_ranked_export(const std::string& name) { return name == "model.pt
 
 inline bool is_export(const std::string& name) { return name == "model.pt" || is_ranked_export(name); }
 
+/// The descriptions that are no JSON files: the config, and those of FunASR's and Hugging Face's model folders.
+inline constexpr const char* kDescriptionNames =
+    "config.yaml,am.mvn,bpe.model,seg_dict,tokens.txt,non_linguistic_symbols.txt,merges.txt";
+
 /// Whether the file may be needed to use the weights, as a config or a list of tokens is.
 inline bool is_model_description(const std::string& name) {
-  return name == "config.yaml" || (name.ends_with(".json") && name != "summary.json" && name != "trace.json");
+  return std::ranges::count(split(kDescriptionNames, ','), name) > 0 ||
+         (name.ends_with(".json") && name != "summary.json" && name != "trace.json");
 }
 
 /// Whether the file is either kind, with the number that `set_aside_exports` gives.

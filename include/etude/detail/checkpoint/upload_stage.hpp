@@ -41,7 +41,7 @@ class UploadStage {
   std::vector<std::string> add_files() const {
     make_folder(files());
     std::vector<std::string> names = files_in(dir_, [](const std::string& name) {
-      return name == "metrics.jsonl" || name == "config.yaml" || name.ends_with(".json") || is_export(name) ||
+      return name == "metrics.jsonl" || is_model_description(name) || name.ends_with(".json") || is_export(name) ||
              is_set_aside_file(name);
     });
     for (const std::string& name : names) {

@@ -8,6 +8,7 @@
 
 #include "etude/core/autocast.hpp"
 #include "etude/detail/exported/operators.hpp"
+#include "etude/detail/segment/replay.hpp"
 
 namespace etude::detail::pt2 {
 
@@ -28,6 +29,7 @@ inline Kernel control_flow_kernel(const Node& shape, const std::string& exported
   if (is("wrap_with_set_grad_enabled", 1, 1)) {
     return [](const Node& node, Values& stack, at::Device device) {
       const at::AutoGradMode mode(stack[0].toBool());
+      const UncachedCasts uncached;  // older versions of LibTorch would reuse a cast that has no gradient
       run_nested(*node.graphs[0], stack, 1, device);
     };
   }

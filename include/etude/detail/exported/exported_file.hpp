@@ -44,9 +44,9 @@ class ExportedFile {
     }
     for (const auto& [name, module] : tree_.modules()) {
       if (module->is_training() != training) {
-        throw InputError(
-            concat("'", name, "' is in another mode than the rest of the model from ", path_,
-                   ", whose modes were fixed at the export: set that part's mode in Python, and export again"));
+        throw InputError(concat("'", name, "' is in another mode than the rest of the model from ", path_,
+                                ", whose modes were fixed at the export: leave its mode alone here, and name it in "
+                                "keep_in_eval at the export"));
       }
     }
     if (!training && !has_graph("eval")) {

@@ -10,6 +10,7 @@
 
 #include "etude/detail/core/shared_erased.hpp"
 #include "etude/detail/exported/control_flow.hpp"
+#include "etude/detail/exported/module_tree.hpp"
 #include "etude/detail/exported/operand_reader.hpp"
 #include "etude/detail/exported/size_operators.hpp"
 
@@ -75,7 +76,10 @@ class GraphReader {
   /// Each entry is `key,path,class`. Those that the export has made up, and slices of a ModuleList, are left out.
   std::vector<ModuleCall> calls_in(const json& metadata) {
     std::vector<ModuleCall> calls;
-    for (const std::string& entry : split(metadata.value("nn_module_stack", ""), ';')) {
+    if (!metadata.contains("nn_module_stack")) {
+      return calls;
+    }
+    for (const std::string& entry : split(string_in(metadata.at("nn_module_stack")), ';')) {
       const std::vector<std::string> parts = split(entry, ',');
       if (parts.size() == 3 && !parts[1].empty() && !parts[1].starts_with("_empty_nn_module_stack") &&
           parts[1].find_first_of("([") == std::string::npos) {
@@ -83,6 +87,7 @@ class GraphReader {
         context_.module_types.emplace(parts[1], parts[2]);
       }
     }
+    expect(std::ssize(calls) <= 2 * ModuleTree::kMaxDepth, "its modules call each other too deeply");
     return calls;
   }
 
@@ -140,7 +145,7 @@ class GraphReader {
                            "', which that lacks here: ",
                            "export with the version of PyTorch that this program is built with, " TORCH_VERSION));
     }
-    if (context_.trains_at.empty() && is_in_training_mode(node, found.schema)) {
+    if (context_.trains_at.empty() && is_in_training_mode(node, found)) {
       context_.trains_at = node.place();
     }
     const std::vector<c10::Argument>& returns = found.schema.returns();
@@ -149,19 +154,21 @@ class GraphReader {
            node.operands[0].kind == Operand::Kind::slot && buffers_.contains(node.operands[0].slot);
   }
 
-  /// Whether it drops out, or updates running statistics.
-  static bool is_in_training_mode(const Node& node, const c10::FunctionSchema& schema) {
-    bool trains = false;
+  /// Whether it draws random numbers, or updates running statistics. An argument that turns those off has the last
+  /// word.
+  static bool is_in_training_mode(const Node& node, const Operator& found) {
+    bool trains = found.random;
     for (std::size_t i = 0; i < node.operands.size(); ++i) {
-      const std::string& name = schema.arguments()[i].name();
+      const std::string& name = found.schema.arguments()[i].name();
       const c10::IValue& value = node.operands[i].constant;
       const bool fixed = node.operands[i].kind == Operand::Kind::constant;
       const bool zero = value.isDouble() && value.toDouble() == 0;
-      if ((is_one_of(name, {"p", "dropout"}) && zero) || (name == "running_mean" && fixed)) {
+      const bool is_mode = is_one_of(name, {"train", "training", "use_input_stats"}) && value.isBool();
+      if ((is_one_of(name, {"p", "dropout", "dropout_p"}) && zero) || (name == "running_mean" && fixed) ||
+          (is_mode && !value.toBool())) {
         return false;
       }
-      trains = trains || (name == "dropout_p" && !zero) ||
-               (is_one_of(name, {"train", "training", "use_input_stats"}) && value.isBool() && value.toBool());
+      trains = trains || is_mode || name == "dropout_p";
     }
     return trains;
   }

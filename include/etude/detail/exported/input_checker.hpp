@@ -72,18 +72,16 @@ class InputChecker {
     }
   }
 
-  /// Adds the next input. `meta` is null for one that is a number.
-  void add(const std::string& name, const json& meta) {
-    Input& input = inputs_.emplace_back(Input{.name = name});
-    if (meta.is_null()) {
-      return;
-    }
-    input.dtype = dtype_in(meta.at("dtype"));
+  void add_tensor(const std::string& name, const json& meta) {
+    Input& input = inputs_.emplace_back(Input{.name = name, .dtype = dtype_in(meta.at("dtype"))});
     for (const json& size : array_in(meta.at("sizes"))) {
-      const Union given(size);
-      input.sizes.push_back(given.kind == "as_int" ? LinearSize{.offset = integer_in(given.value)}
-                                                   : LinearSize::parse(string_in(given.value.at("expr_str"))));
+      input.sizes.push_back(size_in(size));
     }
+  }
+
+  /// `value` is null unless the number is an integer.
+  void add_number(const std::string& name, const json& value) {
+    inputs_.push_back({.name = name, .sizes = {value.is_null() ? std::nullopt : size_in(value)}});
   }
 
   void check(const std::vector<at::Tensor>& tensors) const {
@@ -98,7 +96,8 @@ class InputChecker {
       check_kind(inputs_[i], tensors[i]);
       for (std::size_t dim = 0; dim < inputs_[i].sizes.size(); ++dim) {
         if (inputs_[i].sizes[dim]) {
-          check_size({&inputs_[i], dim}, tensors[i].sizes()[dim], bound);
+          const std::int64_t size = inputs_[i].dtype ? tensors[i].sizes()[dim] : tensors[i].item().toLong();
+          check_size({&inputs_[i], dim}, size, bound);
         }
       }
     }
@@ -109,6 +108,7 @@ class InputChecker {
 
   struct Input {
     std::string name{};
+    /// A number has none, and its value is checked as its only size.
     std::optional<at::ScalarType> dtype{};
     std::vector<std::optional<LinearSize>> sizes{};
   };
@@ -118,7 +118,15 @@ class InputChecker {
     const Input* input = nullptr;
     std::size_t dim = 0;
     std::int64_t value = 0;
+
+    std::string what() const { return input->dtype ? concat("dimension ", dim) : "the value"; }
   };
+
+  static std::optional<LinearSize> size_in(const json& size) {
+    const Union given(size);
+    return given.kind == "as_int" ? LinearSize{.offset = integer_in(given.value)}
+                                  : LinearSize::parse(string_in(given.value.at("expr_str")));
+  }
 
   static void check_kind(const Input& input, const at::Tensor& tensor) {
     const auto refuse = [&](const auto&... parts) {
@@ -144,8 +152,8 @@ class InputChecker {
   void check_size(Binding here, std::int64_t size, std::map<std::string_view, Binding>& bound) const {
     const LinearSize& wanted = *here.input->sizes[here.dim];
     const auto refuse = [&](const auto&... parts) {
-      throw InputError(concat("dimension ", here.dim, " of the exported model's input '", here.input->name, "' is ",
-                              size, ", and the file ", parts...));
+      throw InputError(concat(here.what(), " of the exported model's input '", here.input->name, "' is ", size,
+                              ", and the file ", parts...));
     };
     if (wanted.symbol.empty()) {
       if (size != wanted.offset) {
@@ -158,8 +166,8 @@ class InputChecker {
         ranges_.contains(wanted.symbol) ? ranges_.at(wanted.symbol) : std::pair{std::int64_t{0}, kUnbounded};
     // The export treats 0 and 1 apart, so its ranges start at 2. PyTorch's own check lets 1 through, and so does this,
     // but `etude-export` has lowered those ranges where 1 works.
-    low =
-        std::max(low == 2 && min_batch_ == 0 ? 1 : low, here.dim == 0 && here.input == inputs_.data() ? min_batch_ : 0);
+    low = std::max(low == 2 && size_at(low) == 2 && min_batch_ == 0 ? 1 : low,
+                   here.dim == 0 && here.input == inputs_.data() ? min_batch_ : 0);
     if (size < size_at(low) || size > size_at(high) || (size - wanted.offset) % wanted.factor != 0) {
       refuse("allows ", size_at(low), high == kUnbounded ? " or more" : concat(" to ", size_at(high)),
              wanted.factor > 1 ? concat(", in steps of ", wanted.factor) : "",
@@ -167,8 +175,8 @@ class InputChecker {
     }
     here.value = (size - wanted.offset) / wanted.factor;
     if (const Binding& first = bound.emplace(wanted.symbol, here).first->second; first.value != here.value) {
-      refuse("allows only ", size_at(first.value), ", since it ties that to dimension ", first.dim, " of '",
-             first.input->name, "'");
+      refuse("allows only ", size_at(first.value), ", since it ties that to ", first.what(), " of '", first.input->name,
+             "'");
     }
   }
 

@@ -17,6 +17,7 @@ namespace etude::detail::pt2 {
 class ModuleTree {
  public:
   static constexpr std::ptrdiff_t kMaxDepth = 64;
+  static constexpr std::size_t kMaxModules = 100'000;
 
   enum class Kind : std::uint8_t { trained, frozen, buffer, non_persistent };
 
@@ -77,6 +78,9 @@ class ModuleTree {
 
   torch::nn::Module& module_at(const std::string& path, torch::nn::Module& root, const Types& types) {
     if (!modules_.contains(path)) {
+      if (modules_.size() >= kMaxModules) {
+        throw Refusal(concat("it has more than ", kMaxModules, " modules, which is the limit"));
+      }
       // A container such as ModuleList is never called, so the file does not give its class.
       const std::string type = types.contains(path) ? last_part(types.at(path)) : "Module";
       const auto made = std::make_shared<torch::nn::Module>(type);

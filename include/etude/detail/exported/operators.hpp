@@ -19,6 +19,7 @@ namespace etude::detail::pt2 {
 struct Operator {
   c10::FunctionSchema schema;
   Kernel kernel;
+  bool random = false;
 };
 
 [[noreturn]] inline void refuse_operator(const std::string& target) {
@@ -172,7 +173,8 @@ inline Operator find_operator(const std::string& target, const std::vector<std::
                          aten ? "export with the version of PyTorch that it is built with, " TORCH_VERSION
                               : "link the library that registers it"));
   }
-  return {handle->schema(), aten_kernel(aten ? std::string_view(parts[3]) : "", *handle)};
+  return {handle->schema(), aten_kernel(aten ? std::string_view(parts[3]) : "", *handle),
+          handle->hasTag(at::Tag::nondeterministic_seeded)};
 }
 
 }  // namespace etude::detail::pt2

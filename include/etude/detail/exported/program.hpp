@@ -111,7 +111,11 @@ class Program {
     if (spec.kind == "user_input") {
       if (const std::string* name = OperandReader::name_in(spec.value.at("arg"))) {
         const bool is_number = !spec.value.at("arg").contains("as_tensor");
-        checker_.add(*name, is_number ? json() : graph.at("tensor_values").at(*name));
+        if (is_number) {
+          checker_.add_number(*name, graph.at("sym_int_values").value(*name, json()));
+        } else {
+          checker_.add_tensor(*name, graph.at("tensor_values").at(*name));
+        }
         inputs_.emplace_back(place, is_number);
         places_["user_input " + *name] = place;
       }

@@ -46,7 +46,15 @@ struct Union {
 
 inline const json::array_t& array_in(const json& value) { return value.get_ref<const json::array_t&>(); }
 inline const json::object_t& object_in(const json& value) { return value.get_ref<const json::object_t&>(); }
-inline const std::string& string_in(const json& value) { return value.get_ref<const std::string&>(); }
+
+/// Names are split into their parts, which take much more memory than they do.
+inline const std::string& string_in(const json& value) {
+  const auto& text = value.get_ref<const std::string&>();
+  if (text.size() > std::size_t{1} << 20U) {
+    throw Refusal("it has a name of more than 1 MiB, which is the limit");
+  }
+  return text;
+}
 
 inline std::int64_t integer_in(const json& value) {
   expect(value.is_number_integer(), "a whole number is missing");

@@ -32,27 +32,30 @@ class ModuleChanges {
   /// Call after `on_fit_begin`. What is frozen or in evaluation mode then is the program's setting, and later changes
   /// are the run's state.
   std::vector<Notice> begin() {
+    std::map<std::string, std::vector<std::string>> restored;  // by what the run had done
     std::vector<bool> modes = module_.modes();
     const std::vector<std::string> names = module_.module_names();
     for (std::size_t i = 0; i < names.size(); ++i) {
       training_at_begin_[names[i]] = modes[i];
-      modes[i] = switched_.contains(names[i]) ? switched_.at(names[i]) : modes[i];
+      if (switched_.contains(names[i]) && switched_.at(names[i]) != modes[i]) {
+        modes[i] = !modes[i];
+        restored[modes[i] ? "put in training mode" : "put in evaluation mode"].push_back(names[i]);
+      }
     }
     module_.set_modes(modes);
 
-    std::map<bool, std::vector<std::string>> restored;
     for (const auto& [name, weight] : weights_) {
       at_begin_.push_back(weight.requires_grad());
       if (toggled_.contains(name) && toggled_.at(name) != weight.requires_grad()) {
         weight.set_requires_grad(toggled_.at(name));
-        restored[weight.requires_grad()].push_back(name);
+        restored[weight.requires_grad() ? "thawed" : "frozen"].push_back(name);
       }
     }
     std::vector<Notice> notices;
     notices.reserve(restored.size());
-    for (const auto& [thawed, weights] : restored) {
-      notices.push_back({.message = concat("the run had ", thawed ? "thawed " : "frozen ", list_of(weights, 5),
-                                           " on its way, and goes on so")});
+    for (const auto& [change, parts] : restored) {
+      notices.push_back(
+          {.message = concat("the run had ", change, " ", list_of(parts, 5), " on its way, and goes on so")});
     }
     return notices;
   }
