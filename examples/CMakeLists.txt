@@ -4,6 +4,10 @@ target_include_directories(example_base PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_libraries(example_base PUBLIC yaml-cpp::yaml-cpp CLI11::CLI11)
 
 etude_add_program(etude-quickstart example_base HEADER_ONLY quickstart/quickstart.cpp)
+# This and the TorchScript programs spend their time inside LibTorch. -Og compiles sooner, with the same precompiled header.
+set(light "$<$<AND:$<CONFIG:Release>,$<CXX_COMPILER_ID:GNU>>:-Og>")
+set_source_files_properties(quickstart/quickstart.cpp torchscript/finetune.cpp torchscript/transcribe.cpp
+  PROPERTIES COMPILE_OPTIONS "${light}")
 
 etude_add_program(etude-bench example_base bench/main.cpp bench/manifests.cpp bench/overhead.cpp bench/ranks.cpp bench/saves.cpp bench/steps.cpp bench/worker.cpp)
 target_compile_definitions(etude-bench PRIVATE "ETUDE_PEERS_SCRIPT=\"${CMAKE_CURRENT_SOURCE_DIR}/bench/peers.py\"")

@@ -3,7 +3,7 @@
 Usage: python references.py OUT_DIR [FAMILY...]
 
 FAMILY.pt2 is the model before training. FAMILY.safetensors has batch.I.INPUT for 20 batches; the losses and weights of
-20 updates of plain SGD, each under the seed 1000 + I; final.NAME for each parameter and buffer; and eval_loss, of batch
+20 updates of plain SGD at rate, each under the seed 1000 + I; final.NAME for each parameter and buffer; and eval_loss, of batch
 0 after training and under its seed. FAMILY.pairs.safetensors has losses, weights and final.NAME after 10 updates, each
 with the weighted mean of the gradients of batches 2J and 2J + 1, which is what two ranks compute.
 """
@@ -25,8 +25,13 @@ from etude_export.batches import Batch, fresh
 from etude_export.families.speech import SpeechModel
 from etude_export.steps import name_outputs
 
-UPDATES, LEARNING_RATE, FIRST_SEED = 20, 0.01, 1000
+UPDATES, FIRST_SEED = 20, 1000
 PAIRED = ("paraformer", "paraformer_cif", "whisper_lora")
+
+
+def learning_rate(family: str) -> float:
+    """SenseVoice's loss rises at first under the others' rate, and such a run multiplies every rounding error."""
+    return 0.001 if family == "sensevoice" else 0.01
 
 
 def make_batches(family: str, loaded: SpeechModel) -> list[Batch]:
@@ -47,10 +52,10 @@ def forward(loaded: SpeechModel, model: torch.nn.Module, batches: list[Batch], i
     return name_outputs(loaded.step(model, **fresh(batches[index])))
 
 
-def train(loaded: SpeechModel, batches: list[Batch], per_update: int) -> dict[str, torch.Tensor]:
+def train(loaded: SpeechModel, batches: list[Batch], per_update: int, rate: float) -> dict[str, torch.Tensor]:
     """Trains a copy of the model, with so many batches in each update."""
     model = copy.deepcopy(loaded.model).train()
-    optimizer = torch.optim.SGD(model.parameters(), lr=LEARNING_RATE)
+    optimizer = torch.optim.SGD(model.parameters(), lr=rate)
     losses, weights = [], []
     for first in range(0, len(batches), per_update):
         outputs = [forward(loaded, model, batches, index) for index in range(first, first + per_update)]
@@ -63,7 +68,11 @@ def train(loaded: SpeechModel, batches: list[Batch], per_update: int) -> dict[st
     results = {f"final.{name}": value.clone() for name, value in model.state_dict().items()}
     with torch.no_grad():
         results["eval_loss"] = forward(loaded, model.eval(), batches, 0)["loss"]
-    return results | {"losses": torch.tensor(losses), "weights": torch.tensor(weights)}
+    return results | {
+        "losses": torch.tensor(losses),
+        "weights": torch.tensor(weights),
+        "rate": torch.tensor(rate, dtype=torch.float64),
+    }
 
 
 def write(family: str, folder: Path) -> None:
@@ -73,9 +82,9 @@ def write(family: str, folder: Path) -> None:
     print(loaded.export(folder / f"{family}.pt2"), flush=True)
     batches = make_batches(family, loaded)
     inputs = {f"batch.{index}.{name}": value for index, batch in enumerate(batches) for name, value in batch.items()}
-    save_file(inputs | train(loaded, batches, 1), folder / f"{family}.safetensors")
+    save_file(inputs | train(loaded, batches, 1, learning_rate(family)), folder / f"{family}.safetensors")
     if family in PAIRED:
-        save_file(train(loaded, batches, 2), folder / f"{family}.pairs.safetensors")
+        save_file(train(loaded, batches, 2, learning_rate(family)), folder / f"{family}.pairs.safetensors")
 
 
 def main() -> None:

@@ -108,11 +108,13 @@ TEST_CASE("etude-asr trains exported models into folders that FunASR and peft lo
   CHECK_THAT(train_changed("funasr", from_folder, "model: iic/large", 2), ContainsSubstring("holds /models/small"));
   CHECK_THAT(train_changed("funasr", from_folder, "model: iic/small\ninit_param: null", 2),
              ContainsSubstring("init_param is null"));
+  const std::string same_data =
+      "dataset_conf: {batch_size: 2}\nvalid_data_set_list: " + (dir / "whisper.jsonl").string();
   const auto other_prompt = [&](ExportedCopy& copy) {
     recipe_of(copy)["prefix_ids"].erase(0);
     copy.parsed.at("extra/files/adapter_config.json")["lora_alpha"] = 4;
   };
-  CHECK_THAT(train_changed("whisper", other_prompt, "dataset_conf: {batch_size: 2}", 2),
+  CHECK_THAT(train_changed("whisper", other_prompt, same_data, 2),
              ContainsSubstring("the tokens around a transcript was") && ContainsSubstring("lora_alpha was 16"));
   const auto without_lora = [&](ExportedCopy& copy) {
     recipe_of(copy)["weights_file"] = "model.safetensors";

@@ -151,7 +151,7 @@ TEST_CASE("weights that were trained on transcripts as they were written keep th
              ContainsSubstring("resuming from"));
   CHECK(json::parse(read_file(dir / "exp/tokens.json")) == tokens);
 
-  const std::string rclone = ETUDE_RCLONE;
+  const std::string rclone = fs::path(ETUDE_RCLONE);
   for (const std::string& folder :
        rclone.ends_with("NOTFOUND") ? std::vector<std::string>{} : std::vector<std::string>{"exp", "new"}) {
     CHECK_THAT(

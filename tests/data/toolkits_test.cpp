@@ -118,6 +118,7 @@ TEST_CASE("Lhotse's cuts give one utterance for each supervision, and the advice
     CHECK(read(name).rejects.empty());
   }
   CHECK(read("repeated").size() == 10);
+  CHECK(read("context twice").size() == 10);
   CHECK(read("channels").size() == 10);
   CHECK(read("written out").size() == 5);
   CHECK(spans_in(read("alone")) == json{{"b", 3, 4}});

@@ -19,6 +19,8 @@ struct Reference {
 
   std::shared_ptr<HoldsExported> fresh() const { return std::make_shared<HoldsExported>(stem + ".pt2"); }
 
+  etude::Sgd sgd() const { return etude::Sgd{{.lr = truth.read("rate").item<double>()}}; }
+
   /// Python's final values of these tensors.
   static json finals(const etude::WeightsFile& file, etude::NamedTensors tensors) {
     for (auto& [name, tensor] : tensors) {
@@ -30,7 +32,7 @@ struct Reference {
   void check_one_process(const std::vector<std::string>& recomputed = {}) const {
     const auto net = fresh();
     net->model->recompute(recomputed);
-    Rig rig{.optimizer = etude::Sgd{{.lr = 0.01}}};
+    Rig rig{.optimizer = sgd()};
     const etude::Summary summary =
         rig.fit(net, {.max_epoch = 1, .grad_clip = 0, .log_interval = 1}, batches, std::vector{batches.front()});
     const std::vector<etude::Report> updates = rig.log.of(etude::Span::train);
@@ -53,7 +55,7 @@ struct Reference {
             for (const auto& [run, stop] : {std::pair{"unbroken", -1}, {"resumed", 4}, {"resumed", -1}}) {
               SavingRig rig =
                   Rank{world, {{"unit", 2000}}, dir.path()}.rig(policy, {{"bucket_mb", 0.02}}, policy + run);
-              rig.optimizer = etude::Sgd{{.lr = 0.01}};
+              rig.optimizer = sgd();
               rig.after = preempt_at(stop);
               const auto net = fresh();
               rig.fit(net, {.max_epoch = 1, .grad_clip = 0}, batches);
@@ -77,9 +79,9 @@ struct Reference {
 };
 
 void run_python(std::vector<std::string> arguments) {
-  arguments.insert(arguments.begin(), {python(), "-B"});
+  arguments.insert(arguments.begin(), python());
   support::Process script(arguments, {"OMP_NUM_THREADS=1"});
-  const int status = script.wait(280);
+  const int status = script.wait(540);
   INFO(script.output());
   REQUIRE(status == 0);
 }
@@ -114,7 +116,7 @@ TEST_CASE("Hugging Face's exported models make Python's 20 updates, with dropout
 
 TEST_CASE("etude-export passes its own tests", "[peers]") {
   require_python("funasr transformers peft pytest");
-  run_python({"-m", "pytest", "-q", "-p", "no:cacheprovider", ETUDE_SOURCE_DIR "/python"});
+  run_python({"-m", "pytest", "-q", "-p", "no:cacheprovider", fs::path(ETUDE_SOURCE_DIR) / "python"});
 }
 
 }  // namespace

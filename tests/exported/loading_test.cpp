@@ -56,7 +56,7 @@ TEST_CASE("an exported model has Python's names and types, and its tied, frozen 
 TEST_CASE("an exported model follows the run's autocast, apart from the scopes that turn it off") {
   etude::ExportedModule model = etude::load_exported(exported_fixture());
   const std::vector<Tensor> inputs = flat_batches({{4, 10}}).front().inputs;
-  const double exact = model->forward(inputs)[0].item<double>();
+  const auto exact = model->forward(inputs)[0].item<double>();
   const etude::Autocast autocast(torch::kCPU, torch::kBFloat16);
   const std::vector<Tensor> outputs = model->forward(inputs);
   CHECK(outputs[0].item<double>() == Approx(exact).epsilon(0.05));
@@ -197,7 +197,7 @@ TEST_CASE("any one value in an exported graph may be wrong, and the file is then
   etude::Rng rng(1);
   int refused = 0;
   for (int turn = 0; turn < 60; ++turn) {
-    json::json_pointer place(places[rng.integer(0, std::ssize(places) - 1)]);
+    const json::json_pointer place(places[rng.integer(0, std::ssize(places) - 1)]);
     json& value = copy.program()[turn % 2 == 0 ? place : place.parent_pointer()];
     const json before = std::exchange(value, wrong[turn % wrong.size()]);
     refused += refusal_of([&] { etude::load_exported(copy.write()); }) == "(no error)" ? 0 : 1;

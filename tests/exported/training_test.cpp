@@ -68,13 +68,15 @@ TEST_CASE("an exported model's recomputed and graphed layers give the same weigh
     const auto net = exported_sampler();
     net->model->recompute(recomputed);
     net->model->graphed(graphed);
-    Rig{.device = device}.fit(net, {.max_epoch = 3}, flat_batches({{3, 8}, {2, 12}, {3, 8}}));
+    // A graph rounds a little differently, and at a rate of 0.1 this model multiplies that by a hundred.
+    Rig{.optimizer = etude::Sgd{{.lr = 0.01}}, .device = device}.fit(net, {.max_epoch = 3},
+                                                                     flat_batches({{3, 8}, {2, 12}, {3, 8}}));
     return snapshot(net);
   };
   const etude::NamedTensors plain = train({}, {});
-  CHECK(gap(train({"layers.*", "head"}, {}), plain) < 1e-5);
-  CHECK(gap(train({}, {"layers.*"}), plain) < 1e-5);
-  CHECK(gap(train({"layers.1"}, {"layers.0"}), plain) < 1e-5);
+  CHECK(gap(train({"layers.*", "head"}, {}), plain) < 1e-6);
+  CHECK(gap(train({}, {"layers.*"}), plain) < 1e-6);
+  CHECK(gap(train({"layers.1"}, {"layers.0"}), plain) < 1e-6);
   CHECK_THAT(refusal_of([&] { train({"layers.1"}, {"layers.*.norm"}); }),
              ContainsSubstring("cannot be inside each other"));
   CHECK_THAT(refusal_of([&] { train({"layers"}, {}); }), ContainsSubstring("as in 'layers.*'"));

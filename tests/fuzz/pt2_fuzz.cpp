@@ -2,6 +2,7 @@
 // list of changes to the values in a good file's JSON.
 #include <caffe2/serialize/inline_container.h>
 
+#include "etude/detail/formats/zip.hpp"
 #include "etude/exported/exported_module.hpp"
 #include "fuzz/fuzz.hpp"
 

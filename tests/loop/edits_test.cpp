@@ -343,11 +343,11 @@ TEST_CASE("a part that a callback has put in evaluation mode stays there after a
   for (const auto& [folder, stop] : {std::pair{"unbroken", -1}, {"broken", 3}, {"broken", 5}, {"broken", -1}}) {
     const auto net = make_net({.batch_norm = true});
     SavingRig rig{.saving = {.dir = dir / folder}};
-    rig.after = {[&](etude::Run& run) {
+    rig.after = {[&, preempt = preempt_at(stop)](etude::Run& run) {
       if (run.updates() == 2) {
         net->norm->eval();
       }
-      preempt_at(stop).action(run);
+      preempt.action(run);
     }};
     rig.fit(net, {.max_epoch = 2}, noisy_loader(12), noisy_loader(3));
     if (stop == 5) {

@@ -218,7 +218,7 @@ const RankProgram kLateFolder("late folder", [](const Rank& rank) {
   const fs::path own = rank.dir / std::to_string(rank.number());
   fs::create_directories(own);
   fs::current_path(own);
-  const auto appear = std::async(std::launch::async, [&] {
+  [[maybe_unused]] const auto appear = std::async(std::launch::async, [&] {
     if (rank.number() == 1) {
       std::this_thread::sleep_for(std::chrono::seconds(6));
       fs::create_directory_symlink(rank.dir / "0/exp", own / "exp");

@@ -49,11 +49,23 @@ else()
   endif()
 endif()
 
+# The recipe's schedule, in proportion. An epoch of AN4 has about 168 updates.
+set(schedule "")
+if(NOT "$ENV{ETUDE_DEMO_EPOCHS}" STREQUAL "")
+  if(NOT "$ENV{ETUDE_DEMO_EPOCHS}" MATCHES "^([5-9]|[1-9][0-9]+)$")
+    message(FATAL_ERROR "ETUDE_DEMO_EPOCHS is $ENV{ETUDE_DEMO_EPOCHS}. Give a whole number of at least 5, or unset it.")
+  endif()
+  math(EXPR total "$ENV{ETUDE_DEMO_EPOCHS} * 168")
+  math(EXPR warmup "${total} * 1000 / 7400")
+  set(schedule "++train_conf.max_epoch=$ENV{ETUDE_DEMO_EPOCHS}" "++scheduler_conf.total_steps=${total}"
+    "++scheduler_conf.warmup_steps=${warmup}")
+endif()
+
 file(REMOVE_RECURSE "${WORK}/exp")
 execute_process(COMMAND "${ASR}" prepare an4 "${corpus}" "${WORK}/data" COMMAND_ERROR_IS_FATAL ANY)
 execute_process(
   COMMAND "${ASR}" train --config "${CMAKE_CURRENT_LIST_DIR}/../conf/an4.yaml" "++output_dir=${WORK}/exp"
-    "++train_data_set_list=${WORK}/data/train.jsonl" "++valid_data_set_list=${WORK}/data/dev.jsonl"
+    "++train_data_set_list=${WORK}/data/train.jsonl" "++valid_data_set_list=${WORK}/data/dev.jsonl" ${schedule}
   COMMAND_ERROR_IS_FATAL ANY)
 message("\nDecoding ${label}, with the average of the five best checkpoints:")
 execute_process(COMMAND "${ASR}" decode --model-dir "${WORK}/exp" --weights model.pt.avg5 --show 6 "${WORK}/data/test.jsonl"

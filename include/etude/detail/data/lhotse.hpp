@@ -43,6 +43,7 @@ class LhotseReader {
       spans.push_back(take_span(part, cut));
     }
     const std::int64_t filling = std::ranges::count_if(spans, &Span::fills_cut);
+    const std::int64_t equals = filling > 0 ? filling : most_with_one_span(spans);
     for (std::size_t i = 0; i < parts.size(); ++i) {
       const Span& span = spans[i];
       const std::string id = parts[i].has("id") ? parts[i].text("id") : "";
@@ -54,10 +55,7 @@ class LhotseReader {
         passed_over_.try_emplace(name, std::move(utterance.key));
         continue;
       }
-      // Trimmed cuts may each have had their audio written to a file of its own.
-      const bool by_name = filling > 0 && parts.size() > 1;
-      const std::string place = by_name ? "" : concat(utterance.source, "@", rounded(span.start));
-      take(std::move(utterance), concat(name, "\n", place), cut, span.fills_cut ? filling : 1);
+      take(std::move(utterance), name + repeat_marks(cut.id), cut, filling > 0 && parts.size() > 1, equals);
       names_.insert(hash(name));
     }
   }
@@ -99,8 +97,9 @@ class LhotseReader {
 
   /// Where a supervision was first seen, as hashes, and how often it has been seen there.
   struct Taken {
-    std::size_t file;
+    std::size_t place;
     std::size_t cut;
+    bool trimmed;
     std::int64_t count = 0;
   };
 
@@ -111,14 +110,38 @@ class LhotseReader {
   /// Lhotse rounds times, so they are compared in steps of 0.1 s, whose borders are at no round number.
   static std::int64_t rounded(double seconds) { return std::llround((10 * seconds) + 0.0137); }
 
+  static std::int64_t most_with_one_span(const std::vector<Span>& spans) {
+    std::map<std::pair<double, double>, std::int64_t> counts;
+    std::int64_t most = 1;
+    for (const Span& span : spans) {
+      most = std::max(most, ++counts[{span.start, span.duration}]);
+    }
+    return most;
+  }
+
+  /// What `CutSet.repeat` has added to a cut's id.
+  static std::string repeat_marks(const std::string& id) {
+    const std::string mark = "_repeat";
+    std::string marks;
+    for (std::size_t at = id.find(mark); at != std::string::npos; at = id.find(mark, at + 1)) {
+      marks += id.substr(at, id.find_first_not_of("0123456789", at + mark.size()) - at);
+    }
+    return marks;
+  }
+
   /// Adds a supervision, unless another cut has had it. The same cut again is a repeat that its owner wants; but when
-  /// `equals` supervisions have one span, trimming makes that many cuts of it.
-  void take(Utterance utterance, const std::string& identity, const Cut& cut, std::int64_t equals) {
-    const Taken now{hash(utterance.source), hash(concat(rounded(cut.start), "+", rounded(cut.duration.value_or(0))))};
-    Taken& first = taken_.try_emplace(hash(identity), now).first->second;
-    if (first.file != now.file) {
+  /// `equals` supervisions have one span, trimming makes that many cuts of it. Cuts that were `trimmed` may each have
+  /// had their audio written to a file of its own, so there the name alone identifies a supervision.
+  void take(Utterance utterance, const std::string& name, const Cut& cut, bool trimmed, std::int64_t equals) {
+    const std::string place = concat("\n", utterance.source, "@", rounded(utterance.start));
+    const Taken now{hash(place), hash(concat(rounded(cut.start), "+", rounded(cut.duration.value_or(0)))), trimmed};
+    Taken* first = &taken_.try_emplace(hash(name), now).first->second;
+    if (first->place != now.place && !trimmed && !first->trimmed) {
+      first = &taken_.try_emplace(hash(name + place), now).first->second;  // another recording's, with the same id
+    }
+    if (first->place != now.place) {
       manifest_.reject({utterance.key, "a supervision that an earlier cut has too"});
-    } else if (first.cut == now.cut && first.count++ % equals == 0) {
+    } else if (first->cut == now.cut && first->count++ % equals == 0) {
       manifest_.add(std::move(utterance));
     }
   }

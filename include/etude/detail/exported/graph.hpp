@@ -55,7 +55,7 @@ struct Operand {
       case Kind::list:
         break;
     }
-    c10::impl::GenericList list(item_type);
+    const c10::impl::GenericList list(item_type);
     list.reserve(items.size());
     for (const Operand& item : items) {
       list.push_back(item.value(frame, device));

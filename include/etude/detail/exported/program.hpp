@@ -55,7 +55,13 @@ class Program {
       const auto& [place, is_number] = inputs_[i];
       arguments[place] = is_number ? c10::IValue(inputs[i].item()) : inputs[i].to(device);
     }
-    const Values results = (rewritten_ ? *rewritten_ : graph_).run(arguments, device);
+    Values copies = arguments;
+    for (const std::optional<std::size_t>& place : updates_) {
+      if (place) {  // backward may need the value from before the update
+        copies[*place] = copies[*place].toTensor().clone();
+      }
+    }
+    const Values results = (rewritten_ ? *rewritten_ : graph_).run(std::move(copies), device);
     std::vector<at::Tensor> outputs;
     for (std::size_t i = 0; i < results.size(); ++i) {
       if (updates_[i]) {

@@ -93,7 +93,7 @@ inline const SizeOperator* size_operator(std::string_view name) {
           "sym_not", 1, []<class T>(T a, T) -> T { return a == 0; }, boolean),
       SizeOperator{"floordiv", 2, SizeOperator::floor_divide,
                    [](double a, double b) {
-                     return std::floor((a - std::fmod(a, b)) / b + 0.5) - (std::fmod(a, b) * b < 0 ? 1 : 0);
+                     return std::floor(((a - std::fmod(a, b)) / b) + 0.5) - (std::fmod(a, b) * b < 0 ? 1 : 0);
                    }},
       SizeOperator{"mod", 2, [](Wide a, Wide b) { return a - (b * SizeOperator::floor_divide(a, b)); },
                    [](double a, double b) { return std::fmod(a, b) + (std::fmod(a, b) * b < 0 ? b : 0); }},
