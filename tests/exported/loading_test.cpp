@@ -10,7 +10,7 @@ namespace {
 TEST_CASE("an exported model gives Python's outputs, gradients and buffers on other shapes", "[device]") {
   const torch::Device device = each_device();
   const etude::WeightsFile truth(exported_fixture("sampler.safetensors"));
-  etude::ExportedModule model = etude::load_exported(exported_fixture(GENERATE("sampler.pt2", "functional.pt2")));
+  etude::ExportedModule model = etude::load_exported(exported_fixture());
   model->to(device);
   for (const std::string batch : {"0.", "1."}) {
     const auto check_close = [&](const std::string& name, const Tensor& own) {
@@ -34,6 +34,18 @@ TEST_CASE("an exported model gives Python's outputs, gradients and buffers on ot
     for (const auto& [name, buffer] : etude::ModuleView(model).buffers()) {
       check_close("buffer." + name, buffer);
     }
+  }
+}
+
+TEST_CASE("a decomposed file has lost its no_grad scopes, so it runs only without gradients") {
+  const etude::WeightsFile truth(exported_fixture("sampler.safetensors"));
+  etude::ExportedModule model = etude::load_exported(exported_fixture("functional.pt2"));
+  const std::vector<Tensor> inputs{truth.read("0.x"), truth.read("0.lengths")};
+  CHECK_THAT(refusal_of([&] { model->forward(inputs); }), ContainsSubstring("run_decompositions"));
+  const torch::NoGradGuard no_grad;
+  CHECK(model->forward(inputs)[0].allclose(truth.read("0.loss"), 1e-4, 1e-5));
+  for (const auto& [name, buffer] : etude::ModuleView(model).buffers()) {
+    CHECK(buffer.allclose(truth.read("0.buffer." + name), 1e-4, 1e-5));
   }
 }
 

@@ -20,7 +20,8 @@ class Program {
   /// Reads the graph of this name, and adds its parameters and buffers to the tree.
   Program(Archive& archive, const std::string& name, const json& source, ModuleTree& tree, GraphContext& context,
           std::int64_t min_batch)
-      : checker_(source.at("range_constraints"), min_batch) {
+      : checker_(source.at("range_constraints"), min_batch),
+        decomposed_(source.at("verifiers") != json::array({"TRAINING"})) {
     const json& module = source.at("graph_module");
     const json& graph = module.at("graph");
     const Indexes indexes{archive.parse(concat(kWeights, name, "_weights_config.json")).at("config"),
@@ -46,6 +47,12 @@ class Program {
   void run_as(Graph graph) { rewritten_ = std::move(graph); }
 
   std::vector<at::Tensor> run(const std::vector<at::Tensor>& inputs, at::Device device) {
+    if (decomposed_ && at::GradMode::is_enabled()) {
+      throw InputError(
+          "the exported model has been through run_decompositions, which drops no_grad and detach, so its gradients "
+          "may "
+          "be wrong: save what torch.export.export gives, or run this file only under NoGradGuard");
+    }
     checker_.check(inputs);
     for (const std::size_t place : constants_) {
       arguments_[place] = arguments_[place].toTensor().to(device);
@@ -55,13 +62,7 @@ class Program {
       const auto& [place, is_number] = inputs_[i];
       arguments[place] = is_number ? c10::IValue(inputs[i].item()) : inputs[i].to(device);
     }
-    Values copies = arguments;
-    for (const std::optional<std::size_t>& place : updates_) {
-      if (place) {  // backward may need the value from before the update
-        copies[*place] = copies[*place].toTensor().clone();
-      }
-    }
-    const Values results = (rewritten_ ? *rewritten_ : graph_).run(std::move(copies), device);
+    const Values results = (rewritten_ ? *rewritten_ : graph_).run(arguments, device);
     std::vector<at::Tensor> outputs;
     for (std::size_t i = 0; i < results.size(); ++i) {
       if (updates_[i]) {
@@ -163,6 +164,7 @@ class Program {
   }
 
   InputChecker checker_;
+  bool decomposed_;
   std::string device_type_;
   Graph graph_;
   std::optional<Graph> rewritten_;
