@@ -109,7 +109,7 @@ def stage_funasr(python: Path, stage: Path) -> str:
         pip_install(python, "--no-compile", "--no-deps", "--target", package, "funasr")
     if not needs.exists():
         pip_install(python, "--no-compile", "--target", needs, *FUNASR_NEEDS)
-    shutil.copytree(needs, stage / "python", ignore=shutil.ignore_patterns("*.so", "bin"))
+    shutil.copytree(needs, stage / "python", ignore=shutil.ignore_patterns("*.so", "bin"), dirs_exist_ok=True)
     shutil.copytree(package / "funasr", stage / "python/funasr")
     for name in FUNASR_UNUSED:
         (stage / f"python/{name}.py").touch()
