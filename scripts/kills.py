@@ -115,7 +115,9 @@ def kill_until_done(command: list[str], run: Path, start_seconds: float, rng: ra
         if early := rng.random() < 0.25:  # while it fetches, checks and tidies what the last one has left
             running = attempt.read(start_seconds * rng.uniform(0.5, 1.5), until=b"train epoch")
         else:
-            running = attempt.read(LIMIT, until=b"train epoch") and attempt.read(rng.uniform(0, 0.3))
+            # An upload takes much longer than a save, and some have to get far, or through.
+            longest = 5 if (run / "mirror").exists() and rng.random() < 0.2 else 0.3
+            running = attempt.read(LIMIT, until=b"train epoch") and attempt.read(rng.uniform(0, longest))
         if not running or attempt.process.poll() is not None:
             attempt.finish()
             return counts
@@ -125,7 +127,7 @@ def kill_until_done(command: list[str], run: Path, start_seconds: float, rng: ra
         counts.update(["kills", f"kills of {victim}"])
         counts["kills before the first update"] += early and b"train epoch" not in attempt.output
         counts["kills that left half a checkpoint"] += any(run.glob("exp/checkpoints/*.partial"))
-        if (run / "mirror").exists() and rng.random() < 0.05:
+        if any(run.glob("mirror/checkpoints/*/manifest.json")) and rng.random() < 0.05:
             shutil.rmtree(run / "exp", ignore_errors=True)
             counts["folders lost with the machine"] += 1
 

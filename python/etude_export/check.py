@@ -125,7 +125,7 @@ class Check:
             if not value.isfinite().all():
                 raise ModelFailure(
                     f"On the batch with {describe(batch)}, {what} is not finite in plain PyTorch, so the file cannot "
-                    "be checked on it. Give batches that the model can train on: CTC needs more frames than tokens."
+                    "be checked on it.\nGive batches that the model can train on: CTC needs more frames than tokens."
                 )
         return result
 

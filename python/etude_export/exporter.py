@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from . import attributes
 from .archive import Archive, check_storable
 from .batches import Batch, Example, batched_inputs, name_inputs, parameter_names, single_rows
 from .check import Check, ModelFailure
@@ -134,21 +135,36 @@ class _Draft:
     metadata: dict[str, Any]
     files: Mapping[str, bytes]
 
-    def write(self, batches: Sequence[Batch]) -> Archive:
-        """Writes it with ranges that admit these batches, and gives what is read back."""
-        programs = {
-            check.graph.name: admit_small_sizes(graph.program, [check.graph.select(batch) for batch in batches])
-            for check, graph in self.graphs
-        }
+    def write(self, training: Sequence[Batch], evaluation: Sequence[Batch]) -> Archive:
+        """Writes it with ranges that admit these batches in each mode, and gives what is read back."""
+        programs = {}
+        for check, graph in self.graphs:
+            batches = training if check.graph.training else evaluation
+            programs[check.graph.name] = admit_small_sizes(graph.program, list(map(check.graph.select, batches)))
         constants = {check.graph.name: graph.constants for check, graph in self.graphs}
-        metadata = self.metadata | {"min_batch": 1 if _has_batch_of_one(batches) else 2}
+        metadata = self.metadata | {
+            "min_batch": 1 if _has_batch_of_one(training) else 2,
+            "min_eval_batch": 1 if _has_batch_of_one(evaluation) else 2,
+        }
         Archive(programs, self.weights, constants, metadata, self.files).write(self.path)
         return Archive.read(self.path)
 
-    def check(self, archive: Archive, batches: Sequence[Batch]) -> None:
+    def check(self, archive: Archive, batches: Sequence[Batch], training: bool) -> None:
         for check, _ in self.graphs:
-            for batch in batches:
+            for batch in batches if check.graph.training == training else ():
                 check.run(archive, batch)
+
+    def failure_on_one_row(self, archive: Archive, rows: Sequence[Batch], training: bool) -> ExportError | None:
+        failure = None
+        for row in rows:
+            try:
+                self.check(archive, [row], training)
+                return None
+            except ModelFailure as error:  # a model may take only the row that has no padding
+                failure = error
+            except ExportError as error:
+                return error
+        return failure
 
 
 def _has_batch_of_one(batches: Sequence[Batch]) -> bool:
@@ -158,19 +174,16 @@ def _has_batch_of_one(batches: Sequence[Batch]) -> bool:
 def _write_and_check(draft: _Draft, batches: list[Batch]) -> tuple[Archive, int, list[str]]:
     """Gives the file's contents, the number of batches checked, and notes on what the file does not take."""
     rows = [] if _has_batch_of_one(batches) else list(single_rows(batches))
-    archive = draft.write(batches + rows[:1])
-    draft.check(archive, batches)
-    if not rows:
-        return archive, len(batches), []
-    for row in rows:
-        try:
-            draft.check(archive, [row])
-            return archive, len(batches) + 1, []
-        except ExportError as error:
-            note = f"The file refuses a batch of one. {error}"
-            if not isinstance(error, ModelFailure):  # a model may take only the row that has no padding
-                break
-    return draft.write(batches), len(batches), [note]
+    archive = draft.write(batches + rows[:1], batches + rows[:1])
+    admitted, notes = [], []
+    for training in (True, False):
+        draft.check(archive, batches, training)
+        failure = draft.failure_on_one_row(archive, rows, training)
+        admitted.append(batches if failure else batches + rows[:1])
+        if failure:
+            reason = str(failure).rpartition("\n")[0] if isinstance(failure, ModelFailure) else str(failure)
+            notes.append(f"The file refuses a batch of one in {'training' if training else 'evaluation'}. {reason}")
+    return draft.write(*admitted) if notes else archive, min(map(len, admitted)), notes
 
 
 def check_destination(path: Path) -> None:
@@ -227,26 +240,27 @@ def export(
     named = name_inputs(batches, parameter_names(step)[1:] if step else parameter_names(model.forward))
     planned = _plan(model, step, graphs or {}, isinstance(batches[0], Mapping), tuple(named[0]), keep_in_eval)
 
-    traces, serialized = [], []
-    with Patcher(model, stand_ins or {}).applied():
-        for graph in planned:
-            selected = [graph.select(batch) for batch in named]
-            assigned = rehearse(graph, min(selected, key=lambda batch: sum(x.numel() for x in batch.values())))
-            traces.append(trace(graph, selected, assigned))
-            written = serialize_graph(graph, traces[-1], custom_operators)
-            check_storable(written.constants)
-            serialized.append((Check(graph, list(traces[-1].outputs), traces[-1].guards, written.lines), written))
-    metadata = {"version": _METADATA_VERSION, "inputs": list(named[0]), **_describe_outputs(traces[0], traces[1])}
-    if recipe is not None:
-        metadata["recipe"] = dict(recipe)
+    with attributes.restored(model):
+        traces, serialized = [], []
+        with Patcher(model, stand_ins or {}).applied():
+            for graph in planned:
+                selected = [graph.select(batch) for batch in named]
+                assigned = rehearse(graph, min(selected, key=lambda batch: sum(x.numel() for x in batch.values())))
+                traces.append(trace(graph, selected, assigned))
+                written = serialize_graph(graph, traces[-1], custom_operators)
+                check_storable(written.constants)
+                serialized.append((Check(graph, list(traces[-1].outputs), traces[-1].guards, written.lines), written))
+        metadata = {"version": _METADATA_VERSION, "inputs": list(named[0]), **_describe_outputs(traces[0], traces[1])}
+        if recipe is not None:
+            metadata["recipe"] = dict(recipe)
 
-    try:
-        with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
-            draft = _Draft(Path(folder) / path.name, serialized, weights, metadata, files or {})
-            archive, checked, notes = _write_and_check(draft, named)
-            draft.path.replace(path)
-    except OSError as error:
-        raise ExportError(f"Cannot write {path}: {error.strerror}.") from error
+        try:
+            with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
+                draft = _Draft(Path(folder) / path.name, serialized, weights, metadata, files or {})
+                archive, checked, notes = _write_and_check(draft, named)
+                draft.path.replace(path)
+        except OSError as error:
+            raise ExportError(f"Cannot write {path}: {error.strerror}.") from error
     ranges = input_ranges(archive.programs["model"], metadata["inputs"])
     inputs = {name: f"[{', '.join(map(str, sizes))}]" for name, sizes in ranges.items()}
     if metadata["loss"] and not metadata["weight"]:

@@ -19,7 +19,8 @@ _OTHERWISE = (
 )
 _CONSTANT_ADVICE = (
     "Write x.size(0) for len(x), use tensor operations for a loop over rows or frames, and do not pass a size or a "
-    f"tensor to int(), float(), range() or tolist(). {_OTHERWISE}"
+    f"tensor to int(), float(), range() or tolist(). A loop that has to stay, as a decoder's over its steps, exports "
+    f"if that size is padded to one length in all batches. {_OTHERWISE}"
 )
 _BRANCH_ADVICE = (
     "Compute both cases with one formula: F.pad(x, (0, -n % 4)) needs no `if`, and torch.sym_min and torch.sym_max "

@@ -1,4 +1,4 @@
-"""Finds what a trace would freeze without a sign: random numbers from outside PyTorch, and counters kept in Python."""
+"""Finds what a trace would freeze without a sign: random numbers from outside PyTorch, and state outside buffers."""
 
 import pickle
 import random
@@ -10,6 +10,7 @@ from typing import Any
 import numpy
 import torch
 
+from . import attributes
 from .batches import Batch, describe, fresh
 from .errors import ExportError, format_line, is_model_code, line_of_exception, refusal, summarise
 from .steps import Graph
@@ -18,17 +19,12 @@ from .steps import Graph
 def _random_state(model: torch.nn.Module) -> Callable[[], bytes]:
     """Gives a function that reads the global generators of Python and numpy, and those that the modules hold."""
     kinds = (random.Random, numpy.random.RandomState, numpy.random.Generator)
-    held = [value for module in model.modules() for value in vars(module).values() if isinstance(value, kinds)]
-    return lambda: pickle.dumps((random.getstate(), numpy.random.get_state(), held))
-
-
-def _numbers(model: torch.nn.Module) -> dict[tuple[str, str], Any]:
-    return {
-        (path, name): value
-        for path, module in model.named_modules()
-        for name, value in vars(module).items()
-        if isinstance(value, int | float)
-    }
+    values = [value for module in model.modules() for value in vars(module).values()]
+    held = [value for value in values if isinstance(value, kinds)]
+    own = [value for value in values if isinstance(value, torch.Generator)]
+    return lambda: pickle.dumps(
+        (random.getstate(), numpy.random.get_state(), held, [each.get_state().numpy() for each in own])
+    )
 
 
 def _line_that_changes(observe: Callable[[], Any], graph: Graph, batch: Batch) -> str | None:
@@ -78,24 +74,27 @@ def rehearse(graph: Graph, batch: Batch) -> list[str]:
     """
     random_state = _random_state(graph.model)
     with graph.prepared():
+        torch.manual_seed(0)
         before = random_state()
         _run(graph, batch)  # the first call may fill caches
         if random_state() != before:
             raise refusal(
-                f"The model draws a random number from Python or numpy, which the {graph.title} would keep as a "
-                "constant.",
+                f"The model draws a random number from Python or numpy, or from a generator of its own, which the "
+                f"{graph.title} would keep as a constant.",
                 _line_that_changes(random_state, graph, batch),
                 "Change the model to draw it with torch.rand or torch.randint and to use it as a tensor, or turn off "
-                "the option that draws it.",
+                "the option that draws it, such as Hugging Face's apply_spec_augment.",
             )
-        numbers, buffers = _numbers(graph.model), dict(graph.model.named_buffers())
+    # With the same buffers and random numbers, only what depends on its own past comes out differently.
+    with graph.prepared():
+        torch.manual_seed(0)
+        first, buffers = attributes.snapshot(graph.model), dict(graph.model.named_buffers())
         _run(graph, batch)
-        for key, value in _numbers(graph.model).items():
-            if value != numbers.get(key) and value == value:  # NaN differs from itself
-                raise refusal(
-                    f"Each call changes the Python number '{'.'.join(filter(None, key))}', which the {graph.title} "
-                    "would keep as a constant.",
-                    _line_that_changes(lambda: _numbers(graph.model), graph, batch),
-                    "Keep it in a buffer (register_buffer), update it in place and use it as a tensor.",
-                )
+        second = attributes.snapshot(graph.model)
+        if names := attributes.changed(first, second):
+            raise refusal(
+                f"Each call changes '{names[0]}', which is no buffer, so the {graph.title} would not follow it.",
+                _line_that_changes(lambda: attributes.changed(second, attributes.snapshot(graph.model)), graph, batch),
+                "Keep it in a buffer (register_buffer), and use it as a tensor. If it is only a log, leave it out.",
+            )
         return [name for name, buffer in graph.model.named_buffers() if buffers.get(name, buffer) is not buffer]

@@ -109,7 +109,8 @@ def _explain(graph: Graph, error: Exception) -> ExportError:
             line,
             "Use torch.where or a mask for an `if`, keep a number as a tensor instead of calling int() or float(), "
             "and give a mask the size of the tensor that it is for instead of the greatest length. If an option such "
-            "as layer drop leads here, turn it off. If the code is not yours to change, give a stand-in for that "
+            "as layer drop leads here, turn it off. If a check of the labels does, call the model without them "
+            "and compute the loss in the step. If the code is not yours to change, give a stand-in for that "
             "function.",
         )
     return refusal(

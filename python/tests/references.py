@@ -3,9 +3,9 @@
 Usage: python references.py OUT_DIR [FAMILY...]
 
 FAMILY.pt2 is the model before training. FAMILY.safetensors has batch.I.INPUT for 20 batches; the losses and weights of
-20 updates of plain SGD at rate, each under the seed 1000 + I; final.NAME for each parameter and buffer; and eval_loss, of batch
-0 after training and under its seed. FAMILY.pairs.safetensors has losses, weights and final.NAME after 10 updates, each
-with the weighted mean of the gradients of batches 2J and 2J + 1, which is what two ranks compute.
+20 updates of plain SGD, each under the seed 1000 + I; their rate; final.NAME for each parameter and buffer; and
+eval_loss, of batch 0 after training and under its seed. FAMILY.pairs.safetensors has losses, weights and final.NAME
+after 10 updates, each with the weighted mean of the gradients of batches 2J and 2J + 1, as two ranks compute it.
 """
 
 import argparse

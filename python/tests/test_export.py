@@ -60,6 +60,7 @@ def test_the_file_names_its_inputs_and_outputs(mixed: tuple[Mixed, Mixed, Path])
         "weight": "weight",
         "stats": ["peak"],
         "min_batch": 1,
+        "min_eval_batch": 1,
         "recipe": {"family": "test"},
     }
     assert Archive.read(mixed[2]).files == {"notes.txt": b"kept"}
@@ -228,6 +229,14 @@ def test_a_part_in_evaluation_mode_is_asked_about_and_can_stay_so(tmp_path: Path
     loss = run_file(path, "model", x)[0]
     torch.manual_seed(1)
     torch.testing.assert_close(loss, model(x)["loss"])
+
+
+def test_a_model_that_cannot_train_on_one_row_is_still_evaluated_on_it(tmp_path: Path) -> None:
+    model = nn.Sequential(Projected(lambda y: y.mean(1)), nn.BatchNorm1d(4))
+    report = export(model, tmp_path / "m.pt2", batches())
+    assert [note.partition(".")[0] for note in report.notes] == ["The file refuses a batch of one in training"]
+    metadata = read_json(tmp_path / "m.pt2", "extra/etude.json")
+    assert (metadata["min_batch"], metadata["min_eval_batch"]) == (2, 1)
 
 
 def test_the_report_says_what_stands_for_a_missing_weight(tmp_path: Path) -> None:

@@ -1,6 +1,8 @@
 """What export refuses, and that it says where and what to do."""
 
 import random
+import re
+import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -139,8 +141,59 @@ class Counting(Projected):
 
 
 def test_a_counter_in_python_is_refused(tmp_path: Path) -> None:
-    with pytest.raises(ExportError, match=r"(?s)number 'calls'.*self\.calls \+= 1.*register_buffer"):
+    with pytest.raises(ExportError, match=r"(?s)changes 'calls'.*self\.calls \+= 1.*register_buffer"):
         export(Counting(torch.mean), tmp_path / "m.pt2", batches())
+
+
+class WarmingUp(Projected):
+    """Counts its calls in one of several places."""
+
+    def __init__(self, count: Callable[[Any], Any]) -> None:
+        super().__init__(torch.mean)
+        self.count, self.calls, self.state = count, torch.zeros(()), {"calls": 0}
+        self.history: list[str] = []
+        self.schedule = types.SimpleNamespace(calls=0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.count(self)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize(
+    ("count", "name"),
+    [
+        (lambda model: setattr(model, "calls", model.calls + 1), "calls"),
+        (lambda model: model.calls.add_(1), "calls"),
+        (lambda model: model.state.update(calls=model.state["calls"] + 1), "state['calls']"),
+        (lambda model: model.history.append("call"), "len(history)"),
+        (lambda model: setattr(model.schedule, "calls", model.schedule.calls + 1), "schedule.calls"),
+    ],
+)
+def test_state_outside_buffers_is_refused_and_put_back(count: Any, name: str, tmp_path: Path) -> None:
+    model = WarmingUp(count)
+    with pytest.raises(ExportError, match=re.escape(f"Each call changes '{name}'")):
+        export(model, tmp_path / "m.pt2", batches())
+    assert (model.calls.item(), model.state, model.history, model.schedule.calls) == (0, {"calls": 0}, [], 0)
+
+
+def test_a_result_that_is_only_kept_to_be_looked_at_is_no_state(tmp_path: Path) -> None:
+    model = WarmingUp(lambda model: setattr(model, "last_mask", torch.rand(3)))
+    export(model, tmp_path / "m.pt2", batches())
+    assert not hasattr(model, "last_mask")
+
+
+def test_a_generator_of_the_models_own_is_named(tmp_path: Path) -> None:
+    model = WarmingUp(lambda model: torch.rand(3, generator=model.generator))
+    model.generator = torch.Generator()
+    with pytest.raises(ExportError, match="a generator of its own"):
+        export(model, tmp_path / "m.pt2", batches())
+
+
+def test_a_loop_over_steps_is_refused_and_exports_at_one_length(tmp_path: Path) -> None:
+    model = Projected(lambda y: sum(y[:, step].tanh().mean() for step in range(y.size(1))))
+    with pytest.raises(ExportError, match="padded to one length"):
+        export(model, tmp_path / "m.pt2", batches())
+    assert export(model, tmp_path / "m.pt2", batches((2, 6), (3, 6))).inputs == {"x": "[1.., 6, 4]"}
 
 
 class Tracking(Projected):

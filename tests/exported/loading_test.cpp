@@ -240,6 +240,41 @@ TEST_CASE("an operator of the user's own runs once it is listed, and a value is 
   CHECK(freed == 3);
 }
 
+TEST_CASE("an exported CTC loss refuses a label that is no class, but not in the padding") {
+  const auto refusal = [](std::int64_t label, std::int64_t length) {
+    std::vector<c10::IValue> stack{torch::zeros({5, 1, 3}),
+                                   torch::tensor({{std::int64_t{1}, label}}),
+                                   torch::tensor({5}),
+                                   torch::tensor({length}),
+                                   0,
+                                   false};
+    return refusal_of([&] { etude::detail::pt2::own_operator("etude::ctc_loss", "").kernel({}, stack, torch::kCPU); });
+  };
+  CHECK(refusal(2, 2) == "(no error)");
+  CHECK(refusal(-100, 1) == "(no error)");
+  CHECK_THAT(refusal(3, 2), ContainsSubstring("the label 3") && ContainsSubstring("0 to 2"));
+  CHECK_THAT(refusal(-100, 2), ContainsSubstring("the label -100"));
+}
+
+TEST_CASE("an exported file may take a batch of one in evaluation only") {
+  ExportedCopy copy;
+  for (auto& range : copy.program()["range_constraints"]) {
+    range["min_val"] = range["min_val"] == 2 ? json(1) : range["min_val"];
+  }
+  for (const char* name :
+       {"models/model.json", "data/weights/model_weights_config.json", "data/constants/model_constants_config.json"}) {
+    std::string other = name;
+    copy.parsed[other.replace(other.rfind("model"), 5, "eval")] = copy.parsed.at(name);
+  }
+  copy.parsed["extra/etude.json"] = json::parse(
+      R"({"version": 1, "outputs": [], "loss": null, "weight": null, "stats": [], "min_batch": 2, "min_eval_batch": 1})");
+  etude::ExportedModule model = etude::load_exported(copy.write());
+  const auto refusal = [&] { return refusal_of([&] { model->forward(flat_batches({{1, 8}}).front().inputs); }); };
+  CHECK_THAT(refusal(), ContainsSubstring("allows 2 to 16") && ContainsSubstring("a batch of this size"));
+  model->eval();
+  CHECK(refusal() == "(no error)");
+}
+
 TEST_CASE("an exported graph computes its sizes as Python does") {
   const auto python = [](const char* target, std::vector<c10::IValue> stack) {
     etude::detail::pt2::size_kernel(target, stack.size())({}, stack, torch::kCPU);

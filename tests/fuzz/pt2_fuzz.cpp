@@ -24,7 +24,8 @@ class Pt2Mutator {
     nlohmann::json& graph = parsed_["models/model.json"]["graph_module"]["graph"];
     graph["tensor_values"] = {{"x", graph["tensor_values"]["x"]}, {"lengths", graph["tensor_values"]["lengths"]}};
     parsed_["extra/etude.json"] = nlohmann::json::parse(
-        R"({"version": 1, "outputs": ["a", "b"], "loss": "a", "weight": "b", "stats": ["a"], "min_batch": 1})");
+        R"({"version": 1, "outputs": ["a", "b"], "loss": "a", "weight": "b", "stats": ["a"], "min_batch": 1,
+            "min_eval_batch": 1})");
     list_places(nlohmann::json::json_pointer());
   }
 

@@ -27,7 +27,7 @@ struct ExportedModel {
                               " does not say what features and tokens it takes: write it with `etude-export funasr`, "
                               "`whisper` or `wav2vec2`, or train it from a program of your own with load_exported");
     }
-    metadata.read("min_batch", min_batch);
+    min_batch = std::max(metadata.get("min_batch", min_batch), metadata.get("min_eval_batch", min_batch));
     metadata.read("stats", stats);
     read_recipe(metadata.section("recipe"));
     for (const auto& [file_name, bytes] : module->files()) {

@@ -153,12 +153,13 @@ class ExportedFile {
       stats_[pt2::string_in(name)] = place_of(name);
     }
     min_batch_ = pt2::integer_in(metadata_.at("min_batch")) > 1 ? 2 : 1;
+    min_eval_batch_ = pt2::integer_in(metadata_.at("min_eval_batch")) > 1 ? 2 : 1;
   }
 
   void read_program(const std::string& name, pt2::Archive& archive, pt2::GraphContext& context) {
     const nlohmann::json source = archive.parse("models/" + name + ".json");
     pt2::require_known_version(source);
-    programs_.try_emplace(name, archive, name, source, tree_, context, min_batch_);
+    programs_.try_emplace(name, archive, name, source, tree_, context, name == "model" ? min_batch_ : min_eval_batch_);
   }
 
   std::vector<std::string> called_modules(const std::string& pattern) const {
@@ -181,6 +182,7 @@ class ExportedFile {
   std::optional<std::size_t> weight_;
   std::map<std::string, std::size_t> stats_;
   std::int64_t min_batch_ = 0;
+  std::int64_t min_eval_batch_ = 0;
   pt2::ModuleTree tree_;
   std::map<std::string, pt2::Program> programs_;
   std::string trains_at_;

@@ -171,7 +171,8 @@ class InputChecker {
     if (size < size_at(low) || size > size_at(high) || (size - wanted.offset) % wanted.factor != 0) {
       refuse("allows ", size_at(low), high == kUnbounded ? " or more" : concat(" to ", size_at(high)),
              wanted.factor > 1 ? concat(", in steps of ", wanted.factor) : "",
-             ": pad or filter the data, or export the model with a wider range");
+             ": pad or filter the data, or export the model ",
+             min_batch_ == 0 ? "with a wider range" : "with a batch of this size among the others");
     }
     here.value = (size - wanted.offset) / wanted.factor;
     if (const Binding& first = bound.emplace(wanted.symbol, here).first->second; first.value != here.value) {

@@ -58,12 +58,27 @@ inline at::Tensor cif_fires(const at::Tensor& alphas, float threshold) {
   return fires.to(alphas.device());
 }
 
+/// ATen's CTC reads outside its input for such a label, and a model's own check of them does not export.
+inline void require_labels(const at::Tensor& targets, const at::Tensor& lengths, std::int64_t classes) {
+  at::Tensor outside = targets.lt(0).logical_or(targets.ge(classes));
+  if (targets.dim() == 2) {
+    outside.logical_and_(
+        at::arange(targets.size(1), targets.options()).lt(lengths.to(targets.device()).reshape({-1, 1})));
+  }
+  if (outside.any().item<bool>()) {
+    throw InputError(concat("a transcript has the label ", targets.masked_select(outside)[0].item<std::int64_t>(),
+                            ", and the exported model's CTC has the classes 0 to ", classes - 1,
+                            ": use the model's own tokenizer"));
+  }
+}
+
 /// What `etude-export` puts in the place of code that does not export.
 inline Operator own_operator(const std::string& name, const std::string& target) {
   if (name == "etude::ctc_loss") {
     return {torch::jit::parseSchema("etude::ctc_loss(Tensor log_probs, Tensor targets, Tensor input_lengths, "
                                     "Tensor target_lengths, int blank, bool zero_infinity) -> Tensor"),
             [](const Node&, Values& stack, at::Device) {
+              require_labels(stack[1].toTensor(), stack[3].toTensor(), stack[0].toTensor().size(-1));
               stack = {at::ctc_loss(stack[0].toTensor(), stack[1].toTensor(), stack[2].toTensor(), stack[3].toTensor(),
                                     stack[4].toInt(), at::Reduction::None, stack[5].toBool())};
             }};

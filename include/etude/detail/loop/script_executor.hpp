@@ -2,13 +2,24 @@
 #pragma once
 
 #include <torch/csrc/jit/api/function_impl.h>
-#include <torch/csrc/jit/codegen/fuser/interface.h>
 #include <torch/csrc/jit/runtime/graph_executor.h>
 
 #include <set>
 #include <utility>
 
 #include "etude/detail/loop/components.hpp"
+
+#if __has_include(<torch/csrc/jit/codegen/fuser/interface.h>)
+#include <torch/csrc/jit/codegen/fuser/interface.h>
+#else
+// LibTorch 2.4 has these, but not their header.
+namespace torch::jit {
+TORCH_API bool canFuseOnCPU();
+TORCH_API bool canFuseOnGPU();
+TORCH_API void overrideCanFuseOnCPU(bool value);
+TORCH_API void overrideCanFuseOnGPU(bool value);
+}  // namespace torch::jit
+#endif
 
 namespace etude::detail {
 
