@@ -58,7 +58,7 @@ class Readback {
     if (arrived_) {
       arrived_->synchronize();
     }
-    const double* next = awaited_.empty() ? nullptr : arriving_.const_data_ptr<double>();
+    const double* next = awaited_.empty() ? nullptr : arriving_.data_ptr<double>();
     for (const Slot slot : awaited_) {
       values_[slot] = *next++;
     }

@@ -56,8 +56,8 @@ inline void mask_bands(const at::Tensor& batch, std::int64_t dim, const std::arr
   for (std::int64_t mask = 0; mask < widths.numel(); ++mask) {
     const at::Tensor utterance = batch[mask / count];
     for (std::int64_t part = 0; part < parts; ++part) {
-      const std::int64_t start = starts.const_data_ptr<std::int64_t>()[mask] + (part * part_size);
-      utterance.slice(dim - 1, start, start + widths.const_data_ptr<std::int64_t>()[mask]).zero_();
+      const std::int64_t start = starts.data_ptr<std::int64_t>()[mask] + (part * part_size);
+      utterance.slice(dim - 1, start, start + widths.data_ptr<std::int64_t>()[mask]).zero_();
     }
   }
 }
