@@ -1,5 +1,4 @@
 // TorchScript's fuser, which is on by default on a GPU, reads weights by their pointers.
-#include <torch/csrc/jit/codegen/fuser/interface.h>
 #include <torch/csrc/jit/tensorexpr/kernel.h>
 #include <torch/script.h>
 
