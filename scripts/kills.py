@@ -151,7 +151,7 @@ def check(arguments: argparse.Namespace, work: Path) -> Counter[str]:
     while totals["kills"] < arguments.kills:
         layout = min(LAYOUTS, key=lambda name: totals[f"kills under {name}"])
         command = [*base, *LAYOUTS[layout], f"++output_dir={run / 'exp'}"]
-        if mirrored := totals[f"mirrored kills under {layout}"] * 3 < totals[f"kills under {layout}"]:
+        if mirrored := totals[f"mirrored kills under {layout}"] * 3 <= totals[f"kills under {layout}"]:
             command += [
                 f"++train_conf.mirror.remote={run / 'mirror'}",
                 f"++train_conf.mirror.rclone={arguments.rclone}",
