@@ -31,7 +31,7 @@ add_library(manual OBJECT EXCLUDE_FROM_ALL "${CMAKE_CURRENT_BINARY_DIR}/manual.c
 target_link_libraries(manual PRIVATE test_base etude::compiled "$<TARGET_NAME_IF_EXISTS:SndFile::sndfile>"
   "$<TARGET_NAME_IF_EXISTS:utf8proc::utf8proc>")
 target_precompile_headers(manual REUSE_FROM test_base)
-target_compile_options(manual PRIVATE -fsyntax-only -Wno-unused-variable -Wno-unused-but-set-variable)
+target_compile_options(manual PRIVATE -fsyntax-only -Wno-unused-command-line-argument -Wno-unused-variable -Wno-unused-but-set-variable)
 set_target_properties(manual PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 add_test(NAME "the manual's code compiles" COMMAND "${CMAKE_COMMAND}" --build "${PROJECT_BINARY_DIR}" --target manual)
 set_tests_properties("the manual's code compiles" PROPERTIES RESOURCE_LOCK build_tree COST 100)

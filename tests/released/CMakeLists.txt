@@ -32,7 +32,7 @@ target_link_libraries(released PRIVATE test_base CLI11::CLI11 "$<TARGET_NAME_IF_
 target_precompile_headers(released REUSE_FROM test_base)
 target_include_directories(released BEFORE PRIVATE "${examples}")
 target_compile_definitions(released PRIVATE "ETUDE_PEERS_SCRIPT=\"\"")
-target_compile_options(released PRIVATE -fsyntax-only -Wno-return-type)
+target_compile_options(released PRIVATE -fsyntax-only -Wno-unused-command-line-argument -Wno-return-type)
 set_target_properties(released PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 add_test(NAME "the names and the examples of commit ${release} compile"
   COMMAND "${CMAKE_COMMAND}" --build "${PROJECT_BINARY_DIR}" --target released --parallel 1)

@@ -44,7 +44,8 @@ inline std::vector<Batch> make_batches(int count, std::uint64_t seed) {
   etude::Rng rng(seed);
   std::vector<Batch> batches;
   for (int i = 0; i < count; ++i) {
-    const torch::Tensor x = torch::rand({rng.integer(1, 9), 6}, rng.generator()) * 2 - 1;
+    const at::Generator generator = rng.generator();  // first, since compilers evaluate arguments in different orders
+    const torch::Tensor x = torch::rand({rng.integer(1, 9), 6}, generator) * 2 - 1;
     batches.emplace_back(x, x.sum(1));
   }
   return batches;

@@ -40,7 +40,10 @@ class GraphReader {
       }
     }
     for (const json& node : array_in(source.at("nodes"))) {
-      graph.nodes.push_back(reader.node(node));
+      // That would pin the export's dtype and device.
+      if (string_in(node.at("target")) != "torch.ops.aten._assert_tensor_metadata.default") {
+        graph.nodes.push_back(reader.node(node));
+      }
     }
     for (const json& output : array_in(source.at("outputs"))) {
       graph.outputs.push_back(reader.operands_.operand(output));

@@ -131,9 +131,6 @@ inline void cast_source_to_dtype(Values& stack) {
 }
 
 inline Kernel aten_kernel(std::string_view name, const c10::OperatorHandle& handle) {
-  if (name == "_assert_tensor_metadata") {  // it would pin the export's dtype and device
-    return [](const Node&, Values&, at::Device) {};
-  }
   if (name == "_assert_scalar") {
     return [](const Node& node, Values& stack, at::Device) {
       if (!stack.front().toScalar().toBool()) {
