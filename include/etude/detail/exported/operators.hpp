@@ -60,7 +60,7 @@ inline at::Tensor cif_fires(const at::Tensor& alphas, float threshold) {
 
 /// ATen's CTC reads outside its input for such a label, and a model's own check of them does not export.
 inline void require_labels(const at::Tensor& targets, const at::Tensor& lengths, std::int64_t classes) {
-  at::Tensor outside = targets.lt(0).logical_or(targets.ge(classes));
+  const at::Tensor outside = targets.lt(0).logical_or(targets.ge(classes));
   if (targets.dim() == 2) {
     outside.logical_and_(
         at::arange(targets.size(1), targets.options()).lt(lengths.to(targets.device()).reshape({-1, 1})));
