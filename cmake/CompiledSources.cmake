@@ -1,6 +1,6 @@
 # Writes the sources of etude::compiled, which only include the definitions, and lists them in etude_sources.
 set(etude_loop_folders amp core optim policy report segment)
-set(etude_ranks_folders comm exported testing zero)
+set(etude_ranks_folders comm exported loss testing zero)
 set(etude_files_folders checkpoint config data formats)
 set(etude_loop_text "#define ETUDE_COMPILING_TRAINER\n#include <etude/trainer.hpp>\n")
 

@@ -9,7 +9,8 @@ set(light "$<$<AND:$<CONFIG:Release>,$<CXX_COMPILER_ID:GNU>>:-Og>")
 set_source_files_properties(quickstart/quickstart.cpp torchscript/finetune.cpp torchscript/transcribe.cpp
   PROPERTIES COMPILE_OPTIONS "${light}")
 
-etude_add_program(etude-bench example_base bench/main.cpp bench/manifests.cpp bench/overhead.cpp bench/ranks.cpp bench/saves.cpp bench/steps.cpp bench/worker.cpp)
+etude_add_program(etude-bench example_base bench/main.cpp bench/losses.cpp bench/manifests.cpp bench/overhead.cpp
+  bench/ranks.cpp bench/saves.cpp bench/steps.cpp bench/worker.cpp)
 target_compile_definitions(etude-bench PRIVATE "ETUDE_PEERS_SCRIPT=\"${CMAKE_CURRENT_SOURCE_DIR}/bench/peers.py\"")
 
 configure_file(wandb/follow.py "${PROJECT_BINARY_DIR}/share/etude/follow.py" COPYONLY)

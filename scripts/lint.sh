@@ -6,7 +6,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 build=${1:-build/release}
 
-git ls-files -z '*.hpp' '*.cpp' | xargs -0 clang-format --dry-run -Werror
+git ls-files -z '*.hpp' '*.inc' '*.cpp' | xargs -0 clang-format --dry-run -Werror
 scripts/layers.sh
 ruff check .
 ruff format --check .

@@ -52,7 +52,7 @@ class Dataset {
     return {.encode = [&profile](const etude::Utterance& utterance) { return profile.encode(utterance.target); },
             .pad_id = etude::AlphabetTokenizer::kBlank,
             .normalize = [&profile](const torch::Tensor& features) { return profile.cmvn(features); },
-            .min_frames = CtcModelImpl::min_frames,
+            .min_frames = AsrModelImpl::min_frames,
             .augment = recipe_.augment,
             .pad_multiple = recipe_.pad_multiple};
   }

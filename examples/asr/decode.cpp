@@ -109,7 +109,7 @@ void decode_own(const DecodeArguments& arguments) {
   const DataProfile profile = origin.profile();
   const std::vector<etude::Utterance> utterances = read_inputs(arguments.inputs);
   const torch::Device device = etude::World().device();
-  CtcModel model(architecture.model, profile.tokens);
+  AsrModel model(architecture.model, profile.tokens);
   etude::load_pretrained(model, {.path = weights_path(arguments), .strict = true});
   model->to(device);
   model->eval();

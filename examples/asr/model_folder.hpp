@@ -71,7 +71,7 @@ class ModelFolder {
   }
 
  private:
-  static inline const Keys kModelKeys{"/frontend_conf", "/encoder_conf"};
+  static inline const Keys kModelKeys{"/frontend_conf", "/encoder_conf", "/head", "/transducer_conf"};
   static inline const Keys kTrainingKeys{"/specaug_conf",
                                          "/model_conf",
                                          "/optim_conf",

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "asr/ctc_model.hpp"
+#include "asr/model.hpp"
 #include "etude/config/options.hpp"
 #include "etude/formats/files.hpp"
 #include "etude/speech/cmvn.hpp"
@@ -33,6 +33,13 @@ struct Architecture {
         model{.n_mels = fbank.n_mels, .encoder = etude::options_from<EncoderOptions>(config.section("encoder_conf"))} {
     etude::Section model_conf = config.section("model_conf");
     model_conf.read_within("interctc_weight", model.interctc_weight, 0.0, 1.0);
+    bool is_transducer = false;
+    config.choose("head", is_transducer, {{"ctc", false}, {"transducer", true}});
+    if (is_transducer) {
+      model.transducer = transducer_options_from(config.section("transducer_conf"), model_conf);
+    } else if (config.has("transducer_conf")) {
+      config.fail("transducer_conf", "is given, but the head is CTC's: add `head: transducer`, or remove it");
+    }
     model_conf.finish();
   }
 

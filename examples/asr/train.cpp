@@ -49,7 +49,7 @@ Start broadcast_start(const Recipe& recipe, const Alphabet& alphabet, const etud
 
 /// Loads the pretrained weights. A head that was trained on another alphabet of the same size would fit, and give other
 /// letters.
-etude::Notice load_weights(const CtcModel& model, const etude::PretrainedOptions& options,
+etude::Notice load_weights(const AsrModel& model, const etude::PretrainedOptions& options,
                            const etude::AlphabetTokenizer& tokens) {
   const etude::LoadReport report = etude::load_pretrained(model, options);
   const TrainedWith origin(report.path);
@@ -85,7 +85,7 @@ int fit(Recipe& recipe, const etude::World& world, const Dataset& train_set, con
         const Start& start) {
   DataProfile profile = train_set.profile(start.as_written);
   torch::manual_seed(recipe.fit.seed);
-  const CtcModel model(recipe.architecture.model, profile.tokens);
+  const AsrModel model(recipe.architecture.model, profile.tokens);
   std::vector<etude::Notice> notices = notices_of(recipe, train_set, valid_set, profile);
   for (std::size_t i = 0; i < recipe.pretrained.size() && !start.resumes; ++i) {
     notices.push_back(load_weights(model, recipe.pretrained[i], profile.tokens));

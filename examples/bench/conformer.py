@@ -111,7 +111,7 @@ class Block(nn.Module):
         return self.norm(self.add(x, self.feed_forward(x), 0.5 if self.macaron else 1))
 
 
-class CtcModel(nn.Module):
+class AsrModel(nn.Module):
     def __init__(self, encoder: dict[str, Any], interctc_weight: float, tokens: int) -> None:
         super().__init__()
         self.options: dict[str, Any] = DEFAULTS | encoder

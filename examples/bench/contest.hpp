@@ -155,6 +155,11 @@ nlohmann::ordered_json loader(const Settings& settings);
 nlohmann::ordered_json manifests(const Settings& settings);
 nlohmann::json load_manifest(const std::string& variant, const std::filesystem::path& path);
 
+/// One of `loss_names()`, forward and backward.
+nlohmann::ordered_json loss(const Settings& settings, const std::string& name, int threads);
+std::vector<std::string> loss_names();
+nlohmann::json time_loss(const std::string& variant, const std::filesystem::path& job);
+
 /// How long a save holds training up.
 nlohmann::ordered_json saves(const Settings& settings);
 

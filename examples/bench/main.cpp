@@ -37,6 +37,28 @@ void print_table(const std::string& workload, const nlohmann::ordered_json& resu
   }
 }
 
+/// The losses that a workload's name stands for, if any.
+std::vector<std::string> losses_in(const std::string& workload) {
+  std::vector<std::string> names = bench::loss_names();
+  std::erase_if(names, [&](const std::string& name) { return workload != "losses" && workload != name; });
+  return names;
+}
+
+/// Fails if a contender has failed, or its loss is off.
+void require_agreement(const nlohmann::ordered_json& all) {
+  for (const auto& [workload, results] : all.items()) {
+    for (const auto& [name, figures] : results.items()) {
+      if (figures.contains("error")) {
+        throw etude::Error("in " + workload + ", " + figures["error"].get<std::string>());
+      }
+      // Compiled dropout draws other numbers, and bf16 rounds.
+      if (figures.contains("loss_gap") && !(figures["loss_gap"].get<double>() < 0.02)) {
+        throw etude::Error(c10::str("in ", workload, ", the loss of ", name, " is over 2% off"));
+      }
+    }
+  }
+}
+
 int run(int argc, char** argv) {
   using Workload = std::function<nlohmann::ordered_json(const bench::Settings&)>;
   const std::map<std::string, Workload> workloads{
@@ -66,8 +88,10 @@ int run(int argc, char** argv) {
   large.emplace_back("paraformer-large");  // which needs --python, and so is never chosen unasked
   bool json = false;
   CLI::App app("Times etude against its peers, in turn.", "etude-bench");
-  app.add_option("WORKLOADS", chosen, "Which to run [" + c10::Join(", ", chosen) + "]")
-      ->check(CLI::IsMember(workloads));
+  std::vector<std::string> known = bench::loss_names();
+  known.emplace_back("losses");
+  std::ranges::transform(workloads, std::back_inserter(known), [](const auto& entry) { return entry.first; });
+  app.add_option("WORKLOADS", chosen, "Which to run [" + c10::Join(", ", chosen) + "]")->check(CLI::IsMember(known));
   app.add_flag("--json", json, "Print one JSON object");
   app.add_option("--rounds", settings.rounds, "Timed rounds [9]")->check(CLI::PositiveNumber);
   app.add_option("--python", settings.python, "A Python with torch and funasr, to time those too");
@@ -75,8 +99,9 @@ int run(int argc, char** argv) {
   app.add_option("--peers", settings.peers_script, "peers.py, if it has moved since the build")
       ->check(CLI::ExistingFile);
   CLI::App* for_large = app.add_option_group("For " + c10::Join(", ", large));
-  for_large->add_option("--device", settings.device, "cpu or cuda [" + settings.device + "]")
-      ->check(CLI::IsMember({"cpu", "cuda"}));
+  const CLI::Option* device =
+      for_large->add_option("--device", settings.device, "cpu or cuda, also for the losses [" + settings.device + "]")
+          ->check(CLI::IsMember({"cpu", "cuda"}));
   for_large->add_flag("--small", settings.small, "Rehearse with a tiny model and a GPU's contenders");
   CLI::Option* only =
       for_large->add_option("--only", settings.only, "Run this contender; may be repeated")->allow_extra_args(false);
@@ -93,29 +118,31 @@ int run(int argc, char** argv) {
     return bench::serve_rounds(serve);
   }
   for (const std::string& name : chosen) {
-    if (for_large->count_all() > 0 && std::ranges::find(large, name) == large.end()) {
+    if (for_large->count_all() > (losses_in(name).empty() ? 0 : device->count()) &&
+        std::ranges::find(large, name) == large.end()) {
       throw etude::InputError("--device, --small, --only and --trace do not apply to " + name + ": run it apart");
     }
   }
   nlohmann::ordered_json all;
-  for (const std::string& name : chosen) {
-    all[name] = workloads.at(name)(settings);
+  const auto add = [&](const std::string& name, const nlohmann::ordered_json& results) {
+    all[name] = results;
     if (!json) {
-      print_table(name, all[name]);
+      print_table(name, results);
+    }
+  };
+  for (const std::string& name : chosen) {
+    for (const std::string& loss : losses_in(name)) {
+      add(loss, bench::loss(settings, loss, 1));
+      if (settings.device == "cpu") {
+        add(loss + ", two threads", bench::loss(settings, loss, 2));
+      }
+    }
+    if (workloads.contains(name)) {
+      add(name, workloads.at(name)(settings));
     }
   }
   std::cout << (json ? all.dump(2) + "\n" : "");
-  for (const auto& [workload, results] : all.items()) {
-    for (const auto& [name, figures] : results.items()) {
-      if (figures.contains("error")) {
-        throw etude::Error("in " + workload + ", " + figures["error"].get<std::string>());
-      }
-      // Compiled dropout draws other numbers, and bf16 rounds.
-      if (figures.contains("loss_gap") && !(figures["loss_gap"].get<double>() < 0.02)) {
-        throw etude::Error(c10::str("in ", workload, ", the loss of ", name, " is over 2% off"));
-      }
-    }
-  }
+  require_agreement(all);
   return 0;
 }
 

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "asr/ctc_model.hpp"
+#include "asr/model.hpp"
 
 namespace bench {
 
@@ -71,13 +71,13 @@ struct SpeechWork {
     return frames / static_cast<double>(count() - warm_up);
   }
 
-  std::shared_ptr<asr::CtcModelImpl> make_model(bool graphed = false) const {
+  std::shared_ptr<asr::AsrModelImpl> make_model(bool graphed = false) const {
     std::vector<std::string> symbols(tokens);
     for (std::size_t i = 0; i < symbols.size(); ++i) {
       symbols[i] = std::to_string(i);
     }
     const auto options = etude::options_from<asr::EncoderOptions>(etude::Section({encoder}));
-    return std::make_shared<asr::CtcModelImpl>(
+    return std::make_shared<asr::AsrModelImpl>(
         asr::ModelOptions{.encoder = options, .interctc_weight = interctc_weight, .graphed = graphed},
         etude::AlphabetTokenizer(symbols));
   }

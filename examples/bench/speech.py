@@ -11,7 +11,7 @@ from typing import Any
 import paraformer
 import torch
 import torch.distributed as dist
-from conformer import CtcModel
+from conformer import AsrModel
 from funasr.train_utils.trainer_ds import Trainer
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -54,7 +54,7 @@ class Work:
         self.figures: dict[str, float] = {}
 
     def make_model(self, folder: Path) -> Any:
-        model = CtcModel(self.settings["encoder"], self.settings["interctc_weight"], self.settings["tokens"])
+        model = AsrModel(self.settings["encoder"], self.settings["interctc_weight"], self.settings["tokens"])
         model.load_state_dict(torch.load(folder / "weights.pt")["state_dict"])
         return model
 

@@ -77,7 +77,7 @@ class RoundTimer {
 };
 
 /// LibTorch as people write it. It gives the mean loss.
-double train_plainly(asr::CtcModelImpl& model, const std::vector<etude::SpeechBatch>& batches, const SpeechWork& work,
+double train_plainly(asr::AsrModelImpl& model, const std::vector<etude::SpeechBatch>& batches, const SpeechWork& work,
                      RoundTimer& timer) {
   const torch::Device device(work.device);
   model.to(device);
@@ -202,6 +202,7 @@ int serve_rounds(const std::vector<std::string>& arguments) {
   const auto work = std::map{
       std::pair{std::string("memory"), &measure_memory},
       {"speech", &train_speech},
+      {"loss", &time_loss},
       {"manifest",
        &load_manifest}}.at(arguments.at(0));
   std::cout << R"({"ready": true})" << std::endl;  // NOLINT(performance-avoid-endl): the bench waits for each line

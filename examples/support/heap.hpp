@@ -23,4 +23,11 @@ inline void return_freed_memory() {
 #endif
 }
 
+/// Hands what is free back to the kernel, once.
+inline void trim_heap() {
+#ifdef M_TRIM_THRESHOLD
+  malloc_trim(0);
+#endif
+}
+
 }  // namespace support

@@ -83,8 +83,8 @@ TEST_CASE("min_frames is exactly where the CTC loss becomes finite") {
                                    .text = etude::pad({torch::tensor(ids)})};
     return make_ctc()->forward(batch).loss.item<double>();
   };
-  CHECK(std::isfinite(loss(asr::CtcModelImpl::min_frames(ids))));
-  CHECK(!std::isfinite(loss(asr::CtcModelImpl::min_frames(ids) - 1)));
+  CHECK(std::isfinite(loss(asr::AsrModelImpl::min_frames(ids))));
+  CHECK(!std::isfinite(loss(asr::AsrModelImpl::min_frames(ids) - 1)));
 }
 
 TEST_CASE("lengths that a manifest lacks come from the recordings' headers") {

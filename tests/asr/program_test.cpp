@@ -27,6 +27,17 @@ TEST_CASE("etude-asr learns to read tones, and decodes manifests and recordings"
   CHECK_THAT(output_of({kAsr, "decode", "--model-dir", dir / "audio", test}, 2), ContainsSubstring("config.yaml"));
 }
 
+TEST_CASE("etude-asr's transducer learns to read tones, with the pruned loss and the exact one") {
+  const TempDir dir;
+  const std::string range = GENERATE("3", "0");
+  output_of(tone_training(dir, {"++head=transducer", "++transducer_conf.joiner_size=24", "++model_conf.ctc_weight=0",
+                                "++model_conf.prune_range=" + range}));
+  const fs::path test = write_tones(dir, "test", 9);
+  CHECK(nlohmann::json::parse(output_of({kAsr, "decode", "--model-dir", dir / "exp", "--json", test}))["cer"] < 10);
+  CHECK_THAT(output_of(tone_training(dir, {"++transducer_conf.joiner_size=24"}), 2),
+             ContainsSubstring("add `head: transducer`"));
+}
+
 TEST_CASE("etude-asr's saved config reproduces its run, with or without the feature cache") {
   const TempDir dir;
   output_of(tone_training(dir, {"++train_conf.max_update=7", "++seed=4", "++train_conf.use_bf16=true"}));

@@ -1,13 +1,13 @@
 // The example's Conformer at a tiny size, and random speech for it.
 #pragma once
 
-#include "asr/ctc_model.hpp"
+#include "asr/model.hpp"
 #include "etude/speech/augment.hpp"
 #include "support/testing.hpp"
 
 namespace testing {
 
-inline std::shared_ptr<asr::CtcModelImpl> make_ctc(double dropout = 0.1, std::uint64_t seed = 3, bool recompute = false,
+inline std::shared_ptr<asr::AsrModelImpl> make_ctc(double dropout = 0.1, std::uint64_t seed = 3, bool recompute = false,
                                                    bool graphed = false) {
   torch::manual_seed(seed);
   const asr::EncoderOptions encoder{.output_size = 16,
@@ -17,7 +17,7 @@ inline std::shared_ptr<asr::CtcModelImpl> make_ctc(double dropout = 0.1, std::ui
                                     .cnn_module_kernel = 3,
                                     .subsampling_channels = 2,
                                     .dropout_rate = dropout};
-  return std::make_shared<asr::CtcModelImpl>(
+  return std::make_shared<asr::AsrModelImpl>(
       asr::ModelOptions{
           .n_mels = 12, .encoder = encoder, .interctc_weight = 0.3, .recompute = recompute, .graphed = graphed},
       etude::AlphabetTokenizer({"<blank>", "?", " ", "A", "B", "C"}));

@@ -23,10 +23,9 @@ inline void require_python(const std::string& modules) {
 }
 
 /// Runs a script, and gives the JSON on its last line.
-inline nlohmann::json run_peer(const std::string& script, const std::string& modules,
-                               const std::vector<std::string>& arguments) {
-  require_python(modules);
-  std::vector<std::string> command{python(), ETUDE_SOURCE_DIR "/tests/peers/" + script};
+inline nlohmann::json run_script(const std::string& program, const std::string& script,
+                                 const std::vector<std::string>& arguments) {
+  std::vector<std::string> command{program, ETUDE_SOURCE_DIR "/tests/peers/" + script};
   command.insert(command.end(), arguments.begin(), arguments.end());
   support::Process process(command);
   const int status = process.wait(240);
@@ -34,6 +33,12 @@ inline nlohmann::json run_peer(const std::string& script, const std::string& mod
   INFO(output);
   REQUIRE(status == 0);
   return nlohmann::json::parse(output.substr(output.rfind('\n', output.size() - 2) + 1));
+}
+
+inline nlohmann::json run_peer(const std::string& script, const std::string& modules,
+                               const std::vector<std::string>& arguments) {
+  require_python(modules);
+  return run_script(python(), script, arguments);
 }
 
 }  // namespace testing

@@ -5,6 +5,7 @@
 #include "etude/optim/adam.hpp"
 #include "etude/optim/adaptive.hpp"
 #include "etude/optim/asgd.hpp"
+#include "etude/optim/muon.hpp"
 #include "etude/optim/rprop.hpp"
 #include "etude/optim/several.hpp"
 #include "etude/optim/sgd.hpp"
@@ -40,6 +41,9 @@ void read_adam(Section& section, Options& options) {
 
 inline void read_options(Section& section, AdamOptions& options) { detail::read_adam(section, options); }
 inline void read_options(Section& section, AdamWOptions& options) { detail::read_adam(section, options); }
+
+/// AdamW's options are in the section `adamw`.
+void read_options(Section& section, MuonOptions& options);
 
 void read_options(Section& section, SgdOptions& options);
 
@@ -85,6 +89,7 @@ AnyOptimizer one_optimizer_from(Section& config) {
                 {{"adam", build},
                  {"adamw", build_optimizer<AdamW, AdamWOptions>},
                  {"fairseq_adam", build_optimizer<FairseqAdam, FairseqAdamOptions>},
+                 {"muon", build_optimizer<Muon, MuonOptions>},
                  {"sgd", build_optimizer<Sgd, SgdOptions>},
                  {"adadelta", build_optimizer<Adadelta, AdadeltaOptions>},
                  {"adagrad", build_optimizer<Adagrad, AdagradOptions>},

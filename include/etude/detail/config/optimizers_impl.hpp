@@ -11,6 +11,22 @@ ETUDE_INLINE void read_options(Section& section, ParamGroup& options) {
   section.read("weight_decay", options.weight_decay);
 }
 
+ETUDE_INLINE void read_options(Section& section, MuonOptions& options) {
+  detail::read_rates(section, options);
+  section.read("momentum", options.momentum);
+  section.read("nesterov", options.nesterov);
+  section.read("ns_coefficients", options.ns_coefficients);
+  section.read("eps", options.eps);
+  section.read("ns_steps", options.ns_steps);
+  section.choose("adjust_lr_fn", options.adjust_lr_fn,
+                 {{"original", AdjustLr::original},
+                  {"match_rms_adamw", AdjustLr::match_rms_adamw},
+                  {"spectral_unclamped", AdjustLr::spectral_unclamped}});
+  section.choose("ns_dtype", options.ns_dtype, {{"bfloat16", at::kBFloat16}, {"float32", at::kFloat}});
+  section.read("exclude", options.exclude);
+  options.adamw = options_from(section.section("adamw"), options.adamw);
+}
+
 ETUDE_INLINE void read_options(Section& section, SgdOptions& options) {
   detail::read_rates(section, options);
   section.read("momentum", options.momentum);

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "etude/detail/exported/archive.hpp"
+#include "etude/detail/exported/ctc_fusion.hpp"
 #include "etude/detail/exported/graph_reader.hpp"
 #include "etude/detail/exported/input_checker.hpp"
 #include "etude/detail/exported/module_tree.hpp"
@@ -39,12 +40,13 @@ class Program {
     }
     expect(arguments_.size() == graph_.inputs.size() && updates_.size() == graph_.outputs.size(),
            "a graph does not match its signature");
+    run_as(graph_);
   }
 
   const Graph& graph() const { return graph_; }
 
   /// Runs this graph in place of the file's own, which it was made from.
-  void run_as(Graph graph) { rewritten_ = std::move(graph); }
+  void run_as(Graph graph) { rewritten_ = CtcFusion::rewrite(std::move(graph)); }
 
   std::vector<at::Tensor> run(const std::vector<at::Tensor>& inputs, at::Device device) {
     if (decomposed_ && at::GradMode::is_enabled()) {
@@ -62,7 +64,7 @@ class Program {
       const auto& [place, is_number] = inputs_[i];
       arguments[place] = is_number ? c10::IValue(inputs[i].item()) : inputs[i].to(device);
     }
-    const Values results = (rewritten_ ? *rewritten_ : graph_).run(arguments, device);
+    const Values results = rewritten_.run(arguments, device);
     std::vector<at::Tensor> outputs;
     for (std::size_t i = 0; i < results.size(); ++i) {
       if (updates_[i]) {
@@ -167,7 +169,7 @@ class Program {
   bool decomposed_;
   std::string device_type_;
   Graph graph_;
-  std::optional<Graph> rewritten_;
+  Graph rewritten_;
   /// The graph's inputs, without the user's. The rest are places in it.
   Values arguments_;
   std::vector<std::pair<std::size_t, bool>> inputs_;  // and whether it is a number

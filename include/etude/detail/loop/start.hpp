@@ -59,7 +59,7 @@ inline Strategy& start_training(Components& components, OptimizerSchedules& sche
   if (traits.flat && !components.optimizer.elementwise()) {
     throw InputError(
         "this parallel policy hands the optimizer flat slices of the parameters, so it must be element-wise. If it "
-        "is, give it `static bool elementwise() { return true; }`; if not, use DdpPolicy");
+        "is, give it `static bool elementwise() { return true; }`; if not, as Muon and L-BFGS are not, use DdpPolicy");
   }
   if (traits.autocast && traits.autocast != autocast_of(components.precision, device)) {
     throw InputError(

@@ -1,16 +1,19 @@
-// A Conformer with a CTC head over characters.
+// A Conformer over characters, with a CTC head, and a transducer's if that is asked for.
 #pragma once
 
 #include <torch/torch.h>
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "asr/conformer.hpp"
+#include "asr/transducer.hpp"
 #include "etude/core/step_output.hpp"
 #include "etude/data/speech_batch.hpp"
+#include "etude/loss/ctc.hpp"
 #include "etude/segment/graphed.hpp"
 #include "etude/segment/recompute.hpp"
 #include "etude/speech/alphabet_tokenizer.hpp"
@@ -27,11 +30,13 @@ struct ModelOptions {
   bool recompute = false;
   /// On a GPU, replay the encoder as CUDA graphs.
   bool graphed = false;
+  /// With these, the transducer decodes, and CTC only helps to train.
+  std::optional<TransducerOptions> transducer{};
 };
 
-class CtcModelImpl : public torch::nn::Module {
+class AsrModelImpl : public torch::nn::Module {
  public:
-  CtcModelImpl(const ModelOptions& options, etude::AlphabetTokenizer tokens)
+  AsrModelImpl(const ModelOptions& options, etude::AlphabetTokenizer tokens)
       : options_(options),
         tokens_(std::move(tokens)),
         subsampling_(register_module("subsampling", Subsampling(options.n_mels, options.encoder))),
@@ -39,6 +44,13 @@ class CtcModelImpl : public torch::nn::Module {
         head_(register_module("head", torch::nn::Linear(options.encoder.output_size, tokens_.size()))) {
     for (std::int64_t i = 0; i < options.encoder.num_blocks; ++i) {
       blocks_->push_back(Block(options.encoder));
+    }
+    if (options.encoder.self_conditioning) {
+      feedback_ = register_module("feedback", torch::nn::Linear(tokens_.size(), options.encoder.output_size));
+    }
+    if (options.transducer) {
+      transducer_ =
+          register_module("transducer", Transducer(options.encoder.output_size, tokens_.size(), *options.transducer));
     }
   }
 
@@ -53,31 +65,32 @@ class CtcModelImpl : public torch::nn::Module {
 
   etude::StepOutput forward(const etude::SpeechBatch& batch) {
     const auto [middle, top] = encode(batch.speech);
-    torch::Tensor loss = ctc(head_(top), batch);
+    torch::Tensor loss = ctc(top, batch);
     if (options_.interctc_weight > 0) {
-      loss = torch::lerp(loss, ctc(head_(middle), batch), options_.interctc_weight);
+      loss = torch::lerp(loss, ctc(middle, batch), options_.interctc_weight);
+    }
+    if (transducer_) {
+      loss = torch::lerp(transducer_loss(top, batch), loss, options_.transducer->ctc_weight);
     }
     return {.loss = loss, .weight = batch.size()};
   }
 
   etude::StepOutput validation_step(const etude::SpeechBatch& batch) {
-    const torch::Tensor logits = head_(encode(batch.speech).second);
-    const std::vector<std::string> hypotheses = greedy(logits, batch.speech);
+    const torch::Tensor states = encode(batch.speech).second;
+    const std::vector<std::string> hypotheses = greedy(states, batch.speech);
     const torch::Tensor references = batch.text.values.cpu();
     etude::ErrorCounts errors;
     for (std::int64_t i = 0; i < batch.size(); ++i) {
       errors.add(tokens_.decode(row(references, i, batch.text.sizes[i])), hypotheses[i]);
     }
-    return {.loss = ctc(logits, batch),
+    return {.loss = transducer_ ? transducer_loss(states, batch) : ctc(states, batch),
             .weight = batch.size(),
             .stats = {{"cer", etude::Ratio{100 * errors.character_errors, errors.characters}},
                       {"wer", etude::Ratio{100 * errors.word_errors, errors.words}}}};
   }
 
-  /// The likeliest token of each frame, as text.
-  std::vector<std::string> transcribe(const etude::Padded& speech) {
-    return greedy(head_(encode(speech).second), speech);
-  }
+  /// The likeliest token at each step, as text.
+  std::vector<std::string> transcribe(const etude::Padded& speech) { return greedy(encode(speech).second, speech); }
 
  private:
   /// The encoder's output half-way up, and at the top. CTC reads its lengths on the host, so a graph ends here.
@@ -100,31 +113,40 @@ class CtcModelImpl : public torch::nn::Module {
     for (std::size_t i = 0; i < blocks_->size(); ++i) {
       const std::shared_ptr<BlockImpl> block = blocks_->ptr<BlockImpl>(i);
       x = options_.recompute ? etude::recompute(block, x, real, bias) : block->forward(x, real, bias);
-      middle = i + 1 == blocks_->size() / 2 ? x : middle;
+      if (i + 1 == blocks_->size() / 2) {
+        middle = x;
+        x = feedback_ ? x + feedback_(head_(x).softmax(-1)) : x;
+      }
     }
     return {middle, x};
   }
 
-  /// The mean over utterances, in fp32 whatever the logits are: sums over paths overflow 16 bits.
-  torch::Tensor ctc(const torch::Tensor& logits, const etude::SpeechBatch& batch) const {
-    std::vector<std::int64_t> frames(batch.size());
-    std::ranges::transform(batch.speech.sizes, frames.begin(), SubsamplingImpl::frames_after);
-    // CUDA's backward of this loss is not deterministic, and throws where that is required.
-    const torch::Device device = at::globalContext().deterministicAlgorithms() ? torch::kCPU : logits.device();
-    const torch::Tensor scores = logits.log_softmax(-1, torch::kFloat).transpose(0, 1).to(device);
-    // Validation keeps utterances that are too short to spell, for the error rates, and takes no loss from them.
-    const torch::Tensor sum =
-        torch::ctc_loss(scores, batch.text.values.to(device), frames, batch.text.sizes,
-                        etude::AlphabetTokenizer::kBlank, at::Reduction::Sum, /*zero_infinity=*/!is_training());
-    return sum.to(logits.device()) / batch.size();
+  static std::vector<std::int64_t> frames_of(const etude::Padded& speech) {
+    std::vector<std::int64_t> frames(speech.sizes.size());
+    std::ranges::transform(speech.sizes, frames.begin(), SubsamplingImpl::frames_after);
+    return frames;
   }
 
-  std::vector<std::string> greedy(const torch::Tensor& logits, const etude::Padded& speech) const {
-    const torch::Tensor paths = logits.argmax(-1).cpu();
+  /// The mean over utterances. Validation keeps those that are too short to spell, for the error rates, and takes no
+  /// loss from them.
+  torch::Tensor ctc(const torch::Tensor& states, const etude::SpeechBatch& batch) const {
+    return etude::linear_ctc_loss(states, head_->weight, head_->bias, batch.text.values, frames_of(batch.speech),
+                                  batch.text.sizes, {.zero_infinity = !is_training()}) /
+           batch.size();
+  }
+
+  torch::Tensor transducer_loss(const torch::Tensor& states, const etude::SpeechBatch& batch) {
+    return transducer_->loss(states, frames_of(batch.speech), batch.text) / batch.size();
+  }
+
+  std::vector<std::string> greedy(const torch::Tensor& states, const etude::Padded& speech) {
+    const std::vector<std::int64_t> frames = frames_of(speech);
+    const torch::Tensor paths = transducer_ ? torch::Tensor() : head_(states).argmax(-1).cpu();
     std::vector<std::string> texts;
-    texts.reserve(paths.size(0));
-    for (std::int64_t i = 0; i < paths.size(0); ++i) {
-      texts.push_back(tokens_.decode_ctc(row(paths, i, SubsamplingImpl::frames_after(speech.sizes[i]))));
+    texts.reserve(frames.size());
+    for (std::int64_t i = 0; i < states.size(0); ++i) {
+      texts.push_back(transducer_ ? tokens_.decode(transducer_->greedy(states[i].slice(0, 0, frames[i])))
+                                  : tokens_.decode_ctc(row(paths, i, frames[i])));
     }
     return texts;
   }
@@ -138,7 +160,9 @@ class CtcModelImpl : public torch::nn::Module {
   Subsampling subsampling_;
   torch::nn::ModuleList blocks_;
   torch::nn::Linear head_;
+  torch::nn::Linear feedback_{nullptr};
+  Transducer transducer_{nullptr};
 };
-TORCH_MODULE(CtcModel);
+TORCH_MODULE(AsrModel);
 
 }  // namespace asr

@@ -1,0 +1,27 @@
+// What the speech losses share.
+#pragma once
+
+#include <cstdint>
+
+namespace etude {
+
+/// The options of the CTC and transducer losses.
+struct LossOptions {
+  /// The blank's class.
+  std::int64_t blank = 0;
+  /// An utterance that has no alignment gives a loss and a gradient of 0, in place of infinity and NaN.
+  bool zero_infinity = false;
+  /// Give [batch], in place of the sum. Backward then computes the logits again, which takes a third more time.
+  bool per_utterance = false;
+  /// The most rows of logits to hold at once; 0 chooses by their size. The logits of an utterance that has more rows
+  /// are computed twice.
+  std::int64_t chunk_rows = 0;
+  /// Accept the blank's class as a label, as PyTorch does, for a tokenizer that gives it to unknown text. Otherwise it
+  /// is refused, since it usually is padding that was counted.
+  bool blank_in_targets = false;
+};
+
+/// A joiner's activation function.
+enum class Activation : std::uint8_t { tanh, relu };
+
+}  // namespace etude

@@ -1,0 +1,80 @@
+// The RNN-T loss (Graves, 2012), exact and pruned (Kuang et al., 2022).
+//
+// Each is summed over the utterances, and takes `targets`, `frames` and `tokens` as `linear_ctc_loss` does. A context
+// is a number of tokens that have been emitted, so U tokens have U + 1 contexts.
+#pragma once
+
+#include <torch/types.h>
+
+#include <cstdint>
+
+#include "etude/core/error.hpp"
+#include "etude/loss/options.hpp"
+
+namespace etude {
+
+/// The logits of a frame and a context are `linear(activation(encoded + predicted), weight, bias)`.
+struct Joiner {
+  /// [classes, width].
+  at::Tensor weight{};
+  /// [classes], or undefined.
+  at::Tensor bias{};
+  Activation activation = Activation::tanh;
+};
+
+/// The exact loss of logits of shape [batch, frames, contexts, classes].
+at::Tensor rnnt_loss(const at::Tensor& logits, const at::Tensor& targets, at::IntArrayRef frames,
+                     at::IntArrayRef tokens, const LossOptions& options = {});
+
+/// The exact loss in one with its joiner, without ever holding all the logits. `encoded` is [batch, frames, width], and
+/// `predicted` is [batch, contexts, width].
+at::Tensor joiner_rnnt_loss(const at::Tensor& encoded, const at::Tensor& predicted, const Joiner& joiner,
+                            const at::Tensor& targets, at::IntArrayRef frames, at::IntArrayRef tokens,
+                            const LossOptions& options = {});
+
+/// The part of the lattice that the pruned loss keeps: at each frame, `band` contexts from `starts[utterance][frame]`.
+struct RnntBounds {
+  at::Tensor starts{};
+  std::int64_t band = 0;
+};
+
+/// The options of `simple_rnnt_loss`.
+struct SimpleRnntOptions {
+  /// The contexts to keep at each frame, at least 2. A frame can then emit one token fewer than this.
+  std::int64_t band = 5;
+  /// The share of each log-probability that comes from the predictor alone.
+  double lm_scale = 0;
+  /// The share that comes from the encoder, with the mean of the utterance's predictions.
+  double am_scale = 0;
+};
+
+/// What `simple_rnnt_loss` gives.
+struct SimpleRnntLoss {
+  /// Add some of it to the pruned loss, since it is what trains the bounds.
+  at::Tensor loss{};
+  RnntBounds bounds{};
+};
+
+/// The pruned loss's first pass: the exact loss of a joiner that only adds `am` [batch, frames, classes] and `lm`
+/// [batch, contexts, classes], and the band in which most of its alignments lie.
+SimpleRnntLoss simple_rnnt_loss(const at::Tensor& am, const at::Tensor& lm, const at::Tensor& targets,
+                                at::IntArrayRef frames, at::IntArrayRef tokens, const SimpleRnntOptions& simple = {},
+                                const LossOptions& options = {});
+
+/// `joiner_rnnt_loss` over the alignments within the bounds. Only their logits are computed.
+at::Tensor pruned_rnnt_loss(const at::Tensor& encoded, const at::Tensor& predicted, const Joiner& joiner,
+                            const RnntBounds& bounds, const at::Tensor& targets, at::IntArrayRef frames,
+                            at::IntArrayRef tokens, const LossOptions& options = {});
+
+/// For a joiner of another form: the rows of `predicted` that each frame keeps, as [batch, frames, band, width].
+at::Tensor prune_contexts(const at::Tensor& predicted, const RnntBounds& bounds);
+
+/// The pruned loss of that joiner's logits, of shape [batch, frames, band, classes].
+at::Tensor pruned_rnnt_loss(const at::Tensor& logits, const RnntBounds& bounds, const at::Tensor& targets,
+                            at::IntArrayRef frames, at::IntArrayRef tokens, const LossOptions& options = {});
+
+}  // namespace etude
+
+#ifndef ETUDE_COMPILED
+#include "etude/detail/loss/transducer_impl.hpp"
+#endif
