@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "asr/beam_search.hpp"
 #include "etude/config/section.hpp"
 
 namespace asr {
@@ -45,6 +46,7 @@ struct DecodeArguments {
   std::size_t show = std::numeric_limits<std::size_t>::max();
   /// In place of the one that the folder's config names.
   std::filesystem::path exported_model{};
+  SearchOptions search{};
 };
 int decode(const DecodeArguments& arguments);
 

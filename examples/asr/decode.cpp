@@ -7,6 +7,7 @@
 #include <set>
 
 #include "asr/alphabet.hpp"
+#include "asr/beam_search.hpp"
 #include "asr/commands.hpp"
 #include "asr/exported/processor.hpp"
 #include "asr/trained_with.hpp"
@@ -103,11 +104,32 @@ void transcribe_all(const DecodeArguments& arguments, const std::vector<etude::U
   }
 }
 
+std::optional<BeamSearch> search_of(const SearchOptions& options, const DataProfile& profile) {
+  if (options.lm.empty()) {
+    return std::nullopt;
+  }
+  NgramModel language(profile.tokens.size(), options.lm_order);
+  for (const etude::Utterance& utterance : etude::read_manifest(options.lm, {.seconds_of = nullptr}).utterances) {
+    language.add(profile.encode(utterance.target));
+  }
+  return BeamSearch(std::move(language), options);
+}
+
+void require_greedy(const SearchOptions& options, const std::string& model) {
+  if (!options.lm.empty()) {
+    throw etude::InputError("--lm is for etude-asr's own CTC model, and this is " + model + ": decode without it");
+  }
+}
+
 void decode_own(const DecodeArguments& arguments) {
   const TrainedWith origin(weights_path(arguments), arguments.model_dir);
   const Architecture architecture = origin.architecture();
   const DataProfile profile = origin.profile();
   const std::vector<etude::Utterance> utterances = read_inputs(arguments.inputs);
+  if (architecture.model.transducer) {
+    require_greedy(arguments.search, "a transducer");
+  }
+  const std::optional<BeamSearch> search = search_of(arguments.search, profile);
   const torch::Device device = etude::World().device();
   AsrModel model(architecture.model, profile.tokens);
   etude::load_pretrained(model, {.path = weights_path(arguments), .strict = true});
@@ -123,7 +145,12 @@ void decode_own(const DecodeArguments& arguments) {
   const auto transcribe = [&](const etude::Utterance& utterance) {
     etude::Rng rng(0);
     const etude::Padded speech = etude::pad({profile.cmvn(etude::compute_features(utterance, fbank, rng))}, 0, 16);
-    return model->transcribe(speech.to(device)).front();
+    if (!search) {
+      return model->transcribe(speech.to(device)).front();
+    }
+    const torch::Tensor probabilities = model->logits(speech.to(device))[0].to(torch::kCPU, torch::kDouble).softmax(1);
+    const std::size_t count = SubsamplingImpl::frames_after(speech.sizes[0]) * profile.tokens.size();
+    return profile.tokens.decode((*search)({probabilities.data_ptr<double>(), count}));
   };
   transcribe_all(arguments, utterances, transcribe,
                  [](const std::string& text) { return etude::normalize_text(text).text; });
@@ -155,6 +182,7 @@ std::optional<etude::Config> exported_config(const DecodeArguments& arguments) {
 }
 
 void decode_exported(const DecodeArguments& arguments, const etude::Config& given) {
+  require_greedy(arguments.search, "an exported one");
   etude::Section config(given);
   config.tolerate_unknown();
   const auto path = config.require<fs::path>("exported_model");

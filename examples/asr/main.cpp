@@ -40,6 +40,15 @@ int run(int argc, char** argv) {
   decode->add_option("--exported-model", decoding.exported_model, "The run's .pt2 file, if it has moved");
   decode->add_flag("--json", decoding.json, "Print one JSON object with cer, wer and hypotheses");
   decode->add_option("--show", decoding.show, "Print only this many transcripts, evenly spaced");
+  asr::SearchOptions& search = decoding.search;
+  CLI::Option* lm = decode->add_option("--lm", search.lm, "Search with an n-gram model of this manifest's transcripts");
+  const auto add_for_lm = [&](const char* name, auto& value, const char* help, const CLI::Range& range) {
+    decode->add_option(name, value, help)->capture_default_str()->check(range)->needs(lm);
+  };
+  add_for_lm("--lm-order", search.lm_order, "Its n, in characters", CLI::Range(1, 32));
+  add_for_lm("--lm-weight", search.lm_weight, "What its log-probabilities are multiplied by", CLI::Range(0.0, 5.0));
+  add_for_lm("--token-bonus", search.token_bonus, "Added to a score for each character", CLI::Range(-10.0, 10.0));
+  add_for_lm("--beam-size", search.beam_size, "The prefixes that the search keeps", CLI::Range(1, 1024));
   decode->add_option("MANIFEST_OR_AUDIO", decoding.inputs, "Manifests, Kaldi folders, or audio files")->required();
 
   std::string run_dir;

@@ -92,6 +92,9 @@ class AsrModelImpl : public torch::nn::Module {
   /// The likeliest token at each step, as text.
   std::vector<std::string> transcribe(const etude::Padded& speech) { return greedy(encode(speech).second, speech); }
 
+  /// CTC's, as [batch, frames, classes].
+  torch::Tensor logits(const etude::Padded& speech) { return head_(encode(speech).second); }
+
  private:
   /// The encoder's output half-way up, and at the top. CTC reads its lengths on the host, so a graph ends here.
   std::pair<torch::Tensor, torch::Tensor> encode(const etude::Padded& speech) {

@@ -47,7 +47,8 @@ TEST_CASE("an exported linear layer and CTC run as one wherever that gives the s
   };
   const auto plain = [&](const Tensor& logits) { return ctc(logits.log_softmax(2)); };
   check("model", true, true, plain);
-  CHECK(CalledOperators::names.contains("aten::addmm_"));  // the weight's gradient, which only a sum makes in forward
+  CHECK(
+      CalledOperators::names.contains("aten::index_add_"));  // the states' gradient, which only a sum makes in forward
   check("mean", true, true, [&](const Tensor& logits) { return ctc(logits.log_softmax(2), 4, at::Reduction::Mean); });
   check("time_first", true, true, plain);
   check("shared", true, false, [&](const Tensor& logits) { return plain(logits) + logits.mean(); });

@@ -3,7 +3,7 @@
 #include <set>
 #include <thread>
 
-#include "etude/detail/loss/cpu_dispatch.hpp"
+#include "etude/detail/loss/matmul.hpp"
 #include "support/losses.hpp"
 #include "support/process.hpp"
 
@@ -32,6 +32,32 @@ TEST_CASE("the lattices give the same bits on any number of threads") {
   const Tensor alone = results(1);
   for (const int count : {2, 3, 7}) {
     CHECK(results(count).equal(alone));
+  }
+}
+
+TEST_CASE("the CPU's matrix product is ATen's for any size and layout, on any number of threads", "[lattice]") {
+  etude::Rng rng(1);
+  const at::Generator generator = rng.generator();
+  const auto size = [&] { return std::array{1, 6, 7, 64, 97, 256, 300, 531}[rng.integer(0, 7)]; };
+  const auto matrix = [&](std::int64_t rows, std::int64_t columns) {
+    return rng.integer(0, 1) == 0 ? torch::randn({rows, columns}, generator)
+                                  : torch::randn({columns, rows}, generator).t();
+  };
+  for (int turn = 0; turn < 90; ++turn) {
+    const std::int64_t rows = size();
+    const Tensor a = matrix(rows, size());
+    const Tensor b = matrix(a.size(1), size());
+    const Tensor before = torch::randn({rows, b.size(1)}, generator);
+    const auto product = [&](int count) {
+      const Threads threads(count);
+      Tensor result = before.clone();
+      etude::detail::loss::own_matmul(result, std::array{Tensor(), before[0], result}[turn % 3], a, b);
+      return result;
+    };
+    CAPTURE(turn, a.sizes(), b.sizes());
+    const Tensor start = std::array{before * 0, before[0], before}[turn % 3];
+    CHECK(error_from(start + a.to(torch::kDouble).mm(b.to(torch::kDouble)), product(1)) < 1e-5);
+    CHECK(product(3).equal(product(1)));
   }
 }
 

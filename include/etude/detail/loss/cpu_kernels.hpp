@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <limits>
+#include <new>
 #include <numbers>
 
 namespace etude::detail::loss {
@@ -19,12 +20,13 @@ inline constexpr std::int32_t kZeroExponent = -(1 << 29);
 /// An array that is reached without a call, which a build that does not optimise would not inline.
 template <class T>
 struct Buffer {
-  explicit Buffer(std::int64_t size) : data(new T[size]) {}
+  explicit Buffer(std::int64_t size) : data(new (kAlignment) T[size]) {}
   Buffer(std::int64_t size, T value) : Buffer(size) { std::fill_n(data, size, value); }
   Buffer(const Buffer&) = delete;
   Buffer& operator=(const Buffer&) = delete;
-  ~Buffer() { delete[] data; }
+  ~Buffer() { ::operator delete[](data, kAlignment); }
 
+  static constexpr std::align_val_t kAlignment{64};
   T* data;
 };
 
@@ -42,12 +44,33 @@ struct LatticeTask {
   const std::int64_t* labels;
 };
 
+struct Matrix {
+  const float* data;
+  std::int64_t row_stride;
+  std::int64_t column_stride;
+};
+
+/// c = start + a b, where a is [rows, depth] and b is [depth, columns].
+struct Product {
+  std::int64_t rows;
+  std::int64_t columns;
+  std::int64_t depth;
+  /// One of its strides is 1.
+  Matrix a;
+  Matrix b;
+  /// Its columns are adjacent. It may be c itself, or one row with a stride of 0.
+  Matrix start;
+  float* c;
+  std::int64_t c_stride;
+};
+
 struct CpuKernels {
   /// Turns a row of logits into probabilities, and writes the log-probabilities of `count` of its columns to `picked`.
   void (*softmax)(float* row, std::int64_t size, const std::int64_t* columns, std::int64_t count, float* picked);
   /// These give the loss, and leave the occupancy alone if that is not finite.
   float (*ctc)(const LatticeTask& task);
   float (*transducer)(const LatticeTask& task);
+  void (*matmul)(const Product& product);
 };
 
 // The arithmetic stays as it is written under -ffast-math. GCC can also optimise a function in a build that does not.
@@ -62,7 +85,7 @@ struct CpuKernels {
 namespace baseline {
 inline constexpr std::int64_t kLanes = 4;
 #define ETUDE_KERNEL [[ETUDE_OPTIMIZED]] inline
-#include "etude/detail/loss/cpu_kernels.inc"
+#include "etude/detail/loss/cpu/kernels.inc"
 #undef ETUDE_KERNEL
 }  // namespace baseline
 
@@ -70,14 +93,14 @@ inline constexpr std::int64_t kLanes = 4;
 namespace avx2 {
 inline constexpr std::int64_t kLanes = 8;
 #define ETUDE_KERNEL [[gnu::target("avx2,fma"), ETUDE_OPTIMIZED]] inline
-#include "etude/detail/loss/cpu_kernels.inc"  // NOLINT(readability-duplicate-include)
+#include "etude/detail/loss/cpu/kernels.inc"  // NOLINT(readability-duplicate-include)
 #undef ETUDE_KERNEL
 }  // namespace avx2
 
 namespace avx512 {
 inline constexpr std::int64_t kLanes = 16;
 #define ETUDE_KERNEL [[gnu::target("avx512f,avx512dq,avx512vl,avx512bw,fma"), ETUDE_OPTIMIZED]] inline
-#include "etude/detail/loss/cpu_kernels.inc"  // NOLINT(readability-duplicate-include)
+#include "etude/detail/loss/cpu/kernels.inc"  // NOLINT(readability-duplicate-include)
 #undef ETUDE_KERNEL
 }  // namespace avx512
 #endif

@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "etude/detail/loss/lattice_rows.hpp"
+#include "etude/detail/loss/matmul.hpp"
 
 namespace etude::detail::loss {
 
@@ -64,19 +65,15 @@ class OutputLayer {
   /// [rows, classes], in fp32 at least. The next call overwrites them.
   at::Tensor forward(const Rows& rows) {
     if (!inputs_.weight.defined()) {
-      return select(inputs_.states, rows[Rows::position], narrow_logits_).to(wide_);
+      return select(inputs_.states, rows[Rows::position], logits_).to(wide_);
     }
     hidden_ = select(inputs_.states, rows[Rows::frame], states_);
     if (inputs_.predicted.defined()) {
       hidden_.add_(select(inputs_.predicted, rows[Rows::context], spare_));
       hidden_ = activation_ == Activation::tanh ? hidden_.tanh_() : hidden_.relu_();
     }
-    at::Tensor logits = reuse(narrow_logits_, rows.size(), inputs_.weight.size(0), dtype_);
-    if (inputs_.bias.defined()) {
-      at::addmm_out(logits, inputs_.bias, hidden_.to(dtype_), inputs_.weight.t());
-    } else {
-      at::mm_out(logits, hidden_.to(dtype_), inputs_.weight.t());
-    }
+    at::Tensor logits = reuse(logits_, rows.size(), inputs_.weight.size(0), dtype_);
+    matmul(logits, inputs_.bias, hidden_.to(dtype_), inputs_.weight.t());
     return logits.to(wide_);
   }
 
@@ -91,7 +88,7 @@ class OutputLayer {
       grads_.bias.add_(wide_grad.sum(0));
     }
     if (grads_.weight.defined() && grad.is_same(wide_grad)) {
-      grads_.weight.addmm_(grad.t(), hidden_);
+      matmul(grads_.weight, grads_.weight, grad.t(), hidden_);
     } else if (grads_.weight.defined()) {
       grads_.weight.add_(grad.t().mm(hidden_.to(dtype_)));
     }
@@ -105,7 +102,8 @@ class OutputLayer {
  private:
   void backward_to_states(const Rows& rows, const at::Tensor& grad) {
     at::Tensor product = reuse(spare_, rows.size(), hidden_.size(1), dtype_);
-    at::Tensor result = at::mm_out(product, grad, inputs_.weight).to(wide_);
+    matmul(product, {}, grad, inputs_.weight);
+    at::Tensor result = product.to(wide_);
     if (inputs_.predicted.defined() && activation_ == Activation::tanh) {
       at::tanh_backward_out(result, result, hidden_);
     } else if (inputs_.predicted.defined()) {
@@ -140,7 +138,7 @@ class OutputLayer {
   Inputs<at::Tensor> inputs_;
   Inputs<at::Tensor> grads_;
   at::Tensor hidden_;
-  at::Tensor narrow_logits_, states_, spare_;  // for `reuse`
+  at::Tensor logits_, states_, spare_;  // for `reuse`
 };
 
 }  // namespace etude::detail::loss

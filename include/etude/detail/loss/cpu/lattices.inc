@@ -1,43 +1,4 @@
-// Included by cpu_kernels.hpp once for each instruction set, with kLanes and ETUDE_KERNEL defined.
-
-#include "etude/detail/loss/cpu_vectors.inc"
-
-ETUDE_KERNEL void softmax(float* row, std::int64_t size, const std::int64_t* columns, std::int64_t count,
-                          float* picked) {
-  const std::int64_t whole = size - (size % kLanes);
-  Floats tail = Floats{} - kInfinity;
-  __builtin_memcpy(&tail, row + whole, (size - whole) * sizeof(float));
-  Floats maxima = tail;
-  for (std::int64_t i = 0; i < whole; i += kLanes) {
-    maxima = larger(maxima, load(row + i));
-  }
-  const float most = largest_lane(maxima);
-  for (std::int64_t i = 0; i < count; ++i) {
-    picked[i] = row[columns[i]] - most;
-  }
-
-  Ints invalid = is_nan(tail - most);
-  tail = exp_or_zero(tail - most);
-  Floats sums = tail;
-  for (std::int64_t i = 0; i < whole; i += kLanes) {
-    const Floats shifted = load(row + i) - most;
-    const Floats powers = exp_or_zero(shifted);
-    invalid |= is_nan(shifted);
-    sums += powers;
-    store(row + i, powers);
-  }
-  const float sum = any_lane(invalid) ? kNan : sum_of_lanes(sums);
-  const float share = 1 / sum;
-  for (std::int64_t i = 0; i < whole; i += kLanes) {
-    store(row + i, load(row + i) * share);
-  }
-  tail *= share;
-  __builtin_memcpy(row + whole, &tail, (size - whole) * sizeof(float));
-  const float log_sum = __builtin_logf(sum);
-  for (std::int64_t i = 0; i < count; ++i) {
-    picked[i] -= log_sum;
-  }
-}
+// The forward-backward algorithm for one utterance.
 
 /// CTC's states at a frame: blank u comes before token u, and blank U after the last. Lanes run along u.
 struct CtcLattice {
@@ -219,5 +180,3 @@ ETUDE_KERNEL float align(const LatticeTask& task) {
   }
   return static_cast<float>(0 - log_total);
 }
-
-inline constexpr CpuKernels kKernels{softmax, align<CtcLattice>, align<TransducerLattice>};

@@ -1,9 +1,7 @@
-// The vector arithmetic of cpu_kernels.inc.
+// Vector arithmetic.
 //
 // A lattice's probabilities span far more than a float does. Logarithms would cost an exp and a log for each sum, and
 // in fp32 they lose three digits over 3,000 frames. So each probability has an integer exponent of its own.
-
-#define ETUDE_VECTOR_OP [[gnu::always_inline]] ETUDE_KERNEL
 
 using Floats [[gnu::vector_size(kLanes * sizeof(float))]] = float;
 using Ints [[gnu::vector_size(kLanes * sizeof(float))]] = std::int32_t;
@@ -149,5 +147,3 @@ class Grid {
   Buffer<float> mantissas_;
   Buffer<std::int32_t> exponents_;
 };
-
-#undef ETUDE_VECTOR_OP
