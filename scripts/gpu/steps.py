@@ -1,5 +1,6 @@
-"""The seven steps, the most valuable first."""
+"""The steps, the most valuable first."""
 
+import importlib.util
 import json
 import os
 import re
@@ -14,7 +15,16 @@ from payload import Payload
 from runner import Commands, Figures, Part, PartError, Step
 
 # In seconds. The first two add up to under ten minutes, and so do the next four.
-LIMITS = {"update": 60, "table": 510, "tests": 120, "demo": 270, "ranks": 120, "profile": 60, "paraformer": 570}
+LIMITS = {
+    "update": 60,
+    "table": 510,
+    "tests": 120,
+    "demo": 270,
+    "ranks": 120,
+    "profile": 60,
+    "losses": 240,
+    "paraformer": 570,
+}
 
 ETUDE = "etude, bf16 weights, graphs"
 # Three seeds on the CPU give 3.9 to 4.9%, and the test set leaves each uncertain by about a point.
@@ -57,6 +67,7 @@ TARGETS = {
 }
 # Most of its time goes to the export.
 PARAFORMER = Target("paraformer-large", ("FunASR",), 1.25, share=1, rounds=3, others=("etude",))
+LOSSES = ("linear-ctc", "rnnt", "pruned-rnnt", "ctc", "linear-ctc-large")
 
 
 def summarize(target: Target, figures: Figures) -> None:
@@ -104,6 +115,9 @@ class Steps:
     def profile(self, step: Step) -> None:
         step.run([Part("50 x 500", self.trace)])
 
+    def losses(self, step: Step) -> None:
+        step.run([Part(name, partial(self.time_loss, name), share=0.5) for name in LOSSES])
+
     def paraformer(self, step: Step) -> None:
         if not self.payload.has_peers:
             raise PartError("skipped", "the export needs FunASR: set ETUDE_PYTHON to a Python with funasr")
@@ -148,6 +162,15 @@ class Steps:
             raise PartError("skipped", "there is no ratio without the peers: set ETUDE_PYTHON to one with funasr")
         if self.on_gpu and figures["ratio"] < target.ratio:
             raise PartError("missed its target", f"the target is {target.ratio}x")
+
+    def time_loss(self, name: str, commands: Commands, figures: Figures) -> None:
+        """No target is judged. The bench fails if a peer's loss differs, and leaves torchaudio out if it is missing."""
+        command: list[str | Path] = [self.payload.programs / "etude-bench", name, "--json", "--device", self.device]
+        command += ["--rounds", "5" if self.on_gpu else "1"]
+        if importlib.util.find_spec("torch"):
+            command += ["--python", sys.executable, "--peers", self.payload.root / "examples/bench/peers.py"]
+        figures["contenders"] = json.loads(commands.run(*command))[name]
+        figures["summary"] = ", ".join(f"{n} {r['median_ms']:.2f} ms" for n, r in figures["contenders"].items())
 
     def train(self, precision: str, commands: Commands, figures: Figures) -> None:
         asr, data, out = self.payload.programs / "etude-asr", self.scratch / "data", self.scratch / precision

@@ -21,6 +21,13 @@ TEST_CASE("etude-asr learns to read tones, and decodes manifests and recordings"
   CHECK_THAT(output_of({kAsr, "decode", "--model-dir", dir / "exp", "--weights", "model.pt", dir / "audio/test1.wav"}),
              ContainsSubstring(read_rows(test)[1]["target"]) && !ContainsSubstring("CER"));
 
+  const auto searched = [&](const std::string& bonus) {
+    return nlohmann::json::parse(output_of({kAsr, "decode", "--model-dir", dir / "exp", "--json", "--lm",
+                                            dir / "train.jsonl", "--token-bonus", bonus, test}))["cer"];
+  };
+  CHECK(searched("1") < 5);
+  CHECK(searched("10") > 20);
+
   dir.write("broken.pt", "not weights");
   CHECK_THAT(output_of({kAsr, "decode", "--model-dir", dir / "exp", "--weights", dir / "broken.pt", test}, 2),
              ContainsSubstring("broken.pt"));
@@ -34,6 +41,8 @@ TEST_CASE("etude-asr's transducer learns to read tones, with the pruned loss and
                                 "++model_conf.prune_range=" + range}));
   const fs::path test = write_tones(dir, "test", 9);
   CHECK(nlohmann::json::parse(output_of({kAsr, "decode", "--model-dir", dir / "exp", "--json", test}))["cer"] < 10);
+  CHECK_THAT(output_of({kAsr, "decode", "--model-dir", dir / "exp", "--lm", test, test}, 2),
+             ContainsSubstring("this is a transducer"));
   CHECK_THAT(output_of(tone_training(dir, {"++transducer_conf.joiner_size=24"}), 2),
              ContainsSubstring("add `head: transducer`"));
 }

@@ -46,27 +46,37 @@ else()
     set(corpus "${WORK}/synthetic")
     set(label "SYNTHETIC speech from flite, in the training voices; this says nothing about real speech")
     synthesise_corpus("${corpus}")
+    set(epochs 8) # four voices are soon learnt
   endif()
 endif()
 
-# The recipe's schedule, in proportion. An epoch of AN4 has about 168 updates.
-set(schedule "")
 if(NOT "$ENV{ETUDE_DEMO_EPOCHS}" STREQUAL "")
   if(NOT "$ENV{ETUDE_DEMO_EPOCHS}" MATCHES "^([5-9]|[1-9][0-9]+)$")
     message(FATAL_ERROR "ETUDE_DEMO_EPOCHS is $ENV{ETUDE_DEMO_EPOCHS}. Give a whole number of at least 5, or unset it.")
   endif()
-  math(EXPR total "$ENV{ETUDE_DEMO_EPOCHS} * 168")
-  math(EXPR warmup "${total} * 1000 / 7400")
-  set(schedule "++train_conf.max_epoch=$ENV{ETUDE_DEMO_EPOCHS}" "++scheduler_conf.total_steps=${total}"
-    "++scheduler_conf.warmup_steps=${warmup}")
+  set(epochs "$ENV{ETUDE_DEMO_EPOCHS}")
 endif()
 
 file(REMOVE_RECURSE "${WORK}/exp")
 execute_process(COMMAND "${ASR}" prepare an4 "${corpus}" "${WORK}/data" COMMAND_ERROR_IS_FATAL ANY)
+set(train "${ASR}" train --config "${CMAKE_CURRENT_LIST_DIR}/../conf/an4.yaml" "++output_dir=${WORK}/exp"
+  "++train_data_set_list=${WORK}/data/train.jsonl" "++valid_data_set_list=${WORK}/data/dev.jsonl")
+
+# The recipe's schedule is for its own epochs of AN4. Any other run gets one for the batches that a dry run counts.
+if(DEFINED epochs)
+  execute_process(COMMAND ${train} --dry-run OUTPUT_VARIABLE report COMMAND_ERROR_IS_FATAL ANY)
+  if(NOT report MATCHES "training: [^\n]* ([0-9]+) batches")
+    message(FATAL_ERROR "The dry run did not give the number of batches:\n${report}")
+  endif()
+  math(EXPR total "${epochs} * ${CMAKE_MATCH_1}")
+  math(EXPR warmup "${total} / 15")
+  list(APPEND train "++train_conf.max_epoch=${epochs}" "++scheduler_conf.total_steps=${total}"
+    "++scheduler_conf.warmup_steps=${warmup}")
+endif()
+execute_process(COMMAND ${train} COMMAND_ERROR_IS_FATAL ANY)
+
+message("\nDecoding ${label}, with the average of the five best checkpoints, and an n-gram model of the training transcripts:")
 execute_process(
-  COMMAND "${ASR}" train --config "${CMAKE_CURRENT_LIST_DIR}/../conf/an4.yaml" "++output_dir=${WORK}/exp"
-    "++train_data_set_list=${WORK}/data/train.jsonl" "++valid_data_set_list=${WORK}/data/dev.jsonl" ${schedule}
-  COMMAND_ERROR_IS_FATAL ANY)
-message("\nDecoding ${label}, with the average of the five best checkpoints:")
-execute_process(COMMAND "${ASR}" decode --model-dir "${WORK}/exp" --weights model.pt.avg5 --show 6 "${WORK}/data/test.jsonl"
+  COMMAND "${ASR}" decode --model-dir "${WORK}/exp" --weights model.pt.avg5 --lm "${WORK}/data/train.jsonl" --show 6
+    "${WORK}/data/test.jsonl"
   COMMAND_ERROR_IS_FATAL ANY)
