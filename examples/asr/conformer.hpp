@@ -30,8 +30,6 @@ struct EncoderOptions {
   double distance_penalty = 0;
   /// Multiplies the initial weights of each branch's last layer. Below 1, a block starts nearer to the identity.
   double branch_gain = 1;
-  /// Add CTC's posteriors half-way up to the next block's input (Nozaki and Komatsu, 2021).
-  bool self_conditioning = false;
 };
 
 inline void read_options(etude::Section& section, EncoderOptions& options) {
@@ -46,7 +44,6 @@ inline void read_options(etude::Section& section, EncoderOptions& options) {
   section.read("positional_encoding", options.positional_encoding);
   section.read_within("distance_penalty", options.distance_penalty, 0.0, 100.0);
   section.read_within("branch_gain", options.branch_gain, 0.0, 100.0);
-  section.read("self_conditioning", options.self_conditioning);
   if (options.output_size % options.attention_heads != 0 || options.output_size % 2 != 0) {
     section.fail("output_size", "must be even, and a multiple of attention_heads");
   }

@@ -45,9 +45,6 @@ class AsrModelImpl : public torch::nn::Module {
     for (std::int64_t i = 0; i < options.encoder.num_blocks; ++i) {
       blocks_->push_back(Block(options.encoder));
     }
-    if (options.encoder.self_conditioning) {
-      feedback_ = register_module("feedback", torch::nn::Linear(tokens_.size(), options.encoder.output_size));
-    }
     if (options.transducer) {
       transducer_ =
           register_module("transducer", Transducer(options.encoder.output_size, tokens_.size(), *options.transducer));
@@ -116,10 +113,7 @@ class AsrModelImpl : public torch::nn::Module {
     for (std::size_t i = 0; i < blocks_->size(); ++i) {
       const std::shared_ptr<BlockImpl> block = blocks_->ptr<BlockImpl>(i);
       x = options_.recompute ? etude::recompute(block, x, real, bias) : block->forward(x, real, bias);
-      if (i + 1 == blocks_->size() / 2) {
-        middle = x;
-        x = feedback_ ? x + feedback_(head_(x).softmax(-1)) : x;
-      }
+      middle = i + 1 == blocks_->size() / 2 ? x : middle;
     }
     return {middle, x};
   }
@@ -163,7 +157,6 @@ class AsrModelImpl : public torch::nn::Module {
   Subsampling subsampling_;
   torch::nn::ModuleList blocks_;
   torch::nn::Linear head_;
-  torch::nn::Linear feedback_{nullptr};
   Transducer transducer_{nullptr};
 };
 TORCH_MODULE(AsrModel);

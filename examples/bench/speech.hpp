@@ -139,7 +139,7 @@ inline std::vector<BatchLengths> sampled(std::size_t utterances, std::int64_t sh
   return batches;
 }
 
-/// The model and the batch size of examples/asr/conf/an4.yaml, on lengths like AN4's.
+/// The model of examples/asr/conf/an4.yaml, on batches of 1,500 frames with lengths like AN4's.
 inline SpeechWork demo_work() {
   std::vector<BatchLengths> batches = sampled(1800, 100, 450, 1500);
   batches.resize(120);

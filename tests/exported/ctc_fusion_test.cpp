@@ -52,6 +52,8 @@ TEST_CASE("an exported linear layer and CTC run as one wherever that gives the s
   check("mean", true, true, [&](const Tensor& logits) { return ctc(logits.log_softmax(2), 4, at::Reduction::Mean); });
   check("time_first", true, true, plain);
   check("shared", true, false, [&](const Tensor& logits) { return plain(logits) + logits.mean(); });
+  check("unusual", true, false,
+        [&](const Tensor& logits) { return ctc(logits.log_softmax(2), 0, at::Reduction::Mean); });
   check("over_time", false, false, [&](const Tensor& logits) { return ctc(logits.log_softmax(1)); });
   {
     const torch::NoGradGuard no_grad;

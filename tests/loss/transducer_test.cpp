@@ -90,6 +90,19 @@ TEST_CASE("the first pass is the exact loss of a joiner that adds, smoothed as i
   }
 }
 
+TEST_CASE("the first pass gives NaN where its two sides disagree by more than fp64 can hold", "[device]") {
+  const LossPath path;
+  const auto loss = [&](double gap) {
+    const Tensor sides = (gap * torch::eye(3, path.device)).view({3, 1, 1, 3});
+    return etude::simple_rnnt_loss(sides[0].expand({1, 3, 3}), sides[1].expand({1, 2, 3}), torch::tensor({{1}}), {3},
+                                   {1})
+        .loss.item<double>();
+  };
+  CHECK(loss(600) == Approx(-std::log(3.0 / 16)).epsilon(1e-4));
+  CHECK(std::isnan(loss(720)));
+  CHECK(std::isnan(loss(800)));
+}
+
 TEST_CASE("the pruned loss sums the paths within its bounds, which always join up", "[device][lattice]") {
   const LossPath path;
   for (std::uint64_t seed = 0; seed < 12; ++seed) {

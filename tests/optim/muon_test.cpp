@@ -145,6 +145,13 @@ const RankProgram kMuon("muon", RankProgram::for_each_policy([](const Rank& rank
 
 TEST_CASE("Muon on two ranks makes one process's updates, and is refused where it would get slices", "[ranks]") {
   const json truth = kMuon.alone();
+  const TempDir dir;
+  SavingRig narrow{.saving = {.dir = dir.path()},
+                   .optimizer = exact_muon(),
+                   .amp = {},
+                   .parallel = etude::DdpPolicy{etude::World(torch::kCPU), {.working_dtype = torch::kBFloat16}}};
+  CHECK_THAT(refusal_of([&] { narrow.fit(std::make_shared<Matrices>(), {}, make_batches({4})); }),
+             ContainsSubstring("without a working_dtype"));
   const json results = kMuon.run(2, {{"policies", {"ddp", "zero1", "zero2", "zero3", "fsdp", "grad_op"}}})[1];
   CHECK(distance(truth["weights"], weights_of(std::make_shared<Matrices>())) > 0.02);
   for (const auto& item : results.items()) {

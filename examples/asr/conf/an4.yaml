@@ -11,13 +11,13 @@ frontend_conf:
   subtract_mean: true
 
 specaug_conf:
-  time_stretch: 0.15
-  mel_scale: 0.1
+  time_stretch: 0.2
+  mel_scale: 0.06
   offset: 0.2
   num_freq_mask: 2
-  max_freq_mask: 6
+  max_freq_mask: 24
   num_time_mask: 2
-  max_time_mask: 10
+  max_time_mask: 20
 
 encoder_conf:
   output_size: 64
@@ -33,29 +33,35 @@ encoder_conf:
   branch_gain: 0.25  # at 1, some seeds take half the run to find CTC's alignment
 
 model_conf:
-  interctc_weight: 0.3
+  interctc_weight: 0.4
 
 dataset_conf:
   batch_type: length
-  batch_size: 1500
+  batch_size: 3000
   sort_size: 200
-  pad_multiple: 8
+  pad_multiple: 32  # fewer shapes, for which LibTorch makes fewer convolution plans
   num_workers: 1
 
-optim: adamw
+optim: muon
 optim_conf:
-  lr: 0.005
-  betas: [0.9, 0.98]
-  weight_decay: 0.05
+  lr: 0.012
+  weight_decay: 0.1
+  adjust_lr_fn: match_rms_adamw
+  ns_dtype: float32
+  exclude: [head]
+  adamw:
+    lr: 0.005
+    betas: [0.9, 0.98]
+    weight_decay: 0.05
 
 scheduler: custom_lambdalr
 scheduler_conf:
-  warmup_steps: 1000
-  total_steps: 7400
+  warmup_steps: 200
+  total_steps: 3280
   min_lr_ratio: 0.02
 
 train_conf:
-  max_epoch: 44
+  max_epoch: 38
   grad_clip: 5
   log_interval: 100
   validate_interval: 0

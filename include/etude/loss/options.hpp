@@ -9,7 +9,8 @@ namespace etude {
 struct LossOptions {
   /// The blank's class.
   std::int64_t blank = 0;
-  /// An utterance that has no alignment gives a loss and a gradient of 0, in place of infinity and NaN.
+  /// An utterance that has no alignment gives a loss and a gradient of 0. Otherwise its loss is infinity, and its
+  /// frames' gradient is NaN.
   bool zero_infinity = false;
   /// Give [batch], in place of the sum. Backward then computes the logits again, which takes a third more time.
   bool per_utterance = false;

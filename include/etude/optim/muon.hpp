@@ -37,7 +37,7 @@ struct MuonOptions {
   std::vector<ParamGroup> groups{};
   /// Matrices that AdamW is to train, named as in a ParamGroup. Embeddings and the output layer belong here.
   std::vector<std::string> exclude{};
-  /// For those, and for each parameter that has not two dimensions.
+  /// For those, and for the parameters that are not matrices.
   AdamWOptions adamw{};
 };
 
@@ -59,7 +59,8 @@ class MatrixMuon : public FusedOptimizer {
 
 }  // namespace detail
 
-/// Steps each matrix along its orthogonalised momentum. It needs whole matrices, so a policy that shards refuses it.
+/// Steps each matrix along its orthogonalised momentum. It needs whole matrices, so a policy that shards them, or has a
+/// `working_dtype`, refuses it.
 class Muon {
  public:
   Muon() : Muon(MuonOptions{}) {}
@@ -71,7 +72,7 @@ class Muon {
   /// The rates of the matrices' groups, and then those of AdamW's.
   std::vector<double> base_rates() const;
 
-  /// Applies one update.
+  /// Applies one update, and overwrites the gradients.
   void step(const OptimizerStep& step);
   static bool accept_momentum() { return true; }
   std::vector<detail::GroupInfo> groups(detail::Internal key) const;

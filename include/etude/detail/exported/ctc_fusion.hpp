@@ -82,9 +82,7 @@ class CtcFusion {
       return std::nullopt;
     }
     const std::size_t writer = writers_[operand.slot];
-    const auto may_write_in_place = [](const Node& node) {
-      return !node.graphs.empty() || node.target.find("_.") != std::string::npos;
-    };
+    const auto may_write_in_place = [](const Node& node) { return !node.graphs.empty() || node.mutates; };
     const bool safe = writer < until && std::none_of(&nodes_[writer], &nodes_[until], may_write_in_place);
     return safe ? std::optional(writer) : std::nullopt;
   }
@@ -144,16 +142,21 @@ class CtcFusion {
         const at::Tensor host = value.toTensor().to(at::kCPU, at::kLong).contiguous();
         return at::IntArrayRef(host.data_ptr<std::int64_t>(), host.numel()).vec();
       };
-      const at::Tensor input = time_first ? stack[0].toTensor().transpose(0, 1) : stack[0].toTensor();
+      const auto batch_first = [&](const at::Tensor& x) { return time_first ? x.transpose(0, 1) : x; };
+      const at::Tensor input = stack[0].toTensor();
+      const at::Tensor targets = stack[1].toTensor().to(at::kLong);  // PyTorch takes floating-point ones too
+      const at::Tensor weight = stack.size() > 6 ? stack[6].toTensor() : at::Tensor();
+      const at::Tensor bias = stack.size() > 6 && !stack[7].isNone() ? stack[7].toTensor() : at::Tensor();
       const LossOptions options{.blank = stack[4].toInt(),
                                 .zero_infinity = stack[5].toBool(),
                                 .per_utterance = per_utterance,
                                 .blank_in_targets = true};
-      if (stack.size() == 6) {
-        stack = {etude::ctc_loss(input, stack[1].toTensor(), lengths(stack[2]), lengths(stack[3]), options)};
+      if (weight.defined() && weight.dim() == 2 && (!bias.defined() || bias.sizes() == weight.sizes().slice(0, 1))) {
+        stack = {
+            linear_ctc_loss(batch_first(input), weight, bias, targets, lengths(stack[2]), lengths(stack[3]), options)};
       } else {
-        stack = {linear_ctc_loss(input, stack[6].toTensor(), stack[7].isNone() ? at::Tensor() : stack[7].toTensor(),
-                                 stack[1].toTensor(), lengths(stack[2]), lengths(stack[3]), options)};
+        const at::Tensor logits = weight.defined() ? at::linear(input, weight, bias) : input;
+        stack = {etude::ctc_loss(batch_first(logits), targets, lengths(stack[2]), lengths(stack[3]), options)};
       }
     };
   }

@@ -103,6 +103,8 @@ struct Node {
   std::vector<ModuleCall> calls{};
   /// The values that nothing needs once it has run.
   std::vector<Slot> last_uses{};
+  /// Whether its operator writes to an argument.
+  bool mutates = false;
 
   std::vector<Slot> reads() const {
     std::vector<Slot> slots;

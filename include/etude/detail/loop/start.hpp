@@ -58,8 +58,9 @@ inline Strategy& start_training(Components& components, OptimizerSchedules& sche
   const StrategyTraits traits = strategy.traits();
   if (traits.flat && !components.optimizer.elementwise()) {
     throw InputError(
-        "this parallel policy hands the optimizer flat slices of the parameters, so it must be element-wise. If it "
-        "is, give it `static bool elementwise() { return true; }`; if not, as Muon and L-BFGS are not, use DdpPolicy");
+        "this parallel policy hands the optimizer flat slices of the parameters, so it must be element-wise, which "
+        "Muon and L-BFGS are not: use DdpPolicy, without a working_dtype. If your own optimizer is, give it `static "
+        "bool elementwise() { return true; }`");
   }
   if (traits.autocast && traits.autocast != autocast_of(components.precision, device)) {
     throw InputError(

@@ -51,6 +51,7 @@ class ChunkedLoss : public torch::CustomClassHolder {
     };
     wanted_ = {wants(inputs.states), wants(inputs.predicted), wants(inputs.weight), wants(inputs.bias)};
     chunk_rows_ = options.chunk_rows > 0 ? options.chunk_rows : choose_chunk_rows(inputs);
+    groups_ = lattices_.groups(chunk_rows_, usual_bytes(inputs) / 32);
   }
 
   at::Tensor forward(const Inputs<at::Tensor>& inputs) {
@@ -60,7 +61,7 @@ class ChunkedLoss : public torch::CustomClassHolder {
     const bool at_once = trains && !options_.per_utterance && dtype_ != at::kHalf && inputs.weight.defined();
     OutputLayer layer(inputs, activation_, dtype_, at_once ? wanted_ : Inputs<bool>{});
     losses_ = at::zeros({lattices_.size()}, inputs.states.options().dtype(wide_dtype(dtype_)));
-    for (const Group& group : lattices_.groups(chunk_rows_)) {
+    for (const Group& group : groups_) {
       const Rows rows = lattices_.rows_of(group);
       const at::Tensor table = at::empty({rows.size(), lattices_.columns().size(1)}, losses_.options());
       at::Tensor probabilities;
@@ -95,19 +96,24 @@ class ChunkedLoss : public torch::CustomClassHolder {
     OutputLayer layer(inputs, activation_, dtype_, wanted_);
     const at::Tensor factors = gradient_factors(losses_, options_.zero_infinity) * upstream;
     auto occupancy = occupancies_.begin();
-    for (const Group& group : lattices_.groups(chunk_rows_)) {
+    for (const Group& group : groups_) {
       add_gradients(layer, lattices_.rows_of(group), *occupancy++, factors, {});
     }
     return layer.grads();
   }
 
  private:
+  /// The work space to aim for.
+  static std::int64_t usual_bytes(const Inputs<at::Tensor>& inputs) {
+    return (inputs.states.is_cpu() ? 16 : 256) << 20;
+  }
+
   /// Enough for efficient matrix products, and for the longest utterance unless that would take much memory.
   std::int64_t choose_chunk_rows(const Inputs<at::Tensor>& inputs) const {
     const std::int64_t width = inputs.states.size(-1);
     const std::int64_t row_bytes = 4 * ((inputs.weight.defined() ? inputs.weight.size(0) + (2 * width) : width) +
                                         (4 * lattices_.columns().size(1)));
-    const std::int64_t usual = (inputs.states.is_cpu() ? 16 : 256) << 20;
+    const std::int64_t usual = usual_bytes(inputs);
     std::int64_t longest = 0;
     for (std::int64_t i = 0; i < lattices_.size(); ++i) {
       longest = std::max(longest, lattices_.count_of(i));
@@ -139,6 +145,7 @@ class ChunkedLoss : public torch::CustomClassHolder {
   at::ScalarType dtype_;
   Inputs<bool> wanted_;
   std::int64_t chunk_rows_;
+  std::vector<Group> groups_;
   at::Tensor losses_;
   std::vector<at::Tensor> occupancies_;  // by group
   std::optional<Inputs<at::Tensor>> grads_;

@@ -74,8 +74,10 @@ struct CpuKernels {
 };
 
 // The arithmetic stays as it is written under -ffast-math. GCC can also optimise a function in a build that does not.
-#ifdef __clang__
+#if defined(__clang__) && defined(__x86_64__)
 #pragma float_control(precise, on, push)
+#endif
+#ifdef __clang__
 #define ETUDE_OPTIMIZED
 #else
 #define ETUDE_OPTIMIZED gnu::optimize("O2", "no-fast-math")
@@ -106,7 +108,7 @@ inline constexpr std::int64_t kLanes = 16;
 #endif
 
 #undef ETUDE_OPTIMIZED
-#ifdef __clang__
+#if defined(__clang__) && defined(__x86_64__)
 #pragma float_control(pop)
 #endif
 

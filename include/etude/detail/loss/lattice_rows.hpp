@@ -94,15 +94,21 @@ class LatticeRows {
   /// [batch x contexts, columns]: the classes that the lattice reads from a row of each context.
   const at::Tensor& columns() const { return columns_; }
 
-  /// The utterances in order, in groups of at most `most_rows`, or alone.
-  std::vector<Group> groups(std::int64_t most_rows) const {
+  /// The utterances in order, each alone or in a group with at most this many rows, and entries in its table. The table
+  /// of a pruned lattice has all its contexts too.
+  std::vector<Group> groups(std::int64_t most_rows, std::int64_t most_entries) const {
     std::vector<Group> all;
-    for (std::int64_t i = 0, rows = 0; i < size(); ++i) {
-      if (all.empty() || (rows += count_of(i)) > most_rows) {
-        all.push_back({.begin = i});
-        rows = count_of(i);
+    for (std::int64_t i = 0; i < size();) {
+      const std::int64_t begin = i;
+      for (std::int64_t rows = 0, frames = 0, contexts = 0; i < size(); ++i) {
+        rows += count_of(i);
+        frames = std::max(frames, text_.frames[i]);
+        contexts = std::max(contexts, contexts_of(i));
+        if (i > begin && (rows > most_rows || (i + 1 - begin) * frames * contexts * columns_.size(1) > most_entries)) {
+          break;
+        }
       }
-      all.back().end = i + 1;
+      all.push_back({begin, i});
     }
     return all;
   }
@@ -150,6 +156,7 @@ class LatticeRows {
   LatticeRows(const at::Tensor& input, Transcripts text, std::int64_t contexts, std::int64_t band)
       : text_(std::move(text)), frames_(input.size(1)), contexts_(contexts), band_(band) {}
 
+  std::int64_t contexts_of(std::int64_t utterance) const { return std::min(contexts_, text_.tokens[utterance] + 1); }
   std::int64_t band_of(std::int64_t utterance) const { return std::min(band_, text_.tokens[utterance] + 1); }
 
   std::int64_t start_of(std::int64_t utterance, std::int64_t frame) const {
@@ -160,8 +167,7 @@ class LatticeRows {
   std::pair<std::int64_t, std::int64_t> extent_of(const Group& group) const {
     std::pair<std::int64_t, std::int64_t> extent{1, 1};
     for (std::int64_t i = group.begin; i < group.end; ++i) {
-      extent = {std::max(extent.first, text_.frames[i]),
-                std::max(extent.second, std::min(contexts_, text_.tokens[i] + 1))};
+      extent = {std::max(extent.first, text_.frames[i]), std::max(extent.second, contexts_of(i))};
     }
     return extent;
   }

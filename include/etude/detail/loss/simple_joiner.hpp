@@ -30,9 +30,10 @@ inline at::Tensor simple_table(const at::Tensor& given_am, const at::Tensor& giv
   const at::Tensor of_contexts = lm.gather(2, columns).unsqueeze(1);
 
   // A matrix product normalises every pair. In fp32 it would underflow once the two sides disagree by 87 nats.
+  // Near fp64's own limit, at over 660, the loss becomes NaN.
   const at::Tensor predictions = lm.to(at::kDouble).exp();
   const at::Tensor sums = at::bmm(am.to(at::kDouble).exp(), predictions.mT());
-  at::Tensor table = of_frames(am) + of_contexts - sums.log().to(dtype).unsqueeze(3);
+  at::Tensor table = of_frames(am) + of_contexts - at::where(sums > 1e-290, sums, kNan).log().to(dtype).unsqueeze(3);
   if (options.lm_scale == 0 && options.am_scale == 0) {
     return table;
   }
