@@ -30,6 +30,9 @@ struct ModelOptions {
   bool recompute = false;
   /// On a GPU, replay the encoder as CUDA graphs.
   bool graphed = false;
+  /// Added to the first bias of CTC's blank. Without it, the space may take the blank's part early on, and training
+  /// then needs many epochs to find the alignment.
+  double blank_bias = 0;
   /// With these, the transducer decodes, and CTC only helps to train.
   std::optional<TransducerOptions> transducer{};
 };
@@ -45,6 +48,7 @@ class AsrModelImpl : public torch::nn::Module {
     for (std::int64_t i = 0; i < options.encoder.num_blocks; ++i) {
       blocks_->push_back(Block(options.encoder));
     }
+    head_->bias.detach()[etude::AlphabetTokenizer::kBlank].add_(options.blank_bias);
     if (options.transducer) {
       transducer_ =
           register_module("transducer", Transducer(options.encoder.output_size, tokens_.size(), *options.transducer));

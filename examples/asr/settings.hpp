@@ -33,6 +33,7 @@ struct Architecture {
         model{.n_mels = fbank.n_mels, .encoder = etude::options_from<EncoderOptions>(config.section("encoder_conf"))} {
     etude::Section model_conf = config.section("model_conf");
     model_conf.read_within("interctc_weight", model.interctc_weight, 0.0, 1.0);
+    model_conf.read_within("blank_bias", model.blank_bias, 0.0, 20.0);
     bool is_transducer = false;
     config.choose("head", is_transducer, {{"ctc", false}, {"transducer", true}});
     if (is_transducer) {

@@ -37,8 +37,9 @@ TEST_CASE("etude-asr learns to read tones, and decodes manifests and recordings"
 TEST_CASE("etude-asr's transducer learns to read tones, with the pruned loss and the exact one") {
   const TempDir dir;
   const std::string range = GENERATE("3", "0");
-  output_of(tone_training(dir, {"++head=transducer", "++transducer_conf.joiner_size=24", "++model_conf.ctc_weight=0",
-                                "++model_conf.prune_range=" + range}));
+  output_of(tone_training(
+      dir, {"++head=transducer", "++transducer_conf.joiner_size=24", "++model_conf.ctc_weight=0",
+            "++train_conf.max_epoch=40", "++encoder_conf.dropout_rate=0", "++model_conf.prune_range=" + range}));
   const fs::path test = write_tones(dir, "test", 9);
   CHECK(nlohmann::json::parse(output_of({kAsr, "decode", "--model-dir", dir / "exp", "--json", test}))["cer"] < 10);
   CHECK_THAT(output_of({kAsr, "decode", "--model-dir", dir / "exp", "--lm", test, test}, 2),

@@ -25,7 +25,7 @@ TEST_CASE("one long utterance's logits are never held whole") {
 TEST_CASE("the pruned loss does not hold the lattices of a whole batch") {
   const LossCase c(1, Lengths(16, 1000), Lengths(16, 400), 5);
   const Tensors in{c.values(c.real_frames(), 2), c.values(c.real_contexts(), 2), c.parameter({c.classes, 2})};
-  const etude::RnntBounds bounds{(torch::arange(1002) / 2).clamp_max(396).expand({16, -1}), 5};
+  const etude::RnntBounds bounds{torch::arange(1002).floor_divide(2).clamp_max(396).expand({16, -1}), 5};
   CHECK(peak_mb([&] {
           return etude::pruned_rnnt_loss(in[0], in[1], {in[2]}, bounds, c.targets, c.frames, c.tokens,
                                          {.blank = c.blank});

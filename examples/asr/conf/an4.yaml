@@ -34,6 +34,7 @@ encoder_conf:
 
 model_conf:
   interctc_weight: 0.4
+  blank_bias: 4  # at 0, some seeds spend half the run with the space in the blank's part
 
 dataset_conf:
   batch_type: length

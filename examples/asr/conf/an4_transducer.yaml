@@ -41,6 +41,7 @@ model_conf:
   prune_range: 5
   ctc_weight: 0.3
   interctc_weight: 0.3
+  blank_bias: 4
 
 dataset_conf:
   batch_type: length
