@@ -27,7 +27,8 @@ struct SearchOptions {
 /// `token_bonus` for each token.
 class BeamSearch {
  public:
-  BeamSearch(NgramModel language, const SearchOptions& options) : language_(std::move(language)), options_(options) {}
+  BeamSearch(NgramModel language, SearchOptions options)
+      : language_(std::move(language)), options_(std::move(options)) {}
 
   /// The best transcript of one utterance's probabilities, [frames, classes], whose class 0 is the blank.
   std::vector<std::int64_t> operator()(std::span<const double> probabilities) const {

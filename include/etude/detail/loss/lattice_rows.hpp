@@ -119,7 +119,7 @@ class LatticeRows {
       count += count_of(i);
     }
     const at::Tensor indices = at::empty({Rows::index_count, count}, at::kLong);
-    std::int64_t* next = indices.data_ptr<std::int64_t>();
+    auto* next = indices.data_ptr<std::int64_t>();
     const auto [frames, contexts] = extent_of(group);
     for (std::int64_t i = group.begin; i < group.end; ++i) {
       for (std::int64_t t = 0; t < text_.frames[i]; ++t) {

@@ -14,7 +14,7 @@ namespace etude::detail::loss {
 /// MKL leaves AVX-512 unused on AMD's processors, and so takes about twice as long there as etude's kernel.
 inline bool prefers_own_matmul() {
 #ifdef __x86_64__
-  return at::hasMKL() && static_cast<bool>(__builtin_cpu_is("amd")) && &cpu_kernels() == &avx512::kKernels;
+  return at::hasMKL() && __builtin_cpu_is("amd") && &cpu_kernels() == &avx512::kKernels;
 #else
   return false;
 #endif

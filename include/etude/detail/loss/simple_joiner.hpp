@@ -70,7 +70,7 @@ inline at::Tensor band_starts(const at::Tensor& occupancy, const at::Tensor& fra
   const std::int64_t band = std::min(given_band, occupancy.size(2));
   const at::Tensor last = (tokens + (1 - band)).clamp_min(0).unsqueeze(1);
   // Those that leave the frame within the band, less those that come into the band from below during the frame.
-  at::Tensor kept = occupancy.select(3, 0).unfold(2, band, 1).sum(3);
+  const at::Tensor kept = occupancy.select(3, 0).unfold(2, band, 1).sum(3);
   kept.slice(2, 1).sub_(occupancy.select(3, 1).slice(2, 0, kept.size(2) - 1));
   kept.masked_fill_(at::arange(kept.size(2), tokens.options()) > last.unsqueeze(2), -kInfinity);
 

@@ -86,7 +86,7 @@ ETUDE_VECTOR_OP Scaled scaled_exp(Floats x) {
   const Ints n = __builtin_convertvector((x * std::numbers::log2e_v<float>)-0.5F, Ints);
   const Floats whole = __builtin_convertvector(n, Floats);
   // ln 2 is split so that the first product is exact. The bounds matter only where x has no digit after its point.
-  Floats rest = (x - (whole * 0.693359375F)) + (whole * 2.12194440e-4F);
+  Floats rest = (x - (whole * (355.0F / 512))) + (whole * 2.12194440e-4F);
   rest = -larger(-larger(rest, Floats{} - 1), Floats{} - 1);
   Floats series = (rest * (1.0F / 5040)) + (1.0F / 720);
   series = (series * rest) + (1.0F / 120);
