@@ -27,7 +27,7 @@ LIMITS = {
 }
 
 ETUDE = "etude, bf16 weights, graphs"
-# Three seeds on the CPU give 3.9 to 4.9%, and the test set leaves each uncertain by about a point.
+# Greedy decoding gives about 3.8% on the CPU, and the test set leaves each uncertain by about a point.
 MAX_CER = 5.9
 PRECISIONS = {
     "bf16 with graphs": [
