@@ -94,7 +94,7 @@ inline Alignments align_transducer_with_aten(const LatticeBatch& batch, const at
     at::Tensor next = reached[n + 1];
     at::logaddexp_out(next, reached[n] + blank[n], alpha[n].slice(1, 0, contexts) + token_before[n]);
   }
-  const at::Tensor total = at::where(is_end, reached, 0).sum({0, 2}, /*keepdim=*/true);
+  const at::Tensor total = at::where(is_end, reached, 0).sum(at::IntArrayRef{0, 2}, /*keepdim=*/true);
   if (!with_occupancy) {
     return {0 - total.flatten()};
   }
