@@ -46,7 +46,7 @@ else()
     set(corpus "${WORK}/synthetic")
     set(label "SYNTHETIC speech from flite, in the training voices; this says nothing about real speech")
     synthesise_corpus("${corpus}")
-    set(epochs 8) # four voices are soon learnt
+    set(epochs 24) # four voices take less learning than AN4's
   endif()
 endif()
 
