@@ -22,6 +22,16 @@ struct LossOptions {
   bool blank_in_targets = false;
 };
 
+/// The options of `simple_rnnt_loss`.
+struct SimpleRnntOptions {
+  /// The contexts to keep at each frame, at least 2. A frame can then emit one token fewer than this.
+  std::int64_t band = 5;
+  /// The share of each log-probability that comes from the predictor alone.
+  double lm_scale = 0;
+  /// The share that comes from the encoder, with the mean of the utterance's predictions.
+  double am_scale = 0;
+};
+
 /// A joiner's activation function.
 enum class Activation : std::uint8_t { tanh, relu };
 

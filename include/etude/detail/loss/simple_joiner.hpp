@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "etude/detail/loss/chunked_loss.hpp"
-#include "etude/loss/transducer.hpp"
+#include "etude/loss/options.hpp"
 
 namespace etude::detail::loss {
 
