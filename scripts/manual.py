@@ -133,6 +133,8 @@ def passes(command: str, folder: Path) -> bool:
 
 
 def main() -> int:
+    if "--help" in sys.argv or "ETUDE_AN4_DIR" not in os.environ:
+        sys.exit(__doc__)
     pages = [Path(name) for name in sys.argv[1:]] or [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
     failures = 0
     with tempfile.TemporaryDirectory() as scratch:
