@@ -14,6 +14,7 @@ if(NOT flags_before STREQUAL "${CMAKE_CXX_FLAGS} ${CMAKE_CXX_STANDARD} ${CMAKE_B
 endif()
 
 add_library(training STATIC glog_first.cpp glog_last.cpp)
+add_compile_definitions(GLOG_USE_GLOG_EXPORT) # which glog 0.7 needs, if its CMake package is not used
 target_link_libraries(training PRIVATE ${TARGET_OF_ETUDE} "${GLOG}" gflags)
 add_executable(consumer main.cpp)
 target_link_libraries(consumer PRIVATE training "${GLOG}" gflags)
