@@ -1,6 +1,7 @@
 """Passes an etude run on to Weights & Biases, until its input closes. etude::WandbReporter starts it.
 
-Usage: python follow.py RUN_DIR, with WANDB_RUN_ID and any of wandb's other variables set.
+Usage: python follow.py RUN_DIR [--log-model], with WANDB_RUN_ID and any of wandb's other variables set. The weights are
+uploaded only with --log-model.
 """
 
 import fcntl
@@ -86,13 +87,14 @@ class Follower:
             self.run.log_artifact(artifact, aliases=aliases)
             self.uploaded[path.name] = time
 
-    def follow(self) -> None:
+    def follow(self, log_model: bool) -> None:
         ended = False
         while not ended:
             ended = bool(select.select([sys.stdin], [], [], 1)[0])
             self.send_rows()
             try:
-                self.send_weights(last=ended)
+                if log_model:
+                    self.send_weights(last=ended)
             except FileNotFoundError:
                 continue  # pruned just now; the next round sees what took its place
         self.run.finish(exit_code=0 if (self.folder / "summary.json").exists() else 1)
@@ -102,7 +104,7 @@ def main() -> None:
     folder = Path(sys.argv[1])
     with (folder / "wandb" / f"sent-{os.environ['WANDB_RUN_ID']}.json").open("a+") as memory:
         fcntl.flock(memory, fcntl.LOCK_EX)  # the follower of a run that was killed may still be finishing
-        Follower(folder, memory).follow()
+        Follower(folder, memory).follow(log_model="--log-model" in sys.argv[2:])
 
 
 if __name__ == "__main__":

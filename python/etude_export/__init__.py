@@ -2,5 +2,6 @@
 
 from .errors import ExportError
 from .exporter import ExportReport, export
+from .steps import Term
 
-__all__ = ["ExportError", "ExportReport", "export"]
+__all__ = ["ExportError", "ExportReport", "Term", "export"]

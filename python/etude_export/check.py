@@ -6,14 +6,14 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from . import interpreter
+from . import interpreter, term_weights
 from .archive import Archive
 from .batches import Batch, describe, fresh
 from .errors import ExportError, line_of_exception, refusal, summarise
 from .graph_json import all_nodes
 from .guards import Guards
 from .ranges import outside_ranges
-from .steps import Graph
+from .steps import Graph, sum_of_terms, weight_name
 
 TOLERANCE = 1e-4
 """The greatest error of a tensor, as a share of its norm."""
@@ -43,10 +43,13 @@ def _custom_backwards(objective: Tensor) -> list[str]:
     return sorted({node._forward_cls.__qualname__ for node in seen if hasattr(node, "_forward_cls")})
 
 
-def _finish(outputs: dict[str, Tensor], parameters: Mapping[str, Tensor], buffers: Mapping[str, Tensor]) -> _Result:
+def _finish(
+    outputs: dict[str, Tensor], loss: Tensor | None, parameters: Mapping[str, Tensor], buffers: Mapping[str, Tensor]
+) -> _Result:
     """Runs the backward pass from the loss, or without one from a fixed random mix of the outputs."""
-    if "loss" in outputs:
-        objective = outputs["loss"]
+    objective: Tensor | float
+    if loss is not None:
+        objective = loss
     else:
         generator = torch.Generator().manual_seed(_SEED)
         tracked = [value for value in outputs.values() if value.is_floating_point()]
@@ -105,8 +108,14 @@ class Check:
 
     graph: Graph
     outputs: list[str]
+    scales: dict[str, float]
     guards: Guards
     lines: list[str | None]
+
+    @property
+    def weight_outputs(self) -> list[str]:
+        """The outputs that the trainer needs before forward: the weight of each term, and then that of the loss."""
+        return [*map(weight_name, self.scales), *(name for name in self.outputs if name == "weight")]
 
     def _run_model(self, batch: Batch) -> _Result:
         model = self.graph.model
@@ -114,7 +123,9 @@ class Check:
             torch.manual_seed(_SEED)
             try:
                 outputs = self.graph.call_step(fresh(batch))
-                result = _finish(outputs, dict(model.named_parameters()), dict(model.named_buffers()))
+                result = _finish(
+                    outputs, outputs.get("loss"), dict(model.named_parameters()), dict(model.named_buffers())
+                )
             except Exception as error:
                 problem = f"The model fails in plain PyTorch on the batch with {describe(batch)}: {summarise(error)}"
                 advice = "The file is checked against the model, so give only batches that the model takes."
@@ -140,7 +151,24 @@ class Check:
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
             torch.manual_seed(_SEED)
             results = interpreter.run(archive.programs[self.graph.name], tensors, list(fresh(batch).values()))
-            return _finish(dict(zip(self.outputs, results, strict=True)), parameters, buffers)
+            outputs = dict(zip(self.outputs, results, strict=True))
+            loss = sum_of_terms(outputs, self.scales) if self.scales else outputs.get("loss")  # as the trainer has it
+            return _finish(outputs, loss, parameters, buffers)
+
+    def _check_terms(self, archive: Archive, batch: Batch, expected: Mapping[str, Tensor]) -> None:
+        if difference := _difference(sum_of_terms(expected, self.scales), expected["loss"], 1e-3):
+            raise ExportError(
+                f"On the batch with {describe(batch)}, the scaled sum of the terms {difference}, which is the step's "
+                "loss. Return every part of the loss as a Term, with a scale that is the same for all batches."
+            )
+        name = term_weights.graph_name(self.graph.name)
+        results = interpreter.run(archive.programs[name], archive.constants[name], list(fresh(batch).values()))
+        for output, result in zip(self.weight_outputs, results, strict=True):
+            if difference := _difference(result, expected[output], 1e-3):
+                raise ExportError(
+                    f"On the batch with {describe(batch)}, '{output}' {difference} when it is computed before the "
+                    "forward pass. Compute the weight from the batch alone, without operations in place."
+                )
 
     def run(self, archive: Archive, batch: Batch) -> None:
         """Raises unless the outputs, the gradients and the buffers agree on a batch."""
@@ -171,12 +199,15 @@ class Check:
         difference = _first_difference("output", actual.outputs, expected.outputs)
         if difference := difference or _first_difference("buffer", actual.buffers, expected.buffers):
             raise self._blame(f"{subject} differs from the model: {difference}.", batch)
+        if self.scales:
+            self._check_terms(archive, batch, expected.outputs)
         if difference := _first_difference("gradient of", actual.gradients, expected.gradients):
             suspects = ", ".join(expected.custom_backwards)
             return refusal(
                 f"{subject} gives the model's outputs, but {difference}.",
                 None,
                 (f"The model has a backward pass of its own in {suspects}. " if suspects else "")
+                + ("The gradient comes from the terms, so none of them may be detached. " if self.scales else "")
                 + "A file holds only the forward pass, without gradient hooks and without the backward of a "
                 "torch.autograd.Function. Get the same gradient from plain operations, in the model or in a stand-in: "
                 "x + (f(x) - x).detach() passes it through f unchanged, and x * k + (x - x * k).detach() scales it.",

@@ -74,7 +74,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     overrides = [argument.lstrip("+") for argument in rest]
     for argument, override in zip(rest, overrides, strict=True):
         if override.startswith("-") or override.find("=") < 1:
-            parser.error(f"'{argument}' is neither an option of {options.family} nor of the form ++key=value")
+            name = argument.partition("=")[0] or "="  # the value may be a secret
+            parser.error(f"'{name}' is neither an option of {options.family} nor of the form ++key=value")
     try:
         if options.output.suffix != ".pt2":  # so that arguments in the wrong order overwrite nothing
             raise ExportError(f"The file to write comes second and ends in .pt2, but {options.output} does not.")

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import attributes
+from . import attributes, term_weights
 from .archive import Archive, check_storable
 from .batches import Batch, Example, batched_inputs, name_inputs, parameter_names, single_rows
 from .check import Check, ModelFailure
@@ -18,7 +18,7 @@ from .graph_json import SerializedGraph, serialize_graph
 from .python_state import rehearse
 from .ranges import admit_small_sizes, input_ranges
 from .stand_ins import Patcher, StandIns
-from .steps import Graph, Step
+from .steps import Graph, Step, weight_name
 from .tracing import Trace, trace
 
 _METADATA_VERSION = 1
@@ -85,10 +85,11 @@ def _plan(
         Graph("eval", model, step, False, by_keyword, inputs),
     ]
     _refuse_unclear_modes(graphs[0])
+    taken = [graph.name for graph in graphs] + [term_weights.graph_name(graph.name) for graph in graphs]
     for name, other in others.items():
-        if name in ("model", "eval") or not (name.isidentifier() and name.isascii()):
+        if name in taken or not (name.isidentifier() and name.isascii()):
             raise ExportError(
-                f"A further graph cannot be called '{name}'. Use an identifier other than model and eval."
+                f"A further graph cannot be called '{name}'. Use an identifier other than {', '.join(taken)}."
             )
         wanted = tuple(parameter_names(other)[1:])
         if not wanted or not set(wanted) <= set(inputs):
@@ -107,12 +108,19 @@ def _describe_outputs(training: Trace, evaluation: Trace) -> dict[str, Any]:
             f"The model returns {', '.join(outputs)} in training, but {', '.join(evaluation.outputs)} in evaluation. "
             "Pass a step function that returns the same outputs in both modes."
         )
+    if training.scales != evaluation.scales:
+        raise ExportError(
+            f"The terms have the scales {training.scales} in training, but {evaluation.scales} in evaluation. Return "
+            "the same terms with the same scales in both modes."
+        )
+    terms = [{"name": name, "weight": weight_name(name), "scale": scale} for name, scale in training.scales.items()]
+    others = ("loss", "weight", *map(weight_name, training.scales))
     return {
         "outputs": list(outputs),
         "loss": "loss" if "loss" in outputs else None,
         "weight": "weight" if "weight" in outputs else None,
-        "stats": [name for name, rank in outputs.items() if rank == 0 and name not in ("loss", "weight")],
-    }
+        "stats": [name for name, rank in outputs.items() if rank == 0 and name not in others],
+    } | ({"terms": terms} if terms else {})
 
 
 def _weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -137,11 +145,17 @@ class _Draft:
 
     def write(self, training: Sequence[Batch], evaluation: Sequence[Batch]) -> Archive:
         """Writes it with ranges that admit these batches in each mode, and gives what is read back."""
-        programs = {}
+        programs, constants = {}, {}
         for check, graph in self.graphs:
             batches = training if check.graph.training else evaluation
             programs[check.graph.name] = admit_small_sizes(graph.program, list(map(check.graph.select, batches)))
-        constants = {check.graph.name: graph.constants for check, graph in self.graphs}
+            constants[check.graph.name] = graph.constants
+            if check.scales:
+                name = term_weights.graph_name(check.graph.name)
+                part = term_weights.cut_out(graph, list(map(check.outputs.index, check.weight_outputs)))
+                # A program may repeat a lone row for a graph that needs two, and still has to weigh that row.
+                programs[name] = admit_small_sizes(part.program, [*batches, *single_rows(batches)])
+                constants[name] = part.constants
         metadata = self.metadata | {
             "min_batch": 1 if _has_batch_of_one(training) else 2,
             "min_eval_batch": 1 if _has_batch_of_one(evaluation) else 2,
@@ -217,7 +231,8 @@ def export(
             other is fixed.
         step: Called as step(model, *batch), or step(model, **batch) for dicts. Without it, the model itself is called.
             It returns the loss; or a dict with "loss", perhaps "weight", and further scalars as stats; or
-            (loss, stats, weight); or any other tensors, for a loss that is computed in C++.
+            (loss, stats, weight); or any other tensors, for a loss that is computed in C++. A loss whose parts are
+            means over different things is returned as one Term for each part, in the dict or among the stats.
         stand_ins: From a function or method that cannot be exported to one that can and gives the same results.
         keep_in_eval: The names of submodules that stay in evaluation mode in training, such as a frozen encoder.
         graphs: Further graphs in evaluation mode, by name. Each function takes the model and some inputs by name.
@@ -249,7 +264,9 @@ def export(
                 traces.append(trace(graph, selected, assigned))
                 written = serialize_graph(graph, traces[-1], custom_operators)
                 check_storable(written.constants)
-                serialized.append((Check(graph, list(traces[-1].outputs), traces[-1].guards, written.lines), written))
+                scales = traces[-1].scales if graph.name in ("model", "eval") else {}
+                check = Check(graph, list(traces[-1].outputs), scales, traces[-1].guards, written.lines)
+                serialized.append((check, written))
         metadata = {"version": _METADATA_VERSION, "inputs": list(named[0]), **_describe_outputs(traces[0], traces[1])}
         if recipe is not None:
             metadata["recipe"] = dict(recipe)
@@ -263,9 +280,11 @@ def export(
             raise ExportError(f"Cannot write {path}: {error.strerror}.") from error
     ranges = input_ranges(archive.programs["model"], metadata["inputs"])
     inputs = {name: f"[{', '.join(map(str, sizes))}]" for name, sizes in ranges.items()}
-    if metadata["loss"] and not metadata["weight"]:
+    if metadata["loss"] and not metadata["weight"] and "terms" not in metadata:
         notes.append(
             f"The step returns no weight, so the loss counts as a mean over {metadata['inputs'][0]}.size(0). Return a "
             "weight if that is not the batch size, or if the loss is a mean over tokens."
         )
-    return ExportReport(path, inputs, metadata["outputs"], list(archive.programs), checked, notes)
+    if terms := [f"{term['scale']:g} x {term['name']}" for term in metadata.get("terms", [])]:
+        notes.insert(0, f"  loss:    {' + '.join(terms)}")
+    return ExportReport(path, inputs, metadata["outputs"], [graph.name for graph in planned], checked, notes)

@@ -33,6 +33,8 @@ class Trace:
     program: torch.export.ExportedProgram
     outputs: dict[str, int]
     """The name of each output, in order, with its number of dimensions."""
+    scales: dict[str, float]
+    """The scale of each output that is a loss term."""
     guards: Guards
 
 
@@ -50,7 +52,12 @@ def _copying_back(model: torch.nn.Module, assigned: Sequence[str]) -> Iterator[N
 
 
 def _wrap(
-    graph: Graph, batched: Sequence[str], assigned: Sequence[str], guards: Guards, ranks: dict[str, int]
+    graph: Graph,
+    batched: Sequence[str],
+    assigned: Sequence[str],
+    guards: Guards,
+    ranks: dict[str, int],
+    scales: dict[str, float],
 ) -> torch.nn.Module:
     class Traced(torch.nn.Module):
         def forward(self, *values: Tensor) -> tuple[Tensor, ...]:
@@ -62,6 +69,7 @@ def _wrap(
             with guards.recording(inputs), _copying_back(graph.model, assigned):
                 outputs = reached.call_step(inputs)
             ranks.update({name: value.dim() for name, value in outputs.items()})
+            scales.update(outputs.scales)
             return tuple(outputs.values())
 
     # torch.export names the graph's inputs after the signature.
@@ -127,7 +135,8 @@ def trace(graph: Graph, batches: Sequence[Batch], assigned: Sequence[str]) -> Tr
     shapes = tuple({dim: torch.export.Dim.AUTO for owner, dim in free if owner == name} for name in example)
     guards = Guards()
     ranks: dict[str, int] = {}
-    module = _wrap(graph, batched_inputs(batches), assigned, guards, ranks)
+    scales: dict[str, float] = {}
+    module = _wrap(graph, batched_inputs(batches), assigned, guards, ranks, scales)
     try:
         with graph.prepared(), exportable_operators(), _quietly(), _quickly():
             program = torch.export.export(module, tuple(example.values()), dynamic_shapes=shapes, strict=False)
@@ -135,4 +144,4 @@ def trace(graph: Graph, batches: Sequence[Batch], assigned: Sequence[str]) -> Tr
         raise
     except Exception as error:
         raise _explain(graph, error) from error
-    return Trace(program, ranks, guards)
+    return Trace(program, ranks, scales, guards)

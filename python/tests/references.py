@@ -6,14 +6,19 @@ FAMILY.pt2 is the model before training. FAMILY.safetensors has batch.I.INPUT fo
 20 updates of plain SGD, each under the seed 1000 + I; their rate; final.NAME for each parameter and buffer; and
 eval_loss, of batch 0 after training and under its seed. FAMILY.pairs.safetensors has losses, weights and final.NAME
 after 10 updates, each with the weighted mean of the gradients of batches 2J and 2J + 1, as two ranks compute it.
+FAMILY.no_dropout.safetensors has the same after 20 updates without dropout, whose masks etude's kernels draw otherwise.
 """
 
 import argparse
+import contextlib
 import copy
 import gc
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import torch
 from safetensors.torch import save_file
@@ -26,6 +31,7 @@ from etude_export.families.speech import SpeechModel
 from etude_export.steps import name_outputs
 
 UPDATES, FIRST_SEED = 20, 1000
+UNTIED = "paraformer_untied"
 PAIRED = ("paraformer", "paraformer_cif", "whisper_lora")
 
 
@@ -75,14 +81,38 @@ def train(loaded: SpeechModel, batches: list[Batch], per_update: int, rate: floa
     }
 
 
+@contextlib.contextmanager
+def without_dropout() -> Iterator[None]:
+    attend = torch.nn.functional.scaled_dot_product_attention
+    with mock.patch.multiple(
+        torch.nn.functional,
+        dropout=lambda x, *_, **__: x,
+        scaled_dot_product_attention=lambda *args, **options: attend(*args, **options | {"dropout_p": 0.0}),
+    ):
+        yield
+
+
+def untie(_: torch.nn.Module, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, Any]:
+    """CifPredictorV2's weights sum to the number of tokens, so their last bit decides whether the last token fires.
+
+    With a slightly greater sum it always fires, and a run that rounds otherwise can be compared with Python's.
+    """
+    tokens = (args[1] != options["ignore_id"]).sum(1, keepdim=True)
+    return args, options | {"target_label_length": tokens + 0.01}
+
+
 def write(family: str, folder: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        loaded = tiny_models.load(family, Path(scratch))
+        loaded = tiny_models.load("paraformer" if family == UNTIED else family, Path(scratch))
+    if family == UNTIED:
+        loaded.model.predictor.register_forward_pre_hook(untie, with_kwargs=True)
     gc.freeze()  # or the collector goes through the imported libraries again and again
     print(loaded.export(folder / f"{family}.pt2"), flush=True)
     batches = make_batches(family, loaded)
     inputs = {f"batch.{index}.{name}": value for index, batch in enumerate(batches) for name, value in batch.items()}
     save_file(inputs | train(loaded, batches, 1, learning_rate(family)), folder / f"{family}.safetensors")
+    with without_dropout():
+        save_file(train(loaded, batches, 1, learning_rate(family)), folder / f"{family}.no_dropout.safetensors")
     if family in PAIRED:
         save_file(train(loaded, batches, 2, learning_rate(family)), folder / f"{family}.pairs.safetensors")
 
@@ -92,7 +122,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("families", nargs="*", help=f"of {', '.join(tiny_models.FAMILIES)}; all by default")
     options = parser.parse_args()
-    if unknown := set(options.families) - set(tiny_models.FAMILIES):
+    if unknown := set(options.families) - {*tiny_models.FAMILIES, UNTIED}:
         parser.error(f"unknown family: {', '.join(sorted(unknown))}")
     torch.set_num_threads(1)
     options.folder.mkdir(parents=True, exist_ok=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from etude_export.batches import Batch
 from etude_export.families.speech import SpeechModel
 
 WIDTH = 16
@@ -153,3 +154,43 @@ def load(family: str, folder: Path, overrides: Sequence[str] = ()) -> SpeechMode
 
     lora = whisper.Lora(rank=4, dropout=0.1) if family == "whisper_lora" else None
     return whisper.load(str(write_whisper(folder)), overrides, language="en", lora=lora)
+
+
+_BY_LENGTH, _BY_ROW = (f"model_conf.length_normalized_loss={value}" for value in ("true", "false"))
+_NO_SAMPLER = "model_conf.sampling_ratio=0"
+_INTERCTC = ["encoder_conf.num_blocks=3", "encoder_conf.interctc_layer_idx=[1,2]", "model_conf.interctc_weight=0.4"]
+_KEEP_NAN = "ctc_conf.ignore_nan_grad=false"
+SPLIT_CASES: dict[str, tuple[str, list[str], bool]] = {
+    # The family, its overrides, and whether an utterance is too short for CTC.
+    "paraformer": ("paraformer_cif", [_BY_LENGTH, _NO_SAMPLER, "model_conf.ctc_weight=0.3", _KEEP_NAN], False),
+    "paraformer_by_row": ("paraformer_cif", [_BY_ROW, _NO_SAMPLER, "model_conf.ctc_weight=0.3"], True),
+    "sensevoice": ("sensevoice", [_BY_LENGTH], True),
+    "conformer": ("conformer", [_BY_LENGTH, "encoder_conf.use_cnn_module=false", *_INTERCTC], True),
+    "transformer": ("transformer", [_BY_ROW, _KEEP_NAN], False),
+    "whisper": ("whisper", [], False),
+    "wav2vec2": ("wav2vec2", ["ctc_loss_reduction=sum"], False),
+}
+
+
+def load_split_case(case: str, folder: Path) -> tuple[SpeechModel, Batch, list[Batch]]:
+    """A model that draws no random numbers, a batch of 1, 2, 9 and 12 tokens, and that batch in two parts."""
+    family, overrides, has_short = SPLIT_CASES[case]
+    loaded = load(family, folder, overrides)
+    for module in loaded.model.modules():
+        for name in ("p", "dropout", "dropout_rate"):
+            if isinstance(getattr(module, name, None), float):
+                setattr(module, name, 0.0)
+    if family == "sensevoice":  # it hides the language at random, but only one that it knows
+        loaded.model.lid_int_dict = dict.fromkeys(loaded.model.lid_int_dict, 0)
+    joined = loaded.batches.make(4, 80, 15, torch.Generator().manual_seed(1))
+    joined["text_lengths"] = torch.tensor([1, 2, 9, 12]) + len(loaded.batches.prefixes[0])
+    joined["speech_lengths"][2] = joined["speech_lengths"][0]  # FunASR pads each batch to its longest utterance
+    if has_short:
+        joined["speech_lengths"][3] = 10
+    joined["text"][torch.arange(joined["text"].size(1)) >= joined["text_lengths"][:, None]] = loaded.batches.pad_id
+
+    def rows(first: int, last: int) -> Batch:
+        batch = {name: value[first:last].clone() for name, value in joined.items()}
+        return batch | {"text": batch["text"][:, : int(batch["text_lengths"].max())].contiguous()}
+
+    return loaded, rows(0, 4), [rows(0, 2), rows(2, 4)]

@@ -1,7 +1,8 @@
-"""Which rows the wandb follower sends after a resume. It runs against a stand-in for wandb."""
+"""What the wandb follower sends, and what it leaves out after a resume. It runs against a stand-in for wandb."""
 
 import io
 import json
+import os
 import sys
 import tempfile
 import unittest
@@ -42,6 +43,25 @@ class Resuming(unittest.TestCase):
     def test_a_place_that_is_stored_as_three_numbers_is_understood(self):
         rows = [{"kind": kind, "loss": 1} for kind in ("train", "epoch", "valid")]
         self.assertEqual(send(rows, Appending("[4, 1, 1]")), ["valid/loss"])
+
+
+class Weights(unittest.TestCase):
+    def uploads(self, *options):
+        run = mock.Mock(resumed=False)
+        with tempfile.TemporaryDirectory() as folder, open(os.devnull) as closed_input:
+            Path(folder, "wandb").mkdir()
+            for name in ("metrics.jsonl", "model.pt.best"):
+                Path(folder, name).touch()
+            with (
+                mock.patch.object(follow.wandb, "init", return_value=run),
+                mock.patch.multiple(sys, argv=["follow.py", folder, *options], stdin=closed_input),
+                mock.patch.dict(os.environ, WANDB_RUN_ID="1"),
+            ):
+                follow.main()
+        return run.log_artifact.call_count
+
+    def test_they_are_uploaded_only_when_asked(self):
+        self.assertEqual((self.uploads(), self.uploads("--log-model")), (0, 1))
 
 
 if __name__ == "__main__":

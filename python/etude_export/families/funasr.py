@@ -1,11 +1,15 @@
 """FunASR's Paraformer, SenseVoice, and hybrid CTC and attention models."""
 
 import copy
+import functools
+import inspect
 import json
 import os
+import pickle
+import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from unittest import mock
 
 import torch
 from funasr import AutoModel
@@ -17,11 +21,20 @@ from funasr.register import tables
 from torch import Tensor
 
 from ..errors import ExportError, summarise
-from .funasr_config import Config, carried_files, read_config
+from .funasr_config import Config, carried_files, read_config, remove_unread_text
 from .funasr_stand_ins import stand_ins_for
+from .funasr_terms import step
 from .speech import BatchMaker, SpeechModel, refuse_options
 
 _PARTS = ("encoder", "decoder", "predictor", "normalize", "specaug", "frontend", "tokenizer")
+# Classes in FunASR's other modules download models, compile kernels, or evaluate their options as Python.
+_PLAIN_MODULES = (
+    *(f"funasr.models.{name}." for name in ("transformer", "conformer", "branchformer", "e_branchformer", "sa_asr")),
+    *(f"funasr.models.{name}." for name in ("sanm", "scama", "paraformer", "e_paraformer", "bicif_paraformer")),
+    *(f"funasr.models.{name}." for name in ("paraformer_v2_community", "sense_voice.model", "normalize", "specaug")),
+    *(f"funasr.{name}." for name in ("frontends.wav_frontend", "tokenizer.char_tokenizer")),
+    "funasr.tokenizer.sentencepiece_tokenizer.",
+)
 _SENSE_VOICE_TAGS = 4  # language, emotion, event and style
 
 
@@ -35,8 +48,15 @@ def _refuse_unknown_classes(config: Config) -> None:
         )
     for part in _PARTS:
         known = getattr(tables, f"{part}_classes", {})
-        if config.get(part) is not None and str(config[part]) not in known:
-            raise ExportError(f"{part} is {config[part]}, which FunASR lacks. It has {', '.join(sorted(known))}.")
+        plain = sorted(name for name, kind in known.items() if f"{kind.__module__}.".startswith(_PLAIN_MODULES))
+        name = config.get(part, (config["model_conf"] or {}).get(part))  # the model's constructor gets either
+        if name is not None and str(name) not in known:
+            raise ExportError(f"{part} is {name}, which FunASR lacks. Choose from {', '.join(plain)}.")
+        if name is not None and name not in plain:
+            raise ExportError(
+                f"{part} is {name}, and the command builds only classes that are known to run and fetch nothing. "
+                f"Choose from {', '.join(plain)}, or build the model in Python and call etude_export.export."
+            )
     for part in ("encoder", "frontend", "tokenizer"):
         if config.get(part) is None:
             raise ExportError(f"The config has no {part}, and FunASR needs one to size the model. Add ++{part}=NAME.")
@@ -70,18 +90,20 @@ def _build(config: Config) -> tuple[torch.nn.Module, int]:
     """Gives the model, with the weights that FunASR's trainer would start from, and the width of its input."""
     settings = copy.deepcopy(config) | {"device": "cpu", "ncpu": torch.get_num_threads()}
     try:
-        model, built = AutoModel.build_model(**settings | {"model_conf": settings["model_conf"] or {}})
+        # FunASR leaves weights_only to PyTorch's default, which a variable in the environment can turn off.
+        with mock.patch.object(torch, "load", functools.partial(torch.load, weights_only=True)):
+            model, built = AutoModel.build_model(**settings | {"model_conf": settings["model_conf"] or {}})
+    except pickle.UnpicklingError as error:
+        raise ExportError(
+            f"{config.get('init_param')} is damaged, or holds objects other than tensors, and loading those can run "
+            "code. Name a file that has only the state dict, with ++init_param=FILE."
+        ) from error
     except Exception as error:
         raise ExportError(f"FunASR cannot build the {config['model']} of this config: {summarise(error)}") from error
     if config.get("lora_only"):
         mark_only_lora_as_trainable(model, bias=config.get("lora_bias", "none"))
     model.specaug = None  # etude's data set applies it
     return model, built["input_size"]
-
-
-def _step(model: torch.nn.Module, speech: Tensor, speech_lengths: Tensor, text: Tensor, text_lengths: Tensor) -> Any:
-    own_speech = speech if model.normalize is None else speech.clone()  # FunASR normalises in place
-    return model(own_speech, speech_lengths, text, text_lengths)
 
 
 def _ctc(model: torch.nn.Module, speech: Tensor, speech_lengths: Tensor) -> dict[str, Tensor]:
@@ -114,10 +136,18 @@ def _sense_voice_prefixes(model: SenseVoiceSmall) -> list[list[int]]:
     return [[language, emotion, emotion, styles[row % 2]] for row, language in enumerate([*languages[:2], 1])]
 
 
+def _words_in_code(model: torch.nn.Module, config: Config) -> set[str]:
+    """Every word in the source of the model's classes, and so every option that they can read."""
+    kinds = {type(module) for module in model.modules()}
+    kinds |= {getattr(tables, f"{part}_classes")[config[part]] for part in _PARTS if config.get(part) is not None}
+    modules = {inspect.getmodule(base) for kind in kinds for base in kind.__mro__}
+    sources = (inspect.getsource(module) for module in modules if module and module.__name__.startswith("funasr."))
+    return {word for source in sources for word in re.findall(r"\w+", source)}
+
+
 def load(source: str | os.PathLike[str], overrides: Sequence[str] = ()) -> SpeechModel:
     """Builds the model of a config or a model folder. Each override is key=value, as FunASR takes them after ++."""
-    config = read_config(Path(source), overrides)
-    folder = config.pop("model_path", None)
+    config, folder = read_config(Path(source), overrides)
     names, files = carried_files(config)
     _refuse_unknown_classes(config)
     _refuse_options(config)
@@ -128,11 +158,13 @@ def load(source: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Speec
             f"FunASR cannot train a {config['model']} without its decoder. Name a decoder, and keep "
             "model_conf.ctc_weight under 1."
         )
+    sections = [f"{part}_conf" for part in ("model", "ctc", *_PARTS)]
+    unread = remove_unread_text(config, sections, _words_in_code(model, config))
     tokens = [token for token in range(1, model.vocab_size) if token != model.blank_id]
     prefixes = _sense_voice_prefixes(model) if is_sense_voice else [[]]
     return SpeechModel(
         model,
-        _step,
+        step,
         BatchMaker(input_size, tokens, model.ignore_id, prefixes=prefixes),
         recipe={
             "family": "funasr",
@@ -140,9 +172,10 @@ def load(source: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Speec
             "vocab_size": model.vocab_size,
             "blank_id": model.blank_id,
             "config": json.loads(json.dumps(config, default=str), parse_constant=str),  # JSON has no infinity
-            "folder": folder,
+            "folder": folder and str(folder),
             "weights_file": "model.pt",
             "files": names,
+            "unread_keys": unread,
         },
         files=files,
         stand_ins=stand_ins_for(model),

@@ -115,18 +115,22 @@ def label_smoothing(loss: LabelSmoothingLoss, x: Tensor, target: Tensor) -> Tens
     return (divergences * counted).sum() / (counted.sum() if loss.normalize_length else x.size(0))
 
 
+def ctc_utterances(ctc: CTC, hlens: Tensor, ys_pad: Tensor, ys_lens: Tensor) -> Tensor | int:
+    """The utterances that CTC's loss is a mean over. In training, ignore_nan_grad leaves out any without alignment."""
+    if not (ctc.ignore_nan_grad and ctc.training):
+        return ys_pad.size(0)
+    positions = torch.arange(ys_pad.size(1), device=ys_pad.device)
+    repeats = (ys_pad == ys_pad.roll(1, 1)) & (positions > 0) & (positions < ys_lens[:, None])
+    return (hlens >= ys_lens + repeats.sum(1)).sum()
+
+
 def ctc_forward(ctc: CTC, hs_pad: Tensor, hlens: Tensor, ys_pad: Tensor, ys_lens: Tensor) -> Tensor:
     """For ignore_nan_grad, the original looks at gradients. They are NaN where the frames are too few for the text."""
     logits = hs_pad if ctc.ctc_lo is None else ctc.ctc_lo(functional.dropout(hs_pad, ctc.dropout_rate))
     log_probs = logits.transpose(0, 1).log_softmax(2)
     ignoring = ctc.ignore_nan_grad and ctc.training
     losses = functional.ctc_loss(log_probs, ys_pad, hlens, ys_lens, reduction="none", zero_infinity=ignoring)
-    count = hs_pad.size(0)
-    if ignoring:
-        positions = torch.arange(ys_pad.size(1), device=ys_pad.device)
-        repeats = (ys_pad == ys_pad.roll(1, 1)) & (positions > 0) & (positions < ys_lens[:, None])
-        count = (hlens >= ys_lens + repeats.sum(1)).sum()
-    return (losses.sum() / count).to(hs_pad.dtype)
+    return (losses.sum() / ctc_utterances(ctc, hlens, ys_pad, ys_lens)).to(hs_pad.dtype)
 
 
 def _previous(values: Tensor) -> Tensor:

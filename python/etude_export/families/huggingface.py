@@ -1,6 +1,7 @@
 """What Hugging Face's families share: loading with changed settings, and the files that from_pretrained reads."""
 
 import json
+import os
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,6 +11,8 @@ import torch
 import transformers
 
 from ..errors import ExportError, summarise
+from .folders import is_inside
+from .secrets import without_secrets
 from .speech import refuse_options
 
 IGNORED_LABEL = -100
@@ -26,14 +29,34 @@ def from_pretrained(kind: Any, source: str, what: str, **options: Any) -> Any:
         ) from error
 
 
+def _refuse_outside_links(folder: Path) -> None:
+    """transformers reads these files as text, and writes them again into what the export packs."""
+    for pattern in ("*.json", "*.txt", "*.jinja", "additional_chat_templates/*"):
+        for path in sorted(folder.glob(pattern)):
+            if not is_inside(path, folder):
+                raise ExportError(
+                    f"{path} is a link to {os.path.realpath(path)}, which is outside its folder. If that file belongs "
+                    "to the model, put a copy in the link's place."
+                )
+
+
 def load_config(source: str, model_type: str, overrides: Sequence[str]) -> Any:
     """The model's config. Each override is key=value, with a value in JSON or a bare word."""
+    if os.path.isdir(source):
+        _refuse_outside_links(Path(source))
     config = from_pretrained(transformers.AutoConfig, source, "config")
     if config.model_type != model_type:
         raise ExportError(
             f"{source} is a {config.model_type} model, and not {model_type}. For a family that has no command, build "
             "the model in Python and call etude_export.export."
         )
+    if getattr(config, "quantization_config", None) is not None:
+        raise ExportError(
+            f"{source} is quantized, and transformers may fetch and run a kernel for that. Name the model in floating "
+            "point that it was made from."
+        )
+    if config._attn_implementation not in ("eager", "sdpa"):
+        config._attn_implementation = None  # any other may name a kernel on the hub, which transformers would run
     for override in overrides:
         key, _, text = override.partition("=")
         if key not in config.to_dict():
@@ -64,10 +87,14 @@ def refuse_random_options(config: Any, layer_drops: Sequence[str]) -> None:
 
 
 def saved_files(*savers: Callable[[str], Any]) -> dict[str, bytes]:
-    """The files that some save_pretrained methods write."""
+    """The files that some save_pretrained methods write, without the secrets in their settings."""
     with tempfile.TemporaryDirectory() as folder:
         for save in savers:
             save(folder)
+        for path in Path(folder).glob("*config.json"):
+            settings = json.loads(path.read_bytes())
+            if without_secrets(settings) != settings:
+                path.write_text(json.dumps(without_secrets(settings), indent=2))
         return {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir()) if path.is_file()}
 
 
@@ -81,4 +108,5 @@ def untied_names(model: torch.nn.Module) -> dict[str, str]:
 
 def describe_config(config: Any) -> dict[str, Any]:
     """The part of the recipe that comes from the config."""
-    return {"vocab_size": config.vocab_size, "config": json.loads(config.to_json_string(use_diff=False))}
+    settings = json.loads(config.to_json_string(use_diff=False))
+    return {"vocab_size": config.vocab_size, "config": without_secrets(settings)}
