@@ -1,9 +1,12 @@
 // What a training config says, whatever the model.
 #pragma once
 
+#include <algorithm>
 #include <filesystem>
 #include <limits>
+#include <string>
 #include <utility>
+#include <vector>
 
 #include "asr/corpora.hpp"
 #include "etude/config/training_config.hpp"
@@ -57,9 +60,27 @@ struct BaseRecipe : etude::TrainingConfig {
     return options;
   }
 
+  /// The config to save: without secrets, and without the keys that had no effect, since any of those may be a secret
+  /// too. `kept` are dotted keys that only the model's own loader reads. Call it once all keys have been read.
+  nlohmann::json effective_config(const std::vector<std::string>& kept = {}) const {
+    std::vector<std::string> idle = rest.passed_over();
+    std::erase_if(idle, [&](const std::string& key) { return std::ranges::count(kept, key) > 0; });
+    nlohmann::json config = resolved;
+    erase_keys(config, "", idle);
+    return config;
+  }
+
   /// Fewer distinct shapes let LibTorch reuse its convolution plans.
   std::int64_t pad_multiple;
   double feature_cache_gb = 4;
+
+ private:
+  static void erase_keys(nlohmann::json& section, const std::string& prefix, const std::vector<std::string>& keys) {
+    for (auto item = section.begin(); section.is_object() && item != section.end();) {
+      erase_keys(*item, prefix + item.key() + ".", keys);
+      item = std::ranges::count(keys, prefix + item.key()) > 0 ? section.erase(item) : std::next(item);
+    }
+  }
 };
 
 }  // namespace asr

@@ -9,8 +9,11 @@
 
 #include "etude/config/section.hpp"
 #include "etude/core/autocast.hpp"
+#include "etude/kernels/fused.hpp"
 
 namespace asr {
+
+namespace fused = etude::fused;
 
 /// `encoder_conf`.
 struct EncoderOptions {
@@ -68,10 +71,12 @@ struct SubsamplingImpl : torch::nn::Module {
   static std::int64_t frames_after(std::int64_t frames) { return (frames + 3) / 4; }
 
   torch::Tensor forward(const torch::Tensor& speech, const torch::Tensor& lengths) {
-    torch::Tensor x = first(speech.unsqueeze(3).permute({0, 3, 1, 2}));
     // With the padding zeroed, an utterance's result does not depend on what it is batched with.
-    x.mul_(real_frames((lengths + 1).floor_divide(2), x.size(2)).view({-1, 1, x.size(2), 1})).relu_();
-    return norm(out(second(x).relu_().permute({0, 2, 3, 1}).flatten(2)));
+    const torch::Tensor real = real_frames((lengths + 1).floor_divide(2), (speech.size(1) + 1) / 2);
+    const torch::Tensor x =
+        fused::subsampling(speech.unsqueeze(3).permute({0, 3, 1, 2}), {fused::weights_of(first), {2, 2}, {1, 0}},
+                           {fused::weights_of(second), {2, 2}, {1, 0}}, {.mask = real, .channels_last = true});
+    return norm(out(x.permute({0, 2, 3, 1}).flatten(2)));
   }
 
   static torch::nn::Conv2d halving(std::int64_t in, std::int64_t channels) {
@@ -92,13 +97,16 @@ inline torch::Tensor positions(std::int64_t time, std::int64_t width, torch::Dev
   return torch::stack({angles.sin(), angles.cos()}, 2).flatten(1);
 }
 
+/// Each branch of a block takes its input after its own `norm`, which the block applies as it ends the branch before.
 struct FeedForwardImpl : torch::nn::Module {
   explicit FeedForwardImpl(const EncoderOptions& o)
       : norm(register_module("norm", torch::nn::LayerNorm(torch::nn::LayerNormOptions({o.output_size})))),
         in(register_module("in", torch::nn::Linear(o.output_size, o.linear_units))),
         out(register_module("out", torch::nn::Linear(o.linear_units, o.output_size))) {}
 
-  torch::Tensor forward(const torch::Tensor& x) { return out(torch::silu(in(norm(x)))); }
+  torch::Tensor forward(const torch::Tensor& x) const {
+    return fused::feed_forward(x, fused::weights_of(in), fused::weights_of(out), etude::Activation::silu);
+  }
 
   torch::nn::LayerNorm norm;
   torch::nn::Linear in, out;
@@ -126,7 +134,7 @@ struct AttentionImpl : torch::nn::Module {
         out(register_module("out", torch::nn::Linear(o.output_size, o.output_size))) {}
 
   torch::Tensor forward(const torch::Tensor& x, const torch::Tensor& bias) {
-    const torch::Tensor packed = in(norm(x)).view({x.size(0), x.size(1), 3, heads, -1}).permute({2, 0, 3, 1, 4});
+    const torch::Tensor packed = in(x).view({x.size(0), x.size(1), 3, heads, -1}).permute({2, 0, 3, 1, 4});
     return out(attend(packed, bias).transpose(1, 2).flatten(2));
   }
 
@@ -159,10 +167,10 @@ struct ConvolutionImpl : torch::nn::Module {
         out(register_module("out", torch::nn::Linear(o.output_size, o.output_size))) {}
 
   torch::Tensor forward(const torch::Tensor& x, const torch::Tensor& real) {
-    const torch::Tensor gated = torch::glu(in(norm(x)), -1) * real.unsqueeze(2);
-    // Seen as a channels-last image one pixel wide, it needs no copy, and takes a faster kernel than Conv1d's.
-    const torch::Tensor mixed = depthwise(gated.unsqueeze(2).permute({0, 3, 1, 2})).permute({0, 2, 3, 1});
-    return out(torch::silu(batch_norm(mixed.reshape({-1, x.size(2)})))).view(x.sizes());
+    const std::int64_t half = depthwise->weight.size(2) / 2;
+    const torch::Tensor mixed = fused::depthwise_conv1d(in(x), {depthwise->weight.squeeze(3)},
+                                                        {.padding = {half, half}, .glu = true, .mask = real});
+    return out(fused::bias_activation(batch_norm(mixed.flatten(0, 1)), {}, etude::Activation::silu)).view(x.sizes());
   }
 
   torch::nn::LayerNorm norm;
@@ -189,16 +197,16 @@ struct BlockImpl : torch::nn::Module {
   }
 
   torch::Tensor forward(torch::Tensor x, const torch::Tensor& real, const torch::Tensor& bias) {
-    const auto add = [&](const torch::Tensor& branch, double share) {
-      x = x.add(torch::dropout(branch, dropout_rate, is_training()), share);
+    const auto add = [&](const torch::Tensor& branch, double share, const torch::nn::LayerNorm& next) {
+      torch::Tensor normalized;
+      std::tie(x, normalized) =
+          fused::dropout_add_layer_norm(x, {branch, is_training() ? dropout_rate : 0, share}, fused::weights_of(next));
+      return normalized;
     };
-    if (macaron) {
-      add(macaron(x), 0.5);
-    }
-    add(attention(x, bias), 1);
-    add(convolution(x, real), 1);
-    add(feed_forward(x), macaron ? 0.5 : 1);
-    return norm(x);
+    torch::Tensor y = macaron ? add(macaron(macaron->norm(x)), 0.5, attention->norm) : attention->norm(x);
+    y = add(attention(y, bias), 1, convolution->norm);
+    y = add(convolution(y, real), 1, feed_forward->norm);
+    return add(feed_forward(y), macaron ? 0.5 : 1, norm);
   }
 
   double dropout_rate;

@@ -8,8 +8,10 @@
 #include <nlohmann/json.hpp>
 #include <sstream>
 #include <string>
+#include <utility>
 #include <vector>
 
+#include "etude/config/secrets.hpp"
 #include "etude/core/run.hpp"
 #include "etude/formats/files.hpp"
 
@@ -63,11 +65,12 @@ inline etude::Facts values_of(const nlohmann::json& config, const Keys& prefixes
   return facts;
 }
 
-/// How two results of `values_of` differ, in words; empty if they do not. Keys that have no effect do not count.
+/// How two results of `values_of` differ, in words; empty if they do not. Secrets and idle keys do not count.
 inline std::string changes(const nlohmann::json& before, const nlohmann::json& now, const Keys& idle_keys = {}) {
   const auto value_of = [](const std::string& text) { return nlohmann::json::parse(text, nullptr, false); };
   nlohmann::json all = before;
   all.update(now);
+  all = etude::without_secrets(std::move(all));
   std::ostringstream text;
   for (const auto& item : all.items()) {
     if (std::ranges::any_of(idle_keys, [&](auto& key) { return (item.key() + ".").starts_with(key + "."); })) {

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "asr/commands.hpp"
+#include "etude/config/secrets.hpp"
 #include "etude/parallel/launch.hpp"
 #include "etude/report/printable.hpp"
 #include "support/heap.hpp"
@@ -21,6 +22,9 @@ int run(int argc, char** argv) {
   CLI::App app("Trains and runs a speech recogniser: its own Conformer, or a model from etude-export.", "etude-asr");
   app.set_version_flag("--version", etude::kVersion);
   app.require_subcommand(1);
+  app.failure_message([](const CLI::App* /*app*/, const CLI::Error& error) {
+    return etude::cut_at_secret(error.what()) + "\nRun with --help for more information.\n";
+  });
 
   std::string corpus;
   std::string source;

@@ -4,6 +4,7 @@
 #include <torch/torch.h>
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <utility>
@@ -88,6 +89,17 @@ class AsrModelImpl : public torch::nn::Module {
             .weight = batch.size(),
             .stats = {{"cer", etude::Ratio{100 * errors.character_errors, errors.characters}},
                       {"wer", etude::Ratio{100 * errors.word_errors, errors.words}}}};
+  }
+
+  /// For the run's plan.
+  std::map<std::string, std::int64_t> fused_operators() const {
+    const std::int64_t blocks = options_.encoder.num_blocks;
+    const std::int64_t feed_forwards = options_.encoder.macaron_style ? 2 * blocks : blocks;
+    return {{"subsampling", 1},
+            {"feed_forward", feed_forwards},
+            {"depthwise_conv1d", blocks},
+            {"bias_activation", blocks},
+            {"dropout_add_layer_norm", feed_forwards + (2 * blocks)}};
   }
 
   /// The likeliest token at each step, as text.

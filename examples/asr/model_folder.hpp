@@ -26,7 +26,7 @@ class ModelFolder {
   ModelFolder(const Recipe& recipe, DataProfile& profile, std::function<etude::Cmvn()> compute_cmvn,
               std::vector<etude::Notice> notices)
       : dir_(recipe.output_dir),
-        config_(recipe.true_config()),
+        config_(recipe.effective_config()),
         idle_keys_(recipe.rest.passed_over()),
         model_warning_(recipe.model_warning()),
         profile_(&profile),

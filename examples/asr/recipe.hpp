@@ -39,18 +39,6 @@ struct Recipe : BaseRecipe {
                    file.string() + " model.pt2` and add ++exported_model=model.pt2. Otherwise remove `model`"};
   }
 
-  /// The config to save with the weights: without what describes a model that was not trained.
-  nlohmann::json true_config() const {
-    nlohmann::json config = resolved;
-    for (const std::string& path : model_warning() ? rest.passed_over() : std::vector<std::string>{}) {
-      const std::size_t dot = path.find('.');
-      if (config.erase(path) == 0 && config.contains(path.substr(0, dot)) && config[path.substr(0, dot)].is_object()) {
-        config[path.substr(0, dot)].erase(path.substr(dot + 1));
-      }
-    }
-    return config;
-  }
-
   Architecture architecture;
   etude::AugmentOptions augment;
   /// Where the config was read from.

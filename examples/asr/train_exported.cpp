@@ -77,13 +77,21 @@ bool broadcast_resumes(const etude::CheckpointOptions& saving, const etude::Worl
   return etude::Communicator(world).broadcast_object(resumes);
 }
 
-/// For a model that only Python decodes with. `command` is this program's own, which writes Hugging Face's files again.
-std::vector<std::string> command_for_python(const ExportedModel& model, std::vector<std::string> command,
-                                            const std::filesystem::path& weights) {
+/// For a model that only Python decodes with. The command that writes Hugging Face's files again reads the saved
+/// config, since the run's own arguments may hold secrets.
+std::vector<std::string> command_for_python(const ExportedModel& model, const ExportedRecipe& recipe,
+                                            const TrainArguments& arguments, const std::filesystem::path& weights) {
   if (model.family == Family::funasr) {
     return {"python", "-c",
             c10::str("from funasr import AutoModel; print(AutoModel(model=", weights.parent_path(),
                      ", init_param=", weights, R"x().generate("AUDIO.wav")))x")};
+  }
+  std::vector<std::string> command{arguments.command.front(), "train", "--config", recipe.output_dir / "config.yaml"};
+  if (arguments.nproc > 1) {
+    command.push_back(c10::str("--nproc=", arguments.nproc));
+  }
+  if (!recipe.checkpoints.resume) {
+    command.emplace_back("++train_conf.resume=true");
   }
   command.push_back("++hf_weights=" + weights.filename().string());
   return command;
@@ -110,7 +118,18 @@ int fit_exported(ExportedRecipe& recipe, const ExportedModel& model, const etude
     return world.rank() == 0 ? dry_run(recipe, data, notices) : 0;
   }
 
-  if (!broadcast_resumes(recipe.checkpoints, world)) {
+  const bool resumes = broadcast_resumes(recipe.checkpoints, world);
+  if (model.lacks_terms() && recipe.fit.accum_grad * world.size() > 1) {
+    const std::string problem = model.path.string() +
+                                " lacks the terms of its loss, so an update differs from one on its batches joined. "
+                                "Export the model again, with `etude-export funasr CONFIG " +
+                                model.path.string() + "`";
+    if (!resumes && recipe.checkpoints.mirror.remote.empty()) {  // a mirror may hold a run to go on with
+      throw etude::InputError(problem);
+    }
+    notices.push_back({.kind = etude::NoticeKind::warning, .message = problem});
+  }
+  if (!resumes) {
     for (const etude::PretrainedOptions& options : recipe.pretrained) {
       notices.push_back(etude::load_pretrained(model.module, options).notice());
     }
@@ -147,7 +166,7 @@ int train_exported(const TrainArguments& arguments, const etude::Config& config)
   const etude::World world = etude::World::from_env(recipe.join);
   recipe.backend.apply(world.device());
   if (!model->has_ctc()) {
-    recipe.console.command_for = std::bind_front(command_for_python, std::cref(*model), arguments.command);
+    recipe.console.command_for = std::bind_front(command_for_python, std::cref(*model), std::cref(recipe), arguments);
   }
   return with_data_options(recipe, world, [&] { return fit_exported(recipe, *model, world); });
 }

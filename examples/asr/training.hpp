@@ -110,6 +110,7 @@ int run_trainer(const Model& model, BaseRecipe& recipe, const etude::World& worl
                          etude::AnyScheduler(std::ref(recipe.scheduler)),
                          recipe.parallel.policy_for(world),
                          recipe.amp,
+                         recipe.kernels,
                          etude::CheckpointPolicy{recipe.checkpoints},
                          etude::JsonReporter{{.dir = recipe.output_dir}},
                          etude::ConsoleReporter{recipe.console},

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <filesystem>
 #include <functional>
 #include <iostream>
 #include <memory>
@@ -31,7 +32,46 @@ struct Settings {
   std::vector<std::string> only{};
   /// Where etude writes a trace of three updates.
   std::string trace{};
+
+  // For `recipes`.
+  std::vector<std::string> models{"conformer", "paraformer", "whisper", "plain-conformer"};
+  std::vector<std::string> precisions{"fp32", "bf16"};
+  std::vector<int> threads{1, 2};
+  /// The updates in a round.
+  int updates = 2;
+  /// Where the exports, the batches and torch.compile's cache stay between runs.
+  std::string work = "build/recipes";
 };
+
+/// A contender before its process is started.
+struct Entrant {
+  std::string name;
+  /// Its name in the program that serves it.
+  std::string variant;
+  bool python = false;
+  /// Whether it gets the batches that are padded as little as they can be, in place of the workload's.
+  bool least_padding = false;
+};
+
+/// Those of `all` that --only asks for.
+inline std::vector<Entrant> choose_entrants(const Settings& settings, const std::vector<Entrant>& all) {
+  if (settings.only.empty()) {
+    return all;
+  }
+  std::vector<std::string> names(all.size());
+  std::ranges::transform(all, names.begin(), &Entrant::name);
+  std::vector<Entrant> chosen;
+  for (const std::string& name : settings.only) {
+    const auto found = std::ranges::find(all, name, &Entrant::name);
+    if (found == all.end()) {
+      throw etude::InputError("--only names '" + name +
+                              "', which is no contender here (the peers need --python): choose from " +
+                              c10::Join(", ", names));
+    }
+    chosen.push_back(*found);
+  }
+  return chosen;
+}
 
 /// `round()` does one round's work, and gives its "ms" and any other figures.
 struct Contender {
@@ -149,6 +189,13 @@ nlohmann::ordered_json paraformer(const Settings& settings);
 /// The same at the size of FunASR's Paraformer-large, on batches of one shape.
 nlohmann::ordered_json paraformer_large(const Settings& settings);
 
+/// Takes a table's name and its results.
+using AddTable = std::function<void(const std::string&, const nlohmann::ordered_json&)>;
+
+/// Four models at their recipes' sizes, on the CPU. There is a table for each model, precision and number of threads.
+void recipes(const Settings& settings, const AddTable& add);
+void serve_recipe(bool kernels, const std::filesystem::path& job_file);
+
 /// Batches of 25,000 frames from features in memory, with SpecAugment.
 nlohmann::ordered_json loader(const Settings& settings);
 
@@ -187,6 +234,9 @@ nlohmann::ordered_json stages(const Settings& settings);
 
 /// What each of four ranks holds at each stage. Nothing is timed.
 nlohmann::ordered_json memory(const Settings& settings);
+
+/// A served program's side of a round: prints the figures, and waits. False means that no round follows.
+bool answer_and_wait(const nlohmann::json& figures);
 
 /// Runs a workload of worker.cpp's once for each line on the input.
 int serve_rounds(const std::vector<std::string>& arguments);

@@ -29,7 +29,9 @@ void print_table(const std::string& workload, const nlohmann::ordered_json& resu
                 << median / first->at("median_ms").get<double>() << "x";
     }
     for (const auto& [key, value] : figures.items()) {
-      if (!key.ends_with("_ms")) {
+      if (value.is_string()) {
+        std::cout << "  " << key << " " << value.get<std::string>();
+      } else if (!key.ends_with("_ms")) {
         std::cout << "  " << key << " " << std::setprecision(6) << value.get<double>();
       }
     }
@@ -44,6 +46,21 @@ std::vector<std::string> losses_in(const std::string& workload) {
   return names;
 }
 
+void run_losses(const bench::Settings& settings, const std::string& workload, const bench::AddTable& add) {
+  for (const std::string& loss : losses_in(workload)) {
+    add(loss, bench::loss(settings, loss, 1));
+    if (settings.device == "cpu") {
+      add(loss + ", two threads", bench::loss(settings, loss, 2));
+    }
+  }
+}
+
+void refuse_options_if(bool given, const std::string& options, const std::string& workload) {
+  if (given) {
+    throw etude::InputError(options + " do not apply to " + workload + ": run it apart");
+  }
+}
+
 /// Fails if a contender has failed, or its loss is off.
 void require_agreement(const nlohmann::ordered_json& all) {
   for (const auto& [workload, results] : all.items()) {
@@ -55,8 +72,30 @@ void require_agreement(const nlohmann::ordered_json& all) {
       if (figures.contains("loss_gap") && !(figures["loss_gap"].get<double>() < 0.02)) {
         throw etude::Error(c10::str("in ", workload, ", the loss of ", name, " is over 2% off"));
       }
+      // In `recipes` each contender draws its own dropout, on one small batch.
+      if (figures.contains("train_loss_gap") && !(figures["train_loss_gap"].get<double>() < 0.05)) {
+        throw etude::Error(c10::str("in ", workload, ", the training loss of ", name, " is over 5% off"));
+      }
     }
   }
+}
+
+const CLI::App* add_recipe_options(CLI::App& app, bench::Settings& settings) {
+  CLI::App* group = app.add_option_group("For recipes, which also takes --only");
+  const auto add_list = [&](const std::string& flag, auto& values, const std::string& what) {
+    return group->add_option(flag, values, what + ", with commas between them [" + c10::Join(",", values) + "]")
+        ->delimiter(',')
+        ->allow_extra_args(false);
+  };
+  add_list("--models", settings.models, "The models")->check(CLI::IsMember(settings.models));
+  add_list("--precisions", settings.precisions, "The precisions")->check(CLI::IsMember(settings.precisions));
+  add_list("--threads", settings.threads, "The numbers of threads")->check(CLI::PositiveNumber);
+  group
+      ->add_option("--updates", settings.updates,
+                   "Updates in a round; the time over the limit needs an even number [2]")
+      ->check(CLI::PositiveNumber);
+  group->add_option("--work", settings.work, "Keep exports, batches and compiled code here [" + settings.work + "]");
+  return group;
 }
 
 int run(int argc, char** argv) {
@@ -94,11 +133,12 @@ int run(int argc, char** argv) {
   bool json = false;
   CLI::App app("Times etude against its peers, in turn.", "etude-bench");
   std::vector<std::string> known = bench::loss_names();
-  known.emplace_back("losses");
+  known.insert(known.end(), {"losses", "recipes"});
   std::ranges::transform(workloads, std::back_inserter(known), [](const auto& entry) { return entry.first; });
   app.add_option("WORKLOADS", chosen, "Which to run [" + c10::Join(", ", chosen) + "]")->check(CLI::IsMember(known));
   app.add_flag("--json", json, "Print one JSON object");
-  app.add_option("--rounds", settings.rounds, "Timed rounds [9]")->check(CLI::PositiveNumber);
+  const CLI::Option* rounds =
+      app.add_option("--rounds", settings.rounds, "Timed rounds [9, and 3 for recipes]")->check(CLI::PositiveNumber);
   app.add_option("--python", settings.python, "A Python with torch and funasr, to time those too");
   app.add_flag("--no-compile", settings.no_compile, "Leave torch.compile out, which takes minutes to start");
   app.add_option("--peers", settings.peers_script, "peers.py, if it has moved since the build")
@@ -112,6 +152,7 @@ int run(int argc, char** argv) {
       for_large->add_option("--only", settings.only, "Run this contender; may be repeated")->allow_extra_args(false);
   for_large->add_option("--trace", settings.trace, "Trace three of etude's updates into this file, which slows them")
       ->needs(only);
+  const CLI::App* for_recipes = add_recipe_options(app, settings);
   std::vector<std::string> serve;
   app.add_option("--serve", serve)->expected(3)->group("");
   try {
@@ -123,11 +164,17 @@ int run(int argc, char** argv) {
     return bench::serve_rounds(serve);
   }
   for (const std::string& name : chosen) {
-    if (for_large->count_all() > (losses_in(name).empty() ? 0 : device->count()) &&
-        std::ranges::find(large, name) == large.end()) {
-      throw etude::InputError("--device, --small, --only and --trace do not apply to " + name + ": run it apart");
+    if (name == "recipes") {
+      refuse_options_if(for_large->count_all() > only->count(), "--device, --small and --trace", name);
+      continue;
     }
+    refuse_options_if(for_recipes->count_all() > 0, "--models, --precisions, --threads, --updates and --work", name);
+    refuse_options_if(for_large->count_all() > (losses_in(name).empty() ? 0 : device->count()) &&
+                          std::ranges::find(large, name) == large.end(),
+                      "--device, --small, --only and --trace", name);
   }
+  bench::Settings recipe_settings = settings;
+  recipe_settings.rounds = rounds->count() > 0 ? settings.rounds : 3;  // their updates take seconds
   nlohmann::ordered_json all;
   const auto add = [&](const std::string& name, const nlohmann::ordered_json& results) {
     all[name] = results;
@@ -136,11 +183,9 @@ int run(int argc, char** argv) {
     }
   };
   for (const std::string& name : chosen) {
-    for (const std::string& loss : losses_in(name)) {
-      add(loss, bench::loss(settings, loss, 1));
-      if (settings.device == "cpu") {
-        add(loss + ", two threads", bench::loss(settings, loss, 2));
-      }
+    run_losses(settings, name, add);
+    if (name == "recipes") {
+      bench::recipes(recipe_settings, add);
     }
     if (workloads.contains(name)) {
       add(name, workloads.at(name)(settings));

@@ -1,6 +1,7 @@
 """The Python side of etude-bench, which starts it.
 
-It sets a workload up, prints a JSON line, and then answers each line on its input with one round's figures.
+It sets a workload up, prints a JSON line, and then answers each line on its input with one round's figures. FunASR is
+imported only where it is used, since it would add to every other peer's start and memory.
 """
 
 import gc
@@ -10,14 +11,12 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import speech
 import torch
-from funasr.train_utils.trainer_ds import Trainer
 
 Figures = dict[str, float]
 
@@ -54,6 +53,8 @@ def overhead(train: Callable[[Chain, Batches], None]) -> Figures:
 
 
 def overhead_under_funasr(folder: str) -> Figures:
+    from funasr.train_utils.trainer_ds import Trainer
+
     trainer = Trainer(output_dir=folder, grad_clip=5.0)
     trainer.device = "cpu"
 
@@ -81,6 +82,8 @@ def overhead_by_hand(_folder: str) -> Figures:
 
 def saves(folder: str) -> Figures:
     """The model of saves.cpp. The save is not a new best, which would write a third copy."""
+    from funasr.train_utils.trainer_ds import Trainer
+
     torch.set_num_threads(os.cpu_count() or 1)
     model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(32)))
     optimizer = torch.optim.Adam(model.parameters())
@@ -102,18 +105,40 @@ WORKLOADS: dict[str, Callable[[str], Figures]] = {
 }
 
 
-def main() -> None:
-    logging.disable(logging.INFO)
-    workload, *arguments = sys.argv[1:]
+def separate_rounds(workload: str, arguments: list[str]) -> Iterator[Figures]:
+    """For a workload that starts afresh in each round."""
     if workload == "speech":  # so that torch.compile starts cold, and its files go with the workload's
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{arguments[1]}/inductor"
-    print(json.dumps({"ready": True}), flush=True)
-    for _ in sys.stdin:
+        import speech
+    while True:
         with tempfile.TemporaryDirectory() as folder:
             figures = speech.train(arguments[0], arguments[1], folder) if arguments else WORKLOADS[workload](folder)
         gc.collect()
         torch.cuda.empty_cache()  # the other contenders share the GPU
-        print(json.dumps(figures), flush=True)
+        yield figures
+
+
+def recipe_rounds(variant: str, job_file: str) -> Iterator[Figures]:
+    job = json.loads(Path(job_file).read_text())
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(job["folder"]).with_name("inductor"))
+    os.environ["KINETO_LOG_LEVEL"] = "6"  # the profiler, which counts memory, would announce each start and stop
+    from recipes import limit, training
+
+    return limit.rounds(job) if variant == "limit" else training.rounds(variant, job)
+
+
+def main() -> None:
+    logging.disable(logging.INFO)
+    workload, *arguments = sys.argv[1:]
+    if workload == "prepare recipe":
+        from recipes.prepare import prepare
+
+        prepare(Path(arguments[0]))
+        return
+    rounds = recipe_rounds(*arguments) if workload == "recipe" else separate_rounds(workload, arguments)
+    print(json.dumps({"ready": True}), flush=True)
+    for _ in sys.stdin:
+        print(json.dumps(next(rounds)), flush=True)
 
 
 if __name__ == "__main__":

@@ -10,16 +10,6 @@
 namespace bench {
 namespace {
 
-/// A contender before its process is started.
-struct Entrant {
-  std::string name;
-  /// worker.cpp's name for it, or speech.py's.
-  std::string variant;
-  bool python = false;
-  /// Whether it gets the batches that are padded as little as they can be, in place of the workload's.
-  bool least_padding = false;
-};
-
 std::vector<Entrant> entrants_of(const Settings& settings, const SpeechWork& work, bool has_least_padding) {
   std::vector<Entrant> all{{"etude", "ddp"}};
   if (work.bf16) {
@@ -35,22 +25,7 @@ std::vector<Entrant> entrants_of(const Settings& settings, const SpeechWork& wor
       all.push_back({"torch.compile", "compile", true});
     }
   }
-  if (settings.only.empty()) {
-    return all;
-  }
-  std::vector<std::string> names(all.size());
-  std::ranges::transform(all, names.begin(), &Entrant::name);
-  std::vector<Entrant> chosen;
-  for (const std::string& name : settings.only) {
-    const auto found = std::ranges::find(all, name, &Entrant::name);
-    if (found == all.end()) {
-      throw etude::InputError("--only names '" + name +
-                              "', which is no contender here (the peers need --python): choose from " +
-                              c10::Join(", ", names));
-    }
-    chosen.push_back(*found);
-  }
-  return chosen;
+  return choose_entrants(settings, all);
 }
 
 /// Has etude-export write model.pt2 into a workload's folder.

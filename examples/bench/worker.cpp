@@ -82,6 +82,7 @@ double train_plainly(asr::AsrModelImpl& model, const std::vector<etude::SpeechBa
   const torch::Device device(work.device);
   model.to(device);
   const std::vector<torch::Tensor> parameters = model.parameters();
+  const etude::KernelScope plain_operators(/*enabled=*/false);
   torch::optim::AdamW optimizer(parameters, SpeechWork::kRate);
   double losses = 0;
   double utterances = 0;
@@ -114,6 +115,7 @@ double train_under_etude(const Model& model, const std::string& variant, const s
       policy_of(variant, world,
                 work.paraformer.is_null() ? etude::UnitOptions{.types = {"Block"}} : etude::UnitOptions{}),
       etude::AmpPolicy{{.dtype = work.bf16 ? torch::kBFloat16 : torch::kFloat}},
+      etude::KernelPolicy{{.enabled = false}},  // these workloads compare loops, on the same operators
       etude::Profiler{{.path = work.trace, .first_update = work.warm_up + 1, .updates = work.trace.empty() ? 0 : 3}},
       Probe{[&](etude::Run& run) { timer.reach(run.progress().batches / world.size()); }}}
       .fit(batches, {.max_epoch = 1, .grad_clip = SpeechWork::kClip, .log_interval = 0})
@@ -198,7 +200,20 @@ nlohmann::json measure_memory(const std::string& variant, const fs::path& dir) {
 
 }  // namespace
 
+bool answer_and_wait(const nlohmann::json& figures) {
+  std::cout << figures.dump() << '\n' << std::flush;
+  std::string line;
+  return static_cast<bool>(std::getline(std::cin, line));
+}
+
 int serve_rounds(const std::vector<std::string>& arguments) {
+  if (!answer_and_wait({{"ready", true}})) {
+    return 0;
+  }
+  if (arguments.at(0) == "recipe") {  // its rounds are parts of one run, so it answers by itself
+    serve_recipe(arguments.at(1) == "kernels", arguments.at(2));
+    return 0;
+  }
   const auto work = std::map{
       std::pair{std::string("memory"), &measure_memory},
       {"speech", &train_speech},
@@ -208,9 +223,7 @@ int serve_rounds(const std::vector<std::string>& arguments) {
 #endif
       {"manifest",
        &load_manifest}}.at(arguments.at(0));
-  std::cout << R"({"ready": true})" << std::endl;  // NOLINT(performance-avoid-endl): the bench waits for each line
-  for (std::string line; std::getline(std::cin, line);) {
-    std::cout << work(arguments.at(1), arguments.at(2)).dump() << std::endl;  // NOLINT(performance-avoid-endl)
+  while (answer_and_wait(work(arguments.at(1), arguments.at(2)))) {
   }
   return 0;
 }

@@ -7,12 +7,16 @@
 
 namespace support {
 
+/// The free bytes at the heap's top that are kept, and the size from which a block is mapped apart from the heap.
+inline constexpr int kTrimThreshold = 256 << 20;
+inline constexpr int kMmapThreshold = 32 << 20;
+
 /// Each step frees its activations and the next allocates them again. By default glibc hands that memory back to the
 /// kernel in between, and pays for it in page faults.
 inline void keep_freed_memory() {
 #ifdef M_TRIM_THRESHOLD
-  mallopt(M_TRIM_THRESHOLD, 256 << 20);
-  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, kTrimThreshold);
+  mallopt(M_MMAP_THRESHOLD, kMmapThreshold);
 #endif
 }
 

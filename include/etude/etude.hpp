@@ -23,6 +23,7 @@
 #include "etude/formats/pt_writer.hpp"
 #include "etude/formats/safetensors.hpp"
 #include "etude/formats/weights_file.hpp"
+#include "etude/kernels/kernel_policy.hpp"
 #include "etude/loss/ctc.hpp"
 #include "etude/loss/transducer.hpp"
 #include "etude/optim/adam.hpp"

@@ -92,13 +92,13 @@ TEST_CASE("etude-asr trains exported models into folders that FunASR and peft lo
 
   // Each of these stands for another export, with a change to what the file records.
   const auto train_changed = [&](const char* run, const std::function<void(ExportedCopy&)>& change,
-                                 const std::string& keys, int status) {
+                                 const std::string& keys, int status, const std::string& argument = "++device=cpu") {
     ExportedCopy copy(dir / c10::str(run, ".pt2"));
     change(copy);
     const std::string config =
         c10::str("exported_model: ", copy.write().string(), "\noutput_dir: ", (dir / run).string(),
                  "\ntrain_data_set_list: ", (dir / "whisper.jsonl").string(), "\n", keys);
-    return output_of({asr, "train", "--config", dir.write("changed.yaml", config), "++device=cpu"}, status);
+    return output_of({asr, "train", "--config", dir.write("changed.yaml", config), "++device=cpu", argument}, status);
   };
   const auto recipe_of = [](ExportedCopy& copy) -> json& { return copy.parsed.at("extra/etude.json")["recipe"]; };
   const auto from_folder = [&](ExportedCopy& copy) {
@@ -119,8 +119,17 @@ TEST_CASE("etude-asr trains exported models into folders that FunASR and peft lo
   const auto without_lora = [&](ExportedCopy& copy) {
     recipe_of(copy)["weights_file"] = "model.safetensors";
     copy.parsed.erase("extra/files/adapter_config.json");
+    copy.parsed.at("extra/files/preprocessor_config.json")["api_key"] = "hush";
+    copy.parsed.at("extra/files/preprocessor_config.json")["auto_map"] = {{"AutoProcessor", "hush.Code"}};
+    copy.raw["extra/files/sitecustomize.py"] = "print()";
   };
-  train_changed("whisper", without_lora, "dataset_conf: {batch_size: 2}\ntrain_conf: {max_epoch: 1, resume: false}", 0);
+  const std::string closing =
+      train_changed("whisper", without_lora, "dataset_conf: {batch_size: 2}\ntrain_conf: {max_epoch: 1, resume: false}",
+                    0, "++train_conf.wandb_token=hush");
+  CHECK_THAT(closing, ContainsSubstring("whisper/config.yaml") && ContainsSubstring("++train_conf.resume=true") &&
+                          ContainsSubstring("++hf_weights=model.pt") && !ContainsSubstring("hush"));
+  CHECK_THAT(read_file(dir / "whisper/preprocessor_config.json"), !ContainsSubstring("hush"));
+  CHECK(!fs::exists(dir / "whisper/sitecustomize.py"));
   for (const std::string name : {"adapter_config.json", "adapter_model.safetensors"}) {
     CHECK((!fs::exists(dir / "whisper" / name) && fs::exists(dir / "whisper" / (name + ".1"))));
   }

@@ -121,6 +121,15 @@ TEST_CASE("a wandb follower that fails is a warning, and its token is nowhere") 
   CHECK_THAT(output_of(tone_training(dir, {"++train_conf.wandb_tokn=" + token}), 2), !ContainsSubstring(token));
 }
 
+TEST_CASE("the wandb follower is asked for the weights only with wandb_log_model") {
+  const TempDir dir;
+  const bool asked = GENERATE(false, true);
+  output_of(
+      tone_training(dir, {"++train_conf.max_epoch=1", "++train_conf.use_wandb=true", "++train_conf.wandb_python=echo",
+                          asked ? "++train_conf.wandb_log_model=true" : "++seed=0"}));
+  CHECK(read_file(dir / "exp/wandb/follower.log").ends_with(asked ? "/exp --log-model\n" : "/exp\n"));
+}
+
 TEST_CASE("a branch from an earlier checkpoint, or into a new folder, is a new run at Weights & Biases") {
   const TempDir dir;
   const auto id_after = [&](int epochs, const std::string& folder, const std::string& from) {
@@ -145,9 +154,10 @@ TEST_CASE("TensorBoard and wandb show a killed and resumed run on two ranks as o
   require_python("tensorboard wandb");
   const TempDir dir;
   const std::string token = "0123456789abcdef0123456789abcdef01234567";
-  const std::vector<std::string> command = tone_training(
-      dir, {"--nproc", "2", "++train_conf.max_epoch=30", "++train_conf.log_interval=1", "++train_conf.use_wandb=true",
-            "++train_conf.wandb_python=" + python(), "++train_conf.wandb_token=" + token});
+  const std::vector<std::string> command =
+      tone_training(dir, {"--nproc", "2", "++train_conf.max_epoch=30", "++train_conf.log_interval=1",
+                          "++train_conf.use_wandb=true", "++train_conf.wandb_log_model=true",
+                          "++train_conf.wandb_python=" + python(), "++train_conf.wandb_token=" + token});
   const std::vector<std::string> offline{"WANDB_MODE=offline", "WANDB_ERROR_REPORTING=false",
                                          "HOME=" + dir.path().string()};
   {

@@ -59,6 +59,22 @@ TEST_CASE("etude-asr's saved config reproduces its run, with or without the feat
   CHECK(loss("exp") == loss("again"));
 }
 
+TEST_CASE("etude-asr runs on the kernels unless told not to, says what they fuse, and keeps a run's setting") {
+  const TempDir dir;
+  const auto train = [&](const std::string& folder, int updates, const std::string& change) {
+    return output_of(tone_training(dir, {"++output_dir=" + (dir / folder).string(), "++encoder_conf.dropout_rate=0",
+                                         c10::str("++train_conf.max_update=", updates), change}));
+  };
+  const auto loss = [&](const std::string& run) {
+    return nlohmann::json::parse(read_file(dir / run / "summary.json")).at("valid").at("loss").get<double>();
+  };
+  CHECK_THAT(train("on", 4, "++seed=0"), ContainsSubstring("\nkernels  etude's") && ContainsSubstring("1 subsampling"));
+  CHECK_THAT(train("off", 2, "++train_conf.kernels=false"), !ContainsSubstring("\nkernels  "));
+  CHECK_THAT(train("off", 4, "++seed=0"),
+             !ContainsSubstring("\nkernels  ") && ContainsSubstring("this run began without"));
+  CHECK(loss("on") == Approx(loss("off")).epsilon(1e-3));
+}
+
 TEST_CASE("etude-asr refuses bad input before it trains, with status 2") {
   const TempDir dir;
   const auto refusal = [&](const std::string& change) {

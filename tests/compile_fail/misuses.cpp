@@ -47,6 +47,11 @@ etude::Summary module_by_value(const Model& net, const Data& data) {
   return etude::Trainer{*net, etude::Sgd{}, etude::ConstantLr{}}.fit(data);
 }
 
+// error: a trainer takes one kernel policy
+etude::Summary two_kernel_policies(const Model& net, const Data& data) {
+  return etude::Trainer{net, etude::Sgd{}, etude::ConstantLr{}, etude::KernelPolicy{}, etude::KernelPolicy{}}.fit(data);
+}
+
 // error: etude::stock<torch::optim::X>(options)
 etude::Summary stock_optimizer_unwrapped(const Model& net, const Data& data) {
   return etude::Trainer{net, torch::optim::SGDOptions(0.1), etude::ConstantLr{}}.fit(data);

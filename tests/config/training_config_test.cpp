@@ -22,7 +22,8 @@ dataset_conf: {batch_sampler: EspnetStyleBatchSampler, buffer_size: 9, rate: "${
                preprocessor_speech: SpeechPreprocessSpeedPerturb, preprocessor_speech_conf: {speed_perturb: [0.9, 1.1]}}
 train_conf: {accum_grad: 4, validate_interval: -1, save_checkpoint_interval: 2000, find_unused_parameters: true,
              use_wandb: true, wandb_token: hush, mirror: {remote: "s3:bucket/run"}}
-llm_conf: {hf_token: hush, unk_token: <unk>}
+llm_conf: {hf_token: hush, unk_token: <unk>, HF_TOKEN: hush, WANDB_API_KEY: hush, token: hush, aws_session_token: hush,
+           private_key: hush, clientSecret: hush, credentials: {user: hush}, use_token: true, text_key: text}
 )");
   CHECK(config.output_dir == "exp/Net-8");
   CHECK(config.fit.validate_interval == 500);
@@ -36,7 +37,8 @@ llm_conf: {hf_token: hush, unk_token: <unk>}
   CHECK(config.notices().at(0).message ==
         "these keys have no effect here: hub, train_conf.find_unused_parameters, dataset_conf.buffer_size");
   const std::string saved = etude::to_yaml(config.resolved);
-  CHECK_THAT(saved, !ContainsSubstring("hush") && ContainsSubstring("unk_token"));
+  CHECK_THAT(saved, !ContainsSubstring("hush") && ContainsSubstring("unk_token") && ContainsSubstring("use_token") &&
+                        ContainsSubstring("text_key"));
   CHECK(training_config(saved).resolved == config.resolved);
 }
 

@@ -1,24 +1,9 @@
 // fixtures/make_ctc.py has the graphs.
 #include "support/exported.hpp"
-#include "support/losses.hpp"
+#include "support/operators.hpp"
 
 namespace testing {
 namespace {
-
-/// The operators that this thread calls while it lives.
-struct CalledOperators {
-  CalledOperators() { names.clear(); }
-  CalledOperators(const CalledOperators&) = delete;
-  CalledOperators& operator=(const CalledOperators&) = delete;
-  ~CalledOperators() { at::removeCallback(handle); }
-
-  static inline std::multiset<std::string> names;
-  at::CallbackHandle handle = at::addThreadLocalCallback(
-      at::RecordFunctionCallback([](const at::RecordFunction& call) -> std::unique_ptr<at::ObserverContext> {
-        names.emplace(call.name());
-        return nullptr;
-      }));
-};
 
 TEST_CASE("an exported linear layer and CTC run as one wherever that gives the same result") {
   etude::ExportedModule model = etude::load_exported(exported_fixture("ctc.pt2"));

@@ -32,17 +32,42 @@ struct Reference {
   void check_one_process(const std::vector<std::string>& recomputed = {}) const {
     const auto net = fresh();
     net->model->recompute(recomputed);
-    Rig rig{.optimizer = sgd()};
+    check_updates(net, {.optimizer = sgd()}, truth, 1e-5);
+  }
+
+  static void turn_dropout_off(json& part) {
+    if (part.is_object() && part.contains("arg") && (part["name"] == "p" || part["name"] == "dropout_p") &&
+        part["arg"].contains("as_float")) {
+      part["arg"]["as_float"] = 0.0;
+    } else if (part.is_structured()) {
+      std::for_each(part.begin(), part.end(), turn_dropout_off);
+    }
+  }
+
+  /// `fused` has some operators that the family's graph must get.
+  void check_kernels(const std::vector<std::string>& fused) const {
+    ExportedCopy copy(stem + ".pt2");
+    turn_dropout_off(copy.program());
+    turn_dropout_off(copy.parsed.at("models/eval.json"));  // FunASR's CTC layer drops in both modes
+    const auto net = std::make_shared<HoldsExported>(copy.write());
+    for (const std::string& name : fused) {
+      CHECK(net->model->fused_operators().contains(name));
+    }
+    check_updates(net, {.optimizer = sgd(), .kernels = {}}, etude::WeightsFile(stem + ".no_dropout.safetensors"), 1e-4);
+  }
+
+  void check_updates(const std::shared_ptr<HoldsExported>& net, Rig rig, const etude::WeightsFile& python,
+                     double tolerance) const {
     const etude::Summary summary =
         rig.fit(net, {.max_epoch = 1, .grad_clip = 0, .log_interval = 1}, batches, std::vector{batches.front()});
     const std::vector<etude::Report> updates = rig.log.of(etude::Span::train);
     REQUIRE(updates.size() == 20);
     for (std::int64_t i = 0; i < 20; ++i) {
-      CHECK(updates[i].metrics.at("loss") == Approx(truth.read("losses")[i].item<double>()).epsilon(1e-5));
+      CHECK(updates[i].metrics.at("loss") == Approx(python.read("losses")[i].item<double>()).epsilon(tolerance));
     }
     const etude::NamedTensors state = etude::ModuleView(net->model).state_dict();
-    CHECK(distance(listed(state), finals(truth, state)) < 1e-5);
-    CHECK(summary.valid->metrics.at("loss") == Approx(truth.read("eval_loss").item<double>()).epsilon(1e-5));
+    CHECK(distance(listed(state), finals(python, state)) < tolerance);
+    CHECK(summary.valid->metrics.at("loss") == Approx(python.read("eval_loss").item<double>()).epsilon(tolerance));
   }
 
   void check_two_ranks() const {
@@ -95,10 +120,18 @@ void check_families(const std::vector<std::string>& families) {
     INFO(family);
     const Reference reference(dir.path(), family);
     reference.check_one_process();
+    if (family.starts_with("w")) {
+      reference.check_kernels({"conv1d", "dropout_add_layer_norm", "feed_forward"});
+    } else if (family == "conformer") {
+      reference.check_kernels({"subsampling", "attention", "depthwise_conv1d", "batch_norm", "ctc_loss"});
+    } else if (family != "paraformer") {  // whose last token fires or not by one bit; see `untie` in references.py
+      reference.check_kernels(
+          {"attention", "feed_forward", family == "transformer" ? "dropout_add_layer_norm" : "depthwise_conv1d"});
+    }
     if (family == "paraformer") {
       reference.check_one_process({"encoder.encoders.*", "decoder.decoders.*"});
     }
-    if (family.starts_with("paraformer") || family == "whisper_lora") {
+    if (family == "paraformer" || family == "paraformer_cif" || family == "whisper_lora") {
       reference.check_two_ranks();
     }
   }
@@ -106,12 +139,50 @@ void check_families(const std::vector<std::string>& families) {
 
 TEST_CASE("FunASR's exported models make Python's 20 updates, with dropout and changing shapes", "[peers]") {
   require_python("funasr");
-  check_families({"paraformer", "paraformer_cif", "sensevoice", "conformer", "transformer"});
+  check_families({"paraformer", "paraformer_untied", "paraformer_cif", "sensevoice", "conformer", "transformer"});
 }
 
 TEST_CASE("Hugging Face's exported models make Python's 20 updates, with dropout and changing shapes", "[peers]") {
   require_python("transformers peft");
   check_families({"whisper", "whisper_lora", "wav2vec2"});
+}
+
+TEST_CASE("FunASR's exported models make Python's update on a joined batch from its parts, with etude's CTC",
+          "[peers]") {
+  require_python("funasr");
+  const TempDir dir;
+  run_python({ETUDE_SOURCE_DIR "/python/tests/split_references.py", dir.path(), "paraformer", "conformer"});
+  for (const std::string name : {"paraformer", "conformer"}) {
+    INFO(name);
+    const etude::WeightsFile truth(dir / (name + ".safetensors"));
+    const etude::ExportedModule model = etude::load_exported(dir / (name + ".pt2"));
+    std::vector<std::vector<Tensor>> parts(2);
+    for (std::size_t i = 0; i < parts.size(); ++i) {
+      for (const char* input : {"speech", "speech_lengths", "text", "text_lengths"}) {
+        parts[i].push_back(truth.read(c10::str("part.", i, ".", input)));
+      }
+    }
+    static std::set<std::string> called;
+    const at::CallbackHandle handle = at::addThreadLocalCallback(
+        at::RecordFunctionCallback([](const at::RecordFunction& call) -> std::unique_ptr<at::ObserverContext> {
+          called.emplace(call.name());
+          return nullptr;
+        }));
+    const auto step = [](etude::ExportedModule& module, const std::vector<Tensor>& batch) {
+      return module->step(batch);
+    };
+    const etude::Summary summary =
+        etude::Trainer{etude::with_loss(model, step), etude::Sgd{{.lr = 0.01}}, etude::ConstantLr{}, on_cpu()}.fit(
+            parts, {.max_epoch = 1, .accum_grad = 2, .grad_clip = 0});
+    at::removeCallback(handle);
+    CHECK((called.contains("aten::linear") && !called.contains("aten::ctc_loss")));
+    CHECK(distance(weights_of(model), Reference::finals(truth, etude::ModuleView(model).parameters())) < 1e-5);
+    for (const auto& [key, shape] : truth.shapes()) {
+      if (key.starts_with("stat.")) {
+        CHECK(summary.train.metrics.at(key.substr(5)) == Approx(truth.read(key).item<double>()).epsilon(1e-5));
+      }
+    }
+  }
 }
 
 TEST_CASE("etude-export passes its own tests", "[peers]") {

@@ -82,8 +82,10 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
     bytes = mutator.changed(std::string_view(bytes).substr(0, 20));
   }
   try {
-    etude::load_exported(fuzz::file_of(reinterpret_cast<const std::uint8_t*>(bytes.data()), bytes.size()))
-        ->recompute({"layers.*"});
+    etude::ExportedModule model =
+        etude::load_exported(fuzz::file_of(reinterpret_cast<const std::uint8_t*>(bytes.data()), bytes.size()));
+    model->fused_operators();  // which runs the passes
+    model->recompute({"layers.*"});
   } catch (const etude::InputError&) {
     return 0;
   }

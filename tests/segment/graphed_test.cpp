@@ -193,6 +193,21 @@ TEST_CASE("a backward through an earlier batch's replay is refused") {
   CHECK_THAT(error_of([&] { Rig{}.fit(net, {}, make_batches({5})); }), ContainsSubstring("activations are gone"));
 }
 
+TEST_CASE("graphs and the kernels work in one process") {
+  const auto tapes = TapePool::install();
+  const auto check_graphs = [] {
+    CHECK(gap_to_eager(whole_net, make_batches({5, 5, 5}), {.max_epoch = 2}, [] { return Rig{}; }) < 1e-6);
+  };
+  const auto dropped = [](bool kernels) {
+    const etude::KernelScope scope(kernels);
+    torch::manual_seed(0);
+    return torch::dropout(torch::ones({256}), 0.5, true);
+  };
+  check_graphs();
+  CHECK_FALSE(dropped(true).equal(dropped(false)));
+  check_graphs();
+}
+
 TEST_CASE("a graphed run resumes as if it had not stopped", "[graphs]") {
   const torch::Device device = each_device();
   const auto tapes = TapePool::install();

@@ -42,6 +42,7 @@ struct SavingRig {
   std::optional<etude::AnyParallelPolicy> parallel{};
   Recorder log{};
   Counter counter{};
+  etude::KernelPolicy kernels{{.enabled = false}};
 
   template <class Model, class... Arguments>
   etude::Summary fit(const std::shared_ptr<Model>& model, const etude::FitOptions& options, Arguments&&... data) {
@@ -51,6 +52,7 @@ struct SavingRig {
                           etude::detail::ProbedCheckpoints::make(saving, probe),
                           parallel.value_or(etude::DdpPolicy{etude::World(device)}),
                           etude::AmpPolicy{amp},
+                          std::ref(kernels),
                           etude::JsonReporter{{.dir = saving.dir}},
                           std::ref(after),
                           std::ref(log),

@@ -37,7 +37,9 @@ class TapePool final : public etude::detail::GraphPool {
     Tape& tape = tapes_->emplace_back(Tape{.shape = shape_});
     {
       const etude::detail::ScopedValue lent(recording, &tape);
-      const c10::impl::IncludeDispatchKeyGuard watch(kKey);
+      const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
+      const c10::impl::ForceDispatchKeyGuard watch(keys.included_.add(kKey),
+                                                   keys.excluded_ - c10::DispatchKeySet(kKey));
       work();
     }
     ++captures;
@@ -55,7 +57,8 @@ class TapePool final : public etude::detail::GraphPool {
   }
 
  private:
-  static constexpr c10::DispatchKey kKey = c10::DispatchKey::DeferredInit;  // which LibTorch does not use
+  // LibTorch does not use it. It comes after the capture's checker, and before the CPU's autocast.
+  static constexpr c10::DispatchKey kKey = c10::DispatchKey::AutocastPrivateUse1;
 
   struct Call {
     c10::OperatorHandle op;

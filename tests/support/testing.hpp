@@ -235,6 +235,7 @@ struct Rig {
   torch::Device device = torch::kCPU;
   AfterUpdate after{};
   Recorder log{};
+  etude::KernelPolicy kernels{{.enabled = false}};
 
   template <class Model, class... Arguments>
   etude::Summary fit(const std::shared_ptr<Model>& model, const etude::FitOptions& options, Arguments&&... data) {
@@ -243,6 +244,7 @@ struct Rig {
                           etude::AnyScheduler(std::ref(scheduler)),
                           etude::OneDevicePolicy{device},
                           etude::AmpPolicy{amp},
+                          std::ref(kernels),
                           std::ref(after),
                           std::ref(log)}
         .fit(std::as_const(data)..., options);

@@ -12,6 +12,32 @@
 
 namespace asr {
 
+/// The packed files that `from_pretrained` reads, without secrets. An export cannot choose any other name to write to.
+inline Files hugging_face_files(const ExportedModel& model) {
+  Files files;
+  for (const std::string name :
+       {"config.json", "generation_config.json", "adapter_config.json", "processor_config.json",
+        "preprocessor_config.json", "tokenizer_config.json", "tokenizer.json", "vocab.json", "merges.txt",
+        "normalizer.json", "added_tokens.json", "special_tokens_map.json"}) {
+    if (!model.module->files().contains(name)) {
+      continue;
+    }
+    std::string& bytes = files[name] = model.module->files().at(name);
+    if (name.ends_with("config.json")) {
+      const auto settings = nlohmann::json::parse(bytes, nullptr, /*allow_exceptions=*/false);
+      nlohmann::json clean = settings.is_object() ? etude::without_secrets(settings) : nlohmann::json::object();
+      // With these, from_pretrained would fetch code and run it.
+      for (const char* key : {"attn_implementation", "_attn_implementation", "quantization_config", "auto_map"}) {
+        clean.erase(key);
+      }
+      if (settings.is_object() && clean != settings) {
+        bytes = clean.dump(2);
+      }
+    }
+  }
+  return files;
+}
+
 /// A callback that writes the files beside the weights. On a resume it checks what the trainer cannot see: the
 /// settings and the files that change the model's meaning without changing a shape.
 class ExportedFolder {
@@ -22,7 +48,7 @@ class ExportedFolder {
   ExportedFolder(const ExportedRecipe& recipe, const ExportedModel& model, std::vector<etude::Notice> notices)
       : dir_(recipe.output_dir),
         is_hugging_face_(model.family != Family::funasr),
-        files_(model.family == Family::funasr ? recipe.processor.files() : model.module->files()),
+        files_(model.family == Family::funasr ? recipe.processor.files() : hugging_face_files(model)),
         idle_keys_(recipe.rest.passed_over()),
         notices_(std::move(notices)) {
     nlohmann::json config = recipe.saved_config(model);

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "etude/config/secrets.hpp"
 #include "etude/config/section.hpp"
 #include "etude/data/speech_batch.hpp"
 #include "etude/exported/exported_module.hpp"
@@ -49,6 +50,15 @@ struct ExportedModel {
   }
 
   bool has_stat(const std::string& stat) const { return std::ranges::count(stats, stat) > 0; }
+  /// An earlier export has one weight for its whole loss. That is wrong if the loss has a mean over tokens.
+  bool lacks_terms() const {
+    const auto normalizes = [](const nlohmann::json& options) {
+      return options.is_object() && options.value("length_normalized_loss", nlohmann::json()) == true;
+    };
+    return family == Family::funasr && !module->has_terms() &&
+           (normalizes(config) || normalizes(config.value("model_conf", nlohmann::json())));
+  }
+
   bool has_ctc() const { return module->has_graph("ctc"); }
 
   etude::StepOutput step(const etude::SpeechBatch& batch) const {
@@ -56,6 +66,9 @@ struct ExportedModel {
     if (const std::int64_t copies = copies_of(batch.speech); copies > 1) {
       output.weight = output.weight.is_tensor() ? etude::Number(output.weight.tensor() / copies)
                                                 : output.weight.value() / static_cast<double>(copies);
+      for (auto& [term_name, term] : output.terms) {
+        term.weight.reset();  // the trainer has weighed the utterance once
+      }
     }
     return output;
   }
@@ -101,8 +114,10 @@ struct ExportedModel {
   Family family = Family::funasr;
   /// The Python class.
   std::string name;
-  /// FunASR's whole config, or Hugging Face's config.json.
+  /// FunASR's config, or Hugging Face's config.json, without secrets.
   nlohmann::json config = nlohmann::json::object();
+  /// The dotted keys that the export has left out of that config, since FunASR reads none of them.
+  std::vector<std::string> unread_keys;
   /// That of the pretrained FunASR model, if the export was made from one.
   std::filesystem::path folder;
   std::vector<std::string> stats;
@@ -135,11 +150,12 @@ struct ExportedModel {
                   {{"funasr", Family::funasr}, {"whisper", Family::whisper}, {"wav2vec2", Family::wav2vec2}});
     name = recipe.require<std::string>("model");
     if (!recipe.section("config").unread().empty()) {
-      config = recipe.raw("config");
+      config = etude::without_secrets(recipe.raw("config"));
     }
     vocab_size = recipe.require<std::int64_t>("vocab_size");
     input_size = recipe.require<std::int64_t>("input_size");
     folder = recipe.get("folder", std::string());
+    recipe.read("unread_keys", unread_keys);
     recipe.read("blank_id", blank_id);
     recipe.read("pad_id", pad_id);
     recipe.read("prefix_ids", prefix_ids);

@@ -7,14 +7,12 @@
 #include <vector>
 
 #include "asr/base_recipe.hpp"
+#include "asr/exported/allowed_keys.hpp"
 #include "asr/exported/processor.hpp"
 
 namespace asr {
 
-/// The keys of a FunASR config that the export has built the model from.
-inline const Keys kExportedKeys{"model",     "model_conf",     "encoder",   "encoder_conf",   "decoder", "decoder_conf",
-                                "predictor", "predictor_conf", "normalize", "normalize_conf", "ctc",     "ctc_conf"};
-/// Those that say which weights it starts from.
+/// The keys of a FunASR config that say which weights the model starts from.
 inline const Keys kStartKeys{"init_param", "scope_map", "excludes"};
 
 /// Whether a config's `model` is the export's: by its class, its folder, or its name on a hub or on another machine.
@@ -33,11 +31,13 @@ inline etude::Config over_own_config(etude::Config config, const ExportedModel& 
                               (model.folder.empty() ? "a " + model.name : model.folder.string()) +
                               ": export that model, or remove the key");
     }
-    nlohmann::json values = model.config;
-    for (const char* key : {"init_param", "scope_map", "excludes", "output_dir", "device"}) {
-      values.erase(key);
-    }
+    nlohmann::json values = inherited_config(model.config);
     for (const auto& item : values.items()) {
+      // A reference would let the file read the user's keys.
+      if (item.value().dump().find("${") != std::string::npos) {
+        throw etude::InputError(model.path.string() + " has a ${...} in " + item.key() +
+                                ": write the value in its place, and export the model again");
+      }
       if (!config.values.contains(item.key())) {
         config.origins[item.key()] = model.path.string();
       }
@@ -49,12 +49,24 @@ inline etude::Config over_own_config(etude::Config config, const ExportedModel& 
   return config;
 }
 
+/// Removes from the model's sections what the export has found that FunASR does not read, since it may be a secret.
+inline etude::Config without_unread_keys(etude::Config config, const ExportedModel& model) {
+  for (const std::string& key : model.unread_keys) {
+    const std::string section = key.substr(0, key.find('.'));
+    if (section != key && std::ranges::count(kExportedKeys, section) > 0 && config.values.contains(section) &&
+        config.values[section].is_object()) {
+      config.values[section].erase(key.substr(section.size() + 1));
+    }
+  }
+  return config;
+}
+
 class ExportedRecipe : public BaseRecipe {
  public:
   /// `ranks` is as in ProgramFacts.
   ExportedRecipe(const etude::Config& config, const ExportedModel& model, int ranks)
       : BaseRecipe(
-            over_own_config(config, model),
+            without_unread_keys(over_own_config(config, model), model),
             {.ranking = model.has_stat("acc") ? etude::Criterion{"acc", etude::Better::higher} : etude::Criterion{},
              .ranks = ranks},
             /*default_pad_multiple=*/1),
@@ -76,7 +88,7 @@ class ExportedRecipe : public BaseRecipe {
 
   /// The config to save with the weights. FunASR would apply the keys about the start to the trained weights too.
   nlohmann::json saved_config(const ExportedModel& model) const {
-    nlohmann::json config = resolved;
+    nlohmann::json config = effective_config(kLoaderKeys);
     config["exported_model"] = std::filesystem::absolute(model.path).lexically_normal().string();
     for (const std::string& key : model.family == Family::funasr ? kStartKeys : Keys{}) {
       config.erase(key);

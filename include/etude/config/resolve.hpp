@@ -1,6 +1,7 @@
-// What Hydra does to a config before a program sees it, and what must not be saved with it.
+// What Hydra does to a config before a program sees it.
 #pragma once
 
+#include "etude/config/secrets.hpp"
 #include "etude/config/section.hpp"
 
 namespace etude {
@@ -13,17 +14,11 @@ nlohmann::json value_at(const Config& config, const std::string& dotted);
 
 std::string origin_of(const Config& config, const std::string& dotted);
 
-/// By the key's last part. A tokenizer's "unk_token" is no secret, so tokens are listed by name.
-bool is_secret(const std::string& key);
-
 }  // namespace detail
 
 /// Replaces each `${a.b}` in a value by the value of that key. Throws InputError if there is no such key, or keys refer
 /// to each other in a circle.
 void interpolate(Config& config);
-
-/// The values without `wandb_token`, passwords and access keys, at any depth.
-nlohmann::json without_secrets(nlohmann::json values);
 
 }  // namespace etude
 

@@ -9,6 +9,7 @@
 #include "etude/config/optimizers.hpp"
 #include "etude/config/parallel.hpp"
 #include "etude/config/schedulers.hpp"
+#include "etude/kernels/kernel_policy.hpp"
 #include "etude/report/console_reporter.hpp"
 
 namespace etude {
@@ -135,6 +136,8 @@ class TrainingConfig {
   std::vector<CorpusSpec> train_corpora{};
   /// For a ConsoleReporter.
   ConsoleOptions console{};
+  /// The kernel policy; on unless `train_conf.kernels` is false.
+  KernelPolicy kernels{};
 
  private:
   void read_top(bool reads_corpora);

@@ -50,10 +50,7 @@ inline Config load_yaml(const std::filesystem::path& path) {
 inline void apply_override(Config& config, const std::string& argument) {
   const std::size_t pluses = argument.find_first_not_of('+');
   const std::size_t equals = argument.find('=');
-  // A misspelt key's value is as secret as the right one's.
-  const bool secret = argument.substr(0, equals).find("wandb_t") != std::string::npos;
-  const std::string shown =
-      secret || detail::is_secret(argument.substr(0, equals)) ? argument.substr(0, equals) + "=..." : argument;
+  const std::string shown = cut_at_secret(argument);
   const std::string name = "the override " + shown;
   const std::string path = equals == std::string::npos ? "" : argument.substr(pluses, equals - pluses);
   if (pluses > 2 || ("." + path + ".").find("..") != std::string::npos || !detail::is_utf8_text(argument)) {
@@ -81,12 +78,18 @@ inline void apply_override(Config& config, const std::string& argument) {
   }
   // Only brackets and quotes are read as YAML, so that a path may hold '#', ':' or '*'.
   nlohmann::json value = text;
-  if (!detail::is_secret(path)) {
+  if (!detail::is_secret(path) || detail::plain_scalar(text).is_boolean()) {
     const bool is_yaml = text == "null" || text.find_first_of("[{\"'") == 0;
     value =
         is_yaml ? detail::YamlReader(config, name, /*has_lines=*/false).parse(text, path) : detail::plain_scalar(text);
   }
   detail::merge_override(config, *target, value, path, name, /*may_add=*/pluses > 0);
+  // Any key may turn out to be unknown, and its value a secret under a misspelt name. So a place leaves the value out.
+  for (auto& [key, origin] : config.origins) {
+    if (origin == name) {
+      origin = "the override " + argument.substr(0, equals);
+    }
+  }
 }
 
 /// YAML that `load_yaml` reads back as the same values.

@@ -15,6 +15,7 @@ namespace etude {
 struct ParallelCategory {};
 struct PrecisionCategory {};
 struct CheckpointCategory {};
+struct KernelCategory {};
 
 /// Decides where the model lives, and who holds its weights and gradients. `make_strategy` is collective.
 template <class T>
@@ -40,6 +41,13 @@ template <class T>
 concept SavingPolicy = requires(T& policy, Run& run, const StateAccess& state) {
   requires std::same_as<typename T::category, CheckpointCategory>;
   { policy.make_checkpointer(run, state) } -> std::convertible_to<std::unique_ptr<Checkpointer>>;
+};
+
+/// Decides which kernels a step's operators run on.
+template <class T>
+concept KernelChoicePolicy = requires(T& policy, at::Device device) {
+  requires std::same_as<typename T::category, KernelCategory>;
+  policy.scope(device);  // returns a guard, held around each forward
 };
 
 /// Trains on one device. A trainer with no parallel policy behaves as if it had `OneDevicePolicy{}`.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -52,6 +53,10 @@ struct RunPlan {
   std::optional<std::int64_t> last_update{};
   /// "resuming from ...", as the notice has it; empty for a fresh start.
   std::string resumed{};
+  /// What the kernel policy says of itself; empty if there is none, or if it does nothing.
+  std::string kernels{};
+  /// Under that policy, what the model's `fused_operators()` gives: how many of each it has, by name.
+  std::map<std::string, std::int64_t> fused_operators{};
 };
 
 }  // namespace etude

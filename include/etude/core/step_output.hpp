@@ -4,6 +4,7 @@
 #include <torch/types.h>
 
 #include <concepts>
+#include <cstdint>
 #include <map>
 #include <optional>
 #include <string>
@@ -69,11 +70,34 @@ struct LossTerm {
   at::Tensor loss{};
   /// What the term is multiplied by in the total loss.
   double scale = 1;
+  /// What the step itself has counted as the term's weight, if anything. It is only compared with `term_weights`.
+  std::optional<Number> weight{};
 };
 
 /// What each term is a mean over in one batch. A model with terms has `TermWeights term_weights(const Batch&) const`,
 /// which gets the batch on the host, before the update's first forward.
 using TermWeights = std::map<std::string, double>;
+
+/// The entry of TermWeights that weighs the loss as a whole, for a step that returns a loss in place of the terms.
+inline constexpr const char* kWholeLoss = "";
+
+/// Remembers a loss that is the scaled sum of some terms, to tell whether other code has changed that loss since.
+class SumOfTerms {
+ public:
+  /// From the sum.
+  explicit SumOfTerms(at::Tensor sum) : sum_(std::move(sum)), version_(version_of(sum_)) {}
+
+  /// Whether `loss` is the same tensor, with no change in place.
+  bool is(const at::Tensor& loss) const { return loss.is_same(sum_) && version_of(loss) == version_; }
+
+ private:
+  static std::int64_t version_of(const at::Tensor& tensor) {
+    return tensor.defined() && !tensor.is_inference() ? tensor._version() : 0;
+  }
+
+  at::Tensor sum_;
+  std::int64_t version_;
+};
 
 /// A model's result for one batch.
 struct StepOutput {
@@ -88,6 +112,9 @@ struct StepOutput {
   /// The loss by terms, in place of `loss`. Each is weighted as `term_weights` says, and `weight` serves only the
   /// stats.
   std::map<std::string, LossTerm> terms{};
+  /// Lets a step give both `terms` and their sum as `loss`, as an exported model does. The trainer takes the terms if
+  /// it has their weights and `loss` is still that sum. Otherwise it takes `loss`.
+  std::optional<SumOfTerms> sum_of_terms{};
 };
 
 }  // namespace etude

@@ -4,6 +4,7 @@
 #include <torch/nn/module.h>
 #include <torch/nn/pimpl.h>
 
+#include <concepts>
 #include <filesystem>
 #include <map>
 #include <memory>
@@ -13,6 +14,7 @@
 
 #include "etude/core/error.hpp"
 #include "etude/core/step_output.hpp"
+#include "etude/data/speech_batch.hpp"
 
 namespace etude {
 
@@ -38,8 +40,22 @@ class ExportedModuleImpl : public torch::nn::Module {
   /// inputs that the export does not allow.
   std::vector<at::Tensor> forward(const std::vector<at::Tensor>& inputs);
 
-  /// The same, as the loss, the weight and the stats that `etude-export` has named. It throws as `forward` does.
+  /// The same, as the loss, its terms, the weight and the stats that `etude-export` has named. It throws as `forward`
+  /// does.
   StepOutput step(const std::vector<at::Tensor>& inputs);
+
+  /// Whether the loss has terms, each with a weight of its own.
+  bool has_terms() const;
+
+  /// The weights of those terms for the inputs of `step`, computed on the host without the model. Empty if the file has
+  /// no terms or does not take these inputs. The trainer calls it for a batch that is such a list.
+  TermWeights term_weights(const std::vector<at::Tensor>& inputs) const;
+
+  /// The same for the inputs speech, speech_lengths, text and text_lengths.
+  template <std::derived_from<SpeechBatch> Batch>
+  TermWeights term_weights(const Batch& batch) const {
+    return term_weights({batch.speech.values, batch.speech.lengths, batch.text.values, batch.text.lengths});
+  }
 
   /// Whether the file has a graph of this name. Training's is "model", and evaluation's "eval".
   bool has_graph(const std::string& name) const;
@@ -55,6 +71,9 @@ class ExportedModuleImpl : public torch::nn::Module {
   /// The same for `etude::graphed`.
   template <class = void>
   void graphed(const std::vector<std::string>& names);
+
+  /// How many patterns of the training graph become each fused operator under KernelPolicy, by its name.
+  std::map<std::string, std::int64_t> fused_operators() const;
 
   /// What `etude-export` has recorded of the model; null for a file from plain `torch.export.save`.
   const nlohmann::json& metadata() const;

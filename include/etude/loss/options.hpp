@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "etude/kernels/activation.hpp"
+
 namespace etude {
 
 /// The options of the CTC and transducer losses.
@@ -30,12 +32,6 @@ struct SimpleRnntOptions {
   double lm_scale = 0;
   /// The share that comes from the encoder, with the mean of the utterance's predictions.
   double am_scale = 0;
-};
-
-/// A joiner's activation function.
-enum class Activation : std::uint8_t {
-  tanh,  ///< the hyperbolic tangent
-  relu,  ///< the rectifier
 };
 
 }  // namespace etude

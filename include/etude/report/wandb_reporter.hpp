@@ -32,6 +32,8 @@ struct WandbOptions {
   double wait_seconds = 60;
   /// False turns the reporter off at run time.
   bool enabled = true;
+  /// Also upload the run's weights-only files.
+  bool log_model = false;
 };
 
 /// On rank 0, runs a follower of the run's files. Its failure is a warning. List it after the JsonReporter.

@@ -17,7 +17,7 @@ namespace etude {
 /// what it captures by reference must live until backward has run. Throws Error if it uses a tensor with a gradient
 /// that is neither a weight nor an argument.
 template <class First, class... Rest>
-auto recompute(const First& first, Rest... rest) {
+auto recompute(const First& first, Rest... rest) {  // NOLINT(performance-unnecessary-value-param): they are moved
   if constexpr (!detail::AnyModule<First>) {
     return detail::recompute_in<std::decay_t<First>>(std::nullopt, first, std::move(rest)...);
   } else if constexpr (requires { std::invoke(rest...); }) {

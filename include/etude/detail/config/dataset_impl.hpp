@@ -2,6 +2,7 @@
 #pragma once
 
 #include "etude/config/dataset.hpp"
+#include "etude/config/secrets.hpp"
 
 namespace etude {
 
@@ -114,7 +115,8 @@ ETUDE_INLINE std::vector<CorpusSpec> corpora_from(Section& section, const std::s
                          own.get<std::optional<double>>("weight", std::nullopt)});
       own.finish();
     } catch (const InputError& error) {
-      section.fail(key, detail::concat("has an item, ", item.dump().substr(0, 200), ", in which ", error.what()));
+      section.fail(key, detail::concat("has an item, ", without_secrets(item).dump().substr(0, 200), ", in which ",
+                                       error.what()));
     }
   }
   if (corpora.empty()) {

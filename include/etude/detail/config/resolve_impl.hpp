@@ -27,13 +27,6 @@ ETUDE_INLINE std::string origin_of(const Config& config, const std::string& dott
   return config.origins.contains(dotted) ? config.origins.at(dotted) : "the config";
 }
 
-ETUDE_INLINE bool is_secret(const std::string& key) {
-  static const std::vector<std::string> endings{"wandb_token", "hf_token",   "access_token", "auth_token",
-                                                "api_token",   "secret",     "password",     "api_key",
-                                                "access_key",  "secret_key", "access_key_id"};
-  return std::ranges::any_of(endings, [&](const std::string& ending) { return key.ends_with(ending); });
-}
-
 class Interpolator {
  public:
   explicit Interpolator(const Config& config) : config_(config) {}
@@ -64,11 +57,11 @@ class Interpolator {
          open = text.find("${", done)) {
       const std::string key = text.substr(open + 2, text.find('}', open) - open - 2);
       const nlohmann::json target = value_at(config_, key);
-      if (target.is_null() || is_secret(key)) {
+      if (target.is_null() || (is_secret(key) && !target.is_boolean())) {
         fail(path,
              "refers to ${" + key + "}, which is no key of the config, or is a secret: write the value in its place");
       }
-      nlohmann::json value = resolved(target, key, depth + 1);
+      nlohmann::json value = resolved(without_secrets(target), key, depth + 1);
       if (key.size() + 3 == text.size()) {
         return value;
       }
@@ -86,14 +79,6 @@ class Interpolator {
 
 ETUDE_INLINE void interpolate(Config& config) {
   config.values = detail::Interpolator(config).resolved(config.values, "", 0);
-}
-
-ETUDE_INLINE nlohmann::json without_secrets(nlohmann::json values) {
-  for (auto item = values.begin(); values.is_structured() && item != values.end();) {
-    *item = without_secrets(std::move(*item));
-    item = values.is_object() && detail::is_secret(item.key()) ? values.erase(item) : std::next(item);
-  }
-  return values;
 }
 
 }  // namespace etude

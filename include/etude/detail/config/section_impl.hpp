@@ -18,6 +18,7 @@
 #include <utility>
 #include <vector>
 
+#include "etude/config/secrets.hpp"
 #include "etude/config/section.hpp"
 
 namespace etude {
@@ -150,8 +151,9 @@ ETUDE_INLINE std::string Section::nearest_given(const std::string& key) const {
 ETUDE_INLINE void Section::expect(bool ok, const std::string& key, const nlohmann::json& given,
                                   const std::string& kind) const {
   if (!ok) {
-    fail(key,
-         "is " + given.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) + ", but it must be " + kind);
+    const std::string shown = without_secrets(given).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+    fail(key, detail::is_secret(path_ + key) ? "must be " + kind
+                                             : "is " + cut_at_secret(shown) + ", but it must be " + kind);
   }
 }
 

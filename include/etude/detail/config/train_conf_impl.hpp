@@ -77,6 +77,7 @@ ETUDE_INLINE WandbOptions wandb_options_from(Section& train_conf, const std::fil
   train_conf.read("wandb_project", options.project);
   train_conf.read("wandb_team", options.team);
   train_conf.read("wandb_exp_name", options.name);
+  train_conf.read("wandb_log_model", options.log_model);
   train_conf.read("wandb_python", options.python);
   train_conf.read("wandb_follower", options.follower);
   if (train_conf.has("wandb_token") && !train_conf.is_text("wandb_token")) {

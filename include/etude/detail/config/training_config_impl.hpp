@@ -121,6 +121,7 @@ ETUDE_INLINE void TrainingConfig::read_top(bool reads_corpora) {
 
 ETUDE_INLINE void TrainingConfig::read_train_conf(Section& train_conf, const Criterion& ranking) {
   amp = amp_from(train_conf);
+  kernels = KernelPolicy({.enabled = train_conf.get("kernels", true)});
   checkpoints = checkpoint_options_from(train_conf, output_dir, fit, valid_data_set_list.has_value(), ranking);
   tensorboard = {output_dir, train_conf.get("use_tensorboard", true)};
   wandb = wandb_options_from(train_conf, output_dir);

@@ -36,6 +36,7 @@ class ExportedFile {
   const nlohmann::json& metadata() const { return metadata_; }
   const std::map<std::string, std::string>& files() const { return files_; }
   bool has_graph(const std::string& name) const { return programs_.contains(name); }
+  bool has_terms() const { return !terms_.empty(); }
 
   /// The name of the graph for a module in this mode. The mode is a constant in each.
   std::string graph_for(bool training) const {
@@ -65,7 +66,7 @@ class ExportedFile {
     return programs_.at(name).run(inputs, tree_.device().value_or(given));
   }
 
-  /// Picks the loss, the weight and the stats out of the outputs for these inputs.
+  /// Picks the loss, its terms, the weight and the stats out of the outputs for these inputs.
   StepOutput step_output(const std::vector<at::Tensor>& inputs, const std::vector<at::Tensor>& outputs) const {
     if (!loss_) {
       throw InputError(concat(path_,
@@ -81,7 +82,46 @@ class ExportedFile {
     for (const auto& [name, place] : stats_) {
       output.stats[name] = outputs.at(place).defined() ? outputs.at(place).detach() : at::Tensor();
     }
+    for (const Term& term : terms_) {
+      output.terms[term.name] = {.loss = outputs.at(term.loss), .scale = term.scale, .weight = outputs.at(term.weight)};
+    }
+    if (has_terms()) {
+      output.sum_of_terms.emplace(output.loss);
+    }
     return output;
+  }
+
+  /// Runs the part of a graph that gives the weight of each term, and then that of the whole loss if it has one.
+  TermWeights term_weights(bool training, const std::vector<at::Tensor>& inputs) {
+    if (!has_terms()) {
+      return {};
+    }
+    std::vector<at::Tensor> results;
+    try {
+      const at::NoGradGuard no_grad;
+      results = programs_.at(training ? kTrainingWeights : kEvaluationWeights).run(inputs, at::kCPU);
+    } catch (const InputError&) {
+      return {};  // a step may make other inputs of the batch, and if it does not, `step` names the fault
+    }
+    if (results.size() != terms_.size() + (weight_ ? 1 : 0)) {
+      throw InputError(path_ + " is damaged, since it does not give a weight for each term: export the model again");
+    }
+    TermWeights weights;
+    for (std::size_t i = 0; i < terms_.size(); ++i) {
+      weights[terms_[i].name] = results[i].item<double>();
+    }
+    if (weight_) {
+      weights[kWholeLoss] = results.back().item<double>();
+    } else {
+      weights[kWholeLoss] = inputs.empty() || inputs[0].dim() == 0 ? 1 : static_cast<double>(inputs[0].size(0));
+    }
+    return weights;
+  }
+
+  std::map<std::string, std::int64_t> fused_operators() {
+    std::map<std::string, std::int64_t> counts;
+    pt2::count_fused(programs_.at("model").fused(), counts);
+    return counts;
   }
 
   /// Puts the submodules of these names under the wrapper, and no others.
@@ -109,6 +149,16 @@ class ExportedFile {
   }
 
  private:
+  static constexpr const char* kTrainingWeights = "model_term_weights";
+  static constexpr const char* kEvaluationWeights = "eval_term_weights";
+
+  struct Term {
+    std::string name{};
+    std::size_t loss = 0;  // these two are places among the outputs
+    std::size_t weight = 0;
+    double scale = 1;
+  };
+
   void read(const ExportedOptions& options, torch::nn::Module& root) {
     pt2::Archive archive(path_);
     if (archive.has("extra/etude.json")) {
@@ -128,6 +178,8 @@ class ExportedFile {
         read_program(name.substr(0, name.rfind('.')), archive, context);
       }
     }
+    pt2::expect(!has_terms() || (has_graph(kTrainingWeights) && has_graph(kEvaluationWeights)),
+                "the graphs for the weights of its loss terms are missing");
     tree_.build(root, context.module_types);
     called_ = names_of(context.module_types);
   }
@@ -152,6 +204,13 @@ class ExportedFile {
     for (const nlohmann::json& name : pt2::array_in(metadata_.at("stats"))) {
       stats_[pt2::string_in(name)] = place_of(name);
     }
+    const nlohmann::json terms = metadata_.value("terms", nlohmann::json::array());
+    for (const nlohmann::json& term : pt2::array_in(terms)) {
+      terms_.push_back({.name = pt2::string_in(term.at("name")),
+                        .loss = place_of(term.at("name")),
+                        .weight = place_of(term.at("weight")),
+                        .scale = term.at("scale").get<double>()});
+    }
     min_batch_ = pt2::integer_in(metadata_.at("min_batch")) > 1 ? 2 : 1;
     min_eval_batch_ = pt2::integer_in(metadata_.at("min_eval_batch")) > 1 ? 2 : 1;
   }
@@ -159,7 +218,11 @@ class ExportedFile {
   void read_program(const std::string& name, pt2::Archive& archive, pt2::GraphContext& context) {
     const nlohmann::json source = archive.parse("models/" + name + ".json");
     pt2::require_known_version(source);
-    programs_.try_emplace(name, archive, name, source, tree_, context, name == "model" ? min_batch_ : min_eval_batch_);
+    std::int64_t min_batch = name == "model" ? min_batch_ : min_eval_batch_;
+    if (has_terms() && (name == kTrainingWeights || name == kEvaluationWeights)) {
+      min_batch = 1;  // a program may repeat a lone row for `step`, and still has to weigh that row
+    }
+    programs_.try_emplace(name, archive, name, source, tree_, context, min_batch);
   }
 
   std::vector<std::string> called_modules(const std::string& pattern) const {
@@ -181,6 +244,7 @@ class ExportedFile {
   std::optional<std::size_t> loss_;  // these three are places among the outputs
   std::optional<std::size_t> weight_;
   std::map<std::string, std::size_t> stats_;
+  std::vector<Term> terms_;
   std::int64_t min_batch_ = 0;
   std::int64_t min_eval_batch_ = 0;
   pt2::ModuleTree tree_;

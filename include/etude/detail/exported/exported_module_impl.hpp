@@ -19,6 +19,12 @@ ETUDE_INLINE StepOutput ExportedModuleImpl::step(const std::vector<at::Tensor>& 
   return file_->step_output(inputs, forward(inputs));
 }
 
+ETUDE_INLINE bool ExportedModuleImpl::has_terms() const { return file_->has_terms(); }
+
+ETUDE_INLINE TermWeights ExportedModuleImpl::term_weights(const std::vector<at::Tensor>& inputs) const {
+  return file_->term_weights(is_training(), inputs);
+}
+
 ETUDE_INLINE bool ExportedModuleImpl::has_graph(const std::string& name) const { return file_->has_graph(name); }
 
 ETUDE_INLINE std::vector<at::Tensor> ExportedModuleImpl::run(const std::string& name,
@@ -40,6 +46,10 @@ void ExportedModuleImpl::graphed(const std::vector<std::string>& names) {
 template void ExportedModuleImpl::recompute<void>(const std::vector<std::string>&);
 template void ExportedModuleImpl::graphed<void>(const std::vector<std::string>&);
 #endif
+
+ETUDE_INLINE std::map<std::string, std::int64_t> ExportedModuleImpl::fused_operators() const {
+  return file_->fused_operators();
+}
 
 ETUDE_INLINE const nlohmann::json& ExportedModuleImpl::metadata() const { return file_->metadata(); }
 

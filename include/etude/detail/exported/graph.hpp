@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/ScalarOps.h>
+#include <ATen/core/function_schema.h>
 #include <ATen/core/ivalue.h>
 
 #include <cstddef>
@@ -103,8 +104,8 @@ struct Node {
   std::vector<ModuleCall> calls{};
   /// The values that nothing needs once it has run.
   std::vector<Slot> last_uses{};
-  /// Whether its operator writes to an argument.
-  bool mutates = false;
+  /// That of its operator on tensors, whose arguments are the operands. It says which are written to, or viewed.
+  std::shared_ptr<const c10::FunctionSchema> schema{};
 
   std::vector<Slot> reads() const {
     std::vector<Slot> slots;

@@ -130,7 +130,7 @@ class GraphReader {
   bool read_operator(Node& node, const json::array_t& inputs) {
     const Operator found = find_operator(node.target, context_.custom_operators);
     node.kernel = found.kernel;
-    node.mutates = found.schema.is_mutable();
+    node.schema = make_shared_erased<c10::FunctionSchema>(found.schema);
     std::map<std::string, const json*> given;
     for (const json& input : inputs) {
       given[string_in(input.at("name"))] = &input.at("arg");

@@ -145,6 +145,11 @@ inline Kernel aten_kernel(std::string_view name, const c10::OperatorHandle& hand
       stack.front() = stack.front().toTensor().reshape(stack.back().toDimVector());
     };
   }
+  if (name == "view_as") {
+    return [](const Node&, Values& stack, at::Device) {
+      stack.front() = stack.front().toTensor().reshape_as(stack.back().toTensor());
+    };
+  }
   name.remove_suffix(name.ends_with('_') ? 1 : 0);
   void (*adapt)(Values&) = nullptr;
   if (is_one_of(name, {"masked_fill", "fill"})) {

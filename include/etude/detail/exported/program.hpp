@@ -9,10 +9,11 @@
 #include <vector>
 
 #include "etude/detail/exported/archive.hpp"
-#include "etude/detail/exported/ctc_fusion.hpp"
 #include "etude/detail/exported/graph_reader.hpp"
 #include "etude/detail/exported/input_checker.hpp"
 #include "etude/detail/exported/module_tree.hpp"
+#include "etude/detail/exported/passes/passes.hpp"
+#include "etude/kernels/detail/mode.hpp"
 
 namespace etude::detail::pt2 {
 
@@ -46,7 +47,13 @@ class Program {
   const Graph& graph() const { return graph_; }
 
   /// Runs this graph in place of the file's own, which it was made from.
-  void run_as(Graph graph) { rewritten_ = CtcFusion::rewrite(std::move(graph)); }
+  void run_as(Graph graph) {
+    rewritten_ = with_own_losses(std::move(graph));
+    fused_.reset();
+  }
+
+  /// The graph that runs under KernelPolicy.
+  const Graph& fused() { return fused_ ? *fused_ : fused_.emplace(with_fused_operators(rewritten_)); }
 
   std::vector<at::Tensor> run(const std::vector<at::Tensor>& inputs, at::Device device) {
     if (decomposed_ && at::GradMode::is_enabled()) {
@@ -64,7 +71,7 @@ class Program {
       const auto& [place, is_number] = inputs_[i];
       arguments[place] = is_number ? c10::IValue(inputs[i].item()) : inputs[i].to(device);
     }
-    const Values results = rewritten_.run(arguments, device);
+    const Values results = (kernels::current_mode() == kernels::Mode::on ? fused() : rewritten_).run(arguments, device);
     std::vector<at::Tensor> outputs;
     for (std::size_t i = 0; i < results.size(); ++i) {
       if (updates_[i]) {
@@ -170,6 +177,7 @@ class Program {
   std::string device_type_;
   Graph graph_;
   Graph rewritten_;
+  std::optional<Graph> fused_;
   /// The graph's inputs, without the user's. The rest are places in it.
   Values arguments_;
   std::vector<std::pair<std::size_t, bool>> inputs_;  // and whether it is a number

@@ -71,7 +71,9 @@ inline void require_terms(const StepOutput& output, const BatchInfo& info) {
       throw Error(concat("the term '", name, "' has the scale ", term.scale,
                          ": give it a finite one, and a name other than 'loss'"));
     }
-    if (info.term_weights.at(name) > 0) {
+    if (name == kWholeLoss && term.loss.defined()) {
+      require_scalar(term.loss, "loss", info);
+    } else if (name != kWholeLoss && info.term_weights.at(name) > 0) {
       require_scalar(term.loss, "term '" + name + "'", info);
     }
   }
@@ -92,14 +94,17 @@ class BatchOutputs {
     }
     require_terms(output, info);
     for (const auto& [name, term] : output.terms) {
-      if (info.term_weights.at(name) > 0) {
+      if (name == kWholeLoss && term.loss.defined()) {
+        entry.figures.push_back(figure("loss", term.loss, info));
+      } else if (name != kWholeLoss && info.term_weights.at(name) > 0) {
         entry.terms.push_back({name, numbers_.add(term.loss), term.scale});
       }
     }
     const bool has_loss = output.loss.defined() || !output.terms.empty();
+    const bool by_terms = !output.terms.contains(kWholeLoss);
     for (const auto& [name, stat] : output.stats) {
       if (!stat.value().is_tensor() || stat.value().tensor().defined()) {
-        const bool taken = (name == "loss" && has_loss) || info.term_weights.contains(name);
+        const bool taken = (name == "loss" && has_loss) || (by_terms && info.term_weights.contains(name));
         entry.figures.push_back(figure(taken ? "stats/" + name : name, stat, info));
       }
     }

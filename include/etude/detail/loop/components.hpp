@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
 #include <tuple>
@@ -53,9 +54,11 @@ struct Components {
   Hooks hooks{};
   std::vector<StatefulPart> stateful{};
   std::function<void(std::int64_t)> set_num_updates{};
-  /// For the run's plan.
+  /// For the run's plan. A resume may change what the kernel policy says of itself.
   std::string model_name{};
   std::vector<std::string> policy_names{};
+  std::function<std::string()> kernels_name = [] { return ""; };
+  std::function<std::map<std::string, std::int64_t>()> fused_operators{};
 };
 
 /// A second part of the same name is "<name> 2".
@@ -69,6 +72,15 @@ void add_stateful(std::vector<StatefulPart>& parts, const std::string& name, T& 
     }
     parts.push_back(
         {unique, [&part] { return part.save_state(); }, [&part](const State& state) { part.load_state(state); }});
+  }
+}
+
+template <class T>
+std::string description_of(T& policy) {
+  if constexpr (requires { std::string(policy.description()); }) {
+    return std::string(policy.description());
+  } else {
+    return name_of_type<T>();
   }
 }
 
@@ -98,14 +110,23 @@ void add_policy(Components& all, T& policy) {
     };
   }
   if constexpr (ParallelPolicy<T> || PrecisionPolicy<T> || SavingPolicy<T>) {
-    if constexpr (requires { std::string(policy.description()); }) {
-      all.policy_names.emplace_back(policy.description());
-    } else {
-      all.policy_names.push_back(name_of_type<T>());
-    }
+    all.policy_names.push_back(description_of(policy));
+  } else if constexpr (KernelChoicePolicy<T>) {
+    all.kernels_name = [&policy] { return description_of(policy); };
   }
   add_stateful(all.stateful, PrecisionPolicy<T> ? "precision" : name_of_type<T>(), policy);
   all.hooks.add(policy);
+}
+
+/// Call it once the precision is known, whose guard then is inside this policy's.
+template <class T>
+void add_kernel_scope(Precision& precision, T& policy) {
+  if constexpr (KernelChoicePolicy<T>) {
+    precision.forward = [&policy, inner = std::move(precision.forward)](at::Device device, Step step) {
+      [[maybe_unused]] const auto guard = policy.scope(device);
+      return inner(device, step);
+    };
+  }
 }
 
 template <class M, class O, class S, class... Policies>
@@ -114,12 +135,14 @@ Components components_of(M& model, O& optimizer, S& scheduler, std::tuple<Polici
                  .optimizer = AnyOptimizer(std::ref(optimizer)),
                  .scheduler = AnyScheduler(std::ref(scheduler)),
                  .set_num_updates = update_counter_of(model),
-                 .model_name = class_name_of(model)};
+                 .model_name = class_name_of(model),
+                 .fused_operators = [&model] { return fused_operators_of(model); }};
   if constexpr (count_in<ParallelCategory, Policies...> == 0) {
     all.world = World();
   }
   add_stateful(all.stateful, "scheduler", scheduler);
   std::apply([&](Policies&... each) { (add_policy<Bare<Policies>>(all, each), ...); }, policies);
+  std::apply([&](Policies&... each) { (add_kernel_scope<Bare<Policies>>(all.precision, each), ...); }, policies);
   return all;
 }
 

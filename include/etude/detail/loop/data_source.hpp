@@ -17,6 +17,7 @@
 #include "etude/detail/core/checksum.hpp"
 #include "etude/detail/loop/cursor.hpp"
 #include "etude/detail/loop/model_calls.hpp"
+#include "etude/detail/loop/terms_or_sum.hpp"
 
 namespace etude::detail {
 
@@ -54,6 +55,8 @@ struct DataSource {
   /// A validation set's name, if it has one.
   std::optional<std::string> name{};
   bool has_loss_terms = false;
+  /// Set once a step has had loss terms that could not each be given their own weight.
+  std::shared_ptr<bool> inexact_terms = std::make_shared<bool>(false);
   /// All but the label.
   std::function<DatasetInfo()> describe{};
   /// Calls the source's `set_seed` and `set_epoch`, where it has them.
@@ -115,14 +118,21 @@ DataSize data_size_of(Source& source) {
 
 template <class Batch, class RunModel>
 HostBatch host_batch_of(Loaded<Batch> loaded, const std::function<TermWeights(const Batch&)>& weigh,
-                        const RunModel& run_model) {
+                        const RunModel& run_model, const std::shared_ptr<bool>& inexact_terms) {
   HostBatch host{.info = {.utterances = 0, .empty = true}, .owns_memory = loaded.owns_memory};
   if (loaded.batch) {
     host.info = info_of(*loaded.batch);
     host.info.term_weights = weigh ? weigh(*loaded.batch) : TermWeights{};
-    host.move_to = [batch = std::make_shared<Batch>(std::move(*loaded.batch)), run_model](at::Device device) {
+    const auto step = [run_model, weights = host.info.term_weights, inexact_terms](Batch& batch) {
+      StepOutput output = run_model(batch);
+      if (!choose_terms_or_sum(output, weights)) {
+        *inexact_terms = true;
+      }
+      return output;
+    };
+    host.move_to = [batch = std::make_shared<Batch>(std::move(*loaded.batch)), step](at::Device device) {
       return std::function<StepOutput()>([moved = std::make_shared<Batch>(etude::to_device(std::move(*batch), device)),
-                                          run_model] { return run_model(*moved); });
+                                          step] { return step(*moved); });
     };
   }
   host.info.hours = std::move(loaded.hours);
@@ -149,12 +159,13 @@ DataSource erase_source(M& model, Given& given, const RunModel& run_model) {
   };
   erased.size = [&source] { return size_of(source); };
   erased.data_size = [&source] { return data_size_of(source); };
-  erased.open = [&source, weigh, run_model](std::int64_t first, std::int64_t stride, at::Device device,
-                                            const DataSource::BeforeDraw& before_draw) {
-    return DataSource::Next([cursor = open_cursor(source, first, stride, device, before_draw), weigh,
-                             run_model]() -> std::optional<HostBatch> {
+  erased.open = [&source, weigh, run_model, inexact_terms = erased.inexact_terms](
+                    std::int64_t first, std::int64_t stride, at::Device device,
+                    const DataSource::BeforeDraw& before_draw) {
+    return DataSource::Next([cursor = open_cursor(source, first, stride, device, before_draw), weigh, run_model,
+                             inexact_terms]() -> std::optional<HostBatch> {
       std::optional<Loaded<Batch>> loaded = cursor();
-      return loaded ? std::optional(host_batch_of(std::move(*loaded), weigh, run_model)) : std::nullopt;
+      return loaded ? std::optional(host_batch_of(std::move(*loaded), weigh, run_model, inexact_terms)) : std::nullopt;
     });
   };
   return erased;

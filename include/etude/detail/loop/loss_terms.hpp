@@ -44,9 +44,10 @@ inline TermWeights all_reduce_term_weights(const std::vector<BatchInfo>& window,
 /// of all batches add up to the loss of the joined batch. It is undefined if no term has weight here.
 inline at::Tensor share_of_loss(const StepOutput& output, const BatchInfo& batch, const TermWeights& totals) {
   require_terms(output, batch);
+  const bool is_whole = output.terms.contains(kWholeLoss);
   at::Tensor share;
   for (const auto& [name, weight] : batch.term_weights) {
-    if (weight == 0) {
+    if (weight == 0 || (name == kWholeLoss) != is_whole) {
       continue;
     }
     if (!output.terms.contains(name)) {
@@ -54,6 +55,9 @@ inline at::Tensor share_of_loss(const StepOutput& output, const BatchInfo& batch
                          ", but the model has returned no such term: return it in `terms`, or give it the weight 0"));
     }
     const LossTerm& term = output.terms.at(name);
+    if (!term.loss.defined()) {
+      continue;  // a whole loss that the step has left out
+    }
     const at::Tensor wide = term.loss.squeeze().to(at::promote_types(term.loss.scalar_type(), at::kFloat));
     const at::Tensor part = wide * (term.scale * weight / totals.at(name));
     share = share.defined() ? share + part : part;

@@ -4,6 +4,8 @@
 #include <concepts>
 #include <cstdint>
 #include <functional>
+#include <map>
+#include <string>
 #include <type_traits>
 
 #include "etude/core/model.hpp"
@@ -30,6 +32,17 @@ std::string class_name_of(const M& model) {
     return model.type()->name().value_or(c10::QualifiedName("ScriptModule")).name();
   } else {
     return static_cast<const torch::nn::Module&>(*model).name();
+  }
+}
+
+template <class M>
+std::map<std::string, std::int64_t> fused_operators_of(M& model) {
+  if constexpr (is_with_loss<M>) {
+    return fused_operators_of(model.module);
+  } else if constexpr (requires { std::map<std::string, std::int64_t>(model->fused_operators()); }) {
+    return model->fused_operators();
+  } else {
+    return {};
   }
 }
 
@@ -81,7 +94,7 @@ StepOutput validation_step(M& model, Batch& batch) {
   }
 }
 
-/// Calls the model's `term_weights`; empty if it has none for this batch type.
+/// Calls the model's `term_weights`; empty if it has none for this batch type, or its `has_terms()` says no.
 template <class Batch, class M>
 std::function<TermWeights(const Batch&)> term_weights_of(M& model) {
   if constexpr (requires(const Batch& batch) { TermWeights(model.term_weights(batch)); }) {
@@ -94,6 +107,11 @@ std::function<TermWeights(const Batch&)> term_weights_of(M& model) {
   } else if constexpr (is_with_loss<M>) {
     return term_weights_of<Batch>(model.module);
   } else if constexpr (requires(const Batch& batch) { TermWeights(model->term_weights(batch)); }) {
+    if constexpr (requires { bool(model->has_terms()); }) {
+      if (!model->has_terms()) {
+        return {};
+      }
+    }
     return [&model](const Batch& batch) { return model->term_weights(batch); };
   } else {
     static_assert(

@@ -102,6 +102,10 @@ inline RunPlan plan_of(const Components& components, const DataSource& train, co
                .max_epoch = options.max_epoch,
                .last_update = planned_updates(progress, options, ranks)};
   std::erase(plan.policies, "");
+  plan.kernels = components.kernels_name();
+  if (!plan.kernels.empty()) {
+    plan.fused_operators = components.fused_operators();
+  }
   if (progress.batches_in_epoch) {
     plan.updates_per_epoch = ((*progress.batches_in_epoch - 1) / options.accum_grad / ranks) + 1;
   }

@@ -32,6 +32,8 @@ constexpr bool check_policy() {
                   "etude: a precision policy needs start, autocast, loss_scale, min_loss_scale and update_scale");
   } else if constexpr (InCategory<T, CheckpointCategory>) {
     static_assert(SavingPolicy<Bare<T>>, "etude: a checkpoint policy must meet the concept etude::SavingPolicy");
+  } else if constexpr (InCategory<T, KernelCategory>) {
+    static_assert(KernelChoicePolicy<Bare<T>>, "etude: a kernel policy needs scope(device), which returns a guard");
   } else {
     static_assert(names_a_hook<Bare<T>> || Stateful<Bare<T>>,
                   "etude: an argument after the scheduler is neither a policy nor a callback. A callback needs a hook "
@@ -61,6 +63,7 @@ constexpr bool check_slots() {
                   "etude: a trainer takes one precision policy: drop one");
     static_assert(count_in<CheckpointCategory, Policies...> <= 1,
                   "etude: a trainer takes one checkpoint policy: drop one");
+    static_assert(count_in<KernelCategory, Policies...> <= 1, "etude: a trainer takes one kernel policy: drop one");
     return (check_policy<Policies>() && ...);
   }
   return false;

@@ -152,6 +152,7 @@ class TrainingLoop {
   }
 
   void warn_of_edit_after_validation(const std::string& weight);
+  void warn_of_inexact_terms();
 
   void review_unused() {
     if (const std::optional<Notice> warning = unused_.review()) {
@@ -228,6 +229,7 @@ class TrainingLoop {
   bool told_of_schedule_ = false;
   bool told_of_lost_edit_ = false;
   bool told_of_late_edit_ = false;
+  bool told_of_inexact_terms_ = false;
   std::optional<NoScriptOptimization> exact_script_;
   TorchState torch_;
   ModeScope mode_;

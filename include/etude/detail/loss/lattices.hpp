@@ -7,7 +7,7 @@
 #include <limits>
 #include <vector>
 
-#include "etude/detail/loss/cpu_dispatch.hpp"
+#include "etude/detail/loss/cpu_kernels.hpp"
 
 namespace etude::detail::loss {
 

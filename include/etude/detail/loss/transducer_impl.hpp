@@ -21,6 +21,9 @@ inline at::Tensor joiner_loss(const at::Tensor& encoded, const at::Tensor& predi
   require_values("encoded", encoded, {kAny, kAny, kAny}, "[batch, frames, width]", encoded);
   require_values("predicted", predicted, {encoded.size(0), kAny, encoded.size(2)}, "[batch, contexts, width]", encoded);
   require_output_layer(encoded, joiner.weight, joiner.bias);
+  if (joiner.activation != Activation::tanh && joiner.activation != Activation::relu) {
+    throw InputError("the joiner's activation is one that only the fused operators take: choose tanh or relu");
+  }
   if (bounds != nullptr) {
     require_bounds(*bounds, encoded.size(0), encoded.size(1));
   }

@@ -84,6 +84,14 @@ inline std::vector<std::string> lines_of(const RunPlan& plan, std::size_t width)
   add("data",
       size_in_words(plan.train) + (plan.valid ? "; validation " + size_in_words(*plan.valid) : "; no validation"));
   add("devices", concat(plan.ranks, " x ", plan.device, plan.policies.empty() ? "" : "; " + list_of(plan.policies)));
+  if (!plan.kernels.empty()) {
+    std::vector<std::string> fused;
+    fused.reserve(plan.fused_operators.size());
+    for (const auto& [name, count] : plan.fused_operators) {
+      fused.push_back(concat(count, " ", name));
+    }
+    add("kernels", plan.kernels + (fused.empty() ? "" : "; fused: " + list_of(fused, 99)));
+  }
   add("batch", batch_in_words(plan));
   add("length", concat(plan.last_update ? "about " + counted(*plan.last_update, "update") + ", in " : "", "at most ",
                        counted(plan.max_epoch, "epoch"),

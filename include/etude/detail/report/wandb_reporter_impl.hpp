@@ -66,8 +66,11 @@ ETUDE_INLINE void WandbReporter::start() {
   }
   detail::make_folder(log().parent_path());
   const detail::File file(log(), O_WRONLY | O_CREAT | O_APPEND);
-  const std::vector<std::string> command{options_.python, std::filesystem::absolute(options_.follower),
-                                         std::filesystem::absolute(options_.dir)};
+  std::vector<std::string> command{options_.python, std::filesystem::absolute(options_.follower),
+                                   std::filesystem::absolute(options_.dir)};
+  if (options_.log_model) {
+    command.emplace_back("--log-model");
+  }
   follower_ = std::make_shared<detail::HelperProcess>(command, variables, file.descriptor(), file.descriptor());
 }
 

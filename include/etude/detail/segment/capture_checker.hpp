@@ -16,7 +16,8 @@ namespace etude::detail {
   throw Error("etude::graphed cannot capture the segment: " + why);
 }
 
-/// Sees each operator on this thread while it lives. The dispatch key is one that LibTorch keeps for its tests.
+/// Sees each operator on this thread while it lives. LibTorch does not use the dispatch key, and neither does
+/// any other part of etude: a key has one fallback, and one flag for each thread.
 class CaptureChecker {
  public:
   /// The segment may read `fixed`, and read and write `buffers`.
@@ -40,7 +41,7 @@ class CaptureChecker {
   }
 
  private:
-  static constexpr c10::DispatchKey kKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
+  static constexpr c10::DispatchKey kKey = c10::DispatchKey::DeferredInit;
 
   static torch::Library* register_with() {
     auto* library = new torch::Library(torch::Library::IMPL, "_", kKey, __FILE__, __LINE__);  // for the process's life

@@ -11,10 +11,12 @@
 #include <vector>
 
 #include "etude/core/state.hpp"
+#include "etude/kernels/detail/mode.hpp"
 
 namespace etude::detail {
 
-/// The default generators, autocast, and the values of a module's buffers, as they were when it was made.
+/// The default generators, autocast, the choice of kernels, and the values of a module's buffers, as they were when it
+/// was made.
 class ReplayState {
  public:
   ReplayState(at::Device device, NamedTensors buffers) : device_(device), buffers_(std::move(buffers)) {
@@ -35,6 +37,7 @@ class ReplayState {
   ReplayState now() const { return {device_, buffers_}; }
 
   void restore() const {
+    kernels::set_mode(kernels_);
     const std::vector<at::Device> devices = places();
     for (std::size_t i = 0; i < devices.size(); ++i) {
       at::Generator generator = at::globalContext().defaultGenerator(devices[i]);
@@ -64,6 +67,7 @@ class ReplayState {
 
   at::Device device_;
   NamedTensors buffers_;
+  kernels::Mode kernels_ = kernels::current_mode();
   std::vector<Settings> settings_;
   std::vector<at::Tensor> values_;
 };

@@ -42,6 +42,17 @@ inline void TrainingLoop::before_optimizer_step(ScaledGradients& gradients) {
   }
 }
 
+inline void TrainingLoop::warn_of_inexact_terms() {
+  const bool joins_batches = options_.accum_grad > 1 || communicator_.size() > 1;
+  if (*train_.inexact_terms && joins_batches && !std::exchange(told_of_inexact_terms_, true)) {
+    logger_.notify({.kind = NoticeKind::warning,
+                    .message = "the terms of the loss do not each have their own weight, so an update differs from one "
+                               "on its batches joined. Return what the module's step gives with its loss unchanged, "
+                               "and give etude::with_term_weights a function that calls the module's term_weights on "
+                               "the same inputs"});
+  }
+}
+
 inline void TrainingLoop::end_update(const AccumulationWindow& sums, PendingStep step, std::vector<double> rates) {
   state_.progress.batches += sums.batches;
   state_.turns += sums.turns;
@@ -52,6 +63,7 @@ inline void TrainingLoop::end_update(const AccumulationWindow& sums, PendingStep
   if (const std::optional<Notice> warning = schedules_.review(rates, metrics_.next_update())) {
     logger_.notify(*warning);
   }
+  warn_of_inexact_terms();
   const at::Tensor skip = step.skip();
   set_activity(world(), "the callbacks or the loading after update ", metrics_.next_update());
   metrics_.add(std::move(step), std::move(rates));

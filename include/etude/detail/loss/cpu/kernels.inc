@@ -1,11 +1,10 @@
-// Included by cpu_kernels.hpp once for each instruction set, with kLanes and ETUDE_KERNEL defined.
+// The losses' kernels for one instruction set.
 
-#define ETUDE_VECTOR_OP [[gnu::always_inline]] ETUDE_KERNEL
+// clang-format off: each file uses those above it
+#include "etude/kernels/detail/cpu/lanes.inc"
 #include "etude/detail/loss/cpu/vectors.inc"
-// The others use those.
 #include "etude/detail/loss/cpu/lattices.inc"
-#include "etude/detail/loss/cpu/matmul.inc"
 #include "etude/detail/loss/cpu/softmax.inc"
-#undef ETUDE_VECTOR_OP
+// clang-format on
 
-inline constexpr CpuKernels kKernels{softmax, align<CtcLattice>, align<TransducerLattice>, matmul};
+inline constexpr CpuKernels kKernels{softmax, align<CtcLattice>, align<TransducerLattice>};

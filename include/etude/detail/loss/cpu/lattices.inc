@@ -73,7 +73,7 @@ struct CtcLattice {
         later_tokens.put(0, u, normalized(times(after_token, p_token.at(t, u))));
       }
       float* row = task.occupancy + (t * task.stride);
-      row[0] = sum_of_lanes(on_blanks);
+      row[0] = sum_in_order(on_blanks);
       for (std::int64_t u = 0; u < task.tokens; ++u) {
         row[task.labels[u]] += taken.data[u];
       }

@@ -24,7 +24,7 @@ ETUDE_KERNEL void softmax(float* row, std::int64_t size, const std::int64_t* col
     sums += powers;
     store(row + i, powers);
   }
-  const float sum = any_lane(invalid) ? kNan : sum_of_lanes(sums);
+  const float sum = any_lane(invalid) ? kNan : sum_in_order(sums);
   const float share = 1 / sum;
   for (std::int64_t i = 0; i < whole; i += kLanes) {
     store(row + i, load(row + i) * share);

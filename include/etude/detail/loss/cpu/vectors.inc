@@ -3,24 +3,7 @@
 // A lattice's probabilities span far more than a float does. Logarithms would cost an exp and a log for each sum, and
 // in fp32 they lose three digits over 3,000 frames. So each probability has an integer exponent of its own.
 
-using Floats [[gnu::vector_size(kLanes * sizeof(float))]] = float;
-using Ints [[gnu::vector_size(kLanes * sizeof(float))]] = std::int32_t;
-
 ETUDE_VECTOR_OP std::int64_t whole_vectors(std::int64_t count) { return (count + kLanes - 1) / kLanes * kLanes; }
-
-ETUDE_VECTOR_OP Floats load(const float* from) {
-  Floats values;
-  __builtin_memcpy(&values, from, sizeof(values));
-  return values;
-}
-
-ETUDE_VECTOR_OP void store(float* to, Floats values) { __builtin_memcpy(to, &values, sizeof(values)); }
-ETUDE_VECTOR_OP Ints bits_of(Floats values) { return __builtin_bit_cast(Ints, values); }
-ETUDE_VECTOR_OP Floats larger(Floats a, Floats b) { return a > b ? a : b; }
-ETUDE_VECTOR_OP Ints larger(Ints a, Ints b) { return a > b ? a : b; }
-
-/// By its bits, which -ffast-math cannot assume away.
-ETUDE_VECTOR_OP Ints is_nan(Floats values) { return (bits_of(values) & 0x7fffffff) > 0x7f800000; }
 
 ETUDE_VECTOR_OP bool any_lane(Ints values) {
   std::int32_t all = 0;
@@ -30,15 +13,7 @@ ETUDE_VECTOR_OP bool any_lane(Ints values) {
   return all != 0;
 }
 
-ETUDE_VECTOR_OP float largest_lane(Floats values) {
-  float most = values[0];
-  for (std::int64_t i = 1; i < kLanes; ++i) {
-    most = most > values[i] ? most : values[i];
-  }
-  return most;
-}
-
-ETUDE_VECTOR_OP float sum_of_lanes(Floats values) {
+ETUDE_VECTOR_OP float sum_in_order(Floats values) {
   float sum = 0;
   for (std::int64_t i = 0; i < kLanes; ++i) {
     sum += values[i];

@@ -1,0 +1,80 @@
+// What a run takes from an exported file's config. The file is data, so it chooses only what is listed here: never a
+// program, an account, a reporter, a mirror, a device or a path.
+#pragma once
+
+#include <nlohmann/json.hpp>
+#include <string>
+
+#include "asr/folder_files.hpp"
+
+namespace asr {
+
+/// The keys of a FunASR config that the export has built the model from.
+inline const Keys kExportedKeys{"model",     "model_conf",     "encoder",   "encoder_conf",   "decoder", "decoder_conf",
+                                "predictor", "predictor_conf", "normalize", "normalize_conf", "ctc",     "ctc_conf"};
+
+/// The keys that only FunASR reads, when it loads the trained model and decodes with it.
+inline const Keys kLoaderKeys{
+    // Its constructors.
+    "ctc_weight", "interctc_weight", "lsm_weight", "length_normalized_loss", "share_embedding", "ignore_id", "blank_id",
+    "sos", "eos", "predictor_weight", "predictor_bias", "sampling_ratio", "tokenizer_conf.split_with_space",
+    "tokenizer_conf.unk_symbol", "frontend_conf.filter_length_min", "frontend_conf.filter_length_max",
+    // Its decoding.
+    "beam_size", "decoding_ctc_weight", "penalty", "nbest", "maxlenratio", "minlenratio", "pred_timestamp", "language",
+    "use_itn", "text_norm", "ban_emo_unk", "output_timestamp"};
+
+/// The other keys at the top that a run inherits.
+inline const Keys kInheritedKeys{
+    // The model's input.
+    "frontend", "frontend_conf", "tokenizer", "tokenizer_conf", "specaug", "specaug_conf", "dataset",
+    // The updates.
+    "optim", "optim_conf", "optimizers", "scheduler", "scheduler_conf", "seed", "freeze_param", "lora_only",
+    "lora_bias", "ignore_init_mismatch", "recompute", "graphed"};
+
+/// The keys that it inherits in `train_conf`. ESPnet's trainer has them at the top.
+inline const Keys kInheritedTrainKeys{
+    // The updates.
+    "max_epoch", "max_update", "accum_grad", "grad_clip", "grad_clip_type", "grad_noise", "use_bf16", "use_fp16",
+    "use_amp", "loss_scaler", "running_average", "seed",
+    // Validation, and the choice of weights.
+    "log_interval", "validate_interval", "save_checkpoint_interval", "patience", "early_stopping",
+    "early_stopping_patience", "early_stopping_criterion", "val_scheduler_criterion", "best_model_criterion",
+    "avg_keep_nbest_models_type", "keep_nbest_models", "avg_nbest_model", "nbest_averaging_interval"};
+
+/// The keys that it inherits in `dataset_conf`.
+inline const Keys kInheritedDatasetKeys{
+    // The batches.
+    "batch_sampler", "batch_type", "batch_size", "batch_size_sample_max", "sort_size", "shuffle", "length_jitter",
+    "keep_oversized", "num_shapes", "pad_multiple", "float_pad_value", "num_workers", "data_split_num",
+    // The utterances.
+    "index_ds", "min_source_length", "max_source_length", "min_target_length", "max_target_length", "max_token_length",
+    "preprocessor_speech", "preprocessor_speech_conf", "preprocessor_text", "preprocessor_text_conf"};
+
+/// The part of an exported FunASR config that a run inherits.
+inline nlohmann::json inherited_config(const nlohmann::json& exported) {
+  nlohmann::json values = nlohmann::json::object();
+  const auto copy = [](const nlohmann::json& from, const Keys& keys, nlohmann::json& to) {
+    for (const std::string& key : keys) {
+      if (from.contains(key)) {
+        to[key] = from.at(key);
+      }
+    }
+  };
+  for (const Keys* keys : {&kExportedKeys, &kLoaderKeys, &kInheritedKeys, &kInheritedTrainKeys}) {
+    copy(exported, *keys, values);
+  }
+  copy(exported.value("dataset_conf", nlohmann::json()), kInheritedDatasetKeys, values["dataset_conf"]);
+  copy(exported.value("train_conf", nlohmann::json()), kInheritedTrainKeys, values["train_conf"]);
+  // The export has packed these files, and its copies serve where a config names none.
+  for (const char* key :
+       {"token_list", "seg_dict", "seg_dict_file", "bpemodel", "non_linguistic_symbols", "cmvn_file"}) {
+    for (const char* section : {"tokenizer_conf", "frontend_conf"}) {
+      if (values.contains(section) && values[section].contains(key) && values[section][key].is_string()) {
+        values[section].erase(key);
+      }
+    }
+  }
+  return values;
+}
+
+}  // namespace asr

@@ -1,0 +1,123 @@
+// From tensors to what the kernels take.
+#pragma once
+
+#include <sys/mman.h>
+#include <torch/types.h>
+
+#include <cstdint>
+
+#include "etude/kernels/detail/cpu/kernels.hpp"
+
+namespace etude::detail::kernels {
+
+inline Dtype dtype_of(const at::Tensor& tensor) {
+  if (tensor.scalar_type() == at::kFloat) {
+    return Dtype::float32;
+  }
+  return tensor.scalar_type() == at::kBFloat16 ? Dtype::bfloat16 : Dtype::float16;
+}
+
+/// The tensor as a matrix of its last dimension, whose elements are adjacent. It is a copy only if it has to be.
+inline at::Tensor as_rows(const at::Tensor& tensor) {
+  if (!tensor.defined()) {
+    return tensor;
+  }
+  const at::Tensor rows = tensor.dim() == 2 ? tensor : tensor.reshape({-1, tensor.size(-1)});
+  return rows.stride(1) == 1 ? rows : rows.contiguous();
+}
+
+/// For a weight that the kernels read as fp32.
+inline at::Tensor as_floats(const at::Tensor& tensor) {
+  return tensor.defined() ? tensor.to(at::kFloat).contiguous() : tensor;
+}
+
+/// For a tensor that is undefined, contiguous, or from `as_rows`. The tensor has to outlive the array.
+inline Array array_of(const at::Tensor& tensor) {
+  if (!tensor.defined()) {
+    return {};
+  }
+  return {tensor.data_ptr(), tensor.dim() == 2 ? tensor.stride(0) : tensor.size(-1), dtype_of(tensor)};
+}
+
+/// The C library maps a block of 32 MiB or more afresh each time, and Linux then faults it in 4 kB at a time, unless it
+/// is told that huge pages will do. The advice ends with the block.
+inline at::Tensor with_huge_pages(at::Tensor fresh) {
+  constexpr std::size_t kHugePage = 2 << 20;
+  std::size_t bytes = fresh.nbytes();
+  if (void* begin = fresh.data_ptr(); bytes >= 32 << 20 && std::align(kHugePage, kHugePage, begin, bytes) != nullptr) {
+    madvise(begin, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
+  return fresh;
+}
+
+/// Room for each part's sums over its rows, if they are wanted.
+inline at::Tensor part_sums(bool wanted, std::int64_t rows, std::int64_t width) {
+  return wanted ? at::zeros({parts_for(rows, width), width}, at::kFloat) : at::Tensor();
+}
+
+inline at::Tensor total_of(const at::Tensor& parts) { return parts.defined() ? parts.sum(0) : parts; }
+
+/// The sum of a matrix's rows, in fp32.
+inline at::Tensor sum_of_rows(const at::Tensor& matrix) {
+  const at::Tensor rows = as_rows(matrix);
+  const at::Tensor sums = part_sums(true, rows.size(0), rows.size(1));
+  for_rows(&CpuKernels::activation_backward,
+           {.width = rows.size(1),
+            .elements = rows.numel(),
+            .dtype = dtype_of(rows),
+            .grad = array_of(rows),
+            .bias_grads = array_of(sums)},
+           rows.size(0), rows.size(1));
+  return total_of(sums);
+}
+
+/// `to.copy_(from)` for [batch, height, width, channels], which is quick also where only one has its channels last.
+inline void copy_images(const at::Tensor& to, const at::Tensor& from) {
+  const auto joins = [&](std::int64_t dim) {
+    return std::ranges::all_of(std::array{&to, &from}, [&](const at::Tensor* x) {
+      return x->size(dim) == 1 || x->size(dim + 1) == 1 || x->stride(dim) == x->stride(dim + 1) * x->size(dim + 1);
+    });
+  };
+  if (joins(1) || joins(0)) {
+    const std::int64_t dim = joins(1) ? 1 : 0;
+    at::Tensor target = to.flatten(dim, dim + 1);
+    at::Tensor source = from.flatten(dim, dim + 1);
+    if (source.stride(2) != 1) {
+      target = target.transpose(1, 2);
+      source = source.transpose(1, 2);
+    }
+    if (source.stride(2) == 1 && target.stride(1) == 1 && target.stride(2) != 1) {
+      constexpr std::int64_t kSide = 256;  // a square of both fits in the second-level cache
+      const Matrix written{target.data_ptr(), target.stride(2), 1, dtype_of(target)};
+      const Matrix read{source.data_ptr(), source.stride(1), 1, dtype_of(source)};
+      const std::int64_t rows = source.size(1);
+      const std::int64_t columns = source.size(2);
+      const std::int64_t down = (rows + kSide - 1) / kSide;
+      const std::int64_t across = (columns + kSide - 1) / kSide;
+      const std::int64_t cost = std::min(rows, kSide) * std::min(columns, kSide);
+      parallel_for(source.size(0) * down * across, cost, [&](std::int64_t i) {
+        const std::int64_t image = i / (down * across);
+        const std::int64_t row = i / across % down * kSide;
+        const std::int64_t column = i % across * kSide;
+        cpu_kernels().transpose(
+            {written.from(column, (image * target.stride(0)) + row).data, written.row_stride, written.dtype},
+            {read.from(row, (image * source.stride(0)) + column).data, read.row_stride, read.dtype},
+            std::min(kSide, rows - row), std::min(kSide, columns - column));
+      });
+      return;
+    }
+  }
+  to.copy_(from);
+}
+
+/// The same values, contiguous.
+inline at::Tensor contiguous_images(const at::Tensor& images) {
+  if (images.is_contiguous()) {
+    return images;
+  }
+  at::Tensor copy = at::empty(images.sizes(), images.options());
+  copy_images(copy, images);
+  return copy;
+}
+
+}  // namespace etude::detail::kernels

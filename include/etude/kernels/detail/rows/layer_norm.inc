@@ -1,0 +1,79 @@
+// sum = residual + scale x dropout(branch), the LayerNorm of that sum, and their gradients. Either step may be absent.
+
+ETUDE_KERNEL void layer_norm(const LayerNormTask& given, std::int64_t row, std::int64_t /*part*/) {
+  const LayerNormTask task = given;  // a copy, which no store can change, stays in registers
+  const std::int64_t size = task.width;
+  const Row sum = row_of(task.sum, row, size);
+  if (task.branch.data != nullptr) {
+    const Row residual = row_of(task.residual, row, size);
+    const Row branch = row_of(task.branch, row, size);
+    for (std::int64_t i = 0; i < size; i += kLanes) {
+      store(sum, i, load(residual, i) + (dropped(task.mask, (row * size) + i, load(branch, i)) * task.scale));
+    }
+  }
+  if (task.out.data == nullptr) {
+    return;
+  }
+  Floats total{};
+  for (std::int64_t i = 0; i < size; i += kLanes) {
+    total += load(sum, i);
+  }
+  const float mean = sum_of_lanes(total) / static_cast<float>(size);
+  Floats squares{};
+  for (std::int64_t i = 0; i < size; i += kLanes) {
+    const Floats centred = within(size, i, load(sum, i) - mean, 0);
+    squares += centred * centred;
+  }
+  const float factor = 1 / __builtin_sqrtf((sum_of_lanes(squares) / static_cast<float>(size)) + task.eps);
+  task.statistics[2 * row] = mean;
+  task.statistics[(2 * row) + 1] = factor;
+
+  const Row weight = floats_of(task.weight, 0, size);
+  const Row bias = floats_of(task.bias, 0, size);
+  const Row out = row_of(task.out, row, size);
+  for (std::int64_t i = 0; i < size; i += kLanes) {
+    store(out, i, ((load(sum, i) - mean) * factor * load_or(weight, i, 1)) + load_or(bias, i, 0));
+  }
+}
+
+/// `residual` and `branch` get their gradients. `out` is the gradient of the norm, and `sum_grad` that of the sum.
+ETUDE_KERNEL void layer_norm_backward(const LayerNormTask& given, std::int64_t row, std::int64_t part) {
+  const LayerNormTask task = given;
+  const std::int64_t size = task.width;
+  const bool normalizes = task.out.data != nullptr;
+  const Row sum = row_of(task.sum, row, size);
+  const Row weight = floats_of(task.weight, 0, size);
+  const Row grad = row_of(task.out, row, size);
+  const Row weight_grad = floats_of(task.weight_grads, part, size);
+  const Row bias_grad = floats_of(task.bias_grads, part, size);
+  const float mean = normalizes ? task.statistics[2 * row] : 0;
+  const float factor = normalizes ? task.statistics[(2 * row) + 1] : 0;
+  Floats plain{};
+  Floats weighted{};
+  for (std::int64_t i = 0; normalizes && i < size; i += kLanes) {
+    const Floats normal = (load(sum, i) - mean) * factor;
+    const Floats gradient = load(grad, i);
+    add_if_present(weight_grad, i, gradient * normal);
+    add_if_present(bias_grad, i, gradient);
+    const Floats scaled = gradient * load_or(weight, i, 1);
+    plain += scaled;
+    weighted += scaled * normal;
+  }
+  const float offset = sum_of_lanes(plain) / static_cast<float>(size);
+  const float slope = sum_of_lanes(weighted) / static_cast<float>(size);
+
+  const Row sum_grad = row_of(task.sum_grad, row, size);
+  const Row residual_grad = row_of(task.residual, row, size);
+  const Row branch_grad = row_of(task.branch, row, size);
+  for (std::int64_t i = 0; i < size; i += kLanes) {
+    Floats gradient = load_or(sum_grad, i, 0);
+    if (normalizes) {
+      const Floats normal = (load(sum, i) - mean) * factor;
+      gradient += ((load(grad, i) * load_or(weight, i, 1)) - offset - (normal * slope)) * factor;
+    }
+    store_if_present(residual_grad, i, gradient);
+    if (branch_grad.data != nullptr) {
+      store(branch_grad, i, dropped(task.mask, (row * size) + i, gradient * task.scale));
+    }
+  }
+}
