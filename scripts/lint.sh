@@ -20,7 +20,7 @@ echo '#include <etude/testing.hpp>' >"$build/lint/0-library.cpp"
 count=0
 while read -r source; do
   case $source in
-    examples/quickstart/* | tests/released/names.cpp) unit=0-library ;;
+    examples/quickstart/*) unit=0-library ;;
     examples/asr/* | examples/torchscript/* | tests/consumers/train.cpp) unit=2-asr ;;
     examples/bench/* | examples/tutorial/* | tests/compile_fail/* | tests/fuzz/*) unit=3-bench ;;
     tests/consumers/host/*) unit=4-host ;;

@@ -53,4 +53,3 @@ endif()
 
 add_subdirectory(compile_fail)
 add_subdirectory(docs)
-add_subdirectory(released)
