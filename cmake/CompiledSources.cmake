@@ -1,7 +1,7 @@
 # Writes the sources of etude::compiled, which only include the definitions, and lists them in etude_sources.
 set(etude_loop_folders amp core optim policy report segment)
-set(etude_ranks_folders comm exported loss testing zero)
-set(etude_files_folders checkpoint config corpus data formats)
+set(etude_ranks_folders exported loss parallel testing)
+set(etude_files_folders checkpoint config data formats)
 set(etude_kernels_folders kernels)
 set(etude_loop_text "#define ETUDE_COMPILING_TRAINER\n#include <etude/trainer.hpp>\n")
 
@@ -9,8 +9,8 @@ set(etude_sources "")
 foreach(part IN ITEMS loop ranks files kernels)
   set(text "// Part of etude::compiled. Compile it with -DETUDE_COMPILED.\n${etude_${part}_text}")
   foreach(folder IN LISTS etude_${part}_folders)
-    file(GLOB headers CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/include"
-      "${PROJECT_SOURCE_DIR}/include/etude/detail/${folder}/*_impl.hpp" "${PROJECT_SOURCE_DIR}/include/etude/${folder}/detail/*_impl.hpp")
+    file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/include"
+      "${PROJECT_SOURCE_DIR}/include/etude/${folder}/detail/*_impl.hpp")
     foreach(header IN LISTS headers)
       string(APPEND text "#include <${header}>\n")
     endforeach()

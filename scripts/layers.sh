@@ -1,19 +1,14 @@
 #!/usr/bin/env bash
-# Checks that includes point one way: a folder, and its namesake under detail/, includes only those of a lower level, and
-# no policy includes another. Also that the examples keep to the public names.
+# Checks that includes point one way: a folder includes only those of a lower level, and no policy includes another. Also
+# that the examples keep to the public names.
 set -euo pipefail
 cd "$(dirname "$0")/../include/etude"
 
-declare -A level=([core]=0 [formats]=1 [cuda]=1 [kernels]=1 [amp]=2 [checkpoint]=2 [data]=2 [loop]=2 [loss]=2 [optim]=2 [parallel]=2
+declare -A level=([core]=0 [formats]=1 [kernels]=1 [amp]=2 [checkpoint]=2 [data]=2 [loop]=2 [loss]=2 [optim]=2 [parallel]=2
   [report]=2 [segment]=2 [config]=3 [exported]=3 [speech]=4 [trainer.hpp]=3 [etude.hpp]=4 [testing]=4 [testing.hpp]=5)
 folder_of() {
-  local path=${1#detail/}
-  case ${path%%/*} in
-    comm | zero) folder=parallel ;;
-    corpus) folder=data ;;
-    policy) folder=core ;;
-    *) folder=${path%%/*} ;;
-  esac
+  folder=${1%%/*}
+  [[ $folder != policy ]] || folder=core
 }
 status=0
 while IFS=' ' read -r file included; do
@@ -25,7 +20,7 @@ while IFS=' ' read -r file included; do
     status=1
   fi
 done < <(grep -rE '^#include "etude/' -- * | sed -E 's|:#include "etude/([^"]+)".*| \1|')
-if grep -rnE 'detail(::|/)' ../../examples >&2; then
+if grep -rnE 'detail(::|/)|etude/loop/' ../../examples >&2; then
   echo "an example may not use etude::detail: make that name public, or do without it" >&2
   status=1
 fi

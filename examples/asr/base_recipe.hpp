@@ -63,7 +63,7 @@ struct BaseRecipe : etude::TrainingConfig {
   /// The config to save: without secrets, and without the keys that had no effect, since any of those may be a secret
   /// too. `kept` are dotted keys that only the model's own loader reads. Call it once all keys have been read.
   nlohmann::json effective_config(const std::vector<std::string>& kept = {}) const {
-    std::vector<std::string> idle = rest.passed_over();
+    std::vector<std::string> idle = rest.ignored_keys();
     std::erase_if(idle, [&](const std::string& key) { return std::ranges::count(kept, key) > 0; });
     nlohmann::json config = resolved;
     erase_keys(config, "", idle);

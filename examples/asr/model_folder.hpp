@@ -27,7 +27,7 @@ class ModelFolder {
               std::vector<etude::Notice> notices)
       : dir_(recipe.output_dir),
         config_(recipe.effective_config()),
-        idle_keys_(recipe.rest.passed_over()),
+        idle_keys_(recipe.rest.ignored_keys()),
         model_warning_(recipe.model_warning()),
         profile_(&profile),
         compute_cmvn_(std::move(compute_cmvn)),

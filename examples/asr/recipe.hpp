@@ -19,7 +19,7 @@ struct Recipe : BaseRecipe {
         augment(etude::options_from<etude::AugmentOptions>(rest.section("specaug_conf"))),
         file(std::move(config_file)) {
     rest.has("exported_model");
-    rest.pass_over({"model"});
+    rest.ignore({"model"});
     rest.read("recompute", architecture.model.recompute);
     rest.read("graphed", architecture.model.graphed);
     dataset_rest.finish();

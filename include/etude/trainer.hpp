@@ -7,12 +7,12 @@
 #include <utility>
 #include <vector>
 
-#include "etude/core/dealing.hpp"
+#include "etude/core/data_sharding.hpp"
 #include "etude/core/named_data.hpp"
 #include "etude/core/random.hpp"
-#include "etude/detail/loop/components.hpp"
-#include "etude/detail/loop/data_source.hpp"
-#include "etude/detail/loop/scheduler_reset.hpp"
+#include "etude/loop/bind/components.hpp"
+#include "etude/loop/bind/data_source.hpp"
+#include "etude/loop/bind/scheduler_reset.hpp"
 
 namespace etude {
 
@@ -86,7 +86,7 @@ class Trainer {
 }  // namespace etude
 
 #if !defined(ETUDE_COMPILED) || defined(ETUDE_COMPILING_TRAINER)
-#include "etude/detail/loop/entry_points.hpp"
+#include "etude/loop/entry_points.hpp"
 
 namespace etude::detail {
 
@@ -133,7 +133,7 @@ ETUDE_INLINE void TrainingLoop::update(BatchPrefetcher& batches) {
 
   // The learning rate depends on whether the update before this one was applied.
   read_previous_step();
-  Schedule schedule = schedules_.next(state_.base_rates, state_.progress, state_.passed_over);
+  Schedule schedule = schedules_.next(state_.base_rates, state_.progress, state_.idle_updates);
 
   // The all-reduce: the strategy sums the gradients, and the weights of their batches, over the ranks. etude's own
   // have begun that during backward, and finish it here.

@@ -1,6 +1,6 @@
 // When a run saves, what it keeps, and what it exports.
-#include "etude/detail/checkpoint/reader.hpp"
-#include "etude/detail/checkpoint/write_files.hpp"
+#include "etude/checkpoint/detail/reader.hpp"
+#include "etude/checkpoint/detail/write_files.hpp"
 #include "support/saving.hpp"
 
 namespace testing {

@@ -1,7 +1,7 @@
 // The index: what it holds, where it lives, and when it is made again.
 #include <sys/stat.h>
 
-#include "etude/detail/corpus/brace_pattern.hpp"
+#include "etude/data/detail/forms/brace_pattern.hpp"
 #include "support/child.hpp"
 #include "support/corpora.hpp"
 

@@ -1,7 +1,7 @@
 // The loop's code for a GPU. Each test runs it on the CPU, and on a GPU too if there is one.
 #include "support/device.hpp"
 
-#include "etude/detail/report/json.hpp"
+#include "etude/report/detail/json.hpp"
 #include "support/ctc.hpp"
 #include "support/saving.hpp"
 

@@ -1,5 +1,5 @@
 // Recurrent networks, which cuDNN runs on a GPU.
-#include "etude/detail/cuda/rnn_dropout.hpp"
+#include "etude/core/detail/cuda/rnn_dropout.hpp"
 #include "support/ranks.hpp"
 
 namespace testing {

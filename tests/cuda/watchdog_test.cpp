@@ -3,8 +3,8 @@
 #include <csignal>
 #include <thread>
 
-#include "etude/detail/comm/c10d_backend.hpp"
-#include "etude/detail/comm/environment.hpp"
+#include "etude/parallel/detail/comm/c10d_backend.hpp"
+#include "etude/parallel/detail/comm/environment.hpp"
 #include "support/ranks.hpp"
 
 namespace testing {

@@ -1,7 +1,7 @@
 // Files from plain `torch.export.save`: what they give, and what is refused.
-#include "etude/detail/exported/control_flow.hpp"
-#include "etude/detail/exported/input_checker.hpp"
-#include "etude/detail/exported/size_operators.hpp"
+#include "etude/exported/detail/control_flow.hpp"
+#include "etude/exported/detail/input_checker.hpp"
+#include "etude/exported/detail/size_operators.hpp"
 #include "support/exported.hpp"
 
 namespace testing {

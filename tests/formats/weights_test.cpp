@@ -1,6 +1,6 @@
 // Python's files, from fixtures that make_fixtures.py wrote, and etude's own.
-#include "etude/detail/formats/input_file.hpp"
-#include "etude/detail/formats/zip.hpp"
+#include "etude/formats/detail/input_file.hpp"
+#include "etude/formats/detail/zip.hpp"
 #include "support/saving.hpp"
 
 namespace testing {

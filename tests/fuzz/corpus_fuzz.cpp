@@ -2,10 +2,10 @@
 #include <fstream>
 
 #include "etude/data/corpus_sampler.hpp"
+#include "etude/data/detail/forms/brace_pattern.hpp"
+#include "etude/data/detail/index/index_file.hpp"
 #include "etude/data/features.hpp"
 #include "etude/data/shards.hpp"
-#include "etude/detail/corpus/brace_pattern.hpp"
-#include "etude/detail/corpus/index_file.hpp"
 #include "etude/speech/audio.hpp"
 #include "etude/testing/temp_dir.hpp"
 #include "fuzz/fuzz.hpp"

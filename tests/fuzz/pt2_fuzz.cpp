@@ -2,8 +2,8 @@
 // list of changes to the values in a good file's JSON.
 #include <caffe2/serialize/inline_container.h>
 
-#include "etude/detail/formats/zip.hpp"
 #include "etude/exported/exported_module.hpp"
+#include "etude/formats/detail/zip.hpp"
 #include "fuzz/fuzz.hpp"
 
 namespace fuzz {

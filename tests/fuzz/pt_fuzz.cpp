@@ -1,4 +1,4 @@
-#include "etude/detail/formats/pt_reader.hpp"
+#include "etude/formats/detail/pt_reader.hpp"
 #include "fuzz/fuzz.hpp"
 
 // NOLINTNEXTLINE(readability-identifier-naming): libFuzzer's entry point

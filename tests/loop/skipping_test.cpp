@@ -1,5 +1,5 @@
 // Updates that are not finite, or that run out of memory, leave no trace.
-#include "etude/detail/loop/buffer_snapshot.hpp"
+#include "etude/loop/update/buffer_snapshot.hpp"
 #include "support/testing.hpp"
 
 namespace testing {

@@ -1,5 +1,5 @@
 // The fused optimizers, against LibTorch's own.
-#include "etude/detail/loop/grad_norm.hpp"
+#include "etude/loop/update/grad_norm.hpp"
 #include "support/testing.hpp"
 
 namespace testing {

@@ -1,7 +1,7 @@
 // Finding one's place in a job, and starting one.
-#include "etude/detail/comm/c10d_backend.hpp"
-#include "etude/detail/comm/environment.hpp"
-#include "etude/detail/core/signals.hpp"
+#include "etude/core/detail/signals.hpp"
+#include "etude/parallel/detail/comm/c10d_backend.hpp"
+#include "etude/parallel/detail/comm/environment.hpp"
 #include "support/ranks.hpp"
 
 namespace testing {

@@ -1,8 +1,8 @@
 // Whatever the policy and the layout, the weights are those of one process.
 #include <list>
 
-#include "etude/detail/checkpoint/reader.hpp"
-#include "etude/detail/checkpoint/recovery.hpp"
+#include "etude/checkpoint/detail/reader.hpp"
+#include "etude/checkpoint/detail/recovery.hpp"
 #include "support/ctc.hpp"
 #include "support/ranks.hpp"
 

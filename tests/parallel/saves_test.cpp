@@ -1,6 +1,6 @@
 // Checkpoints of several ranks.
-#include "etude/detail/checkpoint/reader.hpp"
-#include "etude/detail/checkpoint/recovery.hpp"
+#include "etude/checkpoint/detail/reader.hpp"
+#include "etude/checkpoint/detail/recovery.hpp"
 #include "support/ranks.hpp"
 
 namespace testing {

@@ -1,7 +1,7 @@
 // What only the sharding policies have to get right.
 #include <torch/script.h>
 
-#include "etude/detail/zero/weight_access_hook.hpp"
+#include "etude/parallel/detail/zero/weight_access_hook.hpp"
 #include "support/ctc.hpp"
 #include "support/ranks.hpp"
 #include "support/tensor_bytes.hpp"

@@ -5,7 +5,7 @@
 
 #include <regex>
 
-#include "etude/detail/report/lines.hpp"
+#include "etude/report/detail/lines.hpp"
 #include "etude/testing/ranks.hpp"
 #include "support/child.hpp"
 #include "support/testing.hpp"

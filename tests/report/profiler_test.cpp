@@ -1,5 +1,5 @@
 // The profiler, and the warning about slow data.
-#include "etude/detail/loop/data_stall_detector.hpp"
+#include "etude/loop/metrics/data_stall_detector.hpp"
 #include "support/testing.hpp"
 
 namespace testing {

@@ -1,7 +1,7 @@
 #include <c10/util/ScopeExit.h>
 #include <sys/ioctl.h>
 
-#include "etude/detail/report/lines.hpp"
+#include "etude/report/detail/lines.hpp"
 #include "support/process.hpp"
 #include "support/testing.hpp"
 

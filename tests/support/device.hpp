@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "etude/detail/core/device.hpp"
+#include "etude/core/detail/device.hpp"
 #include "support/testing.hpp"
 
 #if ETUDE_HAS_CUDA

@@ -3,7 +3,7 @@
 
 #include <caffe2/serialize/inline_container.h>
 
-#include "etude/detail/formats/zip.hpp"
+#include "etude/formats/detail/zip.hpp"
 #include "support/ranks.hpp"
 
 namespace testing {

@@ -49,7 +49,7 @@ class ExportedFolder {
       : dir_(recipe.output_dir),
         is_hugging_face_(model.family != Family::funasr),
         files_(model.family == Family::funasr ? recipe.processor.files() : hugging_face_files(model)),
-        idle_keys_(recipe.rest.passed_over()),
+        idle_keys_(recipe.rest.ignored_keys()),
         notices_(std::move(notices)) {
     nlohmann::json config = recipe.saved_config(model);
     files_["config.yaml"] = etude::to_yaml(config);

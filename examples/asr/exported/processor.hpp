@@ -157,7 +157,7 @@ class Processor {
     if (const auto file = file_at(conf, other_name ? "seg_dict_file" : "seg_dict", "seg_dict", model)) {
       options.seg_dict = etude::parse_seg_dict(*file);
     }
-    conf.pass_over({"split_with_space"});  // which FunASR does not use either
+    conf.ignore({"split_with_space"});  // which FunASR does not use either
     tokenizer_ = conf.checked([&] { return std::make_shared<etude::CharTokenizer>(std::move(options)); });
   }
 

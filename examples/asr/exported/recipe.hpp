@@ -81,7 +81,7 @@ class ExportedRecipe : public BaseRecipe {
       read_hugging_face_keys(model);
     }
     read_specaug(model);
-    dataset_rest.pass_over({"int_pad_value"});  // the model says what it ignores
+    dataset_rest.ignore({"int_pad_value"});  // the model says what it ignores
     dataset_rest.finish();
     rest.finish();
   }
@@ -175,7 +175,7 @@ class ExportedRecipe : public BaseRecipe {
 
   void read_specaug(const ExportedModel& model) {
     if (!rest.has("specaug")) {
-      rest.pass_over({"specaug_conf"});
+      rest.ignore({"specaug_conf"});
       return;
     }
     bool stacked = false;

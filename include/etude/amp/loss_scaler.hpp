@@ -52,5 +52,5 @@ class LossScaler {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/amp/loss_scaler_impl.hpp"
+#include "etude/amp/detail/loss_scaler_impl.hpp"
 #endif

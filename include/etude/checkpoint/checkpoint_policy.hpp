@@ -58,5 +58,5 @@ class CheckpointPolicy {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/checkpoint/checkpoint_policy_impl.hpp"
+#include "etude/checkpoint/detail/checkpoint_policy_impl.hpp"
 #endif

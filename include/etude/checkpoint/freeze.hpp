@@ -57,5 +57,5 @@ void freeze(const Module& module, const FreezeOptions& options) {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/checkpoint/freeze_impl.hpp"
+#include "etude/checkpoint/detail/freeze_impl.hpp"
 #endif

@@ -40,5 +40,5 @@ std::vector<CheckpointInfo> list_checkpoints(const std::filesystem::path& dir);
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/checkpoint/inspect_impl.hpp"
+#include "etude/checkpoint/detail/inspect_impl.hpp"
 #endif

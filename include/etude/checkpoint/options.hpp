@@ -75,5 +75,5 @@ CheckpointOptions check(const CheckpointOptions& o);
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/checkpoint/options_impl.hpp"
+#include "etude/checkpoint/detail/options_impl.hpp"
 #endif

@@ -122,5 +122,5 @@ PretrainedOptions parse_init_param(const std::string& text);
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/checkpoint/pretrained_impl.hpp"
+#include "etude/checkpoint/detail/pretrained_impl.hpp"
 #endif

@@ -45,5 +45,5 @@ std::vector<PretrainedOptions> pretrained_options_from(Section& config);
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/config/checkpoints_impl.hpp"
+#include "etude/config/detail/checkpoints_impl.hpp"
 #endif

@@ -45,5 +45,5 @@ std::vector<CorpusSpec> corpora_from(Section& section, const std::string& key);
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/config/dataset_impl.hpp"
+#include "etude/config/detail/dataset_impl.hpp"
 #endif

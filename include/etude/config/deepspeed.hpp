@@ -22,5 +22,5 @@ DeepSpeedFile read_deepspeed(const std::filesystem::path& path);
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/config/deepspeed_impl.hpp"
+#include "etude/config/detail/deepspeed_impl.hpp"
 #endif

@@ -48,5 +48,5 @@ struct DeepSpeedFile {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/config/deepspeed_file_impl.hpp"
+#include "etude/config/detail/deepspeed_file_impl.hpp"
 #endif

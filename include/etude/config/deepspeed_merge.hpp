@@ -18,5 +18,5 @@ void merge_deepspeed(Config& config, DeepSpeedFile& file, int ranks = 0);
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/config/deepspeed_merge_impl.hpp"
+#include "etude/config/detail/deepspeed_merge_impl.hpp"
 #endif

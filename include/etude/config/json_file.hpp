@@ -17,5 +17,5 @@ Config load_json(const std::filesystem::path& path);
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/config/json_file_impl.hpp"
+#include "etude/config/detail/json_file_impl.hpp"
 #endif

@@ -24,7 +24,7 @@ void read_rates(Section& section, Options& options) {
   if constexpr (requires { options.weight_decay; }) {
     section.read("weight_decay", options.weight_decay);
   }
-  section.pass_over({"foreach", "fused"});
+  section.ignore({"foreach", "fused"});
   for (const Section& group : section.sections("groups")) {
     options.groups.push_back(options_from<ParamGroup>(group));
   }
@@ -140,5 +140,5 @@ AnyOptimizer optimizer_from(Section& config) {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/config/optimizers_impl.hpp"
+#include "etude/config/detail/optimizers_impl.hpp"
 #endif

@@ -74,5 +74,5 @@ void from_json(const nlohmann::json& values, Options& options) {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/config/options_impl.hpp"
+#include "etude/config/detail/options_impl.hpp"
 #endif

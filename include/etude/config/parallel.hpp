@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "etude/config/deepspeed_merge.hpp"
+#include "etude/config/detail/choices.hpp"
 #include "etude/config/options.hpp"
-#include "etude/detail/config/choices.hpp"
 #include "etude/parallel/ddp_policy.hpp"
 #include "etude/parallel/fsdp_policy.hpp"
 
@@ -66,5 +66,5 @@ class ParallelChoice {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/config/parallel_impl.hpp"
+#include "etude/config/detail/parallel_impl.hpp"
 #endif

@@ -23,5 +23,5 @@ void interpolate(Config& config);
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/config/resolve_impl.hpp"
+#include "etude/config/detail/resolve_impl.hpp"
 #endif

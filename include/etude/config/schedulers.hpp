@@ -115,5 +115,5 @@ AnyScheduler scheduler_from(Section& config, const ScheduleContext& context = {}
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/config/schedulers_impl.hpp"
+#include "etude/config/detail/schedulers_impl.hpp"
 #endif

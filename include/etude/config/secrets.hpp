@@ -11,7 +11,7 @@
 #include <utility>
 #include <vector>
 
-#include "etude/detail/core/text.hpp"
+#include "etude/core/detail/text.hpp"
 
 namespace etude {
 namespace detail {

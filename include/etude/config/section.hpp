@@ -82,11 +82,11 @@ class Section {
   T require(const std::string& key) {
     note_default(key, "required");
     if (!has(key)) {
-      const std::string slip = nearest_given(key);
-      if (slip.empty()) {
+      const std::string misspelled = nearest_given(key);
+      if (misspelled.empty()) {
         fail(key, "is missing: add it");
       } else {
-        fail(slip, "is not a known key: did you mean '" + key + "'?");
+        fail(misspelled, "is not a known key: did you mean '" + key + "'?");
       }
     }
     return get(key, T{});
@@ -111,16 +111,16 @@ class Section {
   std::vector<Section> sections(const std::string& key);
 
   /// Accepts keys that have no effect here, and notes those that are there.
-  void pass_over(const std::vector<std::string>& keys);
+  void ignore(const std::vector<std::string>& keys);
 
   /// Those noted so far, in any section of the config.
-  const std::vector<std::string>& passed_over() const { return *idle_; }
+  const std::vector<std::string>& ignored_keys() const { return *ignored_; }
 
   /// From now on `finish` passes over the keys that are nothing like a known one, here and in sections taken from this.
   void tolerate_unknown() { tolerant_ = true; }
 
   /// Refuses a key that nobody has asked for, if it is nearly one that somebody has. That is an InputError.
-  void refuse_slips() const;
+  void refuse_misspelled() const;
 
   /// The keys that have not been asked for.
   std::vector<std::string> unread() const;
@@ -209,7 +209,7 @@ class Section {
   }
 
   std::shared_ptr<const Config> config_;
-  std::shared_ptr<std::vector<std::string>> idle_ = std::make_shared<std::vector<std::string>>();
+  std::shared_ptr<std::vector<std::string>> ignored_ = std::make_shared<std::vector<std::string>>();
   bool tolerant_ = false;
   const nlohmann::json* values_ = nullptr;
   std::string path_;  // empty, or ending in a dot
@@ -219,5 +219,5 @@ class Section {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/config/section_impl.hpp"
+#include "etude/config/detail/section_impl.hpp"
 #endif

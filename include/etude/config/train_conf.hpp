@@ -31,5 +31,5 @@ WandbOptions wandb_options_from(Section& train_conf, const std::filesystem::path
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/config/train_conf_impl.hpp"
+#include "etude/config/detail/train_conf_impl.hpp"
 #endif

@@ -83,7 +83,7 @@ class TrainingConfig {
     }
     for (Section known : {rest, dataset_rest}) {
       std::ranges::for_each(program.own_keys, [&](const std::string& key) { known.has(key); });
-      known.refuse_slips();
+      known.refuse_misspelled();
     }
   }
 
@@ -147,5 +147,5 @@ class TrainingConfig {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/config/training_config_impl.hpp"
+#include "etude/config/detail/training_config_impl.hpp"
 #endif

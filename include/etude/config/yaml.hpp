@@ -5,8 +5,8 @@
 #include <filesystem>
 #include <string>
 
+#include "etude/config/detail/yaml_converter.hpp"
 #include "etude/config/resolve.hpp"
-#include "etude/detail/config/yaml_converter.hpp"
 #include "etude/formats/text_file.hpp"
 
 namespace etude {

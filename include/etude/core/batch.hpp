@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
+#include "etude/core/detail/batch_traits.hpp"
 #include "etude/core/error.hpp"
 #include "etude/core/report.hpp"
-#include "etude/detail/core/batch_traits.hpp"
 
 namespace etude {
 

@@ -10,8 +10,8 @@
 #include <string_view>
 #include <vector>
 
+#include "etude/core/detail/text.hpp"
 #include "etude/core/version.hpp"
-#include "etude/detail/core/text.hpp"
 
 namespace etude {
 

@@ -105,5 +105,5 @@ FitOptions check(const FitOptions& o);
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/core/fit_options_impl.hpp"
+#include "etude/core/detail/fit_options_impl.hpp"
 #endif

@@ -19,5 +19,5 @@ void empty_gpu_cache(at::Device device);
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/core/gpu_memory_impl.hpp"
+#include "etude/core/detail/gpu_memory_impl.hpp"
 #endif

@@ -141,5 +141,5 @@ class ModeScope {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/core/module_view_impl.hpp"
+#include "etude/core/detail/module_view_impl.hpp"
 #endif

@@ -199,5 +199,5 @@ double metric_for(const std::string& user, const Metrics& metrics, const std::st
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/core/report_impl.hpp"
+#include "etude/core/detail/report_impl.hpp"
 #endif

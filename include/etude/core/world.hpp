@@ -10,8 +10,8 @@
 #include <string>
 #include <utility>
 
+#include "etude/core/detail/comm_backend.hpp"
 #include "etude/core/error.hpp"
-#include "etude/detail/core/comm_backend.hpp"
 
 namespace etude {
 
@@ -83,5 +83,5 @@ CommBackend* backend_of(const World& world);
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/core/world_impl.hpp"
+#include "etude/core/detail/world_impl.hpp"
 #endif

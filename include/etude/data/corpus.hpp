@@ -84,5 +84,5 @@ bool needs_index(const std::filesystem::path& path, double manifest_mb = std::nu
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/corpus/corpus_impl.hpp"
+#include "etude/data/detail/corpus_impl.hpp"
 #endif

@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "etude/data/corpus.hpp"
+#include "etude/data/detail/order/any_sampler.hpp"
 #include "etude/data/sampler.hpp"
-#include "etude/detail/data/any_sampler.hpp"
 
 namespace etude {
 
@@ -62,5 +62,5 @@ class CorpusSampler {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/corpus/corpus_sampler_impl.hpp"
+#include "etude/data/detail/corpus_sampler_impl.hpp"
 #endif

@@ -4,9 +4,9 @@
 #include <map>
 #include <set>
 
+#include "etude/core/detail/batch_info.hpp"
+#include "etude/core/detail/stopwatch.hpp"
 #include "etude/core/task_progress.hpp"
-#include "etude/detail/core/batch_info.hpp"
-#include "etude/detail/core/stopwatch.hpp"
 
 namespace etude {
 
@@ -78,5 +78,5 @@ std::string to_string(const DryRun& found);
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/data/dry_run_impl.hpp"
+#include "etude/data/detail/dry_run_impl.hpp"
 #endif

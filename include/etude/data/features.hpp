@@ -14,5 +14,5 @@ at::Tensor read_features(const Utterance& utterance);
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/corpus/features_impl.hpp"
+#include "etude/data/detail/features_impl.hpp"
 #endif

@@ -13,4 +13,4 @@ inline Hdf5Lookup open_hdf5(const std::filesystem::path& path);
 
 }  // namespace etude
 
-#include "etude/detail/corpus/hdf5_reader.hpp"
+#include "etude/data/detail/forms/hdf5_reader.hpp"

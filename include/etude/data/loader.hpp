@@ -17,9 +17,9 @@
 #include "etude/core/batch.hpp"
 #include "etude/data/batch_stream.hpp"
 #include "etude/data/corpus_sampler.hpp"
+#include "etude/data/detail/order/any_sampler.hpp"
+#include "etude/data/detail/ordered_pool.hpp"
 #include "etude/data/sampler.hpp"
-#include "etude/detail/data/any_sampler.hpp"
-#include "etude/detail/data/ordered_pool.hpp"
 
 namespace etude {
 

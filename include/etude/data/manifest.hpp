@@ -142,5 +142,5 @@ std::vector<std::pair<std::string, LengthTest>> tests_of(const LengthLimits& lim
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/data/manifest_impl.hpp"
+#include "etude/data/detail/manifest_impl.hpp"
 #endif

@@ -102,5 +102,5 @@ class ManifestBuilder {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/data/manifest_builder_impl.hpp"
+#include "etude/data/detail/manifest_builder_impl.hpp"
 #endif

@@ -36,5 +36,5 @@ Padded pad(const std::vector<at::Tensor>& sequences, double value = 0, std::int6
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/data/padding_impl.hpp"
+#include "etude/data/detail/padding_impl.hpp"
 #endif

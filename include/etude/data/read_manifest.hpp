@@ -16,5 +16,5 @@ Manifest read_manifest(const std::filesystem::path& path, const ManifestOptions&
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/data/read_manifest_impl.hpp"
+#include "etude/data/detail/read_manifest_impl.hpp"
 #endif

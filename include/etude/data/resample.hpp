@@ -25,5 +25,5 @@ double draw_speed(const std::vector<double>& factors, Rng& rng);
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/data/resample_impl.hpp"
+#include "etude/data/detail/resample_impl.hpp"
 #endif

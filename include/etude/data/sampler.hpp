@@ -14,11 +14,11 @@
 #include <utility>
 #include <vector>
 
+#include "etude/core/detail/checksum.hpp"
 #include "etude/core/error.hpp"
 #include "etude/core/random.hpp"
 #include "etude/core/state.hpp"
 #include "etude/data/manifest.hpp"
-#include "etude/detail/core/checksum.hpp"
 
 namespace etude {
 
@@ -185,6 +185,6 @@ class BatchSampler {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/data/batch_packer_impl.hpp"
-#include "etude/detail/data/sampler_impl.hpp"
+#include "etude/data/detail/order/batch_packer_impl.hpp"
+#include "etude/data/detail/sampler_impl.hpp"
 #endif

@@ -14,4 +14,4 @@ inline TarListing list_tar(const std::filesystem::path& path);
 
 }  // namespace etude
 
-#include "etude/detail/corpus/tar_reader.hpp"
+#include "etude/data/detail/forms/tar_reader.hpp"

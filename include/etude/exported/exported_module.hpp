@@ -95,5 +95,5 @@ ExportedModule load_exported(const std::filesystem::path& path, const ExportedOp
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/exported/exported_module_impl.hpp"
+#include "etude/exported/detail/exported_module_impl.hpp"
 #endif

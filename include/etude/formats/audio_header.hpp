@@ -19,5 +19,5 @@ double audio_seconds(const InputFile& file);
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/formats/audio_header_impl.hpp"
+#include "etude/formats/detail/audio_header_impl.hpp"
 #endif

@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "etude/core/error.hpp"
-#include "etude/detail/formats/file.hpp"
+#include "etude/formats/detail/file.hpp"
 
 namespace etude {
 
@@ -15,5 +15,5 @@ void save_text(const std::filesystem::path& path, std::string_view text);
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/formats/files_impl.hpp"
+#include "etude/formats/detail/files_impl.hpp"
 #endif

@@ -4,7 +4,7 @@
 #include <filesystem>
 
 #include "etude/core/state.hpp"
-#include "etude/detail/formats/pt_archive_writer.hpp"
+#include "etude/formats/detail/pt_archive_writer.hpp"
 #include "etude/formats/files.hpp"
 
 namespace etude {
@@ -16,5 +16,5 @@ void save_pt(const std::filesystem::path& path, const NamedTensors& tensors);
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/formats/pt_writer_impl.hpp"
+#include "etude/formats/detail/pt_writer_impl.hpp"
 #endif

@@ -4,7 +4,7 @@
 #include <filesystem>
 
 #include "etude/core/state.hpp"
-#include "etude/detail/formats/safetensors_layout.hpp"
+#include "etude/formats/detail/safetensors_layout.hpp"
 #include "etude/formats/files.hpp"
 
 namespace etude {
@@ -15,5 +15,5 @@ void save_safetensors(const std::filesystem::path& path, const NamedTensors& ten
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/formats/safetensors_impl.hpp"
+#include "etude/formats/detail/safetensors_impl.hpp"
 #endif

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "etude/core/error.hpp"
-#include "etude/detail/formats/line_reader.hpp"
+#include "etude/formats/detail/line_reader.hpp"
 
 namespace etude {
 
@@ -16,5 +16,5 @@ std::vector<std::string> read_lines(const std::filesystem::path& path);
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/formats/text_file_impl.hpp"
+#include "etude/formats/detail/text_file_impl.hpp"
 #endif

@@ -41,5 +41,5 @@ class WeightsFile {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/formats/weights_file_impl.hpp"
+#include "etude/formats/detail/weights_file_impl.hpp"
 #endif

@@ -25,5 +25,5 @@ at::Tensor ctc_loss(const at::Tensor& logits, const at::Tensor& targets, at::Int
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/loss/ctc_impl.hpp"
+#include "etude/loss/detail/ctc_impl.hpp"
 #endif

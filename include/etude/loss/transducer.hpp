@@ -74,5 +74,5 @@ at::Tensor pruned_rnnt_loss(const at::Tensor& logits, const RnntBounds& bounds, 
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/loss/transducer_impl.hpp"
+#include "etude/loss/detail/transducer_impl.hpp"
 #endif

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "etude/detail/optim/fused.hpp"
+#include "etude/optim/detail/fused.hpp"
 
 namespace etude {
 
@@ -95,5 +95,5 @@ class AdamW : public detail::FusedAdam {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/optim/adam_impl.hpp"
+#include "etude/optim/detail/adam_impl.hpp"
 #endif

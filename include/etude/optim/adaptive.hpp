@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "etude/core/optimizer.hpp"
-#include "etude/detail/optim/unfused.hpp"
+#include "etude/optim/detail/unfused.hpp"
 #include "etude/optim/groups.hpp"
 
 namespace etude {
@@ -169,5 +169,5 @@ class Rmsprop : public detail::UnfusedOptimizer {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/optim/adaptive_impl.hpp"
+#include "etude/optim/detail/adaptive_impl.hpp"
 #endif

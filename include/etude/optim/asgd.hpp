@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "etude/core/optimizer.hpp"
-#include "etude/detail/optim/unfused.hpp"
+#include "etude/optim/detail/unfused.hpp"
 #include "etude/optim/groups.hpp"
 
 namespace etude {
@@ -43,5 +43,5 @@ class Asgd : public detail::UnfusedOptimizer {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/optim/asgd_impl.hpp"
+#include "etude/optim/detail/asgd_impl.hpp"
 #endif

@@ -133,5 +133,5 @@ class OneCycleLr {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/optim/cyclic_lr_impl.hpp"
+#include "etude/optim/detail/cyclic_lr_impl.hpp"
 #endif

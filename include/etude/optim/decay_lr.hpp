@@ -179,5 +179,5 @@ class PlateauLr {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/optim/decay_lr_impl.hpp"
+#include "etude/optim/detail/decay_lr_impl.hpp"
 #endif

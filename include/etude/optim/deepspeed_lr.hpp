@@ -62,5 +62,5 @@ class DeepSpeedLr {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/optim/deepspeed_lr_impl.hpp"
+#include "etude/optim/detail/deepspeed_lr_impl.hpp"
 #endif

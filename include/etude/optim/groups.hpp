@@ -45,5 +45,5 @@ struct GroupSettings {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/optim/groups_impl.hpp"
+#include "etude/optim/detail/groups_impl.hpp"
 #endif

@@ -104,5 +104,5 @@ class Muon {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/optim/muon_impl.hpp"
+#include "etude/optim/detail/muon_impl.hpp"
 #endif

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "etude/core/optimizer.hpp"
-#include "etude/detail/optim/unfused.hpp"
+#include "etude/optim/detail/unfused.hpp"
 #include "etude/optim/groups.hpp"
 
 namespace etude {
@@ -38,5 +38,5 @@ class Rprop : public detail::UnfusedOptimizer {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/optim/rprop_impl.hpp"
+#include "etude/optim/detail/rprop_impl.hpp"
 #endif

@@ -92,5 +92,5 @@ class Schedulers {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/optim/several_impl.hpp"
+#include "etude/optim/detail/several_impl.hpp"
 #endif

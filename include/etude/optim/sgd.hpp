@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "etude/detail/optim/fused.hpp"
+#include "etude/optim/detail/fused.hpp"
 
 namespace etude {
 
@@ -47,5 +47,5 @@ class Sgd : public detail::FusedOptimizer {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/optim/sgd_impl.hpp"
+#include "etude/optim/detail/sgd_impl.hpp"
 #endif

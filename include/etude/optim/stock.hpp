@@ -14,7 +14,7 @@
 
 #include "etude/core/error.hpp"
 #include "etude/core/optimizer.hpp"
-#include "etude/detail/optim/stock_state.hpp"
+#include "etude/optim/detail/stock_state.hpp"
 
 namespace etude {
 
@@ -76,5 +76,5 @@ StockOptimizer stock(const Args&... args) {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/optim/stock_impl.hpp"
+#include "etude/optim/detail/stock_impl.hpp"
 #endif

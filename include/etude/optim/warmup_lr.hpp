@@ -126,5 +126,5 @@ class TriStageLr {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/optim/warmup_lr_impl.hpp"
+#include "etude/optim/detail/warmup_lr_impl.hpp"
 #endif

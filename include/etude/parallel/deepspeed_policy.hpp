@@ -59,5 +59,5 @@ class DeepSpeedLikePolicy : public AnyParallelPolicy {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/zero/deepspeed_policy_impl.hpp"
+#include "etude/parallel/detail/deepspeed_policy_impl.hpp"
 #endif

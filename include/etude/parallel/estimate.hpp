@@ -40,5 +40,5 @@ std::string describe(const MemoryEstimate& memory, const Sharding& sharding);
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/zero/estimate_impl.hpp"
+#include "etude/parallel/detail/estimate_impl.hpp"
 #endif

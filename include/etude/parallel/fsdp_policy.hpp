@@ -53,5 +53,5 @@ class FsdpPolicy : public AnyParallelPolicy {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/zero/fsdp_policy_impl.hpp"
+#include "etude/parallel/detail/fsdp_policy_impl.hpp"
 #endif

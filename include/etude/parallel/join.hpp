@@ -21,5 +21,5 @@ World adopt_group(const c10::intrusive_ptr<c10d::Backend>& group, const c10::int
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/comm/join_impl.hpp"
+#include "etude/parallel/detail/join_impl.hpp"
 #endif

@@ -41,5 +41,5 @@ std::vector<std::string> own_command(int argc, const char* const* argv);
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/comm/launch_impl.hpp"
+#include "etude/parallel/detail/launch_impl.hpp"
 #endif

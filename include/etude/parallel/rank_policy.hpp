@@ -92,5 +92,5 @@ class AnyParallelPolicy {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/zero/rank_policy_impl.hpp"
+#include "etude/parallel/detail/rank_policy_impl.hpp"
 #endif

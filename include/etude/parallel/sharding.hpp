@@ -64,5 +64,5 @@ void require_float_dtype(const std::string& name, at::ScalarType dtype);
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/zero/sharding_impl.hpp"
+#include "etude/parallel/detail/sharding_impl.hpp"
 #endif

@@ -122,5 +122,5 @@ class Checkpointer {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/policy/checkpointer_impl.hpp"
+#include "etude/policy/detail/checkpointer_impl.hpp"
 #endif

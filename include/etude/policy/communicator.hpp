@@ -73,5 +73,5 @@ class Communicator {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/policy/communicator_impl.hpp"
+#include "etude/policy/detail/communicator_impl.hpp"
 #endif

@@ -21,7 +21,7 @@ struct AccumulationWindow {
   /// The number of its micro-batches.
   std::int64_t batches = 0;
   /// The most batches that one rank took.
-  std::int64_t turns = 0;
+  std::int64_t max_local_batches = 0;
   /// The sums of the batches' weights and of weight x loss, in a unit that all ranks share: fp64 scalars on the device.
   /// They are undefined if no batch had a backward pass. The trainer divides the gradients by all ranks' `weight`.
   /// With loss terms, each batch's loss is its share of the whole already: `weight` is then 1 on each rank that had a
@@ -143,5 +143,5 @@ class Strategy {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/policy/strategy_impl.hpp"
+#include "etude/policy/detail/strategy_impl.hpp"
 #endif

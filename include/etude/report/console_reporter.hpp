@@ -15,9 +15,9 @@
 #include <string_view>
 #include <vector>
 
+#include "etude/core/detail/stopwatch.hpp"
 #include "etude/core/run.hpp"
 #include "etude/core/run_plan.hpp"
-#include "etude/detail/core/stopwatch.hpp"
 #include "etude/report/progress_bar.hpp"
 
 namespace etude {
@@ -88,5 +88,5 @@ class ConsoleReporter {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/report/console_reporter_impl.hpp"
+#include "etude/report/detail/console_reporter_impl.hpp"
 #endif

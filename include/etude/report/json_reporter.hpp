@@ -56,5 +56,5 @@ class JsonReporter {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/report/json_reporter_impl.hpp"
+#include "etude/report/detail/json_reporter_impl.hpp"
 #endif

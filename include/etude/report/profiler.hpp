@@ -50,5 +50,5 @@ class Profiler {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/report/profiler_impl.hpp"
+#include "etude/report/detail/profiler_impl.hpp"
 #endif

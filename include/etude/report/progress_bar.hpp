@@ -4,9 +4,9 @@
 #include <iostream>
 #include <string>
 
+#include "etude/core/detail/stopwatch.hpp"
 #include "etude/core/task_progress.hpp"
 #include "etude/core/version.hpp"
-#include "etude/detail/core/stopwatch.hpp"
 
 namespace etude {
 
@@ -42,5 +42,5 @@ class ProgressBar {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/report/progress_bar_impl.hpp"
+#include "etude/report/detail/progress_bar_impl.hpp"
 #endif

@@ -56,5 +56,5 @@ class TensorBoardReporter {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/report/tensorboard_reporter_impl.hpp"
+#include "etude/report/detail/tensorboard_reporter_impl.hpp"
 #endif

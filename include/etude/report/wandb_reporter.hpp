@@ -5,9 +5,9 @@
 #include <memory>
 #include <random>
 
+#include "etude/core/detail/helper_process.hpp"
+#include "etude/core/detail/stopwatch.hpp"
 #include "etude/core/run.hpp"
-#include "etude/detail/core/helper_process.hpp"
-#include "etude/detail/core/stopwatch.hpp"
 #include "etude/formats/files.hpp"
 
 namespace etude {
@@ -75,5 +75,5 @@ class WandbReporter {
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/report/wandb_reporter_impl.hpp"
+#include "etude/report/detail/wandb_reporter_impl.hpp"
 #endif

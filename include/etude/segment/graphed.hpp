@@ -1,7 +1,7 @@
 // CUDA graphs for a segment of a forward.
 #pragma once
 
-#include "etude/detail/segment/graphed_call.hpp"
+#include "etude/segment/detail/graphed_call.hpp"
 
 namespace etude {
 

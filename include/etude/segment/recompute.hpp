@@ -2,7 +2,7 @@
 #pragma once
 
 #include "etude/core/model.hpp"
-#include "etude/detail/segment/recomputed_call.hpp"
+#include "etude/segment/detail/recomputed_call.hpp"
 
 namespace etude {
 
@@ -30,5 +30,5 @@ auto recompute(const First& first, Rest... rest) {  // NOLINT(performance-unnece
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/segment/recompute_impl.hpp"
+#include "etude/segment/detail/recompute_impl.hpp"
 #endif

@@ -41,4 +41,4 @@ class AlphabetTokenizer : public Tokenizer {
 
 }  // namespace etude
 
-#include "etude/detail/speech/alphabet_tokenizer_impl.hpp"
+#include "etude/speech/detail/alphabet_tokenizer_impl.hpp"

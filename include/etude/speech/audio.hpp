@@ -25,4 +25,4 @@ inline double seconds_of(const Utterance& utterance);
 
 }  // namespace etude
 
-#include "etude/detail/speech/audio_impl.hpp"
+#include "etude/speech/detail/audio_impl.hpp"

@@ -43,4 +43,4 @@ inline at::Tensor augment(at::Tensor features, double stretch, std::int64_t min_
 
 }  // namespace etude
 
-#include "etude/detail/speech/augment_impl.hpp"
+#include "etude/speech/detail/augment_impl.hpp"

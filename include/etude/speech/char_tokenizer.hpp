@@ -5,8 +5,8 @@
 #include <unordered_map>
 #include <vector>
 
-#include "etude/detail/speech/added_tokens.hpp"
-#include "etude/detail/speech/vocabulary.hpp"
+#include "etude/speech/detail/added_tokens.hpp"
+#include "etude/speech/detail/vocabulary.hpp"
 #include "etude/speech/model_file.hpp"
 #include "etude/speech/tokenizer.hpp"
 
@@ -63,4 +63,4 @@ class CharTokenizer : public Tokenizer {
 
 }  // namespace etude
 
-#include "etude/detail/speech/char_tokenizer_impl.hpp"
+#include "etude/speech/detail/char_tokenizer_impl.hpp"

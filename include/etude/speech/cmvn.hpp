@@ -28,4 +28,4 @@ inline Cmvn parse_cmvn(const ModelFile& file);
 
 }  // namespace etude
 
-#include "etude/detail/speech/cmvn_impl.hpp"
+#include "etude/speech/detail/cmvn_impl.hpp"

@@ -65,4 +65,4 @@ class SpeechDataset {
 
 }  // namespace etude
 
-#include "etude/detail/speech/dataset_impl.hpp"
+#include "etude/speech/detail/dataset_impl.hpp"

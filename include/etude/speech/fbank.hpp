@@ -65,4 +65,4 @@ class Fbank : public Frontend {
 
 }  // namespace etude
 
-#include "etude/detail/speech/fbank_impl.hpp"
+#include "etude/speech/detail/fbank_impl.hpp"

@@ -74,4 +74,4 @@ inline std::shared_ptr<const Frontend> parse_feature_extractor(const ModelFile& 
 
 }  // namespace etude
 
-#include "etude/detail/speech/feature_extractors_impl.hpp"
+#include "etude/speech/detail/feature_extractors_impl.hpp"

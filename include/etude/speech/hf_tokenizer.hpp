@@ -6,8 +6,8 @@
 #include <string>
 #include <utility>
 
-#include "etude/detail/speech/added_tokens.hpp"
-#include "etude/detail/speech/vocabulary.hpp"
+#include "etude/speech/detail/added_tokens.hpp"
+#include "etude/speech/detail/vocabulary.hpp"
 #include "etude/speech/model_file.hpp"
 #include "etude/speech/tokenizer.hpp"
 
@@ -51,4 +51,4 @@ class HfTokenizer : public Tokenizer {
 
 }  // namespace etude
 
-#include "etude/detail/speech/hf_tokenizer_impl.hpp"
+#include "etude/speech/detail/hf_tokenizer_impl.hpp"

@@ -19,4 +19,4 @@ inline ModelFile read_model_file(const std::filesystem::path& path);
 
 }  // namespace etude
 
-#include "etude/detail/speech/model_file_impl.hpp"
+#include "etude/speech/detail/model_file_impl.hpp"

@@ -28,4 +28,4 @@ class SentencePieceTokenizer : public Tokenizer {
 
 }  // namespace etude
 
-#include "etude/detail/speech/sentencepiece_impl.hpp"
+#include "etude/speech/detail/sentencepiece_impl.hpp"

@@ -62,4 +62,4 @@ class SpecAugment {
 
 }  // namespace etude
 
-#include "etude/detail/speech/spec_augment_impl.hpp"
+#include "etude/speech/detail/spec_augment_impl.hpp"

@@ -38,4 +38,4 @@ struct ErrorCounts {
 
 }  // namespace etude
 
-#include "etude/detail/speech/text_impl.hpp"
+#include "etude/speech/detail/text_impl.hpp"

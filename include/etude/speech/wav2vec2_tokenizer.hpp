@@ -3,8 +3,8 @@
 
 #include <string>
 
-#include "etude/detail/speech/added_tokens.hpp"
-#include "etude/detail/speech/vocabulary.hpp"
+#include "etude/speech/detail/added_tokens.hpp"
+#include "etude/speech/detail/vocabulary.hpp"
 #include "etude/speech/model_file.hpp"
 #include "etude/speech/tokenizer.hpp"
 
@@ -36,4 +36,4 @@ class Wav2Vec2CtcTokenizer : public Tokenizer {
 
 }  // namespace etude
 
-#include "etude/detail/speech/wav2vec2_tokenizer_impl.hpp"
+#include "etude/speech/detail/wav2vec2_tokenizer_impl.hpp"

@@ -52,4 +52,4 @@ class WavFrontend : public Frontend {
 
 }  // namespace etude
 
-#include "etude/detail/speech/wav_frontend_impl.hpp"
+#include "etude/speech/detail/wav_frontend_impl.hpp"

@@ -27,5 +27,5 @@ NamedTensors unpack_tensors(const nlohmann::json& packed);
 }  // namespace etude::testing
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/testing/compare_impl.hpp"
+#include "etude/testing/detail/compare_impl.hpp"
 #endif

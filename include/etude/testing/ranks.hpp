@@ -68,5 +68,5 @@ class LocalJob {
 }  // namespace etude::testing
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/testing/ranks_impl.hpp"
+#include "etude/testing/detail/ranks_impl.hpp"
 #endif

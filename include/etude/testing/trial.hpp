@@ -6,7 +6,7 @@
 #include <functional>
 #include <utility>
 
-#include "etude/detail/testing/trial_run.hpp"
+#include "etude/testing/detail/trial_run.hpp"
 #include "etude/testing/ranks.hpp"
 
 namespace etude::testing {
@@ -66,5 +66,5 @@ class Trial {
 }  // namespace etude::testing
 
 #ifndef ETUDE_COMPILED
-#include "etude/detail/testing/trial_impl.hpp"
+#include "etude/testing/detail/trial_impl.hpp"
 #endif

@@ -10,7 +10,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "etude/detail/core/device.hpp"
+#include "etude/core/detail/device.hpp"
 #include "etude/kernels/detail/dropout_mask.hpp"
 #include "etude/kernels/detail/product.hpp"
 

@@ -1,0 +1,221 @@
+// Brings a mirror up to date from its run's folder.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <iterator>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "etude/checkpoint/detail/lock.hpp"
+#include "etude/checkpoint/detail/mirror/remote_folder.hpp"
+#include "etude/checkpoint/detail/mirror/upload_stage.hpp"
+
+namespace etude::detail {
+
+/// It changes the mirror only while it is the last to have claimed it, and deletes only what its own run has uploaded.
+class MirrorUpload {
+ public:
+  MirrorUpload(RemoteFolder& remote, const FolderLock& lock)
+      : remote_(remote), store_(remote.store()), lock_(lock), stage_(remote.dir()) {}
+
+  /// Call at the start, with the mirror's generation if it could be read.
+  void begin(std::optional<std::int64_t> generation) {
+    generation_at_start_ = generation;
+    note_own_files(files_in(remote_.dir(), may_go_stale));
+  }
+
+  /// Throws a ForeignMirror if another run has the mirror.
+  void run() {
+    lock_.require_own_folder();
+    stage_.clear();
+    const std::vector<std::string> own = store_.names();
+    std::vector<std::string> staged;
+    std::ranges::copy_if(own, std::back_inserter(staged), [&](auto& name) { return stage_.add_checkpoint(name); });
+    const std::optional<RunHistory> history = staged.empty() ? std::nullopt : history_in(stage_.path_of(staged.back()));
+    if (!history) {
+      return;
+    }
+    const std::vector<std::string> files = stage_.add_files();
+    note_own_files(files);
+    lock_.require_own_folder();
+
+    const RemoteListing before = claimed_ ? checked_listing(*history) : claim(*history);
+    set_other_branches_aside(*history, before);
+    remote_.copy_files(stage_.files(), remote_.name(), {RemoteFolder::logs()}, RemoteFolder::kCompare);
+    for (auto name = staged.rbegin(); name != staged.rend(); ++name) {  // NOLINT(modernize-loop-convert)
+      if (history->ranking.keeps(*name) && std::ranges::find(before.whole, *name) == before.whole.end()) {
+        upload_checkpoint(*name, before);  // the newest first, since it is worth the most
+      }
+    }
+    const RemoteListing after = checked_listing(*history);  // that may have taken long
+    upload_exports(files, after);
+    if (staged.size() == own.size()) {
+      prune(*history, after);
+    }
+    lock_.require_own_folder();
+    stage_.clear();
+  }
+
+ private:
+  static bool may_go_stale(const std::string& name) { return is_ranked_export(name) || name == "summary.json"; }
+
+  void note_own_files(const std::vector<std::string>& names) {
+    std::ranges::copy_if(names, std::inserter(own_files_, own_files_.end()), may_go_stale);
+  }
+
+  void put_empty_file(const std::string& name) const {
+    remote_.rclone()({"copyto"}, {store_.root() / remote_.run_id(), remote_.path_of(name)});
+  }
+
+  /// Storage has no locks. Of two runs that claim it at once, each lists it afterwards, so at least one sees the other.
+  RemoteListing claim(const RunHistory& history) {
+    const RemoteListing listing = remote_.list();
+    if (!listing.writers.contains(claim_)) {  // or an attempt that seemed to fail has made it
+      if (generation_at_start_.value_or(listing.generation) != listing.generation) {
+        refuse_other_writer();
+      }
+      remote_.require_same_run_id(listing);
+      // If the newest is the run's own, so are the older ones that it has here too.
+      for (std::size_t i = 1; i < listing.whole.size(); ++i) {
+        if (store_.has(listing.whole[i])) {
+          checked_.insert(listing.whole[i]);
+        }
+      }
+      require_own_checkpoints(history, listing);
+      if (!listing.run_ids.contains(remote_.run_id())) {
+        put_empty_file(remote_.run_id());
+      }
+      claim_ = concat(RemoteListing::kWriter, listing.generation + 1, "-", random_id());
+      put_empty_file(claim_);
+    }
+    claimed_ = true;
+    return checked_listing(history);
+  }
+
+  RemoteListing checked_listing(const RunHistory& history) {
+    RemoteListing listing = remote_.list();
+    if (listing.empty) {  // someone has removed it all, and it is filled again
+      generation_at_start_.reset();
+      checked_.clear();
+      claimed_ = false;
+      throw Error(remote_.name() + " has been emptied");
+    }
+    if (listing.writers != std::set{claim_}) {
+      refuse_other_writer();
+    }
+    require_own_checkpoints(history, listing);
+    return listing;
+  }
+
+  [[noreturn]] void refuse_other_writer() const {
+    throw ForeignMirror("another run has begun to mirror to " + remote_.name() + ": give each run a folder of its own");
+  }
+
+  void require_own_checkpoints(const RunHistory& history, const RemoteListing& listing) {
+    for (const std::string& name : listing.whole) {
+      if (checked_.contains(name)) {
+        continue;
+      }
+      const std::optional<RunHistory>& theirs = remote_.history_of(name);
+      if (theirs && !history.lineage.descends_from(theirs->lineage) && !remote_.retired_here(name, Store::kSetAside) &&
+          !remote_.retired_here(name, Store::kDamaged)) {
+        remote_.refuse_other_run(name);
+      }
+      checked_.insert(name);
+    }
+  }
+
+  /// This comes before the uploads: a folder that had fetched only one of two whole branches would take the other for
+  /// another run's.
+  void set_other_branches_aside(const RunHistory& history, const RemoteListing& listing) {
+    for (const std::string& name : listing.whole) {
+      if (history.ranking.keeps(name)) {
+        continue;
+      }
+      if (const std::optional<RunHistory>& theirs = remote_.history_of(name);
+          theirs && !history.lineage.descends_from(theirs->lineage)) {
+        put_empty_file(name + "/" + RemoteListing::kSetAside);
+        remote_.forget(name);
+      }
+    }
+  }
+
+  void upload_checkpoint(const std::string& name, const RemoteListing& listing) {
+    const bool unfinished = std::ranges::find(listing.unfinished, name) != listing.unfinished.end();
+    if (unfinished && !begun_.contains(name)) {
+      delete_own_files(name);  // they may be of another checkpoint with this name, and have the same sizes
+    }
+    begun_.insert(name);
+    remote_.rclone()({"copy", RemoteFolder::kOwnFiles}, {stage_.path_of(name), remote_.path_of(name)});
+    remote_.rclone()({"copyto"}, {stage_.path_of(name) / kManifestFile, remote_.path_of(name + "/" + kManifestFile)});
+    remote_.remember(name, history_in(stage_.path_of(name)));
+    checked_.insert(name);
+  }
+
+  void upload_exports(const std::vector<std::string>& files, const RemoteListing& listing) {
+    if (std::ranges::any_of(files,
+                            [&](auto& name) { return is_set_aside_file(name) && !listing.files.contains(name); })) {
+      remote_.copy_files(stage_.files(), remote_.name(), {RemoteFolder::set_aside_files()}, RemoteFolder::kKeep);
+    }
+    std::vector<std::string> changed{RemoteFolder::descriptions()};
+    std::map<std::string, std::filesystem::file_time_type> times;
+    for (const std::string& name : files) {
+      times[name] = std::filesystem::last_write_time(stage_.files() / name);
+      if (is_export(name) && (!listing.files.contains(name) || uploaded_[name] != times[name])) {
+        changed.push_back(name);
+      }
+    }
+    remote_.copy_files(stage_.files(), remote_.name(), changed, RemoteFolder::kReplace);
+    uploaded_ = std::move(times);
+    for (const std::string& name : own_files_) {
+      if (listing.files.contains(name) && std::ranges::find(files, name) == files.end()) {
+        remote_.rclone()({"deletefile"}, {remote_.rclone().remote(name)});
+      }
+    }
+  }
+
+  /// Deletes what the run has pruned, and marks what it has set aside.
+  void prune(const RunHistory& history, const RemoteListing& listing) {
+    for (const std::string& name : listing.whole) {
+      if (history.ranking.keeps(name)) {
+        continue;
+      }
+      const std::optional<RunHistory>& theirs = remote_.history_of(name);
+      if (theirs && history.lineage.descends_from(theirs->lineage) && !history.spared.contains(name) &&
+          !store_.has(name, Store::kSetAside)) {
+        remote_.rclone()({"deletefile"}, {remote_.path_of(name + "/" + kManifestFile)});
+        delete_own_files(name);
+      } else {
+        put_empty_file(name + "/" + RemoteListing::kSetAside);
+      }
+      remote_.forget(name);
+    }
+    for (const std::string& name : listing.unfinished) {
+      delete_own_files(name);
+    }
+  }
+
+  void delete_own_files(const std::string& checkpoint) const {
+    remote_.rclone()({"delete", RemoteFolder::kOwnFiles}, {remote_.path_of(checkpoint)});
+  }
+
+  RemoteFolder& remote_;
+  const Store& store_;
+  const FolderLock& lock_;
+  UploadStage stage_;
+  std::optional<std::int64_t> generation_at_start_;
+  std::string claim_;
+  bool claimed_ = false;
+  /// The mirror's checkpoints that are known to be this run's, and the files that it may delete there.
+  std::set<std::string> checked_;
+  std::set<std::string> own_files_;
+  std::set<std::string> begun_;
+  /// When each file at the top had been written, at its last upload.
+  std::map<std::string, std::filesystem::file_time_type> uploaded_;
+};
+
+}  // namespace etude::detail

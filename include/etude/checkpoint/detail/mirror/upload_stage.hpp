@@ -1,0 +1,78 @@
+// A still copy of a run's folder, for the length of one upload.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "etude/checkpoint/detail/run_files.hpp"
+#include "etude/checkpoint/detail/store.hpp"
+
+namespace etude::detail {
+
+/// Links keep a file for as long as its upload takes, though the run replaces or prunes it meanwhile.
+class UploadStage {
+ public:
+  explicit UploadStage(const std::filesystem::path& dir) : dir_(dir), store_(dir), root_(store_.root() / ".upload") {}
+
+  std::filesystem::path path_of(const std::string& checkpoint) const { return root_ / checkpoint; }
+  std::filesystem::path files() const { return root_ / "files"; }
+  void clear() const { remove_path(root_); }
+
+  /// False if it was pruned first.
+  bool add_checkpoint(const std::string& checkpoint) const {
+    const std::filesystem::path path = store_.path_of(checkpoint);
+    try {
+      for (const auto& item : std::filesystem::directory_iterator(path)) {
+        if (Store::is_own_file(item.path().filename())) {
+          keep(item.path(), path_of(checkpoint) / item.path().filename(), /*grows=*/false);
+        }
+      }
+    } catch (const std::filesystem::filesystem_error&) {
+      if (std::filesystem::exists(path)) {
+        throw;
+      }
+    }
+    return std::filesystem::exists(path);
+  }
+
+  /// Adds the logs and the exports, and gives the names of those at the top. Call it after adding the checkpoints,
+  /// which count on the logs being as long as they were.
+  std::vector<std::string> add_files() const {
+    make_folder(files());
+    std::vector<std::string> names = files_in(dir_, [](const std::string& name) {
+      return name == "metrics.jsonl" || is_model_description(name) || name.ends_with(".json") || is_export(name) ||
+             is_set_aside_file(name);
+    });
+    for (const std::string& name : names) {
+      keep(dir_ / name, files() / name, /*grows=*/name == "metrics.jsonl");
+    }
+    std::error_code missing;
+    for (const auto& item : std::filesystem::recursive_directory_iterator(dir_ / "tensorboard", missing)) {
+      if (item.is_regular_file()) {
+        keep(item.path(), files() / item.path().lexically_relative(dir_), /*grows=*/true);
+      }
+    }
+    return names;
+  }
+
+ private:
+  static void keep(const std::filesystem::path& from, const std::filesystem::path& to, bool grows) {
+    make_folder(to.parent_path());
+    std::error_code unlinkable;
+    if (!grows) {
+      std::filesystem::create_hard_link(from, to, unlinkable);
+    }
+    if (grows || unlinkable) {
+      const auto time = std::filesystem::last_write_time(from);  // by which rclone tells what has not changed
+      std::filesystem::copy_file(from, to);
+      std::filesystem::last_write_time(to, time);
+    }
+  }
+
+  std::filesystem::path dir_;
+  Store store_;
+  std::filesystem::path root_;
+};
+
+}  // namespace etude::detail

@@ -1,0 +1,165 @@
+// The parts of an index file, which docs/corpora.md describes.
+#pragma once
+
+#include <array>
+#include <bit>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "etude/data/manifest.hpp"
+#include "etude/formats/detail/input_file.hpp"
+
+namespace etude::detail {
+
+/// It is in the file's name too, so that each version makes and keeps its own.
+inline constexpr std::uint64_t kIndexVersion = 1;
+inline constexpr std::string_view kIndexMagic = "etudeidx";
+
+/// The file is the records, the table, a summary, and this.
+struct IndexTrailer {
+  std::uint64_t table_offset = 0;
+  std::uint64_t utterances = 0;
+  /// Of the table and the summary, in hexadecimal.
+  std::array<char, 16> checksum{};
+  std::uint64_t version = kIndexVersion;
+  std::array<char, 8> magic{};
+};
+
+/// One row of the table.
+struct IndexEntry {
+  std::uint64_t record_offset;
+  std::uint32_t source_len;
+  std::uint32_t target_len;
+};
+
+/// Utterances in a row that are from one shard, or from one manifest.
+struct IndexPart {
+  std::uint64_t first = 0;
+  /// Their `file`, and the `source` of the first, of which the others store only what differs.
+  std::shared_ptr<const std::string> file{};
+  std::string source{};
+};
+
+inline void put_number(std::string& out, std::uint64_t value) {
+  for (; value >= 0x80; value >>= 7U) {
+    out.push_back(static_cast<char>(value | 0x80U));
+  }
+  out.push_back(static_cast<char>(value));
+}
+
+inline void put_text(std::string& out, std::string_view text) {
+  put_number(out, text.size());
+  out += text;
+}
+
+/// FNV-1a, which is quick on a few bytes.
+inline std::uint32_t record_checksum(std::string_view bytes) {
+  std::uint32_t hash = 2166136261U;
+  for (const char byte : bytes) {
+    hash = (hash ^ static_cast<unsigned char>(byte)) * 16777619U;
+  }
+  return hash;
+}
+
+/// Appends all of an utterance but its lengths and its file.
+inline void put_record(std::string& out, const Utterance& u, const IndexPart& part) {
+  const std::array flags{u.has_target,
+                         u.has_key,
+                         u.beside_manifest_first,
+                         u.rounded_duration,
+                         u.duration.has_value(),
+                         u.kind != SourceKind::audio,
+                         u.kind == SourceKind::raw_features};
+  const std::size_t start = out.size();
+  std::uint64_t bits = 0;
+  for (std::size_t i = 0; i < flags.size(); ++i) {
+    bits |= flags[i] ? 1U << i : 0U;
+  }
+  const std::size_t shared = std::ranges::mismatch(u.source, part.source).in1 - u.source.begin();
+  for (const std::uint64_t number :
+       {bits, std::uint64_t{shared}, static_cast<std::uint64_t>(u.line), std::bit_cast<std::uint64_t>(u.start),
+        std::bit_cast<std::uint64_t>(u.duration.value_or(0)), static_cast<std::uint64_t>(u.channel.value_or(-1) + 1),
+        u.offset, u.bytes, std::uint64_t{u.first_frame}, std::uint64_t{u.num_frames}}) {
+    put_number(out, number);
+  }
+  put_text(out, u.key);
+  put_text(out, std::string_view(u.source).substr(shared));
+  put_text(out, u.target);
+  put_text(out, u.extra_text);
+  put_number(out, record_checksum(std::string_view(out).substr(start)));
+}
+
+/// Reads what `put_number` and `put_text` wrote. Past the end it gives zeros and empty texts, and is no longer `good`.
+class RecordReader {
+ public:
+  explicit RecordReader(std::string_view bytes) : rest_(bytes) {}
+
+  bool good() const { return good_; }
+  bool at_end() const { return rest_.empty(); }
+
+  std::uint64_t number() {
+    std::uint64_t value = 0;
+    for (unsigned shift = 0; shift < 64 && !rest_.empty(); shift += 7) {
+      const std::uint64_t byte = static_cast<unsigned char>(rest_.front());
+      rest_.remove_prefix(1);
+      value |= (byte & 0x7fU) << shift;
+      if (byte < 0x80) {
+        return value;
+      }
+    }
+    good_ = false;
+    return 0;
+  }
+
+  std::string_view text() {
+    const std::uint64_t size = number();
+    good_ = good_ && size <= rest_.size();
+    const std::string_view found = rest_.substr(0, size);
+    rest_.remove_prefix(found.size());
+    return found;
+  }
+
+  /// The next record.
+  Utterance utterance(const IndexEntry& entry, const IndexPart& part) {
+    const std::string_view record = rest_;
+    const std::uint64_t bits = number();
+    const auto flag = [bits](unsigned place) { return ((bits >> place) & 1U) != 0; };
+    Utterance u{.source = part.source.substr(0, number()),
+                .source_len = entry.source_len,
+                .target_len = entry.target_len,
+                .has_target = flag(0),
+                .file = part.file,
+                .line = static_cast<std::int64_t>(number()),
+                .start = std::bit_cast<double>(number()),
+                .has_key = flag(1),
+                .beside_manifest_first = flag(2),
+                .rounded_duration = flag(3)};
+    if (const auto duration = std::bit_cast<double>(number()); flag(4)) {
+      u.duration = duration;
+    }
+    if (const std::uint64_t channel = number(); channel > 0) {
+      u.channel = static_cast<std::uint16_t>(channel - 1);
+    }
+    if (flag(5)) {
+      u.kind = flag(6) ? SourceKind::raw_features : SourceKind::features;
+    }
+    u.offset = number();
+    u.bytes = number();
+    u.first_frame = number();
+    u.num_frames = number();
+    u.key = text();
+    u.source += text();
+    u.target = text();
+    u.extra_text = text();
+    const std::uint32_t checksum = record_checksum(record.substr(0, record.size() - rest_.size()));
+    good_ = number() == checksum && good_;
+    return u;
+  }
+
+ private:
+  std::string_view rest_;
+  bool good_ = true;
+};
+
+}  // namespace etude::detail

@@ -1,0 +1,110 @@
+// A file that many processes may want at once, and that one of them makes.
+#pragma once
+
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <filesystem>
+#include <functional>
+#include <random>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "etude/core/detail/stopwatch.hpp"
+#include "etude/core/task_progress.hpp"
+#include "etude/formats/files.hpp"
+
+namespace etude::detail {
+
+/// The lock only saves work. Where a file system has none, or one for each machine, each maker writes a file of its own
+/// and renames it, and all those files are equal.
+class SharedFile {
+ public:
+  /// Opens the file at a path, and says whether it is whole and current.
+  using TryOpen = std::function<bool(const std::filesystem::path&)>;
+  using Make = std::function<void(const std::filesystem::path&)>;
+
+  /// The file is looked for in each of the folders, and made in the first that can be written to.
+  SharedFile(std::vector<std::filesystem::path> folders, std::string name, ProgressCallback on_progress)
+      : folders_(std::move(folders)), name_(std::move(name)), on_progress_(std::move(on_progress)) {}
+
+  /// Gives false if what it has made was out of date at once.
+  bool open_or_make(const TryOpen& try_open, const Make& make) const {
+    for (const std::filesystem::path& folder : folders_) {
+      if (try_open(folder / name_)) {
+        return true;
+      }
+    }
+    const std::filesystem::path path = writable_folder() / name_;
+    const std::filesystem::path lock_path = path.string() + ".lock";
+    std::error_code code;
+    // Another user's lock file may only be readable.
+    const File lock(lock_path, std::filesystem::exists(lock_path, code) && ::access(lock_path.c_str(), W_OK) != 0
+                                   ? O_RDONLY
+                                   : O_RDWR | O_CREAT);
+    wait_for(lock);
+    if (try_open(path)) {
+      return true;
+    }
+    remove_leftovers(path.parent_path());
+    std::random_device random;
+    const std::filesystem::path own = concat(path.string(), ".", random(), random(), ".tmp");
+    try {
+      make(own);
+      // On NFS, replacing a file breaks it for a machine that has it open.
+      if (try_open(path)) {
+        remove_path(own);
+        return true;
+      }
+      rename_path(own, path);
+    } catch (...) {
+      remove_tree(own);
+      throw;
+    }
+    return try_open(path);
+  }
+
+ private:
+  std::filesystem::path writable_folder() const {
+    std::vector<std::string> tried;
+    for (const std::filesystem::path& folder : folders_) {
+      std::error_code code;
+      std::filesystem::create_directories(folder, code);
+      if (std::filesystem::is_directory(folder, code) && ::access(folder.c_str(), W_OK) == 0) {
+        return folder;
+      }
+      tried.push_back(folder);
+    }
+    throw InputError("cannot write an index into " + list_of(tried) +
+                     ": set index_dir to a folder that can be written to");
+  }
+
+  void wait_for(const File& lock) const {
+    ProgressTask task(on_progress_, "waiting for another process to index", "seconds");
+    const Stopwatch watch;
+    while (::flock(lock.descriptor(), LOCK_EX | LOCK_NB) != 0 && (errno == EWOULDBLOCK || errno == EINTR)) {
+      task.update(static_cast<std::int64_t>(watch.seconds()));
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    }
+  }
+
+  /// What a maker that was killed has left. A live one writes to its file more often than this.
+  void remove_leftovers(const std::filesystem::path& folder) const {
+    const auto limit = std::filesystem::file_time_type::clock::now() - std::chrono::hours(1);
+    std::error_code code;
+    for (const auto& item : std::filesystem::directory_iterator(folder, code)) {
+      const std::string name = item.path().filename();
+      if (name.starts_with(name_ + ".") && name.ends_with(".tmp") && item.last_write_time(code) < limit) {
+        std::filesystem::remove(item.path(), code);
+      }
+    }
+  }
+
+  std::vector<std::filesystem::path> folders_;
+  std::string name_;
+  ProgressCallback on_progress_;
+};
+
+}  // namespace etude::detail

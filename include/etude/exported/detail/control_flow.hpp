@@ -1,0 +1,57 @@
+// The operators that run a nested graph: `no_grad` and `autocast` scopes, and `torch.cond`.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "etude/core/autocast.hpp"
+#include "etude/exported/detail/operators.hpp"
+#include "etude/segment/detail/replay.hpp"
+
+namespace etude::detail::pt2 {
+
+/// Runs a node's graph on what follows the node's own arguments.
+inline void run_nested(const Graph& graph, Values& stack, std::ptrdiff_t own_arguments, at::Device device) {
+  stack.erase(stack.begin(), stack.begin() + own_arguments);
+  stack = graph.run(std::move(stack), device);
+}
+
+/// The kernel for such a node, whose operands are flattened. `exported_on` is the type of the export's device.
+inline Kernel control_flow_kernel(const Node& shape, const std::string& exported_on) {
+  const std::string name = split(shape.target, '.').back();
+  const auto is = [&](const char* wanted, std::size_t graphs, std::size_t own_arguments) {
+    expect(name != wanted || (shape.graphs.size() == graphs && shape.operands.size() >= own_arguments),
+           "a scope or a branch lacks a part");
+    return name == wanted;
+  };
+  if (is("wrap_with_set_grad_enabled", 1, 1)) {
+    return [](const Node& node, Values& stack, at::Device device) {
+      const at::AutoGradMode mode(stack[0].toBool());
+      const UncachedCasts uncached;  // older versions of LibTorch would reuse a cast that has no gradient
+      run_nested(*node.graphs[0], stack, 1, device);
+    };
+  }
+  if (is("wrap_with_autocast", 1, 4)) {  // the device type, the dtype, whether it is enabled, and whether it caches
+    return [exported_on](const Node& node, Values& stack, at::Device device) {
+      std::optional<Autocast> scope;
+      if (const std::string& type = stack[0].toStringRef();
+          type == exported_on || type == c10::DeviceTypeName(device.type(), /*lower_case=*/true)) {
+        const at::ScalarType dtype =
+            stack[1].isNone() ? at::autocast::get_autocast_dtype(device.type()) : stack[1].toScalarType();
+        scope.emplace(device, stack[2].toBool() ? dtype : at::kFloat);
+      }
+      run_nested(*node.graphs[0], stack, 4, device);
+    };
+  }
+  if (is("cond", 2, 1)) {
+    return [](const Node& node, Values& stack, at::Device device) {
+      const bool chosen = (stack[0].isTensor() ? stack[0].toTensor().item() : stack[0].toScalar()).toBool();
+      run_nested(*node.graphs[chosen ? 0 : 1], stack, 1, device);
+    };
+  }
+  refuse_operator(shape.target);
+}
+
+}  // namespace etude::detail::pt2

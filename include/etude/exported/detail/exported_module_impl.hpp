@@ -1,0 +1,62 @@
+// The definitions for etude/exported/exported_module.hpp.
+#pragma once
+
+#include "etude/core/detail/shared_erased.hpp"
+#include "etude/core/version.hpp"
+#include "etude/exported/detail/exported_file.hpp"
+#include "etude/exported/exported_module.hpp"
+
+namespace etude {
+
+ETUDE_INLINE ExportedModuleImpl::ExportedModuleImpl(const std::filesystem::path& path, const ExportedOptions& options)
+    : file_(detail::make_shared_erased<detail::ExportedFile>(path, options, *this)) {}
+
+ETUDE_INLINE std::vector<at::Tensor> ExportedModuleImpl::forward(const std::vector<at::Tensor>& inputs) {
+  return file_->run(file_->graph_for(is_training()), inputs);
+}
+
+ETUDE_INLINE StepOutput ExportedModuleImpl::step(const std::vector<at::Tensor>& inputs) {
+  return file_->step_output(inputs, forward(inputs));
+}
+
+ETUDE_INLINE bool ExportedModuleImpl::has_terms() const { return file_->has_terms(); }
+
+ETUDE_INLINE TermWeights ExportedModuleImpl::term_weights(const std::vector<at::Tensor>& inputs) const {
+  return file_->term_weights(is_training(), inputs);
+}
+
+ETUDE_INLINE bool ExportedModuleImpl::has_graph(const std::string& name) const { return file_->has_graph(name); }
+
+ETUDE_INLINE std::vector<at::Tensor> ExportedModuleImpl::run(const std::string& name,
+                                                             const std::vector<at::Tensor>& inputs) {
+  return file_->run(name, inputs);
+}
+
+template <class Lazy>
+void ExportedModuleImpl::recompute(const std::vector<std::string>& names) {
+  file_->wrap<Lazy>(detail::Wrapper::recompute, names);
+}
+
+template <class Lazy>
+void ExportedModuleImpl::graphed(const std::vector<std::string>& names) {
+  file_->wrap<Lazy>(detail::Wrapper::graphed, names);
+}
+
+#ifdef ETUDE_COMPILED
+template void ExportedModuleImpl::recompute<void>(const std::vector<std::string>&);
+template void ExportedModuleImpl::graphed<void>(const std::vector<std::string>&);
+#endif
+
+ETUDE_INLINE std::map<std::string, std::int64_t> ExportedModuleImpl::fused_operators() const {
+  return file_->fused_operators();
+}
+
+ETUDE_INLINE const nlohmann::json& ExportedModuleImpl::metadata() const { return file_->metadata(); }
+
+ETUDE_INLINE const std::map<std::string, std::string>& ExportedModuleImpl::files() const { return file_->files(); }
+
+ETUDE_INLINE ExportedModule load_exported(const std::filesystem::path& path, const ExportedOptions& options) {
+  return {std::make_shared<ExportedModuleImpl>(path, options)};
+}
+
+}  // namespace etude

@@ -1,0 +1,190 @@
+// One of a file's graphs, with its signature: which of its inputs are weights, and which outputs are the user's.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "etude/exported/detail/archive.hpp"
+#include "etude/exported/detail/graph_reader.hpp"
+#include "etude/exported/detail/input_checker.hpp"
+#include "etude/exported/detail/module_tree.hpp"
+#include "etude/exported/detail/passes/passes.hpp"
+#include "etude/kernels/detail/mode.hpp"
+
+namespace etude::detail::pt2 {
+
+class Program {
+ public:
+  /// Reads the graph of this name, and adds its parameters and buffers to the tree.
+  Program(Archive& archive, const std::string& name, const json& source, ModuleTree& tree, GraphContext& context,
+          std::int64_t min_batch)
+      : checker_(source.at("range_constraints"), min_batch),
+        decomposed_(source.at("verifiers") != json::array({"TRAINING"})) {
+    const json& module = source.at("graph_module");
+    const json& graph = module.at("graph");
+    const Indexes indexes{archive.parse(concat(kWeights, name, "_weights_config.json")).at("config"),
+                          archive.parse(concat(kConstants, name, "_constants_config.json")).at("config")};
+    context.exported_on = device_type_ = device_type_in(graph);
+    for (const json& spec : array_in(module.at("signature").at("input_specs"))) {
+      read_input(Union(spec), graph, archive, indexes, tree);
+    }
+    for (const auto& [key, entry] : object_in(indexes.weights)) {  // any that this graph does not take
+      tree.add(key, archive.tensor(kWeights, key, entry), kind_of(entry));
+    }
+    graph_ = GraphReader::read(graph, context, buffers_);
+    for (const json& spec : array_in(module.at("signature").at("output_specs"))) {
+      read_output(Union(spec));
+    }
+    expect(arguments_.size() == graph_.inputs.size() && updates_.size() == graph_.outputs.size(),
+           "a graph does not match its signature");
+    run_as(graph_);
+  }
+
+  const Graph& graph() const { return graph_; }
+
+  /// Runs this graph in place of the file's own, which it was made from.
+  void run_as(Graph graph) {
+    rewritten_ = with_own_losses(std::move(graph));
+    fused_.reset();
+  }
+
+  /// The graph that runs under KernelPolicy.
+  const Graph& fused() { return fused_ ? *fused_ : fused_.emplace(with_fused_operators(rewritten_)); }
+
+  std::vector<at::Tensor> run(const std::vector<at::Tensor>& inputs, at::Device device) {
+    if (decomposed_ && at::GradMode::is_enabled()) {
+      throw InputError(
+          "the exported model has been through run_decompositions, which drops no_grad and detach, so its gradients "
+          "may "
+          "be wrong: save what torch.export.export gives, or run this file only under NoGradGuard");
+    }
+    checker_.check(inputs);
+    for (const std::size_t place : constants_) {
+      arguments_[place] = arguments_[place].toTensor().to(device);
+    }
+    Values arguments = arguments_;
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      const auto& [place, is_number] = inputs_[i];
+      arguments[place] = is_number ? c10::IValue(inputs[i].item()) : inputs[i].to(device);
+    }
+    const Values results = (kernels::current_mode() == kernels::Mode::on ? fused() : rewritten_).run(arguments, device);
+    std::vector<at::Tensor> outputs;
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      if (updates_[i]) {
+        const at::NoGradGuard no_grad;
+        arguments[*updates_[i]].toTensor().copy_(results[i].toTensor());
+      } else {
+        outputs.push_back(as_tensor(results[i]));
+      }
+    }
+    return outputs;
+  }
+
+ private:
+  static constexpr const char* kWeights = "data/weights/";
+  static constexpr const char* kConstants = "data/constants/";
+
+  struct Indexes {
+    json weights;
+    json constants;
+  };
+
+  /// A model that was exported on a GPU may also have tensors on the host.
+  static std::string device_type_in(const json& graph) {
+    for (const auto& entry : object_in(graph.at("tensor_values"))) {
+      if (const std::string& type = string_in(entry.second.at("device").at("type")); type != "cpu") {
+        return type;
+      }
+    }
+    return "cpu";
+  }
+
+  static ModuleTree::Kind kind_of(const json& entry) {
+    if (!entry.at("is_param").get<bool>()) {
+      return ModuleTree::Kind::buffer;
+    }
+    return entry.at("tensor_meta").at("requires_grad").get<bool>() ? ModuleTree::Kind::trained
+                                                                   : ModuleTree::Kind::frozen;
+  }
+
+  static at::Tensor as_tensor(const c10::IValue& value) {
+    if (value.isScalar()) {
+      return c10::scalar_to_tensor(value.toScalar());
+    }
+    return value.isTensor() ? value.toTensor() : at::Tensor();
+  }
+
+  void read_input(const Union& spec, const json& graph, Archive& archive, const Indexes& indexes, ModuleTree& tree) {
+    const std::size_t place = arguments_.size();
+    c10::IValue& argument = arguments_.emplace_back();
+    if (spec.kind == "constant_input") {
+      return;  // the graph has its value built in
+    }
+    if (spec.kind == "user_input") {
+      if (const std::string* name = OperandReader::name_in(spec.value.at("arg"))) {
+        const bool is_number = !spec.value.at("arg").contains("as_tensor");
+        if (is_number) {
+          checker_.add_number(*name, graph.at("sym_int_values").value(*name, json()));
+        } else {
+          checker_.add_tensor(*name, graph.at("tensor_values").at(*name));
+        }
+        inputs_.emplace_back(place, is_number);
+        places_["user_input " + *name] = place;
+      }
+      return;
+    }
+    if (!is_one_of(spec.kind, {"parameter", "buffer", "tensor_constant"})) {
+      throw Refusal("it has an input of the kind " + spec.kind + ", which etude lacks: keep only tensors in the model");
+    }
+    const std::string& name = string_in(spec.value.at(spec.kind + "_name"));
+    const bool saved = indexes.weights.contains(name) && spec.kind != "tensor_constant";
+    const json& entry = (saved ? indexes.weights : indexes.constants).at(name);
+    const at::Tensor tensor = archive.tensor(saved ? kWeights : kConstants, name, entry);
+    if (spec.kind == "tensor_constant") {
+      argument = tensor;
+      if (string_in(entry.at("tensor_meta").at("device").at("type")) == device_type_) {
+        constants_.push_back(place);
+      }
+      return;
+    }
+    const bool persistent = spec.value.value("persistent", true);
+    argument = tree.add(name, tensor, persistent ? kind_of(entry) : ModuleTree::Kind::non_persistent);
+    places_[spec.kind + " " + name] = place;
+    if (spec.kind == "buffer") {
+      buffers_.insert(string_in(spec.value.at("arg").at("name")));
+    }
+  }
+
+  /// After `run_decompositions`, a graph returns the new values of its buffers, and does not write to them.
+  void read_output(const Union& spec) {
+    std::optional<std::size_t>& update = updates_.emplace_back();
+    if (is_one_of(spec.kind, {"buffer_mutation", "parameter_mutation", "user_input_mutation"})) {
+      const std::string kind = spec.kind.substr(0, spec.kind.rfind('_'));
+      const auto found = places_.find(kind + " " + string_in(spec.value.at(kind + "_name")));
+      expect(found != places_.end(), "an output updates a tensor that is not there");
+      update = found->second;
+    } else if (!is_one_of(spec.kind, {"user_output", "loss_output"})) {
+      throw Refusal("it has an output of the kind " + spec.kind + ", which etude lacks: export only the forward pass");
+    }
+  }
+
+  InputChecker checker_;
+  bool decomposed_;
+  std::string device_type_;
+  Graph graph_;
+  Graph rewritten_;
+  std::optional<Graph> fused_;
+  /// The graph's inputs, without the user's. The rest are places in it.
+  Values arguments_;
+  std::vector<std::pair<std::size_t, bool>> inputs_;  // and whether it is a number
+  std::vector<std::size_t> constants_;                // those that follow the run's device
+  std::vector<std::optional<std::size_t>> updates_;   // for each output
+  std::map<std::string, std::size_t> places_;
+  std::set<std::string> buffers_;
+};
+
+}  // namespace etude::detail::pt2

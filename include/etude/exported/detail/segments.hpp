@@ -1,0 +1,185 @@
+// Rewrites a graph so that the calls of chosen submodules run under `recompute` or `graphed`.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "etude/core/detail/shared_erased.hpp"
+#include "etude/exported/detail/graph.hpp"
+#include "etude/segment/graphed.hpp"
+#include "etude/segment/recompute.hpp"
+
+namespace etude::detail::pt2 {
+
+/// A graph's values in the form that those two take and give: the tensors, and for each value its kind and number.
+class SegmentValues {
+ public:
+  enum class Kind : std::uint8_t { tensor, own_tensor, none, boolean, integer, floating };
+  using Packed = std::pair<Tensors, std::vector<std::tuple<Kind, std::int64_t, double>>>;
+
+  /// A segment's `own` weights and buffers are not among its arguments, and are named by their place in that list.
+  static Packed pack(const Values& values, const Tensors& own) {
+    Packed packed;
+    for (const c10::IValue& value : values) {
+      if (value.isTensor()) {
+        const auto found = std::ranges::find_if(own, [&](auto& tensor) { return tensor.is_same(value.toTensor()); });
+        packed.second.emplace_back(found == own.end() ? Kind::tensor : Kind::own_tensor, found - own.begin(), 0);
+        if (found == own.end()) {
+          packed.first.push_back(value.toTensor());
+        }
+      } else if (value.isDouble()) {
+        packed.second.emplace_back(Kind::floating, 0, value.toDouble());
+      } else if (value.isNone()) {
+        packed.second.emplace_back(Kind::none, 0, 0);
+      } else {
+        packed.second.emplace_back(value.isBool() ? Kind::boolean : Kind::integer, value.toScalar().toLong(), 0);
+      }
+    }
+    return packed;
+  }
+
+  static Values unpack(const Packed& packed, const Tensors& own) {
+    Values values;
+    auto next = packed.first.begin();
+    for (const auto& [kind, integer, floating] : packed.second) {
+      switch (kind) {
+        case Kind::tensor:
+          values.emplace_back(*next++);
+          break;
+        case Kind::own_tensor:
+          values.emplace_back(own[integer]);
+          break;
+        case Kind::none:
+          values.emplace_back();
+          break;
+        case Kind::boolean:
+          values.emplace_back(integer != 0);
+          break;
+        case Kind::integer:
+          values.emplace_back(integer);
+          break;
+        case Kind::floating:
+          values.emplace_back(floating);
+          break;
+      }
+    }
+    return values;
+  }
+};
+
+/// A template only so that a program without an exported model does not compile the two wrappers.
+template <class Lazy = void>
+class SegmentPlanner {
+ public:
+  using Modules = std::map<std::string, std::shared_ptr<torch::nn::Module>>;
+
+  /// `chosen` has the wrapper for each path.
+  SegmentPlanner(const Modules& modules, const std::map<std::string, Wrapper>& chosen)
+      : modules_(modules), chosen_(chosen) {}
+
+  Graph rewrite(const Graph& source) const {
+    std::vector<std::size_t> last_read(source.slots);
+    std::vector<Slot> returned;
+    for (std::size_t i = 0; i < source.nodes.size(); ++i) {
+      std::ranges::for_each(source.nodes[i].reads(), [&](Slot slot) { last_read[slot] = i; });
+    }
+    std::ranges::for_each(source.outputs, [&](const Operand& output) { output.list_slots(returned); });
+    std::ranges::for_each(returned, [&](Slot slot) { last_read[slot] = source.nodes.size(); });
+
+    Graph graph{.slots = source.slots, .inputs = source.inputs, .outputs = source.outputs};
+    for (std::size_t begin = 0; begin < source.nodes.size();) {
+      if (const ModuleCall* call = chosen_call(source.nodes[begin])) {
+        const std::size_t end = end_of(*call, source, begin);
+        graph.nodes.push_back(segment(*call, source, begin, end, last_read));
+        begin = end;
+      } else {
+        for (auto& nested : graph.nodes.emplace_back(source.nodes[begin++]).graphs) {
+          nested = make_shared_erased<Graph>(rewrite(*nested));
+        }
+      }
+    }
+    graph.find_last_uses();
+    return graph;
+  }
+
+ private:
+  /// The outermost.
+  const ModuleCall* chosen_call(const Node& node) const {
+    const auto found = std::ranges::find_if(node.calls, [&](auto& call) { return chosen_.contains(call.path); });
+    return found == node.calls.end() ? nullptr : &*found;
+  }
+
+  /// The export puts sizes and their checks in between, and says of no module that they are its.
+  std::size_t end_of(const ModuleCall& call, const Graph& source, std::size_t begin) const {
+    std::size_t end = begin + 1;
+    for (std::size_t next = end; next < source.nodes.size(); ++next) {
+      const Node& node = source.nodes[next];
+      const ModuleCall* own = chosen_call(node);
+      if (own != nullptr && own->key == call.key && own->path == call.path) {
+        end = next + 1;
+      } else if (own != nullptr ||
+                 (node.target.starts_with("torch.ops.") && node.target.find(".sym_") == std::string::npos &&
+                  node.target.find("._assert_") == std::string::npos)) {
+        break;
+      }
+    }
+    return end;
+  }
+
+  /// One node for those from `begin` to `end`.
+  Node segment(const ModuleCall& call, const Graph& source, std::size_t begin, std::size_t end,
+               const std::vector<std::size_t>& last_read) const {
+    Node node{.target = "call", .kernel = kernel(call.path), .calls = {call}};
+    Graph body{.slots = source.slots};
+    std::set<Slot> known;
+    for (std::size_t i = begin; i < end; ++i) {
+      const Node& inner = body.nodes.emplace_back(source.nodes[i]);
+      for (const Slot slot : inner.reads()) {
+        if (known.insert(slot).second) {
+          body.inputs.push_back(slot);
+          node.operands.push_back({.kind = Operand::Kind::slot, .slot = slot});
+        }
+      }
+      for (const Slot slot : inner.writes()) {
+        known.insert(slot);
+        if (last_read[slot] >= end) {
+          body.outputs.push_back({.kind = Operand::Kind::slot, .slot = slot});
+          node.results.push_back({.slots = {slot}});
+        }
+      }
+    }
+    body.find_last_uses();
+    node.graphs.push_back(make_shared_erased<Graph>(std::move(body)));
+    return node;
+  }
+
+  Kernel kernel(const std::string& path) const {
+    const std::shared_ptr<torch::nn::Module>& module = modules_.at(path);
+    return [module, wrapper = chosen_.at(path), own = joined(module->parameters(), module->buffers())](
+               const Node& node, Values& stack, at::Device device) {
+      // Backward keeps this function, and with it the graph. The address tells one module's segments apart.
+      const auto function = [body = node.graphs.front(), own, device](const SegmentValues::Packed& arguments,
+                                                                      std::size_t /*address*/) {
+        return SegmentValues::pack(body->run(SegmentValues::unpack(arguments, own), device), own);
+      };
+      const SegmentValues::Packed arguments = SegmentValues::pack(stack, own);
+      const std::size_t address = std::hash<std::shared_ptr<const Graph>>()(node.graphs.front());
+      stack =
+          SegmentValues::unpack(wrapper == Wrapper::graphed ? etude::graphed(module, function, arguments, address)
+                                                            : etude::recompute(module, function, arguments, address),
+                                own);
+    };
+  }
+
+  const Modules& modules_;
+  const std::map<std::string, Wrapper>& chosen_;
+};
+
+}  // namespace etude::detail::pt2

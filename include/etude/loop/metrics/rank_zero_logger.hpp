@@ -1,0 +1,82 @@
+// Brings reports and notices to the reporters, which only rank 0 runs.
+#pragma once
+
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "etude/loop/bind/hooks.hpp"
+#include "etude/policy/communicator.hpp"
+
+namespace etude::detail {
+
+class RankZeroLogger {
+ public:
+  RankZeroLogger(const World& world, Hook<const Report&> on_report, Hook<const Notice&> on_notice)
+      : communicator_(world), on_report_(std::move(on_report)), on_notice_(std::move(on_notice)) {}
+
+  /// For figures that cover all ranks.
+  void report(const Report& report) const {
+    if (communicator_.rank() == 0) {
+      on_report_(report);
+    }
+  }
+
+  /// For a notice that all ranks have alike.
+  void notify(const Notice& notice) {
+    if (held_ && communicator_.rank() == 0) {
+      held_->push_back(notice);
+    } else if (communicator_.rank() == 0) {
+      on_notice_(notice);
+    }
+  }
+
+  /// For one that may be this rank's alone. It reaches rank 0 with the next `all_gather_object`, unless it is a repeat.
+  void notify_from_rank(const Notice& notice) {
+    notify(notice);
+    if (communicator_.rank() > 0) {
+      outbox_.push_back(nlohmann::json::array({notice.kind, notice.message, notice.keys}));
+    } else if (communicator_.size() > 1) {
+      seen_.insert(notice.message);
+    }
+  }
+
+  /// Keeps notices back until `release`, for reporters that have not begun.
+  void hold() { held_.emplace(); }
+
+  void release() {
+    const std::vector<Notice> held = std::exchange(held_, std::nullopt).value();
+    for (const Notice& notice : held) {
+      notify(notice);
+    }
+  }
+
+  /// Collective. Communicator's, with the ranks' notices carried along.
+  std::vector<nlohmann::json> all_gather_object(nlohmann::json own, Topic topic) {
+    std::vector<nlohmann::json> all =
+        communicator_.all_gather_object(nlohmann::json::array({std::move(own), std::exchange(outbox_, {})}), topic);
+    for (std::size_t rank = 0; rank < all.size(); ++rank) {
+      for (const nlohmann::json& notice : all[rank][1]) {
+        if (const std::string message = notice[1]; seen_.insert(message).second) {
+          notify({.kind = notice[0], .message = concat("rank ", rank, ": ", message), .keys = notice[2]});
+        }
+      }
+      all[rank] = nlohmann::json(std::move(all[rank][0]));
+    }
+    seen_.clear();
+    return all;
+  }
+
+ private:
+  Communicator communicator_;
+  Hook<const Report&> on_report_;
+  Hook<const Notice&> on_notice_;
+  std::optional<std::vector<Notice>> held_;
+  nlohmann::json outbox_;
+  std::set<std::string> seen_;
+};
+
+}  // namespace etude::detail

@@ -1,0 +1,85 @@
+// What a run is, as far as that decides whether it can resume another run's checkpoint.
+#pragma once
+
+#include <cstdint>
+#include <nlohmann/json.hpp>
+#include <string>
+#include <vector>
+
+#include "etude/core/detail/data_checksums.hpp"
+#include "etude/core/fit_options.hpp"
+#include "etude/core/module_view.hpp"
+#include "etude/loop/bind/data_source.hpp"
+#include "etude/policy/detail/rank_checks.hpp"
+
+namespace etude::detail {
+
+struct RunFingerprint {
+  /// Each tensor's type and shape, as the run began.
+  Facts model{};
+  /// What decides the order and the content of the batches.
+  Facts data{};
+  /// What a user may want to change on the way.
+  Facts settings{};
+  std::int64_t ranks = 1;
+  std::int64_t accum_grad = 1;
+  NLOHMANN_DEFINE_TYPE_INTRUSIVE(RunFingerprint, model, data, settings, ranks, accum_grad)
+};
+
+inline std::string signature_of(at::ScalarType dtype, at::IntArrayRef shape) { return concat(dtype, shape); }
+
+/// `data` has the training data first, and then the validation sets.
+inline RunFingerprint run_fingerprint(const ModuleView& module, int ranks, const FitOptions& options,
+                                      const std::vector<DatasetInfo>& data) {
+  RunFingerprint run{.data = {{"the seed", concat(options.seed)}},
+                     .settings = {{"grad_clip", concat(options.grad_clip)},
+                                  {"grad_clip_type", concat(options.grad_clip_type)},
+                                  {"running_average.ema_decay", concat(options.running_average.ema_decay)},
+                                  {"running_average.interval", concat(options.running_average.interval)}},
+                     .ranks = ranks,
+                     .accum_grad = options.accum_grad};
+  if (const GradNoise& noise = options.grad_noise; noise.scale > 0) {
+    run.settings["grad_noise"] = concat(noise.scale, ", ", noise.interval, ", ", noise.decay);
+  }
+  if (options.running_average.buffers) {
+    run.settings["running_average.buffers"] = "true";
+  }
+  std::int64_t trainable = 0;
+  for (const auto& [name, tensor] : module.state_dict()) {
+    run.model["'" + name + "'"] = signature_of(tensor.scalar_type(), tensor.sizes());
+    trainable += tensor.requires_grad() ? tensor.numel() : 0;
+  }
+  run.settings["the number of trainable parameters"] = concat(trainable);
+  for (const DatasetInfo& info : data) {
+    for (const auto& [name, value] : info.fingerprint) {
+      run.data[concat(info.label, "'s ", name)] = value;
+    }
+  }
+  if (data.size() > 2) {  // a bare metric's name means the first set's
+    run.data["the first validation set"] = data[1].label;
+  }
+  return run;
+}
+
+/// Collective. Throws unless all ranks are about to make the same run.
+inline void require_same_run(const Communicator& communicator, const RunFingerprint& run, const FitOptions& o,
+                             bool saves) {
+  const EarlyStopping& stop = o.early_stopping;
+  Facts facts{{"max_epoch", concat(o.max_epoch)},
+              {"accum_grad", concat(o.accum_grad)},
+              {"max_update", concat(o.max_update)},
+              {"validate_interval", concat(o.validate_interval)},
+              {"log_interval", concat(o.log_interval)},
+              {"max_unreadable", concat(o.max_unreadable)},
+              {"max_skipped_in_a_row", concat(o.max_skipped_in_a_row)},
+              {"early_stopping",
+               concat(stop.patience, " ", stop.metric, " ", stop.better == Better::lower, " ", stop.min_delta)},
+              {"the checkpoint policy", saves ? "present" : "absent"}};
+  const Facts data = with_one_checksum(run.data, /*without_paths=*/true);  // each machine may have a copy of the audio
+  for (const Facts* more : {&run.model, &data, &run.settings}) {
+    facts.insert(more->begin(), more->end());
+  }
+  require_same_on_all_ranks(communicator, facts);
+}
+
+}  // namespace etude::detail

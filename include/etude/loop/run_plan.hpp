@@ -1,0 +1,148 @@
+// What a run says at its start of the settings that it has resolved.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "etude/loop/bind/components.hpp"
+#include "etude/loop/bind/data_source.hpp"
+#include "etude/loop/update/optimizer_schedules.hpp"
+
+namespace etude::detail {
+
+/// "3 tensors, 96 values: a, b, c".
+inline std::string describe_tensors(const NamedTensors& tensors) {
+  std::int64_t values = 0;
+  for (const auto& [name, tensor] : tensors) {
+    values += tensor.numel();
+  }
+  return concat(tensors.size(), tensors.size() == 1 ? " tensor, " : " tensors, ", values, " values",
+                tensors.empty() ? "" : ": ", list_of(names_of(tensors), 3));
+}
+
+/// The parameter groups with their rates, what is frozen, and what is trained in evaluation mode.
+inline std::vector<Notice> describe_parameters(const ModuleView& module, const OptimizerSchedules& schedules,
+                                               const std::vector<double>& base_rates) {
+  const NamedTensors parameters = module.parameters();
+  std::map<std::string, at::Tensor> trainable;
+  NamedTensors frozen;
+  for (const auto& entry : parameters) {
+    if (entry.second.requires_grad()) {
+      trainable.insert(entry);
+    } else {
+      frozen.push_back(entry);
+    }
+  }
+  std::vector<Notice> notices;
+  const std::vector<std::optional<GroupInfo>> groups = schedules.groups();
+  for (std::size_t group = 0; group < groups.size(); ++group) {
+    std::string text = concat("parameter group ", group, ": lr ", base_rates[group]);
+    if (const std::optional<GroupInfo>& info = groups[group]) {
+      NamedTensors members;
+      for (const std::string& name : info->parameters) {
+        if (trainable.contains(name)) {
+          members.emplace_back(name, trainable.at(name));
+        }
+      }
+      text += concat(", weight decay ", info->weight_decay, "; ", describe_tensors(members));
+    }
+    notices.push_back({.message = text});
+  }
+  if (!frozen.empty()) {
+    notices.push_back({.message = "frozen: " + describe_tensors(frozen)});
+  }
+  std::vector<std::string> evaluating;
+  for (const std::string& name : module.evaluating_modules()) {
+    const auto first = trainable.lower_bound(name + ".");
+    if (!any_matches(evaluating, name) && first != trainable.end() && first->first.starts_with(name + ".")) {
+      evaluating.push_back(name);
+    }
+  }
+  if (!evaluating.empty()) {
+    notices.push_back(
+        {.message = "these parts are trained in evaluation mode, so without dropout and without updating " +
+                    std::string("BatchNorm's statistics: ") + list_of(evaluating, 5)});
+  }
+  return notices;
+}
+
+/// The update with which the run will end, as far as the present epoch's length tells.
+inline std::optional<std::int64_t> planned_updates(const Progress& progress, const FitOptions& options, int ranks) {
+  std::optional<std::int64_t> last = options.max_update > 0 ? std::optional(options.max_update) : std::nullopt;
+  if (progress.batches_in_epoch && options.max_epoch < 1000000) {
+    const auto updates_in = [&](std::int64_t batches) { return ((batches - 1) / options.accum_grad / ranks) + 1; };
+    const std::int64_t by_epochs = progress.updates + updates_in(*progress.batches_in_epoch - progress.batches) +
+                                   ((options.max_epoch - progress.epochs - 1) * updates_in(*progress.batches_in_epoch));
+    last = std::min(last.value_or(by_epochs), by_epochs);
+  }
+  return last;
+}
+
+/// "Net" for "speech::NetImpl".
+inline std::string short_class_name(std::string name) {
+  name = name.substr(0, name.find('<'));
+  name = name.substr(name.rfind(':') + 1);
+  return name.ends_with("Impl") && name != "Impl" ? name.substr(0, name.size() - 4) : name;
+}
+
+/// All of a plan but `resumed`.
+inline RunPlan plan_of(const Components& components, const DataSource& train, const std::vector<DataSource>& valid,
+                       const Progress& progress, const FitOptions& options) {
+  const int ranks = components.world.size();
+  RunPlan plan{.model = short_class_name(components.model_name),
+               .train = train.data_size(),
+               .device = c10::DeviceTypeName(components.world.device().type(), /*lower_case=*/true),
+               .ranks = ranks,
+               .policies = components.policy_names,
+               .accum_grad = options.accum_grad,
+               .max_epoch = options.max_epoch,
+               .last_update = planned_updates(progress, options, ranks)};
+  std::erase(plan.policies, "");
+  plan.kernels = components.kernels_name();
+  if (!plan.kernels.empty()) {
+    plan.fused_operators = components.fused_operators();
+  }
+  if (progress.batches_in_epoch) {
+    plan.updates_per_epoch = ((*progress.batches_in_epoch - 1) / options.accum_grad / ranks) + 1;
+  }
+  for (const DataSource& set : valid) {
+    plan.valid = plan.valid ? *plan.valid + set.data_size() : set.data_size();
+  }
+  for (const auto& [name, tensor] : components.module.parameters()) {
+    plan.parameters += tensor.numel();
+    plan.trainable += tensor.requires_grad() ? tensor.numel() : 0;
+  }
+  return plan;
+}
+
+/// Where each schedule that has an end reaches it. That is a warning if the run goes on well beyond.
+inline std::vector<Notice> describe_schedules(const OptimizerSchedules& schedules, const Progress& progress,
+                                              const FitOptions& options, int ranks) {
+  std::vector<Notice> notices;
+  for (const AnyScheduler* scheduler : schedules.schedulers()) {
+    const std::optional<std::int64_t> end = scheduler->last_step({});
+    if (!end) {
+      continue;
+    }
+    const bool by_updates = scheduler->cadence() == Cadence::update;
+    const char* unit = by_updates ? "update " : "epoch ";
+    const std::optional<std::int64_t> last = by_updates ? planned_updates(progress, options, ranks) : options.max_epoch;
+    Notice& notice = notices.emplace_back(Notice{.message = concat("the schedule ends at ", unit, *end)});
+    if (last) {
+      notice.message += concat(", and the run at about ", unit, *last);
+    }
+    // Batches by length vary in number from epoch to epoch, and several optimizers each count only their own updates.
+    if (last && *last - *end > *end / 20 && (!by_updates || schedules.size() == 1)) {
+      notice.kind = NoticeKind::warning;
+      notice.message += concat(". The rate has then fallen to ", scheduler->rate(1, *end + 1) == 0 ? "0" : "its lowest",
+                               ": lengthen the schedule, or shorten the run");
+    }
+  }
+  return notices;
+}
+
+}  // namespace etude::detail

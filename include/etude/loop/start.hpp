@@ -1,0 +1,99 @@
+// Hands the model to its strategy and its optimizer, and checks that the parts fit together.
+#pragma once
+
+#include <ATen/autocast_mode.h>
+#include <c10/core/DeviceGuard.h>
+
+#include <algorithm>
+#include <iomanip>
+#include <memory>
+#include <vector>
+
+#include "etude/core/detail/aliases.hpp"
+#include "etude/core/detail/scoped_value.hpp"
+#include "etude/loop/collective_call.hpp"
+#include "etude/loop/update/optimizer_schedules.hpp"
+#include "etude/policy/detail/rank_checks.hpp"
+
+namespace etude::detail {
+
+inline void require_trainable(const NamedTensors& parameters) {
+  for (const auto& [name, weight] : parameters) {
+    if (weight.is_inference()) {
+      throw Error(concat("the parameter '", name,
+                         "' was made under InferenceMode, so it cannot be trained: build or load the model outside "
+                         "InferenceMode, or under `c10::InferenceMode off(false)`"));
+    }
+    if (weight.requires_grad() && (!weight.is_floating_point() || !weight.is_non_overlapping_and_dense())) {
+      throw Error(concat("the parameter '", name, "' is not a dense, real tensor: register a .clone() of a slice"));
+    }
+  }
+  if (std::ranges::none_of(parameters, [](const auto& entry) { return entry.second.requires_grad(); })) {
+    throw Error(
+        "the model has no parameter to train: register its modules, unfreeze some with requires_grad_(true), and do "
+        "not freeze a TorchScript module when exporting it");
+  }
+}
+
+/// The dtype that forward runs in.
+inline at::ScalarType autocast_of(const Precision& precision, at::Device device) {
+  at::ScalarType dtype = at::kFloat;
+  precision.forward(device, [&] {
+    dtype =
+        at::autocast::is_autocast_enabled(device.type()) ? at::autocast::get_autocast_dtype(device.type()) : at::kFloat;
+    return StepOutput{};
+  });
+  return dtype;
+}
+
+/// Collective. Makes the strategy, binds the optimizer to its parameters, and starts the precision policy.
+inline Strategy& start_training(Components& components, OptimizerSchedules& schedules, CollectiveCall& call) {
+  const at::Device device = components.world.device();
+  const c10::DeviceGuard on_device(device);
+  require_trainable(components.module.parameters());
+  Strategy& strategy =
+      call.adopt(components.make_strategy ? components.make_strategy(components.module)
+                                          : std::make_unique<Strategy>(components.module, components.world),
+                 components.module, components.precision);
+  const StrategyTraits traits = strategy.traits();
+  if (traits.flat && !components.optimizer.elementwise()) {
+    throw InputError(
+        "this parallel policy hands the optimizer flat slices of the parameters, so it must be element-wise, which "
+        "Muon and L-BFGS are not: use DdpPolicy, without a working_dtype. If your own optimizer is, give it `static "
+        "bool elementwise() { return true; }`");
+  }
+  if (traits.autocast && traits.autocast != autocast_of(components.precision, device)) {
+    throw InputError(
+        concat("working_dtype is ", *traits.autocast, ", so forward must run in that: add an AmpPolicy with it"));
+  }
+  if (components.optimizer.needs_closure() && !components.hooks.on_before_optimizer_step.empty()) {
+    throw InputError(
+        "L-BFGS computes further gradients within its step, which on_before_optimizer_step would not see: drop one");
+  }
+  const ScopedValue aliases(bound_aliases, aliases_in(components.module.all_parameters()));
+  schedules.start(components.optimizer, strategy.parameters());
+  components.precision.start(device);
+
+  Facts facts{{"the precision", concat(autocast_of(components.precision, device))},
+              {"on_before_optimizer_step", components.hooks.on_before_optimizer_step.empty() ? "absent" : "present"}};
+  const std::vector<double> base = components.optimizer.base_rates();
+  const std::vector<double> first = schedules.next(base, {}, {}).rates;
+  for (std::size_t group = 0; group < base.size(); ++group) {
+    facts["the learning rate"] += concat(std::setprecision(17), base[group], " (first ", first[group], ")");
+  }
+  require_same_on_all_ranks(Communicator(components.world), facts);
+  return strategy;
+}
+
+/// Collective. Puts the module on the device, or each rank's part of it where the policy shards the weights.
+inline void start_validation(Components& components, CollectiveCall& call) {
+  const c10::DeviceGuard on_device(components.world.device());
+  if (auto strategy =
+          components.make_validation_strategy ? components.make_validation_strategy(components.module) : nullptr) {
+    call.adopt(std::move(strategy), components.module, components.precision);
+  } else {
+    components.module.to(components.world.device());
+  }
+}
+
+}  // namespace etude::detail

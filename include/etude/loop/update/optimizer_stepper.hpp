@@ -1,0 +1,154 @@
+// From an update's reduced gradients to its optimizer step: unscaling, gradient clipping, and the skip on an overflow.
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "etude/core/detail/cuda/memory.hpp"
+#include "etude/loop/bind/components.hpp"
+#include "etude/loop/metrics/phase_clock.hpp"
+#include "etude/loop/update/buffer_snapshot.hpp"
+#include "etude/loop/update/grad_noise.hpp"
+#include "etude/loop/update/grad_norm.hpp"
+#include "etude/loop/update/optimizer_schedules.hpp"
+#include "etude/loop/update/pending_step.hpp"
+#include "etude/loop/update/reduced_window.hpp"
+
+namespace etude::detail {
+
+/// The true gradients are `values` over `divisor`, which is a scalar on the device.
+struct ScaledGradients {
+  std::vector<at::Tensor> values;
+  at::Tensor divisor;
+};
+
+/// What the device has decided, as fp32 scalars there: for the optimizer, the loss scaler and the buffers.
+struct StepDecision {
+  /// What to divide the gradients by: the weighting, the loss scale and clipping in one.
+  at::Tensor grad_scale;
+  at::Tensor overflow;
+  at::Tensor skip;
+};
+
+/// Nothing here reads from the device, unless the optimizer does.
+class OptimizerStepper {
+ public:
+  OptimizerStepper(Strategy& strategy, AnyOptimizer& optimizer, const Precision& precision, BufferSnapshot& buffers,
+                   PhaseClock& clock, const FitOptions& options, at::Device device)
+      : strategy_(strategy),
+        optimizer_(optimizer),
+        precision_(precision),
+        buffers_(buffers),
+        clock_(clock),
+        options_(options),
+        cache_(device, options.gpu_cache_limit) {}
+
+  /// Takes the window's outputs.
+  PendingStep begin_step(ReducedWindow& window) {
+    clock_.enter(&Timing::optimizer);
+    PendingStep step(std::move(window.outputs), window.optim_idx, strategy_.parameters());
+    if (const at::Tensor scale = precision_.loss_scale(); scale.defined()) {
+      step.set_loss_scale(scale);
+      step.set_weight_unit(window.reference_weight, window.sums.batches);
+    }
+    return step;
+  }
+
+  /// The strategy's gradients, without those of the optimizers that this update is not for.
+  ScaledGradients gradients(const ReducedWindow& window) const {
+    const std::span<const at::Tensor> all = strategy_.gradients();
+    ScaledGradients gradients{{all.begin(), all.end()}, divisor_of(window.sums, precision_.loss_scale())};
+    for (std::size_t i = 0; i < all.size() && window.optim_idx != kAllOptimizers; ++i) {
+      if (std::cmp_not_equal(optimizer_.owners({})[i], window.optim_idx)) {
+        gradients.values[i].reset();
+      }
+    }
+    return gradients;
+  }
+
+  void add_noise(const ScaledGradients& gradients, std::int64_t update) const {
+    if (options_.grad_noise.scale > 0 && !optimizer_.needs_closure()) {
+      const torch::NoGradGuard no_grad;
+      detail::add_noise(gradients.values, strategy_, gradients.divisor, options_, update);
+    }
+  }
+
+  /// Collective. Gradient clipping: finds the norm of the whole gradient, and from it the factor that the optimizer
+  /// will apply, and whether anything has overflowed.
+  StepDecision clip(const ScaledGradients& gradients, const ReducedWindow& window, PendingStep& step) const {
+    const torch::NoGradGuard no_grad;
+    std::vector<at::Tensor> used;
+    std::vector<std::size_t> indices;
+    for (std::size_t i = 0; i < gradients.values.size(); ++i) {
+      if (const at::Tensor& grad = gradients.values[i]; grad.defined() && (grad.numel() > 0 || strategy_.slice(i))) {
+        used.push_back(grad);
+        indices.push_back(i);
+      }
+    }
+    if (used.empty()) {
+      throw Error(concat("the loss of ", step.outputs().describe(), " gave no parameter of ",
+                         window.optim_idx == kAllOptimizers ? "the model" : concat("optimizer ", window.optim_idx),
+                         " a gradient: register the modules that compute it"));
+    }
+    const double p = options_.grad_clip_type;
+    const at::Tensor norms = strategy_.all_reduce_norms(norms_of(std::move(used), p), p);
+    const at::Tensor scaled_norm = at::linalg_vector_norm(norms, p);
+    const at::Tensor norm = scaled_norm / gradients.divisor;
+    step.set_results(window.sums.losses, window.sums.weight, norm, norms, std::move(indices));
+
+    at::Tensor divisor = gradients.divisor;
+    if (options_.grad_clip > 0 && !optimizer_.needs_closure()) {
+      divisor = divisor * ((norm + 1e-6) / options_.grad_clip).clamp_min(1);
+    }
+    const at::Tensor poison = window.sums.losses * 0;  // NaN if any batch's loss was not finite
+    step.set_skip((norm * poison).isnan().to(at::kFloat));
+    return {.grad_scale = divisor.to(at::kFloat),
+            .overflow = (scaled_norm * poison).isnan().logical_and_(window.sums.weight).to(at::kFloat),
+            .skip = step.skip()};
+  }
+
+  /// Collective. Queues the optimizer's step, which the device skips if it must, and then moves the loss scale.
+  void step(const ScaledGradients& gradients, const StepDecision& decision, const Schedule& schedule,
+            std::function<Objective()> closure) {
+    const torch::NoGradGuard no_grad;
+    // An optimizer that is offloaded to the host has to wait for the decision.
+    const at::Device place = std::ranges::find_if(gradients.values, &at::Tensor::defined)->device();
+    optimizer_.step({gradients.values, schedule.rates, decision.grad_scale.to(place), decision.skip.to(place),
+                     schedule.momenta, std::move(closure)});
+    strategy_.after_step();
+    buffers_.restore_if(decision.skip);
+    if (precision_.loss_scale().defined()) {
+      precision_.update_scale(decision.overflow);
+    }
+  }
+
+  /// For a window that the host knows to be cancelled or without weight.
+  void skip(const ReducedWindow& window, PendingStep& step) {
+    step.cancel(window.sums.cancelled.empty() ? "its weight is zero" : window.sums.cancelled);
+    buffers_.restore();
+  }
+
+  /// Frees the gradients, and starts the copy of the outcome to the host.
+  void end_step(PendingStep& step) {
+    strategy_.zero_grad();
+    clock_.enter(nullptr);
+    step.outputs().numbers().send();
+    if (options_.reset_gpu_cache) {
+      cache_.trim();
+    }
+  }
+
+ private:
+  Strategy& strategy_;
+  AnyOptimizer& optimizer_;
+  const Precision& precision_;
+  BufferSnapshot& buffers_;
+  PhaseClock& clock_;
+  const FitOptions& options_;
+  GpuCache cache_;
+};
+
+}  // namespace etude::detail

@@ -1,0 +1,70 @@
+// The definitions for etude/speech/model_file.hpp, and such a file as lines, as JSON or as settings.
+#pragma once
+
+#include <fstream>
+#include <iterator>
+#include <string_view>
+#include <vector>
+
+#include "etude/config/section.hpp"
+#include "etude/formats/detail/strict_json.hpp"
+#include "etude/formats/text_file.hpp"
+#include "etude/speech/model_file.hpp"
+
+namespace etude {
+
+inline ModelFile read_model_file(const std::filesystem::path& path) {
+  std::error_code code;
+  const std::uintmax_t size = std::filesystem::file_size(path, code);
+  if (!code && size > std::uintmax_t{256} << 20U) {
+    throw InputError(path.string() + " is longer than 256 MiB: check that it is the right file");
+  }
+  ModelFile file{.name = path.string(), .bytes = std::string(code ? 0 : size, '\0')};
+  if (code || !std::ifstream(path, std::ios::binary).read(file.bytes.data(), std::ssize(file.bytes))) {
+    throw InputError("cannot read " + file.name + (code ? ": " + code.message() : "") +
+                     "; check the path and its permissions");
+  }
+  return file;
+}
+
+namespace detail {
+
+/// `line` counts from 0.
+[[noreturn]] inline void refuse_line(const ModelFile& file, std::size_t line, const std::string& problem) {
+  throw InputError(concat(file.name, ":", line + 1, ": ", problem));
+}
+
+/// The lines as Python reads them: without their ends, which may be LF, CRLF or CR.
+inline std::vector<std::string> lines_of(const ModelFile& file) {
+  std::vector<std::string> lines;
+  for (std::string_view rest = file.bytes; !rest.empty();) {
+    const std::string_view line = rest.substr(0, rest.find_first_of("\r\n"));
+    if (!is_utf8_text(line)) {
+      refuse_line(file, lines.size(), "it is not UTF-8 text: convert it, as with `iconv -f ENCODING -t UTF-8`");
+    }
+    // Python would take the mark for a part of the first word, so the model would not work there as it does here.
+    if (lines.empty() && line.starts_with("\xef\xbb\xbf")) {
+      refuse_line(file, 0, "it starts with a byte-order mark, which FunASR misreads: save it as UTF-8 without one");
+    }
+    lines.emplace_back(line);
+    rest.remove_prefix(line.size());
+    rest.remove_prefix(rest.starts_with("\r\n") ? 2 : std::min<std::size_t>(1, rest.size()));
+  }
+  return lines;
+}
+
+inline nlohmann::json json_of(const ModelFile& file) {
+  try {
+    return StrictJson::parse(file.bytes);
+  } catch (const InputError& error) {
+    throw InputError(file.name + " is not valid JSON: " + std::string(trimmed(error.what())));
+  }
+}
+
+/// A JSON object whose faults are reported with the file's name and the key.
+inline Section settings_of(const ModelFile& file) {
+  return Section({.values = json_of(file), .origins = {{"", file.name}}});
+}
+
+}  // namespace detail
+}  // namespace etude

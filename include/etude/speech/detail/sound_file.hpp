@@ -1,0 +1,135 @@
+// A recording that libsndfile has open.
+#pragma once
+
+#include <sndfile.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstdio>
+#include <filesystem>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "etude/data/manifest.hpp"
+#include "etude/formats/detail/audio_containers.hpp"
+
+namespace etude::detail {
+
+/// libsndfile reads through this class, which can then correct a streamed WAV's size, and see how far it has read.
+class SoundFile {
+ public:
+  /// With `load`, all of it is read now, in one call.
+  SoundFile(const Utterance& utterance, bool load)
+      : file_(existing(utterance.audio_path()), utterance.offset, utterance.bytes) {
+    if (load) {
+      file_.load();
+    }
+    wav_ = try_wav_data(file_);
+    SF_VIRTUAL_IO io{.get_filelen = size, .seek = seek, .read = read, .write = nullptr, .tell = tell};
+    static std::mutex mutex;  // libsndfile keeps the reason for a failed open in a global
+    const std::scoped_lock lock(mutex);
+    sound_.reset(sf_open_virtual(&io, SFM_READ, &info_, this));
+    if (!sound_ && !file_.is_member()) {  // a format without a header is known by its extension
+      place_ = size(this);
+      sound_.reset(sf_open(std::filesystem::absolute(file_.path()).c_str(), SFM_READ, &(info_ = {})));
+    }
+    if (!sound_) {
+      refuse(concat(sf_strerror(nullptr), " Replace it with a WAV or FLAC file"));
+    }
+    if (info_.samplerate < 1000 || info_.samplerate > 1000000) {
+      refuse(concat("its header gives a rate of ", info_.samplerate, " Hz; replace it"));
+    }
+  }
+
+  SNDFILE* get() const { return sound_.get(); }
+  const SF_INFO& info() const { return info_; }
+  bool is_cut_short() const { return detail::is_cut_short(file_); }
+  bool is_mp3() const { return (static_cast<unsigned>(info_.format) & SF_FORMAT_TYPEMASK) == kMpegFormat; }
+  /// If not, `info().frames` is a guess, or the largest number.
+  bool knows_length() const { return info_.frames != SF_COUNT_MAX && (!is_mp3() || has_xing_frame(file_)); }
+
+  /// The length that a WAV file's header gives, even if the file has been cut short.
+  std::optional<double> wav_seconds() const {
+    return wav_ ? std::optional(static_cast<double>(wav_->bytes) / wav_->bytes_per_second) : std::nullopt;
+  }
+
+  /// Call it after reading all frames. libsndfile stops at a guessed length in an MP3 file without a Xing frame, and
+  /// after the first stream in an Ogg file.
+  bool has_unread_sound() const {
+    if (const auto place = static_cast<std::uint64_t>(place_); is_mp3()) {
+      constexpr std::uint64_t longest_frame = 1441;  // the last may be padding, and tags may follow it
+      return place + longest_frame + 128 < file_.size() && file_.read(place, 1, "a frame") == "\xff";
+    }
+    return (static_cast<unsigned>(info_.format) & SF_FORMAT_TYPEMASK) == SF_FORMAT_OGG && has_second_ogg_stream(file_);
+  }
+
+  [[noreturn]] void refuse(const std::string& problem) const {
+    require_working_storage();
+    refuse(file_.name(), problem);
+  }
+
+  /// A read that has failed is no fault of the recording's, so the run must not go on without it.
+  void require_working_storage() const {
+    if (storage_failure_) {
+      std::rethrow_exception(storage_failure_);
+    }
+  }
+
+ private:
+  static constexpr unsigned kMpegFormat = 0x230000;  // SF_FORMAT_MPEG, which came with libsndfile 1.1
+
+  [[noreturn]] static void refuse(const std::filesystem::path& path, const std::string& problem) {
+    throw InputError("cannot read the audio " + path.string() + ": " + problem);
+  }
+
+  static std::filesystem::path existing(const std::filesystem::path& path) {
+    std::error_code code;
+    if (const auto status = std::filesystem::status(path, code);
+        std::filesystem::status_known(status) && !std::filesystem::is_regular_file(status)) {
+      refuse(path, "there is no such file; correct the path");
+    }
+    return path;
+  }
+
+  static sf_count_t size(void* self) { return static_cast<sf_count_t>(static_cast<SoundFile*>(self)->file_.size()); }
+  static sf_count_t tell(void* self) { return static_cast<SoundFile*>(self)->place_; }
+
+  static sf_count_t seek(sf_count_t offset, int whence, void* self) {
+    const sf_count_t base = whence == SEEK_CUR ? tell(self) : 0;
+    const sf_count_t place = offset + (whence == SEEK_END ? size(self) : base);
+    return place < 0 ? -1 : static_cast<SoundFile*>(self)->place_ = place;
+  }
+
+  static sf_count_t read(void* target, sf_count_t count, void* self) {
+    SoundFile& sound = *static_cast<SoundFile*>(self);
+    count = std::max<sf_count_t>(0, std::min(count, size(self) - sound.place_));
+    try {
+      sound.file_.read_into(target, sound.place_, count);
+    } catch (const InputError&) {
+      return 0;  // nothing may be thrown through C; the caller finds the recording short
+    } catch (const Error&) {
+      sound.storage_failure_ = std::current_exception();
+      return 0;
+    }
+    // libsndfile believes a size of 0, but reads to the file's end if it is the largest.
+    for (sf_count_t back = 1; back <= 4 && sound.wav_ && sound.wav_->size_is_zero; ++back) {
+      if (const sf_count_t at = static_cast<sf_count_t>(sound.wav_->offset) - back - sound.place_;
+          at >= 0 && at < count) {
+        static_cast<char*>(target)[at] = '\xff';
+      }
+    }
+    sound.place_ += count;
+    return count;
+  }
+
+  InputFile file_;
+  std::optional<WavData> wav_;
+  sf_count_t place_ = 0;
+  std::exception_ptr storage_failure_;
+  SF_INFO info_{};
+  std::unique_ptr<SNDFILE, int (*)(SNDFILE*)> sound_{nullptr, sf_close};
+};
+
+}  // namespace etude::detail
