@@ -34,6 +34,20 @@ TEST_CASE("a mirror with any file of no run is refused, and files that come late
   CHECK(checkpoint_names(dir / "mirror") == checkpoint_names(dir / "exp"));
 }
 
+TEST_CASE("an empty folder's resume point is fetched from the mirror") {
+  const TempDir dir;
+  const etude::World world(torch::kCPU);
+  Trip first{.saving = mirrored(dir / "a", dir / "mirror"), .epochs = 1};
+  CHECK(!etude::find_resume_point(first.saving, world));
+  first.run();
+  Trip second{.saving = mirrored(dir / "b", dir / "mirror"), .epochs = 2, .id = 2};
+  const etude::CheckpointState state = etude::find_resume_point(second.saving, world).value();
+  CHECK(state.path == dir / "b/checkpoints/000001-update-1");
+  CHECK_THAT(state.notices.at(0).message, ContainsSubstring("fetched the run from"));
+  second.run();
+  CHECK(path_in(dir / "mirror/checkpoints/000002-update-2") == std::vector<std::int64_t>{1, 2});
+}
+
 TEST_CASE("a user's files in a checkpoint outlive its pruning, in the folder and on the mirror") {
   const TempDir dir;
   Trip trip{.saving = mirrored(dir / "exp", dir / "mirror"), .epochs = 2};

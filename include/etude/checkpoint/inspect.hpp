@@ -1,12 +1,17 @@
-// Lists and verifies a run's checkpoints.
+// Lists, verifies and reads a run's checkpoints.
 #pragma once
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "etude/checkpoint/options.hpp"
 #include "etude/core/report.hpp"
+#include "etude/core/world.hpp"
 
 namespace etude {
 
@@ -36,6 +41,26 @@ std::vector<CheckpointInfo> inspect_checkpoints(const std::filesystem::path& dir
 
 /// The same without reading the tensors, so it is quick, and does not find damage inside them.
 std::vector<CheckpointInfo> list_checkpoints(const std::filesystem::path& dir);
+
+/// The values that a run's callbacks and policies have stored in one checkpoint.
+struct CheckpointState {
+  /// The checkpoint's folder.
+  std::filesystem::path path{};
+  /// The `values` of each `save_state`, by the `state_name` of the callback or policy.
+  std::map<std::string, nlohmann::json> states{};
+  /// On rank 0, the notices of a fetch from the mirror that `find_resume_point` has made. `fit` does not repeat them.
+  std::vector<Notice> notices{};
+};
+
+/// Reads no tensors. Nothing if the folder is no checkpoint. Throws InputError if the checkpoint's state is damaged.
+std::optional<CheckpointState> read_checkpoint_state(const std::filesystem::path& folder);
+
+/// Collective; only rank 0 looks. The checkpoint that `fit` would go on from with these options, or nothing for a fresh
+/// start. Where `fit` would refuse the folder or `resume_from`, all ranks throw the same error. Tensors are not
+/// verified, so `fit` may yet fall back to an older checkpoint. If there is a mirror and the folder has no checkpoint,
+/// the mirror's run is fetched first; otherwise nothing is written.
+template <class Lazy = void>  // so that a program that never calls it does not compile the mirror
+std::optional<CheckpointState> find_resume_point(const CheckpointOptions& options, const World& world);
 
 }  // namespace etude
 

@@ -4,7 +4,6 @@
 #include <array>
 #include <chrono>
 #include <cstdint>
-#include <future>
 #include <optional>
 #include <set>
 #include <string>
@@ -101,7 +100,7 @@ class CheckpointManager final : public Checkpointer {
     wake_mirror();
     const Stopwatch watch;
     bool current = true;
-    wait_for_all([&](auto patience) {
+    wait_for_all(communicator_, [&](auto patience) {
       current = !mirror_ || mirror_->current_within(patience);
       return current || watch.seconds() > options_.mirror.wait_seconds;
     });
@@ -162,7 +161,13 @@ class CheckpointManager final : public Checkpointer {
         warn(store.root().string() + " is on a file system without locks: take care that no second run uses it");
       }
     }
-    NewestCheckpoint newest = find_newest(store);
+    NewestCheckpoint newest;
+    if (!options_.mirror.remote.empty()) {
+      run_on_rank_zero(communicator_,
+                       [&] { newest = mirror_.emplace(options_, *lock_, notices_).fetch_newest(/*verify=*/true); });
+    } else if (lock_) {
+      newest = NewestCheckpoint::find(options_, /*verify=*/true);
+    }
     pass_on_notices();
     if (run_.world().rank() == 0) {
       recovery.emplace(options_, std::move(newest));
@@ -194,25 +199,6 @@ class CheckpointManager final : public Checkpointer {
       review_ranking();
     }
     pass_on_notices();
-  }
-
-  /// Rank 0's, once the mirror's has been fetched. That may take longer than ranks wait for each other, so they keep
-  /// exchanging.
-  NewestCheckpoint find_newest(const Store& store) {
-    const auto find = [&] { return options_.resume ? NewestCheckpoint::find(store) : NewestCheckpoint{}; };
-    if (options_.mirror.remote.empty()) {
-      return lock_ ? find() : NewestCheckpoint{};
-    }
-    std::future<NewestCheckpoint> finding;
-    if (lock_) {
-      finding = std::async(std::launch::async, [&, &mirror = mirror_.emplace(options_, *lock_, notices_)] {
-        NewestCheckpoint newest = find();
-        return mirror.fetch(newest) ? find() : std::move(newest);
-      });
-    }
-    wait_for_all(
-        [&](auto patience) { return !finding.valid() || finding.wait_for(patience) == std::future_status::ready; });
-    return finding.valid() ? finding.get() : NewestCheckpoint{};
   }
 
   /// Looks at the resumed ranking in the light of the present validation and options.
@@ -324,17 +310,11 @@ class CheckpointManager final : public Checkpointer {
     awaits_shards_ = false;
   }
 
-  /// Until `ready(patience)` holds on all ranks.
-  void wait_for_all(const std::function<bool(std::chrono::milliseconds)>& ready) const {
-    while (!communicator_.all_reduce_and(ready(std::chrono::milliseconds(100)), Topic::checkpoint)) {
-    }
-  }
-
   void wait_for_writer() {
     while (awaits_shards_) {
       all_gather_shards(std::chrono::milliseconds(100));
     }
-    wait_for_all([this](auto patience) { return writer_idle(patience); });
+    wait_for_all(communicator_, [this](auto patience) { return writer_idle(patience); });
   }
 
   Run& run_;

@@ -1,13 +1,12 @@
 // The definitions for etude/checkpoint/inspect.hpp.
 #pragma once
 
-#include <cstdint>
-#include <filesystem>
-#include <string>
-#include <vector>
+#include <exception>
+#include <utility>
 
-#include "etude/checkpoint/detail/history.hpp"
-#include "etude/checkpoint/detail/store.hpp"
+#include "etude/checkpoint/detail/mirror/mirror.hpp"
+#include "etude/checkpoint/detail/recovery.hpp"
+#include "etude/checkpoint/detail/shared_folder.hpp"
 #include "etude/checkpoint/inspect.hpp"
 #include "etude/core/version.hpp"
 
@@ -55,6 +54,30 @@ inline std::vector<CheckpointInfo> describe_checkpoints(const std::filesystem::p
   return all;
 }
 
+inline CheckpointState state_in(const CheckpointReader& reader) {
+  return {reader.place(), reader.values().at("extras").get<std::map<std::string, nlohmann::json>>()};
+}
+
+/// Rank 0's part of `find_resume_point`.
+template <class Lazy>
+std::optional<CheckpointState> choose_resume_point(const CheckpointOptions& options) {
+  const Store store(options.dir);
+  NewestCheckpoint newest = NewestCheckpoint::find(options, /*verify=*/false);
+  NoticeQueue notices;
+  if (!newest.whole && !options.mirror.remote.empty()) {
+    make_folder(store.root());
+    const FolderLock lock(store.root(), random_id());
+    newest = Mirror<Lazy>(options, lock, notices).fetch_newest(/*verify=*/false);
+  }
+  const Recovery recovery(options, std::move(newest));
+  if (!recovery.chosen()) {
+    return std::nullopt;
+  }
+  CheckpointState state = state_in(*recovery.chosen());
+  state.notices = notices.take();
+  return state;
+}
+
 }  // namespace detail
 
 ETUDE_INLINE std::vector<CheckpointInfo> inspect_checkpoints(const std::filesystem::path& dir) {
@@ -64,5 +87,46 @@ ETUDE_INLINE std::vector<CheckpointInfo> inspect_checkpoints(const std::filesyst
 ETUDE_INLINE std::vector<CheckpointInfo> list_checkpoints(const std::filesystem::path& dir) {
   return detail::describe_checkpoints(dir, /*verify=*/false);
 }
+
+ETUDE_INLINE std::optional<CheckpointState> read_checkpoint_state(const std::filesystem::path& folder) {
+  std::error_code code;
+  if (!std::filesystem::exists(folder / detail::kManifestFile, code) ||
+      !std::filesystem::exists(folder / detail::kStateFile, code)) {
+    return std::nullopt;
+  }
+  return detail::state_in(detail::CheckpointReader(folder));
+}
+
+template <class Lazy>
+std::optional<CheckpointState> find_resume_point(const CheckpointOptions& options, const World& world) {
+  const Communicator communicator(world);
+  std::optional<CheckpointState> own;
+  nlohmann::json found = nlohmann::json::object();
+  detail::run_on_rank_zero(communicator, [&] {
+    try {
+      own = detail::choose_resume_point<Lazy>(detail::check(options));
+      if (own) {
+        found = {{"path", own->path.string()}, {"states", own->states}};
+      }
+    } catch (const std::exception& error) {
+      found = {{"error", error.what()}, {"bad_input", dynamic_cast<const InputError*>(&error) != nullptr}};
+    }
+  });
+  found = communicator.broadcast_object(std::move(found), detail::Topic::checkpoint);
+  if (found.value("bad_input", false)) {
+    throw InputError(found.at("error").get<std::string>());
+  }
+  if (found.contains("error")) {
+    throw Error(found.at("error").get<std::string>());
+  }
+  if (!own && found.contains("path")) {
+    own = {found.at("path").get<std::string>(), found.at("states").get<std::map<std::string, nlohmann::json>>()};
+  }
+  return own;
+}
+
+#ifdef ETUDE_COMPILED
+template std::optional<CheckpointState> find_resume_point<void>(const CheckpointOptions&, const World&);
+#endif
 
 }  // namespace etude

@@ -30,11 +30,17 @@ struct NewestCheckpoint {
     std::string why;
   };
 
-  static NewestCheckpoint find(const Store& store) {
-    NewestCheckpoint found;
-    for (std::vector<std::string> names = store.names(); !names.empty() && !found.whole; names.pop_back()) {
+  /// Finds nothing for a run that does not resume. Without `verify`, damage inside the tensors goes unseen.
+  static NewestCheckpoint find(const CheckpointOptions& options, bool verify) {
+    NewestCheckpoint found{.verified = verify};
+    const Store store(options.dir);
+    std::vector<std::string> names = options.resume ? store.names() : std::vector<std::string>{};
+    for (; !names.empty() && !found.whole; names.pop_back()) {
       try {
-        found.whole.emplace(store.path_of(names.back())).verify();
+        found.whole.emplace(store.path_of(names.back()));
+        if (verify) {
+          found.whole->verify();
+        }
       } catch (const Damaged& damage) {
         found.whole.reset();
         found.damaged.push_back({names.back(), damage.what()});
@@ -52,6 +58,7 @@ struct NewestCheckpoint {
 
   std::optional<CheckpointReader> whole{};
   std::vector<Damage> damaged{};
+  bool verified = false;
 };
 
 /// Sets these checkpoints aside, and with them the folder's exports, and says so. `what` says whose they are.
@@ -92,7 +99,7 @@ class Recovery {
     }
   }
 
-  /// Verified; nothing if the run starts afresh.
+  /// Verified if `newest` was; nothing if the run starts afresh.
   const std::optional<CheckpointReader>& chosen() const { return chosen_; }
   /// It has no past unless the chosen one is in the run's own folder.
   const RunHistory& history() const { return history_; }
@@ -132,7 +139,10 @@ class Recovery {
           concat(options_.resume_from.string(), " is no checkpoint to resume from: name a folder in a ",
                  "run's checkpoints/. To start from a file of weights, use init_param or load_pretrained"));
     }
-    chosen_.emplace(path).verify();
+    chosen_.emplace(path);
+    if (newest_.verified) {
+      chosen_->verify();
+    }
     named_ = true;
     const bool is_last = newest_.whole && std::filesystem::equivalent(path, newest_.whole->place(), code) &&
                          std::stoll(std::filesystem::path(newest_.whole->place()).filename()) == store_.last_serial();
@@ -141,7 +151,8 @@ class Recovery {
 
   void read_history() {
     const std::filesystem::path path = std::filesystem::canonical(chosen_->place());
-    if (path.parent_path() != std::filesystem::canonical(store_.root()) || !Store::is_name(path.filename())) {
+    std::error_code code;
+    if (!std::filesystem::equivalent(path.parent_path(), store_.root(), code) || !Store::is_name(path.filename())) {
       return;  // another run's checkpoints, or those that were set aside, are not this one's to keep or to prune
     }
     const std::string origin = history_.origin;

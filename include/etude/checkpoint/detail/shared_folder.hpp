@@ -1,4 +1,4 @@
-// Checks that all ranks see the same folder.
+// How the ranks share a run's folder: rank 0 works in the folder, and all must see it.
 #pragma once
 
 #include <dirent.h>
@@ -7,6 +7,8 @@
 #include <chrono>
 #include <filesystem>
 #include <fstream>
+#include <functional>
+#include <future>
 #include <string>
 #include <thread>
 
@@ -15,6 +17,24 @@
 #include "etude/policy/communicator.hpp"
 
 namespace etude::detail {
+
+/// Collective. Returns once `ready(patience)` holds on all ranks.
+inline void wait_for_all(const Communicator& communicator,
+                         const std::function<bool(std::chrono::milliseconds)>& ready) {
+  while (!communicator.all_reduce_and(ready(std::chrono::milliseconds(100)), Topic::checkpoint)) {
+  }
+}
+
+/// Collective. Rank 0's work may take longer than ranks wait for each other, so the ranks keep exchanging meanwhile.
+template <class Work>
+void run_on_rank_zero(const Communicator& communicator, const Work& work) {
+  std::future<void> done = communicator.rank() == 0 ? std::async(std::launch::async, work) : std::future<void>();
+  wait_for_all(communicator,
+               [&](auto patience) { return !done.valid() || done.wait_for(patience) == std::future_status::ready; });
+  if (done.valid()) {
+    done.get();
+  }
+}
 
 /// NFS remembers that a name was not there, until it sees that the folder above has changed. Opening that folder makes
 /// it look.

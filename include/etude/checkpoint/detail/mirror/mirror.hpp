@@ -31,33 +31,10 @@ class Mirror {
     }
   }
 
-  /// Call first. It says whether the folder may have changed since `local` was found. Without a checkpoint here, a run
-  /// that could not look at the storage might be starting over.
-  bool fetch(const NewestCheckpoint& local) {
-    try {
-      const RemoteListing listing = remote_.list();
-      if (!options_.resume && !listing.whole.empty()) {
-        throw InputError(remote_.name() + " holds a run, and resume is off: mirror this one to another folder");
-      }
-      const bool fetched = MirrorDownload(remote_, listing, local, notices_).run();
-      if (fetched) {
-        notices_.tell("fetched the run from " + remote_.name());
-      }
-      last_serial_ = listing.last_serial;
-      refuses_rival_ = true;
-      upload_.begin(listing.generation);
-      return fetched;
-    } catch (const InputError&) {
-      throw;
-    } catch (const Error& error) {
-      if (!local.whole || !std::filesystem::exists(local.whole->place())) {
-        throw Error(concat("cannot tell whether ", remote_.name(), " has a run to resume: ", error.what(),
-                           ". Mend that, or train without the mirror"));
-      }
-      notices_.warn(concat("cannot read ", remote_.name(), ", so the run goes on from what is here: ", error.what()));
-      upload_.begin(std::nullopt);
-      return true;  // a download may have been cut short, so the folder has to be looked at again
-    }
+  /// Call first. Brings the folder up to date from the mirror, and gives the folder's newest checkpoint.
+  NewestCheckpoint fetch_newest(bool verify) {
+    NewestCheckpoint local = NewestCheckpoint::find(options_, verify);
+    return fetch(local) ? NewestCheckpoint::find(options_, verify) : std::move(local);
   }
 
   /// The highest serial that the mirror had at the start. The run's own have to be higher.
@@ -85,6 +62,35 @@ class Mirror {
   }
 
  private:
+  /// Says whether the folder may have changed since `local` was found. If the storage cannot be read and the folder
+  /// has no checkpoint, the run is refused, since it might be starting over.
+  bool fetch(const NewestCheckpoint& local) {
+    try {
+      const RemoteListing listing = remote_.list();
+      if (!options_.resume && !listing.whole.empty()) {
+        throw InputError(remote_.name() + " holds a run, and resume is off: mirror this one to another folder");
+      }
+      const bool fetched = MirrorDownload(remote_, listing, local, notices_).run();
+      if (fetched) {
+        notices_.tell("fetched the run from " + remote_.name());
+      }
+      last_serial_ = listing.last_serial;
+      refuses_rival_ = true;
+      upload_.begin(listing.generation);
+      return fetched;
+    } catch (const InputError&) {
+      throw;
+    } catch (const Error& error) {
+      if (!local.whole || !std::filesystem::exists(local.whole->place())) {
+        throw Error(concat("cannot tell whether ", remote_.name(), " has a run to resume: ", error.what(),
+                           ". Mend that, or train without the mirror"));
+      }
+      notices_.warn(concat("cannot read ", remote_.name(), ", so the run goes on from what is here: ", error.what()));
+      upload_.begin(std::nullopt);
+      return true;  // a download may have been cut short, so the folder has to be looked at again
+    }
+  }
+
   void change(const std::function<void()>& action) {
     const std::scoped_lock lock(mutex_);
     action();
