@@ -3,5 +3,5 @@
 #if __has_include_next(<gloo/transport/device.h>)
 #include_next <gloo/transport/device.h>
 #else
-#include "etude/detail/comm/gloo_names.hpp"
+#include "etude/parallel/detail/comm/gloo_names.hpp"
 #endif
