@@ -4,19 +4,18 @@
 #include <string>
 #include <string_view>
 
+#include "etude/core/detail/utf8.hpp"
+
 namespace etude {
 
 /// UTF-8 text with a question mark for each control character but the line end. A key or a path may have such
 /// characters, and a terminal would obey them.
 inline std::string printable(std::string_view text) {
   std::string shown;
-  for (const char byte : text) {
-    const auto value = static_cast<unsigned char>(byte);
-    if (shown.ends_with('\xc2') && value < 0xa0) {
-      shown.back() = '?';
-    } else {
-      shown += (value < 0x20 && byte != '\n') || value == 0x7f ? '?' : byte;
-    }
+  while (!text.empty()) {
+    const auto [bytes, code, valid] = detail::take_character(text);
+    const bool control = (code < 0x20 && code != '\n') || (code >= 0x7f && code < 0xa0);
+    shown += control ? "?" : bytes;
   }
   return shown;
 }

@@ -45,7 +45,8 @@ class Word {
   return std::move(out).str();
 }
 
-/// Streams its arguments into one string, whatever the host's locale. Hundreds of messages call it, so it is thin.
+/// Streams its arguments into one string, whatever the host's locale. The template is thin, since hundreds of messages
+/// instantiate it.
 template <class... Parts>
 std::string concat(const Parts&... parts) {
   return joined_words({Word(parts)...});
@@ -71,7 +72,7 @@ std::vector<std::string> names_of(const Pairs& pairs) {
   return names;
 }
 
-/// The fix for an unknown name: the known one that it is a slip of, or else the list of them.
+/// The fix for an unknown name: the known name whose spelling is close, or else the list of known names.
 inline std::string suggest(const std::string& name, const std::vector<std::string>& known) {
   const auto distance = [&](const std::string& other) { return edit_distance(name, other); };
   const auto nearest = std::ranges::min_element(known, {}, distance);
@@ -104,11 +105,15 @@ inline bool any_matches(const std::vector<std::string>& patterns, std::string_vi
   return std::ranges::any_of(patterns, [&](const std::string& pattern) { return name_matches(pattern, name); });
 }
 
-/// The parts between the separators, empty ones too.
+/// The parts between the separators, empty parts too.
 inline std::vector<std::string> split(std::string_view text, char separator) {
   std::vector<std::string> parts(1);
   for (const char c : text) {
-    c == separator ? void(parts.emplace_back()) : parts.back().push_back(c);
+    if (c == separator) {
+      parts.emplace_back();
+    } else {
+      parts.back().push_back(c);
+    }
   }
   return parts;
 }

@@ -5,6 +5,7 @@
 #include <functional>
 #include <unordered_set>
 
+#include "etude/core/detail/utf8.hpp"
 #include "etude/data/detail/ordered_pool.hpp"
 #include "etude/data/manifest_builder.hpp"
 
@@ -18,9 +19,10 @@ ETUDE_INLINE std::int64_t count_tokens(std::string_view text) {
   text = trimmed(text);
   std::int64_t words = 0;
   std::int64_t characters = 0;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    words += text[i] != ' ' && (i == 0 || text[i - 1] == ' ') ? 1 : 0;
-    characters += (static_cast<unsigned char>(text[i]) & 0xc0U) != 0x80 ? 1 : 0;
+  for (char32_t previous = ' '; !text.empty(); ++characters) {
+    const char32_t code = take_character(text).code;
+    words += code != ' ' && previous == ' ' ? 1 : 0;
+    previous = code;
   }
   return words > 1 ? words : characters;
 }

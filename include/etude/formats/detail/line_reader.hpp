@@ -15,27 +15,25 @@
 #include <system_error>
 #include <vector>
 
+#include "etude/core/detail/utf8.hpp"
 #include "etude/core/error.hpp"
 #include "etude/formats/detail/gzip.hpp"
 
 namespace etude::detail {
 
-/// Whether `text` is UTF-8 without NUL bytes, which betray UTF-16.
-bool is_utf8_text(std::string_view text);
-
 std::string_view trimmed(std::string_view text);
 
-/// The number that is all of the text, whatever the locale.
+/// Parses the whole text as a number, whatever the locale.
 std::optional<double> number_in(std::string_view text);
 
-/// Gives a file's lines without their ends, which may be LF, CRLF or CR, and without byte-order marks. It may be
+/// Gives a file's lines without their ends, which may be LF, CRLF or CR, and without byte-order marks. The file may be
 /// gzipped.
 class LineReader {
  public:
   /// No real line comes near this, and a file that is not text is refused before it fills the memory.
   static constexpr std::size_t kMaxLineBytes = std::size_t{16} << 20U;
 
-  /// Is told now and then which part of the file has been read.
+  /// Called now and then with the share of the file that has been read.
   using OnProgress = std::function<void(const LineReader&, double share)>;
 
   explicit LineReader(const std::filesystem::path& path, OnProgress on_progress = {});
@@ -46,7 +44,7 @@ class LineReader {
   /// Reads the next line that is not blank, without the spaces around it.
   bool next_filled(std::string& line);
 
-  /// Makes the last line the next one too.
+  /// Makes `next` return this line again.
   void put_back(std::string line) { held_ = std::move(line); }
 
   const std::string& name() const { return name_; }
@@ -68,7 +66,7 @@ class LineReader {
   std::int64_t number_ = 0;
 };
 
-/// A whole file of settings, which may be `most_mib` long.
+/// Reads a whole file of settings, of at most `most_mib` MiB.
 std::string read_settings(const std::filesystem::path& path, std::size_t most_mib);
 
 }  // namespace etude::detail

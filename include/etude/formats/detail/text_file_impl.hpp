@@ -21,37 +21,6 @@ namespace etude {
 
 namespace detail {
 
-/// The length in bytes of the UTF-8 character that `text` starts with, or 0 if it does not start with one.
-inline std::size_t utf8_length(std::string_view text) {
-  const auto byte = [&](std::size_t i) { return i < text.size() ? static_cast<unsigned char>(text[i]) : 0U; };
-  const unsigned lead = byte(0);
-  if (lead < 0x80) {
-    return text.empty() ? 0 : 1;
-  }
-  const std::size_t length = 2 + (lead >= 0xe0 ? 1 : 0) + (lead >= 0xf0 ? 1 : 0);
-  char32_t code = lead & (0xffU >> (length + 1));
-  for (std::size_t i = 1; i < length; ++i) {
-    if ((byte(i) & 0xc0U) != 0x80) {
-      return 0;
-    }
-    code = (code << 6U) | (byte(i) & 0x3fU);
-  }
-  const bool overlong = (length == 3 && code < 0x800) || (length == 4 && code < 0x10000);
-  const bool surrogate = code >= 0xd800 && code <= 0xdfff;
-  return lead < 0xc2 || lead > 0xf4 || overlong || surrogate || code > 0x10ffff ? 0 : length;
-}
-
-ETUDE_INLINE bool is_utf8_text(std::string_view text) {
-  while (!text.empty()) {
-    const std::size_t length = static_cast<signed char>(text.front()) > 0 ? 1 : utf8_length(text);
-    if (length == 0 || text.front() == '\0') {
-      return false;
-    }
-    text.remove_prefix(length);
-  }
-  return true;
-}
-
 ETUDE_INLINE std::string_view trimmed(std::string_view text) {
   const std::size_t first = text.find_first_not_of(" \t\r\n");
   return first == std::string_view::npos ? "" : text.substr(first, text.find_last_not_of(" \t\r\n") - first + 1);

@@ -201,12 +201,13 @@ inline std::vector<std::string> command_lines(const std::vector<std::string>& wo
     // A backslash at the end of a line joins it to the next, but not inside single quotes.
     const std::string quote = plain ? "" : "'";
     lines.back() += quote;
-    for (const char c : given) {
-      if (columns_of(c) > 0 && columns_of(lines.back()) + (plain ? 4 : 8) > std::max<std::size_t>(width, 16)) {
+    for (std::string_view rest = given; !rest.empty();) {
+      const std::string_view character = take_character(rest).bytes;
+      if (columns_of(lines.back()) + (plain ? 4 : 8) > std::max<std::size_t>(width, 16)) {
         lines.back() += quote + "\\";
         lines.push_back(quote);
       }
-      lines.back() += c == '\'' ? "'\\''" : std::string(1, c);
+      lines.back() += character == "'" ? "'\\''" : character;
     }
     lines.back() += quote;
   }

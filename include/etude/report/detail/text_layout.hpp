@@ -13,38 +13,36 @@
 
 namespace etude::detail {
 
-/// The most columns that a byte adds. Characters from U+1000 on count as two, since all wide ones are among them.
-inline std::size_t columns_of(char byte) {
-  const auto value = static_cast<unsigned char>(byte);
-  if (value >= 0x80 && value < 0xc0) {
-    return 0;
-  }
-  return value >= 0xe1 ? 2 : 1;
-}
+/// An upper bound: characters from U+1000 on count as two columns, since all wide characters are among them.
+inline std::size_t columns_of(const Utf8Character& character) { return character.code >= 0x1000 ? 2 : 1; }
 
 inline std::size_t columns_of(std::string_view text) {
   std::size_t columns = 0;
-  for (const char byte : text) {
-    columns += columns_of(byte);
+  while (!text.empty()) {
+    columns += columns_of(take_character(text));
   }
   return columns;
 }
 
 /// As many whole characters as fit, from the start.
 inline std::string_view fitting(std::string_view text, std::size_t width) {
-  std::size_t end = 0;
-  for (std::size_t columns = 0; end < text.size() && (columns += columns_of(text[end])) <= width;) {
-    ++end;
+  std::size_t columns = 0;
+  for (std::string_view rest = text; !rest.empty();) {
+    const std::size_t start = text.size() - rest.size();
+    columns += columns_of(take_character(rest));
+    if (columns > width) {
+      return text.substr(0, start);
+    }
   }
-  return text.substr(0, end);
+  return text;
 }
 
 inline std::string right_aligned(const std::string& text, std::size_t width) {
   return std::string(width - std::min(width, columns_of(text)), ' ') + text;
 }
 
-/// Puts the items after `line`, with `gap` between them, and starts a new line at `indent` where one does not fit. An
-/// item is cut only if it is wider than a line. Control characters become question marks.
+/// Puts the items after `line`, with `gap` between them, and starts a new line at `indent` where an item does not fit.
+/// An item is cut only if it is wider than a line. Control characters become question marks.
 inline std::vector<std::string> flowed(std::string line, std::vector<std::string> items, const std::string& gap,
                                        std::size_t indent, std::size_t width) {
   width = std::max<std::size_t>(width, 4);
@@ -70,7 +68,7 @@ inline std::vector<std::string> flowed(std::string line, std::vector<std::string
   return lines;
 }
 
-/// The same for a text's words.
+/// Lays out a text's words as `flowed` does.
 inline std::vector<std::string> wrapped(const std::string& start, std::string text, std::size_t indent,
                                         std::size_t width) {
   std::ranges::replace(text, '\n', ' ');

@@ -44,7 +44,7 @@ inline CharacterKind kind_of(char32_t code) {
   if (category >= UTF8PROC_CATEGORY_ND && category <= UTF8PROC_CATEGORY_NO) {
     return CharacterKind::number;
   }
-  return is_white_space(static_cast<utf8proc_int32_t>(code)) ? CharacterKind::space : CharacterKind::other;
+  return is_white_space(code) ? CharacterKind::space : CharacterKind::other;
 }
 
 /// The length of the word that a text starts with: an English contraction, or a run of one kind with the space before

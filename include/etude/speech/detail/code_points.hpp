@@ -9,32 +9,37 @@
 #include <string_view>
 #include <vector>
 
-#include "etude/speech/unicode.hpp"
+#include "etude/core/detail/utf8.hpp"
+#include "etude/core/error.hpp"
 
 namespace etude::detail {
 
 inline utf8proc_category_t category_of(char32_t code) { return utf8proc_category(static_cast<utf8proc_int32_t>(code)); }
 
-/// With `replace`, each broken sequence becomes U+FFFD. Otherwise it is an InputError.
+inline bool is_white_space(char32_t code) {
+  const utf8proc_category_t category = category_of(code);
+  return (code >= '\t' && code <= '\r') || code == 0x85 || category == UTF8PROC_CATEGORY_ZS ||
+         category == UTF8PROC_CATEGORY_ZL || category == UTF8PROC_CATEGORY_ZP;
+}
+
+/// The two joiners and Mongolian's vowel separator are invisible too, but belong to the spelling of words.
+inline bool is_control(char32_t code) {
+  const utf8proc_category_t category = category_of(code);
+  const bool spelling = code == 0x200c || code == 0x200d || code == 0x180e;
+  return category == UTF8PROC_CATEGORY_CC ||
+         (category == UTF8PROC_CATEGORY_CF &&
+          utf8proc_get_property(static_cast<utf8proc_int32_t>(code))->ignorable != 0 && !spelling);
+}
+
+/// With `replace`, each broken sequence becomes U+FFFD. Otherwise a broken sequence is an InputError.
 inline std::u32string code_points(std::string_view text, bool replace = false) {
   std::u32string codes;
   while (!text.empty()) {
-    utf8proc_int32_t code = 0;
-    utf8proc_ssize_t length =
-        utf8proc_iterate(reinterpret_cast<const utf8proc_uint8_t*>(text.data()), std::ssize(text), &code);
-    if (length < 0 && !replace) {
+    const Utf8Character character = take_character(text);
+    if (!character.valid && !replace) {
       throw InputError("a transcript is not UTF-8 text: convert it, as with `iconv -f ENCODING -t UTF-8`");
     }
-    if (length < 0) {
-      const auto byte = [&](std::size_t place) { return static_cast<unsigned char>(text[place]); };
-      code = 0xfffd;
-      length = 1;
-      while (byte(0) >= 0xe0 && length < std::min<std::int64_t>(3, std::ssize(text)) && byte(length) >> 6U == 2) {
-        ++length;
-      }
-    }
-    codes.push_back(code);
-    text.remove_prefix(length);
+    codes.push_back(character.code);
   }
   return codes;
 }
@@ -50,9 +55,7 @@ inline std::string to_utf8(std::u32string_view codes) {
 }
 
 /// Python counts the four separators of ASCII as white space, which Unicode does not.
-inline bool is_python_space(char32_t code) {
-  return is_white_space(static_cast<utf8proc_int32_t>(code)) || (code >= 0x1c && code <= 0x1f);
-}
+inline bool is_python_space(char32_t code) { return is_white_space(code) || (code >= 0x1c && code <= 0x1f); }
 
 inline std::u32string_view lstrip(std::u32string_view text) {
   return text.substr(std::ranges::find_if_not(text, is_python_space) - text.begin());

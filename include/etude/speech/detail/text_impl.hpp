@@ -3,6 +3,7 @@
 
 #include <sstream>
 
+#include "etude/core/detail/utf8.hpp"
 #include "etude/core/edit_distance.hpp"
 #include "etude/speech/text.hpp"
 
@@ -27,9 +28,9 @@ inline std::string collapse_spaces(const std::string& text) {
 
 inline std::vector<std::string> split_characters(const std::string& text) {
   std::vector<std::string> characters;
-  for (const char byte : collapse_spaces(text)) {
-    const bool continues = !characters.empty() && (static_cast<unsigned char>(byte) & 0xc0U) == 0x80;
-    (continues ? characters.back() : characters.emplace_back()) += byte;
+  const std::string collapsed = collapse_spaces(text);
+  for (std::string_view rest = collapsed; !rest.empty();) {
+    characters.emplace_back(detail::take_character(rest).bytes);
   }
   return characters;
 }
