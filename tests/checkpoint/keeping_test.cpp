@@ -229,7 +229,7 @@ TEST_CASE("a tensor that ranks saved in slices reads back whole, or in any other
 TEST_CASE("FunASR's checkpoint keys are read, with its intervals in batches") {
   const auto read = [](const char* text) {
     etude::Section section({nlohmann::json::parse(text)});
-    return etude::checkpoint_options_from(section, "out", {.accum_grad = 4}, /*validates=*/true);
+    return etude::detail::checkpoint_options_from(section, "out", {.accum_grad = 4}, /*validates=*/true);
   };
   const etude::CheckpointOptions options = read(R"({"save_checkpoint_interval": 10, "keep_nbest_models": 3,
       "avg_keep_nbest_models_type": "acc", "best_model_criterion": [["valid", "cer", "min"]], "resume": "old/run",

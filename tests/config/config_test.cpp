@@ -82,17 +82,17 @@ TEST_CASE("a fault in a recipe is refused with its file and line") {
   const fs::path path = dir.write("r.yaml", text);
   CHECK_THAT(refusal_of([&] {
                etude::Section config(etude::load_yaml(path));
-               etude::optimizer_from(config);
+               etude::detail::optimizer_from(config);
                etude::Section train_conf = config.section("train_conf");
-               etude::fit_options_from(train_conf, 0);
-               etude::amp_from(train_conf);
+               etude::detail::fit_options_from(train_conf, 0);
+               etude::detail::amp_from(train_conf);
              }),
              ContainsSubstring(message));
 }
 
 TEST_CASE("a recipe's intervals count batches, and become whole updates") {
   etude::Section train_conf({json{{"accum_grad", 4}, {"log_interval", 50}, {"early_stopping_patience", 3}}});
-  const etude::FitOptions options = etude::fit_options_from(train_conf, 9);
+  const etude::FitOptions options = etude::detail::fit_options_from(train_conf, 9);
   CHECK(options.log_interval == 13);
   CHECK(options.validate_interval == 1250);
   CHECK(options.early_stopping.patience == 3);

@@ -43,7 +43,7 @@ TEST_CASE("a DeepSpeed file's optimizer and scheduler take the config's place, a
   CHECK(config.values["optim_conf"] == json{{"lr", 0.5}, {"weight_decay", 0.1}});
   CHECK_THAT(file.notices.back().message, ContainsSubstring("has WarmupDecayLR") && ContainsSubstring("\"warmuplr\""));
   etude::Section section(config);
-  const etude::AnyScheduler scheduler = etude::scheduler_from(section);
+  const etude::AnyScheduler scheduler = etude::detail::scheduler_from(section);
   CHECK(scheduler.rate(0.5, 2) == 0);
   CHECK(scheduler.rate(0.5, 6) == Approx(0.5 * std::log(5) / std::log(10)));
   CHECK(scheduler.rate(0.5, 22) == Approx(0.25));
@@ -105,10 +105,38 @@ TEST_CASE("what etude cannot do, or cannot read, in a DeepSpeed file is refused"
   CHECK_THAT(refusal("{\n\"bf16\": {},\n}"), ContainsSubstring("ds.json is not JSON") && ContainsSubstring("line 3"));
 }
 
+TEST_CASE("normalising a config a second time changes nothing") {
+  const etude::DeepSpeedFile file = deepspeed_file(R"({"train_batch_size": 8, "train_micro_batch_size_per_gpu": 2,
+    "fp16": {"enabled": "auto"}, "optimizer": {"type": "Adam", "params": {"lr": "auto"}},
+    "scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": "auto"}}})");
+  const etude::Config config{json::parse(R"({"rate": 0.5, "max_epoch": 7, "use_deepspeed": true, "hf_token": "hush",
+      "optim_conf": {"lr": "${rate}"}, "scheduler_conf": {"warmup_steps": 10}, "train_conf": {"use_fp16": true}})"),
+                             {{"max_epoch", "my.yaml:2"}},
+                             std::make_shared<std::map<std::string, std::string>>()};
+  const auto deepspeed = GENERATE(false, true) ? std::optional(file) : std::nullopt;
+  const etude::detail::NormalConfig once = etude::detail::normalize(config, deepspeed, 2);
+  CHECK(once.config.values.at("optim_conf").at("lr") == 0.5);
+  CHECK(once.config.origins.at("train_conf.max_epoch") == "my.yaml:2");
+  CHECK(once.config.values.at("train_conf").value("accum_grad", 1) == (deepspeed ? 2 : 1));
+  CHECK(once.resolved.at("train_conf") == json{{"max_epoch", 7}, {"use_fp16", true}});
+  CHECK(!once.resolved.contains("hf_token"));
+  CHECK(config.asked_keys->empty());
+
+  const etude::detail::NormalConfig twice = etude::detail::normalize(once.config, once.deepspeed, 2);
+  CHECK(twice.config.values == once.config.values);
+  CHECK(twice.config.origins == once.config.origins);
+  if (deepspeed) {
+    CHECK(twice.deepspeed->options.working_dtype == torch::kHalf);
+    CHECK(twice.deepspeed->notices.size() == once.deepspeed->notices.size());
+  }
+}
+
 TEST_CASE("the top of a config chooses the parallel policy before train_conf does") {
   const auto weights_of_four_ranks = [](const char* text) {
     etude::Config config{json::parse(text)};
-    const etude::AnyParallelPolicy policy = etude::ParallelChoice(config).policy_for(etude::World(torch::kCPU));
+    config.values["dataset_conf"]["batch_size"] = 1;
+    const etude::AnyParallelPolicy policy =
+        etude::TrainingConfig(config).parallel.policy_for(etude::World(torch::kCPU));
     return policy.estimate_memory(torch::nn::Linear(torch::nn::LinearOptions(16, 16).bias(false)), 4).steady() / 256;
   };
   CHECK(weights_of_four_ranks("{}") == 16);

@@ -41,7 +41,7 @@ TEST_CASE("Muon makes PyTorch's 20 updates, with AdamW for the rest", "[peer]") 
     options.update({{"exclude", {"head"}}, {"adamw", {{"lr", 0.005}}}});
     etude::Section config({json{{"optim", "muon"}, {"optim_conf", options}}});
     const auto model = std::make_shared<Matrices>();
-    Rig{.optimizer = etude::optimizer_from(config)}.fit(model, {.max_epoch = 2, .grad_clip = 0.4}, batches);
+    Rig{.optimizer = etude::detail::optimizer_from(config)}.fit(model, {.max_epoch = 2, .grad_clip = 0.4}, batches);
     etude::save_pt(dir / ("end" + std::to_string(i) + ".pt"), snapshot(model));
   }
   const json results = run_peer("muon.py", "torch", {dir.path(), recipes.dump()});

@@ -30,8 +30,8 @@ struct Alternating : Net {
 
 json train_recipe(SavingRig rig, const json& recipe, std::int64_t accum_grad, std::int64_t stop = -1) {
   etude::Section config({recipe});
-  rig.optimizer = etude::optimizer_from(config);
-  rig.scheduler = etude::scheduler_from(config);
+  rig.optimizer = etude::detail::optimizer_from(config);
+  rig.scheduler = etude::detail::scheduler_from(config);
   rig.after = preempt_at(stop);
   const auto net = std::make_shared<Alternating>(recipe.contains("optimizers"), NetOptions{.dropout = 0.1});
   rig.fit(net, {.max_epoch = 3, .accum_grad = accum_grad, .grad_noise = {.scale = 0.01, .interval = 2}},

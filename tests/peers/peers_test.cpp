@@ -42,8 +42,8 @@ TEST_CASE("20 updates with accumulation, clipping and warm-up match PyTorch", "[
     etude::Section config({recipes[i]});
     etude::Section warm_up({nlohmann::json{{"scheduler_conf", {{"warmup_steps", 6}}}}});
     const auto net = make_net();
-    Rig rig{.optimizer = etude::optimizer_from(config),
-            .scheduler = etude::scheduler_from(config.has("scheduler") ? config : warm_up)};
+    Rig rig{.optimizer = etude::detail::optimizer_from(config),
+            .scheduler = etude::detail::scheduler_from(config.has("scheduler") ? config : warm_up)};
     // A line search magnifies rounding so much that PyTorch soon parts from itself too.
     const std::int64_t updates = recipes[i].value("updates", 20);
     REQUIRE(rig.fit(net, {.max_epoch = 1, .accum_grad = 3, .grad_clip = 0.4, .max_update = updates}, batches).updates ==
@@ -87,7 +87,7 @@ TEST_CASE("each scheduler's rates match FunASR's, PyTorch's or DeepSpeed's own",
       valid[0].loss = losses[run.epoch() - 1];
     };
     const etude::LambdaLr harmonic([](std::int64_t k) { return 1 / static_cast<double>(k + 1); });
-    Rig{.scheduler = recipe[0] == "lambdalr" ? etude::AnyScheduler(harmonic) : etude::scheduler_from(config),
+    Rig{.scheduler = recipe[0] == "lambdalr" ? etude::AnyScheduler(harmonic) : etude::detail::scheduler_from(config),
         .after = {note}}
         .fit(std::make_shared<Dial>(), {.max_epoch = 10}, std::vector<Reading>(4), valid);
   }

@@ -23,6 +23,7 @@ struct TalkativeDial : Dial {
   }
 
   etude::StepOutput validation_step(const Reading& /*reading*/) const {
+    // A slow validation is the thing under test: the bar appears only after half a second.
     std::this_thread::sleep_for(std::chrono::milliseconds(++validations == 2 ? pause : 0));
     return {.loss = torch::tensor(std::abs(value() + 0.4) + 1)};
   }

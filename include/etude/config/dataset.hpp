@@ -1,7 +1,10 @@
 // FunASR's `dataset_conf`.
 #pragma once
 
-#include "etude/config/options.hpp"
+#include <cstdint>
+#include <vector>
+
+#include "etude/data/loader.hpp"
 
 namespace etude {
 
@@ -17,9 +20,9 @@ struct DataOptions {
   std::int64_t data_split_num = 1;
   /// The factors for `draw_speed`.
   std::vector<double> speed_perturb{};
-  /// What to pad tokens with.
+  /// The value with which tokens are padded.
   std::int64_t int_pad_value = -1;
-  /// What to pad features with.
+  /// The value with which features are padded.
   double float_pad_value = 0;
   /// A plain manifest that is larger than this is read through an index, as shards and features always are.
   double index_above_mb = 64;
@@ -29,21 +32,14 @@ struct DataOptions {
   EpochOptions epochs{};
 
   /// The sampler for validation: in one order, and leaving nothing out.
-  SamplerOptions validation_sampler() const;
+  SamplerOptions validation_sampler() const {
+    SamplerOptions options = sampler;
+    options.shuffle = false;
+    options.keep_oversized = true;
+    options.num_shapes = 0;
+    options.length_jitter = 0;
+    return options;
+  }
 };
 
-/// Sets the fields of DataOptions whose keys are in the section. Throws InputError for a value that it refuses.
-void read_options(Section& section, DataOptions& options);
-
-/// Reads the keys of `dataset_conf` that set `index_above_mb`, `corpus` and `epochs`. Throws InputError.
-void read_corpus_options(Section& section, DataOptions& options);
-
-/// The corpora under a key: one path, or a list of paths and of objects with a `path`, a `name` and a `weight`. Throws
-/// InputError.
-std::vector<CorpusSpec> corpora_from(Section& section, const std::string& key);
-
 }  // namespace etude
-
-#ifndef ETUDE_COMPILED
-#include "etude/config/detail/dataset_impl.hpp"
-#endif

@@ -1,4 +1,4 @@
-// Reads options from JSON strictly: a key that nobody asks for, or a value of the wrong type, is an error.
+// Reads options from JSON strictly: an unread key, or a value of the wrong type, is an error.
 #pragma once
 
 #include <algorithm>
@@ -22,21 +22,25 @@
 
 namespace etude {
 
-/// Settings, with where each came from.
+/// Settings, with the place that each setting came from.
 struct Config {
   /// The keys and their values.
   nlohmann::json values = nlohmann::json::object();
   /// From a dotted key to a place such as "an4.yaml:12". The empty key stands for the whole.
   std::map<std::string, std::string> origins{};
-  /// If it is set, each dotted key that a reader asks for is noted in it, with its default as JSON text, or as "none",
-  /// "required" or "no effect".
+  /// If this map is set, readers note in it each dotted key that they ask for, with the key's default as JSON text, or
+  /// as "none", "required" or "no effect".
   std::shared_ptr<std::map<std::string, std::string>> asked_keys{};
 };
 
-/// One object of a Config. Ask for each key that it may have, then call `finish`.
+/// Reads a JSON file. Throws InputError for a key that appears twice, a file over 1 MiB or more than 64 levels deep,
+/// and any other fault of the file.
+Config load_json(const std::filesystem::path& path);
+
+/// One object of a Config. Ask for each key that the object may have, then call `finish`.
 class Section {
  public:
-  /// The top of a config. Throws InputError unless that is an object.
+  /// The top of a config. Throws InputError unless the top is an object.
   explicit Section(Config config);
 
   /// Whether the key is there and not null.
@@ -50,7 +54,7 @@ class Section {
   /// The key with its sections before it, as in "train_conf.max_epoch".
   std::string path_of(const std::string& key) const { return path_ + key; }
 
-  /// Sets `value` from the key, if that is there. Throws InputError for a value of another type.
+  /// Sets `value` from the key, if the key is there. Throws InputError for a value of another type.
   template <class T>
   void read(const std::string& key, T& value) {
     if (config_->asked_keys) {
@@ -61,7 +65,7 @@ class Section {
     }
   }
 
-  /// The same, for a number that must be from `low` to `high`. Throws InputError if it is not.
+  /// Reads a number, and throws InputError unless the number is from `low` to `high`.
   template <class T>
   void read_within(const std::string& key, T& value, std::type_identity_t<T> low, std::type_identity_t<T> high) {
     read(key, value);
@@ -77,7 +81,7 @@ class Section {
     return otherwise;
   }
 
-  /// The value of a key that must be there. Throws InputError if it is missing or of another type.
+  /// The value of a key that must be there. Throws InputError if the key is missing or of another type.
   template <class T>
   T require(const std::string& key) {
     note_default(key, "required");
@@ -92,7 +96,7 @@ class Section {
     return get(key, T{});
   }
 
-  /// Sets `value` to the choice that the key names, if that is there. Throws InputError for any other name.
+  /// Sets `value` to the choice that the key names, if the key is there. Throws InputError for any other name.
   template <class T>
   void choose(const std::string& key, T& value, std::initializer_list<std::pair<const char*, T>> choices) {
     if constexpr (std::equality_comparable<T>) {
@@ -100,38 +104,39 @@ class Section {
       note_default(key, chosen != choices.end() ? text_of(chosen->first) : "none");
     }
     if (has(key)) {
-      value = choices.begin()[place_among(key, detail::names_of(choices))].second;
+      value = choices.begin()[index_among(key, detail::names_of(choices))].second;
     }
   }
 
-  /// The object under a key; an empty one if the key is not there. Throws InputError for any other value.
+  /// The object under a key; an empty object if the key is not there. Throws InputError for any other value.
   Section section(const std::string& key) { return {*this, key, has(key) ? &values_->at(key) : nullptr}; }
 
   /// The objects in the list under a key. Throws InputError for any other value.
   std::vector<Section> sections(const std::string& key);
 
-  /// Accepts keys that have no effect here, and notes those that are there.
+  /// Accepts keys that have no effect here, and notes the ones that the config has in `ignored_keys`.
   void ignore(const std::vector<std::string>& keys);
 
-  /// Those noted so far, in any section of the config.
+  /// The keys with no effect that have been noted so far, in any section of the config.
   const std::vector<std::string>& ignored_keys() const { return *ignored_; }
 
-  /// From now on `finish` passes over the keys that are nothing like a known one, here and in sections taken from this.
+  /// From now on `finish` ignores an unread key whose spelling is far from every known key's, in subsections too.
   void tolerate_unknown() { tolerant_ = true; }
 
-  /// Refuses a key that nobody has asked for, if it is nearly one that somebody has. That is an InputError.
+  /// Throws InputError for an unread key whose spelling is close to a known key's.
   void refuse_misspelled() const;
 
   /// The keys that have not been asked for.
   std::vector<std::string> unread() const;
 
-  /// Refuses any key that has not been asked for. That is an InputError.
+  /// Throws InputError for any key that has not been asked for.
   void finish() const;
 
   /// Throws an InputError that says "<place>: <dotted key> <problem>".
   [[noreturn]] void fail(const std::string& key, const std::string& problem) const;
 
-  /// Calls `build`, and adds the place to any InputError from it, such as a constructor's refusal of a value.
+  /// Calls `build`, and adds the place to any InputError that `build` throws, such as a constructor's refusal of a
+  /// value.
   template <class Build>
   auto checked(const Build& build) const {
     try {
@@ -160,9 +165,8 @@ class Section {
   }
 
   void note_default(const std::string& key, const std::string& text) const;
-  void enter(const nlohmann::json& values);
   std::string place_of(std::string path) const;
-  std::size_t place_among(const std::string& key, const std::vector<std::string>& names);
+  std::size_t index_among(const std::string& key, const std::vector<std::string>& names);
   std::string nearest_given(const std::string& key) const;
   void expect(bool ok, const std::string& key, const nlohmann::json& given, const std::string& kind) const;
   void convert(const std::string& key, const nlohmann::json& given, bool& value) const;

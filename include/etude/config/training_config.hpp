@@ -4,90 +4,101 @@
 #include <ATen/Context.h>
 #include <torch/utils.h>
 
-#include "etude/config/checkpoints.hpp"
+#include <algorithm>
+#include <functional>
+#include <optional>
+
 #include "etude/config/dataset.hpp"
-#include "etude/config/optimizers.hpp"
-#include "etude/config/parallel.hpp"
-#include "etude/config/schedulers.hpp"
+#include "etude/config/detail/keys/optim.hpp"
+#include "etude/config/detail/keys/scheduler.hpp"
+#include "etude/config/options.hpp"
+#include "etude/config/secrets.hpp"
 #include "etude/kernels/kernel_policy.hpp"
 #include "etude/report/console_reporter.hpp"
+#include "etude/report/wandb_reporter.hpp"
 
 namespace etude {
+
+/// Replaces each `${a.b}` in a value by the value of that key. Throws InputError if there is no such key, or keys refer
+/// to each other in a circle.
+void interpolate(Config& config);
 
 /// LibTorch's global settings, with FunASR's defaults.
 struct BackendOptions {
   /// The number of threads for an operator.
   int ncpu = std::min(torch::get_num_threads(), 4);
-  /// Whether to use cuDNN; by default, as LibTorch has it.
+  /// Whether to use cuDNN; by default, LibTorch's setting.
   std::optional<bool> cudnn_enabled{};
-  /// Whether cuDNN times its algorithms for each new shape; by default, as LibTorch has it.
+  /// Whether cuDNN times its algorithms for each new shape; by default, LibTorch's setting.
   std::optional<bool> cudnn_benchmark{};
   /// Allow only cuDNN's deterministic algorithms.
   bool cudnn_deterministic = true;
   /// Let fp32 matrix products use TensorFloat-32.
   bool enable_tf32 = true;
-  /// Let attention use cuDNN, as LibTorch prefers to on an H100. That builds a plan for each new shape, which is slow.
+  /// Let attention use cuDNN, as LibTorch prefers to on an H100. cuDNN builds a plan for each new shape, which is slow.
   bool cudnn_attention = false;
 
-  /// Sets them for the whole process.
-  void apply(at::Device device) const;
+  /// Applies the settings to the whole process.
+  void apply(at::Device device) const {
+    torch::set_num_threads(ncpu);
+    if (at::Context& context = at::globalContext(); device.is_cuda()) {
+      context.setUserEnabledCuDNN(cudnn_enabled.value_or(context.userEnabledCuDNN()));
+      context.setBenchmarkCuDNN(cudnn_benchmark.value_or(context.benchmarkCuDNN()));
+      context.setDeterministicCuDNN(cudnn_deterministic);
+      context.setAllowTF32CuBLAS(enable_tf32);
+      context.setSDPUseCuDNN(cudnn_attention);
+    }
+  }
 };
 
-/// What TrainingConfig has to know about the program.
+/// The facts that TrainingConfig needs about the program.
 struct ProgramFacts {
-  /// Its own keys that would be taken for slips of the trainer's, at the top or in `dataset_conf`.
+  /// The program's own keys that would be taken for misspellings of the trainer's, at the top or in `dataset_conf`.
   std::vector<std::string> own_keys{};
-  /// What to rank checkpoints by where the config does not say.
+  /// The criterion by which checkpoints are ranked where the config names none.
   Criterion ranking{"acc", Better::higher};
-  /// The number of ranks that it is about to start; with 0, the number that a launcher has set.
+  /// The number of ranks that the program is about to start; with 0, the number that a launcher has set.
   int ranks = 0;
-  /// Whether it trains from `train_corpora`, as SpeechDataset can. Only then may `train_data_set_list` be a mixture,
-  /// and `dataset_conf` have the keys of indexed corpora.
+  /// Whether the program trains from `train_corpora`, as SpeechDataset can. Only then may `train_data_set_list` be a
+  /// mixture, and `dataset_conf` have the keys of indexed corpora.
   bool reads_corpora = false;
 };
 
-namespace detail {
-
-/// ESPnet's trainer has these at the top, where FunASR's has them in `train_conf`.
-Config with_train_conf(Config config);
-
-Config interpolated(Config config);
-
-}  // namespace detail
+/// The parallel policy that a config asks for with `use_deepspeed` and `deepspeed_config`, with `use_fsdp`, or with
+/// neither. The policy's further options are in `parallel_conf`.
+struct ParallelChoice {
+  /// Builds the policy on these ranks.
+  std::function<AnyParallelPolicy(const World&)> policy_for{};
+};
 
 /// Each of the trainers' keys is honoured, refused, or listed in `notices` as having no effect. The other keys at the
-/// top and in `dataset_conf` are the program's, unless they look like slips.
+/// top and in `dataset_conf` are the program's, unless they look like misspellings.
 class TrainingConfig {
-  Config config_;  // first, since the members below are read from it
+  detail::NormalConfig normal_;  // first, since the members below are read from it
 
  public:
-  /// Throws an InputError, with the file and the line, for a key or a value that it refuses.
-  template <class = void>  // as the builders that it calls are
+  /// Throws an InputError, with the file and the line, for a key or a value that is refused.
+  template <class = void>  // as the builders of optimizers and schedulers are
   explicit TrainingConfig(Config config, const ProgramFacts& program = {})
-      : config_(detail::with_train_conf(detail::interpolated(std::move(config)))),
-        resolved(without_secrets(config_.values)),
-        parallel(config_, program.ranks),
-        rest(config_),
+      : normal_(detail::load_normal_form(std::move(config), program.ranks)),
+        resolved(normal_.resolved),
+        parallel{detail::parallel_from(normal_)},
+        rest(normal_.config),
         dataset_rest(rest.section("dataset_conf")),
-        optimizer(optimizer_from(rest)) {
+        optimizer(detail::optimizer_from(rest)) {
     Section train_conf = rest.section("train_conf");
     read_top(program.reads_corpora);
-    train_conf.read("output_dir", output_dir);
-    fit = fit_options_from(train_conf, rest.get<std::uint64_t>("seed", 0));
-    scheduler =
-        scheduler_from(rest, {fit.max_update, detail::criterion_at(train_conf, "val_scheduler_criterion", 2)[1]});
+    const detail::ScheduleContext context = read_fit(train_conf);
+    scheduler = detail::scheduler_from(rest, context);
     read_train_conf(train_conf, program.ranking);
-    read_options(dataset_rest, data);
-    if (program.reads_corpora) {
-      read_corpus_options(dataset_rest, data);
-    }
+    read_dataset_conf(program.reads_corpora);
     for (Section known : {rest, dataset_rest}) {
       std::ranges::for_each(program.own_keys, [&](const std::string& key) { known.has(key); });
       known.refuse_misspelled();
     }
   }
 
-  /// What to tell the user: call it after reading the program's own keys.
+  /// The notices for the user. Call this after reading the program's own keys.
   std::vector<Notice> notices() const;
 
   /// The config as it is to be saved: with overrides and references resolved, and without secrets.
@@ -96,7 +107,7 @@ class TrainingConfig {
   ParallelChoice parallel;
   /// The top of the config, for the program to read its own keys from.
   Section rest;
-  /// The same for `dataset_conf`.
+  /// `dataset_conf`, for the program to read its own keys from.
   Section dataset_rest;
   /// From `optim` and `optim_conf`.
   AnyOptimizer optimizer;
@@ -132,7 +143,7 @@ class TrainingConfig {
   ProfilerOptions profiler{};
   /// Whether a dry run is asked for.
   bool no_forward_run = false;
-  /// With `reads_corpora`, all that `train_data_set_list` names. That member is then set only if this is one corpus.
+  /// With `reads_corpora`, all that `train_data_set_list` names. That path is then set only for a single corpus.
   std::vector<CorpusSpec> train_corpora{};
   /// For a ConsoleReporter.
   ConsoleOptions console{};
@@ -141,11 +152,27 @@ class TrainingConfig {
 
  private:
   void read_top(bool reads_corpora);
+  void read_profile();
+  detail::ScheduleContext read_fit(Section& train_conf);
   void read_train_conf(Section& train_conf, const Criterion& ranking);
+  void read_dataset_conf(bool reads_corpora);
 };
+
+/// Lets `json.get<etude::FitOptions>()` and the like work. Throws InputError for an unknown key or a bad value.
+template <detail::ReadableOptions Options>
+void from_json(const nlohmann::json& values, Options& options) {
+  detail::read_whole(Section({.values = values}), options);
+}
 
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED
-#include "etude/config/detail/training_config_impl.hpp"
+#include "etude/config/detail/keys/dataset_conf_impl.hpp"
+#include "etude/config/detail/keys/fields_impl.hpp"
+#include "etude/config/detail/keys/optim_conf_impl.hpp"
+#include "etude/config/detail/keys/parallel_conf_impl.hpp"
+#include "etude/config/detail/keys/scheduler_conf_impl.hpp"
+#include "etude/config/detail/keys/top_impl.hpp"
+#include "etude/config/detail/keys/train_conf_impl.hpp"
+#include "etude/config/detail/normalize_impl.hpp"
 #endif

@@ -6,34 +6,13 @@
 #include <string>
 
 #include "etude/config/detail/yaml_converter.hpp"
-#include "etude/config/resolve.hpp"
+#include "etude/config/secrets.hpp"
+#include "etude/config/section.hpp"
 #include "etude/formats/text_file.hpp"
 
 namespace etude {
 
-namespace detail {
-
-/// Sets a key, or merges a section into one that is there. `path` is the key's, and `name` the override's.
-inline void merge_override(Config& config, nlohmann::json& target, const nlohmann::json& value, const std::string& path,
-                           const std::string& name, bool may_add) {
-  if (!target.is_object() || !value.is_object()) {
-    std::erase_if(config.origins, [&](const auto& origin) { return origin.first.starts_with(path + "."); });
-    config.origins[path] = name;
-    target = value;
-    return;
-  }
-  for (const auto& item : value.items()) {
-    const std::string inner = concat(path, ".", item.key());
-    if (!may_add && !target.contains(item.key())) {
-      throw InputError(concat(name, ": the config has no ", inner, "; begin the override with ++ to set it anyway"));
-    }
-    merge_override(config, target[item.key()], item.value(), inner, name, may_add);
-  }
-}
-
-}  // namespace detail
-
-/// Reads a YAML file, or a JSON one. Throws InputError if it cannot be read or parsed.
+/// Reads a YAML file, or a JSON file. Throws InputError if the file cannot be read or parsed.
 inline Config load_yaml(const std::filesystem::path& path) {
   const std::string text = detail::read_settings(path, 16);
   Config config;
@@ -44,9 +23,9 @@ inline Config load_yaml(const std::filesystem::path& path) {
   return config;
 }
 
-/// Applies one override as Hydra does: `++a.b=value` sets a key, `+a.b=value` only adds one, and `a.b=value` only
-/// changes one. The value is YAML. A `{...}` is merged into a section that is there. Throws InputError if it is
-/// malformed, or may not set that key.
+/// Applies one override as Hydra does: `++a.b=value` sets a key, `+a.b=value` only adds a key, and `a.b=value` only
+/// changes a key. The value is YAML. A `{...}` is merged into a section that is there. Throws InputError if the
+/// override is malformed, or may not set that key.
 inline void apply_override(Config& config, const std::string& argument) {
   const std::size_t pluses = argument.find_first_not_of('+');
   const std::size_t equals = argument.find('=');

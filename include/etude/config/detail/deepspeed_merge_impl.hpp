@@ -1,10 +1,11 @@
-// The definitions for etude/config/deepspeed_merge.hpp.
+// Writes a DeepSpeed file's settings into a config with FunASR's keys.
 #pragma once
 
 #include <string>
 #include <utility>
 
-#include "etude/config/deepspeed_merge.hpp"
+#include "etude/config/deepspeed.hpp"
+#include "etude/config/detail/dotted_keys.hpp"
 #include "etude/parallel/detail/comm/environment.hpp"
 
 namespace etude {
@@ -32,7 +33,7 @@ class SectionMerger {
     if (!params.get("bias_correction", true)) {
       params.fail("bias_correction", "cannot be off, since etude's Adam always corrects its moments: remove it");
     }
-    // DeepSpeed's Adam decouples the decay unless it is told not to.
+    // DeepSpeed's Adam decouples the decay unless `adam_w_mode` is off.
     if (params.get("adam_w_mode", true) && name == "adam" && options["weight_decay"] != 0) {
       name = "adamw";
     }
@@ -103,12 +104,11 @@ class SectionMerger {
 };
 
 /// Derives the accumulation from the batch sizes, as DeepSpeed does. An `accum_grad` in the config stays, and
-/// DeepSpeedFile::check then says if that gives other updates.
+/// DeepSpeedFile::check warns if the updates then have another size.
 inline void settle_accumulation(const Config& config, DeepSpeedFile& file, int ranks) {
   if (file.batches_per_update == 0 || !value_at(config, "train_conf.accum_grad").is_null()) {
     return;
   }
-  ranks = ranks > 0 ? ranks : Environment().placement().size;
   if (file.batches_per_update % ranks != 0) {
     throw InputError(concat(file.path, ": train_batch_size makes an update of ", file.batches_per_update,
                             " batches, which ", ranks, " ranks cannot share: change it, or set accum_grad"));
@@ -116,34 +116,36 @@ inline void settle_accumulation(const Config& config, DeepSpeedFile& file, int r
   file.settings.push_back({"train_batch_size", "train_conf.accum_grad", file.batches_per_update / ranks});
 }
 
-}  // namespace detail
+ETUDE_INLINE int count_ranks(const DeepSpeedFile& file, int ranks) {
+  return ranks > 0 || file.batches_per_update == 0 ? ranks : Environment().placement().size;
+}
 
-ETUDE_INLINE void merge_deepspeed(Config& config, DeepSpeedFile& file, int ranks) {
-  using detail::concat;
-  Section(config).section("train_conf").section("loss_scaler");  // refuses either if it is not a section
-  detail::settle_accumulation(config, file, ranks);
+ETUDE_INLINE void move_settings(DeepSpeedFile& file, Config& config, int ranks) {
+  // Refuses either value if it is not a section.
+  Section({config.values, config.origins}).section("train_conf").section("loss_scaler");
+  settle_accumulation(config, file, ranks);
   for (DeepSpeedFile::Setting& setting : std::exchange(file.defaults, {})) {
-    if (detail::value_at(config, setting.config_key).is_null()) {
+    if (value_at(config, setting.config_key).is_null()) {
       file.settings.push_back(std::move(setting));
     }
   }
   for (const auto& [key, config_key, value] : std::exchange(file.settings, {})) {
-    if (const nlohmann::json own = detail::value_at(config, config_key); own.is_null()) {
-      config.values[detail::pointer_to(config_key)] = value;
+    if (const nlohmann::json own = value_at(config, config_key); own.is_null()) {
+      config.values[pointer_to(config_key)] = value;
       config.origins[config_key] = concat(file.path, " (", key, ")");
     } else if (own != value) {
       throw InputError(concat(file.path, " sets ", key, ", and so ", config_key, ", to ", value.dump(), ", but ",
-                              detail::origin_of(config, config_key), " sets that to ", own.dump(),
+                              origin_of(config, config_key), " sets that to ", own.dump(),
                               ": make them agree, or write \"auto\" in the first"));
     }
   }
   for (const auto& [key, dtype] :
        {std::pair{"train_conf.use_bf16", at::kBFloat16}, {"train_conf.use_fp16", at::kHalf}}) {
-    if (file.auto_precision && detail::value_at(config, key) == true) {
+    if (file.auto_precision && value_at(config, key) == true) {
       file.options.working_dtype = dtype;
     }
   }
-  detail::SectionMerger merger(config, file);
+  SectionMerger merger(config, file);
   if (file.sections.contains("optimizer")) {
     merger.merge_optimizer();
   }
@@ -151,6 +153,12 @@ ETUDE_INLINE void merge_deepspeed(Config& config, DeepSpeedFile& file, int ranks
     merger.merge_scheduler();
   }
   file.sections.clear();
+}
+
+}  // namespace detail
+
+ETUDE_INLINE void merge_deepspeed(Config& config, DeepSpeedFile& file, int ranks) {
+  detail::move_settings(file, config, detail::count_ranks(file, ranks));
 }
 
 }  // namespace etude

@@ -20,11 +20,28 @@
 
 #include "etude/config/secrets.hpp"
 #include "etude/config/section.hpp"
+#include "etude/formats/detail/strict_json.hpp"
+#include "etude/formats/text_file.hpp"
 
 namespace etude {
 
+ETUDE_INLINE Config load_json(const std::filesystem::path& path) {
+  const std::string text = detail::read_settings(path, 1);
+  try {
+    return {detail::StrictJson::parse(text, /*comments=*/true), {{"", path.string()}}};
+  } catch (const detail::StrictJson::Malformed& error) {
+    throw InputError(path.string() + " is not JSON:" + error.what());
+  } catch (const InputError& error) {
+    throw InputError(path.string() + ": " + error.what());
+  }
+}
+
 ETUDE_INLINE Section::Section(Config config) : config_(std::make_shared<const Config>(std::move(config))) {
-  enter(config_->values);
+  const nlohmann::json& values = config_->values;
+  if (!values.is_object() && !values.is_null()) {
+    throw InputError(place_of("") + "the options must be keys and values, not " + values.type_name());
+  }
+  values_ = values.is_null() ? nullptr : &values;
 }
 
 ETUDE_INLINE bool Section::has(const std::string& key) {
@@ -60,7 +77,7 @@ ETUDE_INLINE void Section::refuse_misspelled() const {
     std::string without_digits = key;
     std::erase_if(without_digits, [](char c) { return c >= '0' && c <= '9'; });
     for (const std::string& known : known_) {
-      // Neither "decoder_conf" nor "encoder2_conf" is a slip of "encoder_conf".
+      // Neither "decoder_conf" nor "encoder2_conf" is a misspelling of "encoder_conf".
       if (without_digits != known &&
           edit_distance(key, known) <= (known.size() >= 8 && key.starts_with(known[0]) ? 2U : 1U)) {
         fail(key, "is not a known key: " + detail::suggest(key, known_));
@@ -104,19 +121,12 @@ ETUDE_INLINE Section::Section(const Section& parent, const std::string& key, con
   }
 }
 
-/// The first that says more than "none" stays.
+/// A key keeps the first default that says more than "none".
 ETUDE_INLINE void Section::note_default(const std::string& key, const std::string& text) const {
   if (config_->asked_keys) {
     std::string& noted = (*config_->asked_keys)[path_ + key];
     noted = noted.empty() || noted == "none" ? text : noted;
   }
-}
-
-ETUDE_INLINE void Section::enter(const nlohmann::json& values) {
-  if (!values.is_object() && !values.is_null()) {
-    throw InputError(place_of("") + "the options must be keys and values, not " + values.type_name());
-  }
-  values_ = values.is_null() ? nullptr : &values;
 }
 
 /// The origin of a key, or else of the nearest section around it.
@@ -128,7 +138,7 @@ ETUDE_INLINE std::string Section::place_of(std::string path) const {
   return config_->origins.contains(path) ? config_->origins.at(path) + ": " : "";
 }
 
-ETUDE_INLINE std::size_t Section::place_among(const std::string& key, const std::vector<std::string>& names) {
+ETUDE_INLINE std::size_t Section::index_among(const std::string& key, const std::vector<std::string>& names) {
   const auto name = get<std::string>(key, "");
   const auto found = std::ranges::find(names, name);
   if (found == names.end()) {
@@ -187,7 +197,7 @@ ETUDE_INLINE void Section::convert(const std::string& key, const nlohmann::json&
   expect(given.is_string() && !given.get<std::string>().empty(), key, given, "a path; put it in quotes");
   const auto text = given.get<std::string>();
   value = text;
-  // No shell has expanded a path in a file. One that exists as it is written is meant so.
+  // No shell has expanded a path in a file. A path that exists as it is written is left alone.
   if (std::error_code code; text.starts_with('~') && !std::filesystem::exists(value, code)) {
     const char* home = std::getenv("HOME");
     expect((text == "~" || text.starts_with("~/")) && home != nullptr && *home != '\0', key, given,

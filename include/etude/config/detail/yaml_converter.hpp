@@ -1,4 +1,4 @@
-// Turns what yaml-cpp has parsed into JSON, with the place of each key.
+// Turns what yaml-cpp has parsed into JSON, with the place of each key, and merges overrides into that JSON.
 #pragma once
 
 #include <yaml-cpp/emitfromevents.h>
@@ -12,7 +12,8 @@
 #include <string_view>
 #include <vector>
 
-#include "etude/config/resolve.hpp"
+#include "etude/config/secrets.hpp"
+#include "etude/config/section.hpp"
 #include "etude/formats/text_file.hpp"
 
 namespace etude::detail {
@@ -53,7 +54,7 @@ inline const char* false_space(std::string_view text) {
 /// Turns YAML into JSON, and notes the place of each key.
 class YamlReader {
  public:
-  /// `name` is a file's if `has_lines`.
+  /// `name` is a file's name if `has_lines`.
   YamlReader(Config& config, std::string name, bool has_lines)
       : config_(config), name_(std::move(name)), has_lines_(has_lines) {}
 
@@ -81,8 +82,8 @@ class YamlReader {
     throw InputError(place(mark) + ": " + problem);
   }
 
-  /// Looks at a line's indentation, and at what follows its key. In front of a key, YAML takes any space but the plain
-  /// one and the tab as a part of the key.
+  /// Looks at a line's indentation, and at what follows its key. In front of a key, YAML takes any space but the ASCII
+  /// space and the tab as a part of the key.
   void require_plain_spaces(int number, bool tabs) const {
     if (number < 0 || number >= std::ssize(lines_) || !has_lines_) {
       return;
@@ -196,6 +197,24 @@ inline void emit(YAML::Emitter& out, const nlohmann::json& value) {
     out << YAML::Null;
   } else {
     out << value.dump();
+  }
+}
+
+/// Sets a key, or merges a section into an existing section. `path` is the key's, and `name` the override's.
+inline void merge_override(Config& config, nlohmann::json& target, const nlohmann::json& value, const std::string& path,
+                           const std::string& name, bool may_add) {
+  if (!target.is_object() || !value.is_object()) {
+    std::erase_if(config.origins, [&](const auto& origin) { return origin.first.starts_with(path + "."); });
+    config.origins[path] = name;
+    target = value;
+    return;
+  }
+  for (const auto& item : value.items()) {
+    const std::string inner = concat(path, ".", item.key());
+    if (!may_add && !target.contains(item.key())) {
+      throw InputError(concat(name, ": the config has no ", inner, "; begin the override with ++ to set it anyway"));
+    }
+    merge_override(config, target[item.key()], item.value(), inner, name, may_add);
   }
 }
 

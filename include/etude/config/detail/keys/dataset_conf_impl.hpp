@@ -1,21 +1,39 @@
-// The definitions for etude/config/dataset.hpp.
+// The keys of `dataset_conf`.
 #pragma once
 
-#include "etude/config/dataset.hpp"
-#include "etude/config/secrets.hpp"
+#include <algorithm>
+#include <limits>
+
+#include "etude/config/training_config.hpp"
 
 namespace etude {
+namespace detail {
 
-ETUDE_INLINE SamplerOptions DataOptions::validation_sampler() const {
-  SamplerOptions options = sampler;
-  options.shuffle = false;
-  options.keep_oversized = true;
-  options.num_shapes = 0;
-  options.length_jitter = 0;
-  return options;
+ETUDE_INLINE void read_options(Section& section, SamplerOptions& options) {
+  section.choose("batch_type", options.batch_type,
+                 {{"example", BatchType::example}, {"length", BatchType::length}, {"token", BatchType::token}});
+  section.read("batch_size", options.batch_size);
+  section.read("sort_size", options.sort_size);
+  section.read("shuffle", options.shuffle);
+  section.read("batch_size_sample_max", options.batch_size_sample_max);
+  section.read("keep_oversized", options.keep_oversized);
+  section.read("num_shapes", options.num_shapes);
+  section.read("length_jitter", options.length_jitter);
 }
 
-namespace detail {
+ETUDE_INLINE void read_options(Section& section, LengthLimits& options) {
+  section.read("min_source_length", options.min_source_length);
+  section.read("max_source_length", options.max_source_length);
+  section.read("min_target_length", options.min_target_length);
+  section.read("max_target_length", options.max_target_length);
+  section.read("max_token_length", options.max_token_length);
+}
+
+ETUDE_INLINE void read_options(Section& section, LoaderOptions& options) {
+  section.read("num_workers", options.num_workers);
+  section.read("prefetch_factor", options.prefetch_factor);
+  section.read("pin_memory", options.pin_memory);
+}
 
 /// FunASR has two samplers, one of them under six names.
 inline void read_sampler(Section& section, SamplerOptions& options) {
@@ -42,7 +60,8 @@ inline void read_sampler(Section& section, SamplerOptions& options) {
   }
 }
 
-/// FunASR's reader of chats counts `max_source_length` in 8 frames, and applies no limit but that and the target's.
+/// FunASR's reader of chats counts `max_source_length` in 8 frames, and applies only that limit and
+/// `max_target_length`.
 inline void read_limits(Section& section, LengthLimits& limits) {
   if (Section(section).get<std::string>("index_ds", "") != "OpenAIIndexDSJsonl") {
     read_options(section, limits);
@@ -70,25 +89,23 @@ inline void read_speed(Section& section, std::vector<double>& factors) {
   }
 }
 
-}  // namespace detail
-
 ETUDE_INLINE void read_options(Section& section, DataOptions& options) {
-  detail::read_limits(section, options.limits);
-  detail::read_sampler(section, options.sampler);
+  read_limits(section, options.limits);
+  read_sampler(section, options.sampler);
   read_options(section, options.loader);
   section.read_within("data_split_num", options.data_split_num, 1, 1000000);
-  detail::read_speed(section, options.speed_perturb);
+  read_speed(section, options.speed_perturb);
   section.read("int_pad_value", options.int_pad_value);
   section.read("float_pad_value", options.float_pad_value);
   section.ignore({"dataloader", "drop_last", "persistent_workers", "length_scale_source", "retry",
                   "batch_size_token_max", "buffer_size", "rank_split", "min_token_length"});
   section.checked([&] {
-    detail::check(options.sampler);
-    detail::check(options.loader);
+    check(options.sampler);
+    check(options.loader);
   });
 }
 
-ETUDE_INLINE void read_corpus_options(Section& section, DataOptions& options) {
+inline void read_corpus_options(Section& section, DataOptions& options) {
   section.read_within("index_above_mb", options.index_above_mb, 0.0, 1e12);
   section.read("index_dir", options.corpus.index_dir);
   section.read("use_features", options.corpus.use_features);
@@ -97,32 +114,16 @@ ETUDE_INLINE void read_corpus_options(Section& section, DataOptions& options) {
   section.read("epoch_updates", options.epochs.epoch_updates);
   section.read("open_shards", options.epochs.open_shards);
   section.read("shuffle_buffer", options.epochs.shuffle_buffer);
-  section.checked([&] { detail::check(options.epochs); });
+  section.checked([&] { check(options.epochs); });
 }
 
-ETUDE_INLINE std::vector<CorpusSpec> corpora_from(Section& section, const std::string& key) {
-  if (!section.has(key)) {
-    return {};
+}  // namespace detail
+
+ETUDE_INLINE void TrainingConfig::read_dataset_conf(bool reads_corpora) {
+  detail::read_options(dataset_rest, data);
+  if (reads_corpora) {
+    detail::read_corpus_options(dataset_rest, data);
   }
-  if (!section.raw(key).is_array()) {
-    return {{section.require<std::filesystem::path>(key)}};
-  }
-  std::vector<CorpusSpec> corpora;
-  for (const nlohmann::json& item : section.raw(key)) {
-    try {
-      Section own({.values = item.is_object() ? item : nlohmann::json{{"path", item}}});
-      corpora.push_back({own.require<std::filesystem::path>("path"), own.get<std::string>("name", ""),
-                         own.get<std::optional<double>>("weight", std::nullopt)});
-      own.finish();
-    } catch (const InputError& error) {
-      section.fail(key, detail::concat("has an item, ", without_secrets(item).dump().substr(0, 200), ", in which ",
-                                       error.what()));
-    }
-  }
-  if (corpora.empty()) {
-    section.fail(key, "is an empty list: name a corpus in it");
-  }
-  return corpora;
 }
 
 }  // namespace etude

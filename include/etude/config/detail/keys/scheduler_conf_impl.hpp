@@ -1,17 +1,13 @@
-// The definitions for etude/config/schedulers.hpp.
+// The keys of `scheduler_conf`, for each scheduler.
 #pragma once
 
-#include "etude/config/schedulers.hpp"
+#include "etude/config/detail/keys/readers.hpp"
 
-namespace etude {
-
-namespace detail {
+namespace etude::detail {
 
 inline void read_cadence(Section& section, Cadence& cadence) {
   section.choose("cadence", cadence, {{"update", Cadence::update}, {"epoch", Cadence::epoch}});
 }
-
-}  // namespace detail
 
 ETUDE_INLINE void read_options(Section& section, WarmupLrOptions& options) {
   section.read("warmup_steps", options.warmup_steps);
@@ -54,30 +50,30 @@ ETUDE_INLINE void read_options(Section& section, TriStageLrOptions& options) {
 }
 
 ETUDE_INLINE void read_options(Section& section, StepLrOptions& options) {
-  detail::read_cadence(section, options.cadence);
+  read_cadence(section, options.cadence);
   options.step_size = section.require<std::int64_t>("step_size");
   section.read("gamma", options.gamma);
 }
 
 ETUDE_INLINE void read_options(Section& section, MultiStepLrOptions& options) {
-  detail::read_cadence(section, options.cadence);
+  read_cadence(section, options.cadence);
   options.milestones = section.require<std::vector<std::int64_t>>("milestones");
   section.read("gamma", options.gamma);
 }
 
 ETUDE_INLINE void read_options(Section& section, ExponentialLrOptions& options) {
-  detail::read_cadence(section, options.cadence);
+  read_cadence(section, options.cadence);
   options.gamma = section.require<double>("gamma");
 }
 
 ETUDE_INLINE void read_options(Section& section, CosineLrOptions& options) {
-  detail::read_cadence(section, options.cadence);
+  read_cadence(section, options.cadence);
   options.t_max = section.require<std::int64_t>("T_max");
   section.read("eta_min", options.eta_min);
 }
 
 ETUDE_INLINE void read_options(Section& section, CosineRestartsLrOptions& options) {
-  detail::read_cadence(section, options.cadence);
+  read_cadence(section, options.cadence);
   options.t_0 = section.require<std::int64_t>("T_0");
   section.read("T_mult", options.t_mult);
   section.read("eta_min", options.eta_min);
@@ -126,4 +122,4 @@ ETUDE_INLINE void read_options(Section& section, PlateauLrOptions& options) {
   section.read("eps", options.eps);
 }
 
-}  // namespace etude
+}  // namespace etude::detail
