@@ -1,15 +1,11 @@
 // Keeps passwords, keys and tokens out of what is saved or printed.
 #pragma once
 
-#include <algorithm>
-#include <cctype>
-#include <initializer_list>
 #include <iterator>
 #include <nlohmann/json.hpp>
 #include <string>
 #include <string_view>
 #include <utility>
-#include <vector>
 
 #include "etude/config/detail/secret_names.hpp"
 

@@ -17,7 +17,7 @@ at::Tensor linear_ctc_loss(const at::Tensor& states, const at::Tensor& weight, c
                            const at::Tensor& targets, at::IntArrayRef frames, at::IntArrayRef tokens,
                            const LossOptions& options = {});
 
-/// The same from logits, or log-probabilities, of shape [batch, frames, classes]. PyTorch's has the frames first.
+/// The CTC loss of logits, or log-probabilities, of shape [batch, frames, classes]. PyTorch's has the frames first.
 /// Throws InputError for a shape, a length or a label that does not fit.
 at::Tensor ctc_loss(const at::Tensor& logits, const at::Tensor& targets, at::IntArrayRef frames, at::IntArrayRef tokens,
                     const LossOptions& options = {});

@@ -1,4 +1,4 @@
-// What the speech losses share.
+// The options of the speech losses.
 #pragma once
 
 #include <cstdint>
@@ -19,8 +19,8 @@ struct LossOptions {
   /// The most rows of logits to hold at once; 0 chooses by their size. The logits of an utterance that has more rows
   /// are computed twice.
   std::int64_t chunk_rows = 0;
-  /// Accept the blank's class as a label, as PyTorch does, for a tokenizer that gives it to unknown text. Otherwise it
-  /// is refused, since it usually is padding that was counted.
+  /// Accept the blank's class as a label, as PyTorch does, for a tokenizer that gives that class to unknown text.
+  /// Otherwise a blank label is refused, since it usually is padding that was counted.
   bool blank_in_targets = false;
 };
 

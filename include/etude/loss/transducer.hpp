@@ -1,7 +1,7 @@
 // The RNN-T loss (Graves, 2012), exact and pruned (Kuang et al., 2022).
 //
-// Each is summed over the utterances, and takes `targets`, `frames` and `tokens` as `linear_ctc_loss` does. A context
-// is a number of tokens that have been emitted, so U tokens have U + 1 contexts.
+// Each loss is summed over the utterances, and takes `targets`, `frames` and `tokens` as `linear_ctc_loss` does. A
+// context is a number of tokens that have been emitted, so U tokens have U + 1 contexts.
 #pragma once
 
 #include <torch/types.h>
@@ -28,7 +28,7 @@ struct Joiner {
 at::Tensor rnnt_loss(const at::Tensor& logits, const at::Tensor& targets, at::IntArrayRef frames,
                      at::IntArrayRef tokens, const LossOptions& options = {});
 
-/// The exact loss in one with its joiner, without ever holding all the logits. `encoded` is [batch, frames, width], and
+/// The exact loss, fused with its joiner, without ever holding all the logits. `encoded` is [batch, frames, width], and
 /// `predicted` is [batch, contexts, width]. Throws InputError for a shape, a length or a label that does not fit.
 at::Tensor joiner_rnnt_loss(const at::Tensor& encoded, const at::Tensor& predicted, const Joiner& joiner,
                             const at::Tensor& targets, at::IntArrayRef frames, at::IntArrayRef tokens,
@@ -42,9 +42,9 @@ struct RnntBounds {
   std::int64_t band = 0;
 };
 
-/// What `simple_rnnt_loss` gives.
+/// The result of `simple_rnnt_loss`.
 struct SimpleRnntLoss {
-  /// Add some of it to the pruned loss, since it is what trains the bounds.
+  /// Add a share of this loss to the pruned loss, since only this loss trains the bounds.
   at::Tensor loss{};
   /// For the pruned loss.
   RnntBounds bounds{};
@@ -66,7 +66,7 @@ at::Tensor pruned_rnnt_loss(const at::Tensor& encoded, const at::Tensor& predict
 /// For a joiner of another form: the rows of `predicted` that each frame keeps, as [batch, frames, band, width].
 at::Tensor prune_contexts(const at::Tensor& predicted, const RnntBounds& bounds);
 
-/// The pruned loss of that joiner's logits, of shape [batch, frames, band, classes]. Throws InputError for a shape, a
+/// The pruned loss of such a joiner's logits, of shape [batch, frames, band, classes]. Throws InputError for a shape, a
 /// length or a label that does not fit.
 at::Tensor pruned_rnnt_loss(const at::Tensor& logits, const RnntBounds& bounds, const at::Tensor& targets,
                             at::IntArrayRef frames, at::IntArrayRef tokens, const LossOptions& options = {});

@@ -1,18 +1,14 @@
 // Shows a run on the console: a progress bar on a terminal, plain lines anywhere else.
 #pragma once
 
-#include <algorithm>
-#include <cmath>
 #include <cstddef>
 #include <cstdint>
-#include <cstdlib>
 #include <exception>
 #include <filesystem>
 #include <functional>
 #include <iostream>
 #include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "etude/core/detail/stopwatch.hpp"
@@ -24,14 +20,15 @@ namespace etude {
 
 /// The options of ConsoleReporter.
 struct ConsoleOptions {
-  /// Where to write. It must outlive the trainer.
+  /// Where to write. The stream must outlive the trainer.
   std::ostream* stream = &std::cout;
-  /// Whether a bar stands in for the lines between epochs. By default it does when the stream is a terminal
+  /// Whether a bar stands in for the lines between epochs. By default a bar does when the stream is a terminal
   /// that has a width.
   std::optional<bool> progress_bar{};
-  /// Show each phase's share of the time in every row. Otherwise that is shown only where training has waited for data.
+  /// Show each phase's share of the time in every row. Otherwise the shares are shown only where training has waited
+  /// for data.
   bool phase_times = false;
-  /// Gives the words of the command that uses a file of weights, to print at the end. Without it, a line of C++ is
+  /// Gives the words of the command that uses a file of weights, to print at the end. Without this, a line of C++ is
   /// printed.
   std::function<std::vector<std::string>(const std::filesystem::path&)> command_for{};
 };
@@ -55,7 +52,7 @@ class ConsoleReporter {
   void on_progress(const TaskProgress& progress);
   /// Prints a row.
   void on_report(const Report& report);
-  /// Prints it, in colour on a terminal if it is a warning and `NO_COLOR` is not set.
+  /// Prints the notice. On a terminal a warning is in colour, unless `NO_COLOR` is set.
   void on_notice(const Notice& notice);
   /// Prints the totals.
   void on_fit_end(const Run& run);

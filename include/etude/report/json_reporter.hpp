@@ -1,7 +1,6 @@
 // Writes metrics.jsonl and summary.json.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <filesystem>
 #include <optional>
@@ -22,13 +21,13 @@ struct JsonOptions {
 /// Appends each report and warning to `metrics.jsonl` as it comes, and writes `summary.json` when `fit` returns.
 class JsonReporter {
  public:
-  /// What its state is called in a checkpoint.
+  /// The name of the reporter's state in a checkpoint.
   static constexpr const char* state_name = "JsonReporter";
 
-  /// It touches no file until a run begins. Its hooks throw Error if they cannot write.
+  /// Touches no file until a run begins. The hooks throw Error if they cannot write.
   explicit JsonReporter(JsonOptions options) : dir_(std::move(options.dir)) {}
 
-  /// A fresh run keeps an earlier one's files as `<name>.<n>`. A resumed one goes on from the checkpoint's last row.
+  /// A fresh run keeps an earlier run's files as `<name>.<n>`. A resumed run goes on from the checkpoint's last row.
   void on_fit_begin(const Run& run);
   /// Appends a row.
   void on_report(const Report& report) const;
@@ -40,7 +39,7 @@ class JsonReporter {
   /// The log's length, once its rows are on the disk.
   State save_state() const;
 
-  /// Takes back what `save_state` gave.
+  /// Restores the state that `save_state` gave.
   void load_state(const State& state) { saved_length_ = state.values.at("bytes"); }
 
  private:

@@ -14,9 +14,9 @@ namespace etude {
 struct ModelSummary {
   /// The number of the parameters' values.
   std::int64_t parameters = 0;
-  /// How many of those are trained.
+  /// The number of values that are trained.
   std::int64_t trainable = 0;
-  /// Of the parameters and the buffers.
+  /// The size of the parameters and the buffers.
   std::int64_t bytes = 0;
 };
 

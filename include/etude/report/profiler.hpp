@@ -2,7 +2,6 @@
 #pragma once
 
 #include <filesystem>
-#include <memory>
 
 #include "etude/core/run.hpp"
 #include "etude/formats/files.hpp"
@@ -13,9 +12,9 @@ namespace etude {
 struct ProfilerOptions {
   /// With several ranks, each writes its own file, such as trace.rank1.json.
   std::filesystem::path path = "trace.json";
-  /// The first update to trace. A run that resumes past it traces nothing.
+  /// The first update to trace. A run that resumes past this update traces nothing.
   std::int64_t first_update = 10;
-  /// How many to trace; 0 turns the profiler off.
+  /// The number of updates to trace; 0 turns the profiler off.
   std::int64_t updates = 3;
   /// Note the shapes of each operator's inputs.
   bool record_shapes = false;
@@ -31,7 +30,7 @@ class Profiler {
   /// Decides whether the updates to trace are still to come.
   void on_fit_begin(const Run& run) { pending_ = options_.updates > 0 && run.updates() < options_.first_update; }
 
-  /// Starts the trace, or ends and writes it, when that is due.
+  /// Starts the trace, or ends and writes the trace, at the chosen updates.
   void on_update_begin(Run& run);
   /// Writes a trace that is still open.
   void on_fit_end(Run& run);

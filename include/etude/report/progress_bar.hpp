@@ -12,7 +12,7 @@ namespace etude {
 
 /// The options of ProgressBar.
 struct ProgressBarOptions {
-  /// Where to write. It must outlive the bar.
+  /// Where to write. The stream must outlive the bar.
   std::ostream* stream = &std::cerr;
   /// On a terminal, the bar appears once a task has taken so many seconds.
   double delay = 0.5;
@@ -28,7 +28,7 @@ class ProgressBar {
   /// Throws InputError for a null stream.
   explicit ProgressBar(const ProgressBarOptions& options);
 
-  /// Draws, unless it has just done so.
+  /// Draws the bar, at most ten times a second.
   void operator()(const TaskProgress& progress);
 
  private:

@@ -1,7 +1,6 @@
 // Writes event files for TensorBoard.
 #pragma once
 
-#include <ctime>
 #include <filesystem>
 #include <set>
 
@@ -12,7 +11,7 @@ namespace etude {
 
 /// The options of TensorBoardReporter.
 struct TensorBoardOptions {
-  /// The run's folder. The files go into `tensorboard/train` and `tensorboard/valid` in it.
+  /// The run's folder. The files go into its `tensorboard/train` and `tensorboard/valid`.
   std::filesystem::path dir = "exp";
   /// False turns the reporter off at run time.
   bool enabled = true;
@@ -22,22 +21,22 @@ struct TensorBoardOptions {
 /// and a named validation set's with its name.
 class TensorBoardReporter {
  public:
-  /// What its state is called in a checkpoint.
+  /// The name of the reporter's state in a checkpoint.
   static constexpr const char* state_name = "TensorBoardReporter";
 
-  /// It touches no file until a run begins. Its hooks throw Error if they cannot write.
+  /// Touches no file until a run begins. The hooks throw Error if they cannot write.
   explicit TensorBoardReporter(const TensorBoardOptions& options);
 
-  /// A fresh run keeps an earlier one's folder under a numbered name. A resumed one cuts off the events that came after
-  /// its checkpoint, since it is about to write them again.
+  /// A fresh run keeps an earlier run's folder under a numbered name. A resumed run cuts off the events that came after
+  /// its checkpoint, since the run is about to write those events again.
   void on_fit_begin(const Run& run);
   /// Appends an event for each figure.
   void on_report(const Report& report) const;
 
-  /// Each file's length, once it is on the disk.
+  /// Each file's length, once the file is on the disk.
   State save_state() const;
 
-  /// Takes back what `save_state` gave.
+  /// Restores the state that `save_state` gave.
   void load_state(const State& state) { saved_ = state.values; }
 
  private:

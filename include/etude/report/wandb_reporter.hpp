@@ -3,7 +3,6 @@
 
 #include <filesystem>
 #include <memory>
-#include <random>
 
 #include "etude/core/detail/helper_process.hpp"
 #include "etude/core/detail/stopwatch.hpp"
@@ -20,13 +19,13 @@ struct WandbOptions {
   std::filesystem::path follower{};
   /// A Python that has wandb.
   std::string python = "python3";
-  /// The project. Where this and the next two are empty, wandb's own settings and login apply.
+  /// The project. Where `project`, `team` or `name` is empty, wandb's own settings and login apply.
   std::string project{};
   /// The team, which wandb calls the entity.
   std::string team{};
   /// The run's name.
   std::string name{};
-  /// It goes into the follower's environment, and nowhere else.
+  /// The API key, which goes into the follower's environment, and nowhere else.
   std::string token{};
   /// How long the end of `fit` waits for the follower, which then goes on by itself.
   double wait_seconds = 60;
@@ -36,13 +35,14 @@ struct WandbOptions {
   bool log_model = false;
 };
 
-/// On rank 0, runs a follower of the run's files. Its failure is a warning. List it after the JsonReporter.
+/// On rank 0, runs a follower of the run's files. The follower's failure is a warning. List this reporter after the
+/// JsonReporter.
 class WandbReporter {
  public:
-  /// What its state is called in a checkpoint.
+  /// The name of the reporter's state in a checkpoint.
   static constexpr const char* state_name = "WandbReporter";
 
-  /// It starts nothing until a run begins.
+  /// Starts nothing until a run begins.
   explicit WandbReporter(WandbOptions options) : options_(std::move(options)) {}
 
   /// Starts the follower, on rank 0.
@@ -57,7 +57,7 @@ class WandbReporter {
 
   /// The run's id at Weights & Biases.
   State save_state() const { return id_.empty() ? State{} : State{.values = {{"id", id_}}}; }
-  /// Takes back what `save_state` gave.
+  /// Restores the state that `save_state` gave.
   void load_state(const State& state) { id_ = state.values.at("id"); }
 
  private:

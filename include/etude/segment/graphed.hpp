@@ -5,8 +5,8 @@
 
 namespace etude {
 
-/// Gives what the call gives. In a training step on a GPU, its forward and backward are captured as CUDA graphs, once
-/// for each shape, and replayed; anywhere else it is a plain call. The forms are
+/// Returns the call's result. In a training step on a GPU, the call's forward and backward are captured as CUDA graphs,
+/// once for each shape, and replayed; anywhere else the call is a plain one. The forms are
 ///
 ///     graphed(module, arguments...)            calls module->forward(arguments...)
 ///     graphed(module, function, arguments...)  calls the function, which uses that module

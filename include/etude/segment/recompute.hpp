@@ -6,7 +6,7 @@
 
 namespace etude {
 
-/// Gives what the call gives, but keeps only the arguments for backward, and runs the call again there: with the same
+/// Returns the call's result, but keeps only the arguments for backward, and runs the call again there: with the same
 /// random numbers and autocast, and without a second change to the module's buffers. The forms are
 ///
 ///     recompute(module, arguments...)            calls module->forward(arguments...)
@@ -14,7 +14,7 @@ namespace etude {
 ///     recompute(function, arguments...)          for a function that changes no buffer
 ///
 /// Arguments and results may be tensors, standard containers of them, and other values. The function is copied, and
-/// what it captures by reference must live until backward has run. Throws Error if it uses a tensor with a gradient
+/// its references must live until backward has run. Throws Error if the function uses a tensor with a gradient
 /// that is neither a weight nor an argument.
 template <class First, class... Rest>
 auto recompute(const First& first, Rest... rest) {  // NOLINT(performance-unnecessary-value-param): they are moved

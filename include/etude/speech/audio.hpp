@@ -13,11 +13,11 @@ namespace etude {
 /// its end, is an InputError.
 inline std::vector<float> read_audio(const std::filesystem::path& path, int rate);
 
-/// The same for an utterance, which may be a part of its recording, one channel, or a member of a shard. It throws as
-/// that does.
+/// Reads an utterance, which may be a part of its recording, one channel, or a member of a shard. Throws as the
+/// overload for a path does.
 inline std::vector<float> read_audio(const Utterance& utterance, int rate);
 
-/// How many samples that gives, by the header alone where that says. It throws as `read_audio` does.
+/// The number of samples that `read_audio` gives, from the header alone where possible. Throws as `read_audio` does.
 inline std::int64_t count_samples(const Utterance& utterance, int rate);
 
 /// An utterance's length, in any format that libsndfile reads, for `CorpusOptions::seconds_of`. Throws as `read_audio`.

@@ -26,15 +26,15 @@ inline SegDict parse_seg_dict(const ModelFile& file);
 struct CharTokenizerOptions {
   /// The tokens, each at the place of its number.
   std::vector<std::string> token_list{};
-  /// The token for what is not in the list.
+  /// The token for text that is not in the list.
   std::string unk_symbol = "<unk>";
-  /// What `decode` writes as a space.
+  /// The token that `decode` writes as a space.
   std::string space_symbol = "<space>";
   /// Words such as "<noise>", each of which is one token, or is left out.
   std::vector<std::string> non_linguistic_symbols{};
-  /// Leave those words out, instead of making each a token.
+  /// Leave the non-linguistic symbols out, instead of making each a token.
   bool remove_non_linguistic_symbols = false;
-  /// With this, words are put in lower case and looked up whole, or else by their characters.
+  /// With a dictionary, words are put in lower case and looked up whole, or else by their characters.
   std::optional<SegDict> seg_dict{};
 };
 

@@ -11,9 +11,9 @@ namespace etude {
 
 /// The training data's mean and standard deviation in each of a frame's values.
 struct Cmvn {
-  /// One for each of a frame's values.
+  /// The mean of each of a frame's values.
   std::vector<float> mean{};
-  /// The standard deviations, likewise.
+  /// The standard deviation of each of a frame's values.
   std::vector<float> deviation{};
 
   /// Normalises [frames, values].

@@ -23,9 +23,9 @@ struct FbankOptions {
   int fs = 16000;
   /// The number of mel bins.
   std::int64_t n_mels = 80;
-  /// Takes each utterance's own mean out of each bin, and with it much of the microphone and the voice.
+  /// Takes each utterance's own mean out of each bin, and with the mean much of the microphone and the voice.
   bool subtract_mean = false;
-  /// What each frame is multiplied by.
+  /// The window by which each frame is multiplied.
   WindowType window = WindowType::povey;
   /// A frame's length, in milliseconds.
   std::int64_t frame_length = 25;
@@ -39,7 +39,7 @@ struct FbankOptions {
   bool upscale_samples = true;
 };
 
-/// Kaldi's filterbanks. A recording that is shorter than a frame is padded to one.
+/// Kaldi's filterbanks. A recording that is shorter than a frame is padded to one frame.
 class Fbank : public Frontend {
  public:
   /// Throws InputError for an option that is out of range.

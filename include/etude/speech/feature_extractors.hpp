@@ -68,8 +68,8 @@ class Wav2Vec2FeatureExtractor : public Frontend {
   Wav2Vec2FeatureOptions options_;
 };
 
-/// The one of these two that a `preprocessor_config.json` describes, or the `feature_extractor` of a
-/// `processor_config.json`. Any other is refused by name. That is an InputError.
+/// The front end that a `preprocessor_config.json` describes, or the `feature_extractor` of a
+/// `processor_config.json`. Throws an InputError that names any other class of feature extractor.
 inline std::shared_ptr<const Frontend> parse_feature_extractor(const ModelFile& file);
 
 }  // namespace etude

@@ -6,6 +6,7 @@
 #include <string>
 #include <utility>
 
+#include "etude/config/section.hpp"
 #include "etude/speech/detail/added_tokens.hpp"
 #include "etude/speech/detail/vocabulary.hpp"
 #include "etude/speech/model_file.hpp"
@@ -16,14 +17,14 @@ namespace etude {
 /// Byte-level BPE with added tokens. Any other model, normalizer, pre-tokenizer or decoder is refused by name.
 class HfTokenizer : public Tokenizer {
  public:
-  /// From a `tokenizer.json`. Throws an InputError that names any part of it which is not supported.
+  /// From a `tokenizer.json`. Throws an InputError that names any part of the file which is not supported.
   explicit HfTokenizer(const ModelFile& file);
 
   std::int64_t size() const override { return vocabulary_.size(); }
   std::optional<std::int64_t> unknown_id() const override { return std::nullopt; }
   /// As transformers' `encode(text, add_special_tokens=False)`.
   TokenIds encode(const std::string& text) const override;
-  /// As its `decode(ids, skip_special_tokens=True)`.
+  /// As transformers' `decode(ids, skip_special_tokens=True)`.
   std::string decode(std::span<const std::int64_t> ids) const override;
 
  private:
@@ -40,7 +41,7 @@ class HfTokenizer : public Tokenizer {
 
   detail::Vocabulary vocabulary_;
   std::map<std::pair<std::int64_t, std::int64_t>, Merge> merges_;
-  // The format looks for the tokens that are marked `normalized` only in what the others leave.
+  // The format looks for the tokens that are marked `normalized` only in the text that the other added tokens leave.
   detail::AddedTokens added_;
   detail::AddedTokens added_normalized_;
   std::set<std::int64_t> special_;

@@ -1,4 +1,4 @@
-// What turns a transcript into a model's targets, and its output into text.
+// The interface that turns a transcript into a model's targets, and the model's output into text.
 #pragma once
 
 #include <algorithm>
@@ -15,14 +15,14 @@ namespace etude {
 /// A transcript's tokens, by their numbers.
 using TokenIds = std::vector<std::int64_t>;
 
-/// A loader's workers call one from several threads at once.
+/// A loader's workers call a tokenizer from several threads at once.
 class Tokenizer {
  public:
   virtual ~Tokenizer() = default;
 
   /// One more than the highest number of a token.
   virtual std::int64_t size() const = 0;
-  /// The token that stands for what the others cannot spell, if there is one.
+  /// The token that stands for text that the other tokens cannot spell, if there is one.
   virtual std::optional<std::int64_t> unknown_id() const = 0;
 
   /// The tokens of a UTF-8 text, with none added around them.
@@ -30,7 +30,7 @@ class Tokenizer {
   /// The text of some tokens. A number that is no token's is an InputError.
   virtual std::string decode(std::span<const std::int64_t> ids) const = 0;
 
-  /// A transcript in the case and the spacing that `decode` gives, to score against. What is unknown stays in it.
+  /// A transcript in the case and the spacing that `decode` gives, to score against. Unknown characters are kept.
   virtual std::string normalize(const std::string& text) const { return text; }
 
   /// The text of a CTC path, which has one token for each frame: repeats merge, and then blanks go.
@@ -42,15 +42,4 @@ class Tokenizer {
   }
 };
 
-namespace detail {
-
-inline std::size_t checked_id(std::int64_t id, std::int64_t size) {
-  if (id < 0 || id >= size) {
-    throw InputError(
-        concat("there is no token ", id, " among ", size, ": use the tokenizer that the model was made for"));
-  }
-  return id;
-}
-
-}  // namespace detail
 }  // namespace etude

@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "etude/config/section.hpp"
 #include "etude/speech/detail/added_tokens.hpp"
 #include "etude/speech/detail/vocabulary.hpp"
 #include "etude/speech/model_file.hpp"
@@ -19,7 +20,7 @@ class Wav2Vec2CtcTokenizer : public Tokenizer {
   std::int64_t size() const override { return vocabulary_.size(); }
   std::optional<std::int64_t> unknown_id() const override { return unknown_; }
   TokenIds encode(const std::string& text) const override;
-  /// It keeps repeats, which `decode_ctc` merges.
+  /// Keeps repeats, which `decode_ctc` merges.
   std::string decode(std::span<const std::int64_t> ids) const override;
   std::string normalize(const std::string& text) const override;
 

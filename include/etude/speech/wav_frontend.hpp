@@ -12,7 +12,7 @@
 namespace etude {
 
 /// Joins the `lfr_m` frames around every `lfr_n`th frame of [frames, values]. The first and the last frame stand in for
-/// those beyond the ends.
+/// the frames beyond the ends.
 inline at::Tensor stack_frames(const at::Tensor& features, std::int64_t lfr_m, std::int64_t lfr_n);
 
 /// The options of WavFrontend, with FunASR's defaults.

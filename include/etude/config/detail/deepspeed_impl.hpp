@@ -2,12 +2,9 @@
 #pragma once
 
 #include <cmath>
-#include <filesystem>
 #include <initializer_list>
 #include <optional>
-#include <string>
 #include <utility>
-#include <vector>
 
 #include "etude/config/deepspeed.hpp"
 #include "etude/config/detail/keys/values.hpp"

@@ -1,22 +1,7 @@
 // The definitions for etude/config/section.hpp.
 #pragma once
 
-#include <algorithm>
-#include <array>
-#include <cmath>
-#include <concepts>
-#include <cstdint>
 #include <cstdlib>
-#include <filesystem>
-#include <initializer_list>
-#include <limits>
-#include <map>
-#include <memory>
-#include <optional>
-#include <string>
-#include <type_traits>
-#include <utility>
-#include <vector>
 
 #include "etude/config/secrets.hpp"
 #include "etude/config/section.hpp"

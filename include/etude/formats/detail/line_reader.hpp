@@ -1,8 +1,6 @@
 // Reads UTF-8 text a line at a time.
 #pragma once
 
-#include <cerrno>
-#include <charconv>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -12,8 +10,6 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <system_error>
-#include <vector>
 
 #include "etude/core/detail/utf8.hpp"
 #include "etude/core/error.hpp"

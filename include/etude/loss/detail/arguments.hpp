@@ -31,7 +31,7 @@ inline void require_shape(const char* name, const at::Tensor& tensor, at::IntArr
   }
 }
 
-/// The same for numbers that have to be on the device of the loss's `first` argument.
+/// `require_shape` for floating-point values, which have to be on the device of the loss's `first` argument.
 inline void require_values(const char* name, const at::Tensor& tensor, at::IntArrayRef sizes, const char* meaning,
                            const at::Tensor& first) {
   require_shape(name, tensor, sizes, meaning);

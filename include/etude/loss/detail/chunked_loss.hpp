@@ -57,7 +57,7 @@ class ChunkedLoss : public torch::CustomClassHolder {
   at::Tensor forward(const Inputs<at::Tensor>& inputs) {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const bool trains = wanted_.states || wanted_.predicted || wanted_.weight || wanted_.bias;
-    // fp16 needs the loss scale, which only backward is given. Logits that the caller has cost nothing to get again.
+    // fp16 needs the loss scale, which only backward is given. The caller's own logits cost nothing to get again.
     const bool at_once = trains && !options_.per_utterance && dtype_ != at::kHalf && inputs.weight.defined();
     OutputLayer layer(inputs, activation_, dtype_, at_once ? wanted_ : Inputs<bool>{});
     losses_ = at::zeros({lattices_.size()}, inputs.states.options().dtype(wide_dtype(dtype_)));
@@ -88,7 +88,7 @@ class ChunkedLoss : public torch::CustomClassHolder {
   Inputs<at::Tensor> backward(const Inputs<at::Tensor>& inputs, const at::Tensor& upstream) {
     refuse_second_derivative();
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    // A second backward through a retained graph finds these gone, and makes them again.
+    // A second backward through a retained graph finds these gradients gone, and computes them again.
     if (const std::optional<Inputs<at::Tensor>> made = std::exchange(grads_, std::nullopt)) {
       const auto scaled = [&](const at::Tensor& grad) { return grad.defined() ? grad.mul_(upstream) : grad; };
       return {scaled(made->states), scaled(made->predicted), scaled(made->weight), scaled(made->bias)};

@@ -28,7 +28,7 @@ struct LatticeTask {
   /// Log-probabilities: for CTC [frames, stride], whose column 0 is the blank's; for a transducer [frames, stride / 2,
   /// 2], with the blank's and the next token's for each context.
   const float* table;
-  /// Zeros of that shape, to which the probability that an alignment takes each entry is added; or null.
+  /// Zeros of the table's shape, to which the probability that an alignment takes each entry is added; or null.
   float* occupancy;
   std::int64_t stride;
   std::int64_t frames;
@@ -40,7 +40,7 @@ struct LatticeTask {
 struct CpuKernels {
   /// Turns a row of logits into probabilities, and writes the log-probabilities of `count` of its columns to `picked`.
   void (*softmax)(float* row, std::int64_t size, const std::int64_t* columns, std::int64_t count, float* picked);
-  /// These give the loss, and leave the occupancy alone if that is not finite.
+  /// These kernels return the loss, and leave the occupancy alone if the loss is not finite.
   float (*ctc)(const LatticeTask& task);
   float (*transducer)(const LatticeTask& task);
 };

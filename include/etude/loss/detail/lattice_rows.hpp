@@ -66,7 +66,7 @@ class LatticeRows {
     return rows;
   }
 
-  /// A frame has `band` of the `contexts`, from its place in `starts`, or from 0 if that is undefined.
+  /// A frame has `band` of the `contexts`, from its place in `starts`, or from 0 if `starts` is undefined.
   static LatticeRows for_transducer(const at::Tensor& input, Transcripts text, std::int64_t blank,
                                     std::int64_t contexts, std::int64_t band, const at::Tensor& starts = {}) {
     if (contexts <= text.most_tokens) {
@@ -136,7 +136,7 @@ class LatticeRows {
     return {indices.to(columns_.device(), /*non_blocking=*/true)};
   }
 
-  /// `table` and the occupancy have a row for each of the group's.
+  /// `table` and the occupancy have a row for each of the group's rows.
   Alignments align(const Group& group, const Rows& rows, const at::Tensor& table, bool with_occupancy) const {
     const std::int64_t count = group.end - group.begin;
     const auto [frames, contexts] = extent_of(group);

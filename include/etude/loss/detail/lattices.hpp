@@ -4,8 +4,6 @@
 #include <torch/types.h>
 
 #include <cstdint>
-#include <limits>
-#include <vector>
 
 #include "etude/loss/detail/cpu_kernels.hpp"
 
@@ -14,8 +12,8 @@ namespace etude::detail::loss {
 struct Alignments {
   /// [batch].
   at::Tensor losses;
-  /// Of the table's shape, if it is asked for: the probability that an alignment takes each entry, which is minus the
-  /// loss's gradient. It is 0 where the loss is not finite.
+  /// Only on request, and of the table's shape: the probability that an alignment takes each entry, which is minus the
+  /// loss's gradient. The occupancy is 0 where the loss is not finite.
   at::Tensor occupancy{};
 };
 
@@ -24,11 +22,11 @@ struct LatticeBatch {
   at::Tensor table;
   at::IntArrayRef frames;
   at::IntArrayRef tokens;
-  /// For CTC, each token's column as [batch, tokens] on the host. For a transducer it is undefined.
+  /// For CTC, each token's column as [batch, tokens] on the host. Undefined for a transducer.
   at::Tensor labels{};
 };
 
-/// An utterance is one thread's, so the bits do not depend on the number of threads.
+/// One thread computes a whole utterance, so the bits do not depend on the number of threads.
 inline Alignments align_on_cpu(const LatticeBatch& batch, bool with_occupancy) {
   const at::Tensor table = batch.table.contiguous();
   const Alignments result{at::empty({table.size(0)}, at::kFloat),
@@ -49,12 +47,12 @@ inline Alignments align_on_cpu(const LatticeBatch& batch, bool with_occupancy) {
   return result;
 }
 
-/// What the lattices below hold in place of minus infinity, whose differences are NaN.
+/// The value that the lattices below hold in place of minus infinity, whose differences are NaN.
 inline constexpr double kNever = 10.0 * kLeastLogProb;
 
 /// LibTorch's own kernel, on the few columns. Its backward gives the probabilities less the occupancy.
 inline Alignments align_ctc_with_aten(const LatticeBatch& batch, const at::Tensor& table, bool with_occupancy) {
-  // That backward is not deterministic on CUDA, and throws where it has to be.
+  // That backward is not deterministic on CUDA, and throws if deterministic algorithms are required.
   const at::Device device = at::globalContext().deterministicAlgorithms() ? at::kCPU : table.device();
   const at::Tensor log_probs = table.squeeze(2).transpose(0, 1).to(device).contiguous();
   const at::Tensor labels = batch.labels.to(device);
@@ -85,7 +83,7 @@ inline Alignments align_transducer_with_aten(const LatticeBatch& batch, const at
   const at::Tensor blank = diagonals(0, u.le(ends[1].unsqueeze(1)));
   const at::Tensor token = diagonals(1, u.lt(ends[1].unsqueeze(1)));
 
-  // These have a column of padding before the first context, or after the last.
+  // These tensors have a column of padding before the first context, or after the last.
   const at::Tensor alpha = at::full({rows + 1, table.size(0), contexts + 1}, kNever, table.options());
   const at::Tensor reached = alpha.slice(2, 1);
   const at::Tensor token_before = at::constant_pad_nd(token, {1, -1}, kNever);
@@ -118,7 +116,7 @@ inline Alignments align(const LatticeBatch& batch, bool with_occupancy) {
   if (has_cpu_kernels(batch.table)) {
     return align_on_cpu(batch, with_occupancy);
   }
-  // These sum logarithms, for which fp32 is too coarse on a long utterance.
+  // These lattices sum logarithms, for which fp32 is too coarse on a long utterance.
   const at::Tensor table = batch.table.to(at::kDouble).clamp_min(kNever);
   Alignments result = batch.labels.defined() ? align_ctc_with_aten(batch, table, with_occupancy)
                                              : align_transducer_with_aten(batch, table, with_occupancy);
@@ -135,7 +133,7 @@ inline at::Tensor reported(const at::Tensor& losses, bool zero_infinity) {
   return zero_infinity ? losses.masked_fill(losses.isinf(), 0) : losses;
 }
 
-/// What multiplies each utterance's gradient: 1, or NaN if the loss that is reported is not finite.
+/// The factor for each utterance's gradient: 1, or NaN if the loss that is reported is not finite.
 inline at::Tensor gradient_factors(const at::Tensor& losses, bool zero_infinity) {
   return (reported(losses, zero_infinity) * 0) + 1;
 }

@@ -3,7 +3,6 @@
 
 #include <torch/types.h>
 
-#include <algorithm>
 #include <cstdint>
 
 #include "etude/kernels/detail/product.hpp"
@@ -16,11 +15,11 @@ inline void matmul(at::Tensor& result, const at::Tensor& start, const at::Tensor
   if (has_cpu_kernels(result) && kernels::uses_tiles(at::kFloat) && a.numel() > 0) {
     const bool accumulates = start.is_same(result);
     const at::Tensor bias = start.defined() && !accumulates ? start.clone() : at::Tensor();
-    // Many short sums round less than one over all the classes.
+    // Many short sums round less than one sum over all the classes.
     constexpr std::int64_t kTerms = 256;
     for (std::int64_t first = 0; first < a.size(1); first += kTerms) {
-      // A sharded weight is gathered for an operator, such as this slice, and stays whole until one names another
-      // weight.
+      // A sharded weight is gathered for an operator, such as this slice, and stays whole until an operator names
+      // another weight.
       kernels::multiply(result, a.slice(1, first, first + kTerms), b.slice(0, first, first + kTerms),
                         {.accumulate = accumulates || first > 0, .bias = bias});
     }

@@ -4,7 +4,6 @@
 #include <ATen/autocast_mode.h>
 #include <torch/types.h>
 
-#include <array>
 #include <cstdint>
 
 #include "etude/loss/detail/lattice_rows.hpp"
@@ -25,7 +24,7 @@ struct Inputs {
 /// The dtype of the softmax, and of the sums.
 inline at::ScalarType wide_dtype(at::ScalarType dtype) { return dtype == at::kDouble ? at::kDouble : at::kFloat; }
 
-/// The dtype of the matrix products: the one that `linear` would use here.
+/// The dtype of the matrix products: the dtype that `linear` would use here.
 inline at::ScalarType product_dtype(const Inputs<at::Tensor>& inputs) {
   const at::ScalarType own = inputs.states.scalar_type();
   if (!inputs.weight.defined()) {
@@ -42,10 +41,10 @@ inline at::ScalarType product_dtype(const Inputs<at::Tensor>& inputs) {
   return own;
 }
 
-/// Use it with autograd and autocast turned off. Only operators touch the weights, since they may be sharded.
+/// Use the layer with autograd and autocast turned off. Only operators touch the weights, which may be sharded.
 class OutputLayer {
  public:
-  /// It sums the gradients that are `wanted`.
+  /// The layer sums the gradients that are `wanted`.
   OutputLayer(const Inputs<at::Tensor>& inputs, Activation activation, at::ScalarType dtype, Inputs<bool> wanted)
       : activation_(activation), dtype_(dtype), wide_(inputs.states.options().dtype(wide_dtype(dtype))) {
     const bool is_joiner = inputs.predicted.defined();
@@ -62,7 +61,7 @@ class OutputLayer {
               zeros(wanted.bias, inputs.bias)};
   }
 
-  /// [rows, classes], in fp32 at least. The next call overwrites them.
+  /// [rows, classes], in fp32 at least. The next call overwrites these logits.
   at::Tensor forward(const Rows& rows) {
     if (!inputs_.weight.defined()) {
       return select(inputs_.states, rows[Rows::position], logits_).to(wide_);

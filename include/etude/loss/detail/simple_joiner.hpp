@@ -29,7 +29,7 @@ inline at::Tensor simple_table(const at::Tensor& given_am, const at::Tensor& giv
   };
   const at::Tensor of_contexts = lm.gather(2, columns).unsqueeze(1);
 
-  // A matrix product normalises every pair. In fp32 it would underflow once the two sides disagree by 87 nats.
+  // A matrix product normalises every pair. In fp32 the product would underflow once the two sides disagree by 87 nats.
   // Near fp64's own limit, at over 660, the loss becomes NaN.
   const at::Tensor predictions = lm.to(at::kDouble).exp();
   const at::Tensor sums = at::bmm(am.to(at::kDouble).exp(), predictions.mT());
@@ -63,13 +63,13 @@ struct LatticeFunction : torch::autograd::Function<LatticeFunction> {
   }
 };
 
-/// Each frame's first context, as [batch, frames]. It starts as the one that keeps the most alignments through that
-/// frame. Then the bands are made to join up, from the first context to the last, if there are enough frames for that.
+/// Each frame's first context, as [batch, frames]. A band starts where it keeps the most alignments through that
+/// frame. Then the bands are made to join up, from the first context to the last, if there are enough frames.
 inline at::Tensor band_starts(const at::Tensor& occupancy, const at::Tensor& frames, const at::Tensor& tokens,
                               std::int64_t given_band) {
   const std::int64_t band = std::min(given_band, occupancy.size(2));
   const at::Tensor last = (tokens + (1 - band)).clamp_min(0).unsqueeze(1);
-  // Those that leave the frame within the band, less those that come into the band from below during the frame.
+  // The alignments that leave the frame within the band, less the alignments that enter the band from below.
   const at::Tensor kept = occupancy.select(3, 0).unfold(2, band, 1).sum(3);
   kept.slice(2, 1).sub_(occupancy.select(3, 1).slice(2, 0, kept.size(2) - 1));
   kept.masked_fill_(at::arange(kept.size(2), tokens.options()) > last.unsqueeze(2), -kInfinity);

@@ -14,7 +14,7 @@ inline void require_bounds(const RnntBounds& bounds, std::int64_t batch, std::in
   require_shape("bounds.starts", bounds.starts, {batch, frames}, "[batch, frames]");
 }
 
-/// Without bounds, it is exact.
+/// Without bounds, the loss is exact.
 inline at::Tensor joiner_loss(const at::Tensor& encoded, const at::Tensor& predicted, const Joiner& joiner,
                               const RnntBounds* bounds, const at::Tensor& targets, at::IntArrayRef frames,
                               at::IntArrayRef tokens, const LossOptions& options) {

@@ -3,14 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstddef>
-#include <cstdlib>
-#include <iostream>
-#include <optional>
-#include <string>
-#include <string_view>
 
-#include "etude/core/detail/stopwatch.hpp"
 #include "etude/report/console_reporter.hpp"
 #include "etude/report/detail/lines.hpp"
 #include "etude/report/detail/terminal.hpp"
@@ -122,7 +115,7 @@ ETUDE_INLINE std::size_t ConsoleReporter::width() const {
   return columns > 0 ? columns : 100;
 }
 
-/// How near the run is to whichever limit it will meet first, if that can be known.
+/// How near the run is to the first limit that it will meet, if the run's length can be known.
 ETUDE_INLINE std::optional<double> ConsoleReporter::share_done(const Run& run) {
   const auto ratio = [](std::int64_t a, std::int64_t b) { return static_cast<double>(a) / static_cast<double>(b); };
   const Progress& progress = run.progress();

@@ -2,11 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cstdint>
-#include <filesystem>
-#include <optional>
-#include <string>
-#include <utility>
 
 #include "etude/formats/detail/input_file.hpp"
 #include "etude/report/detail/json.hpp"

@@ -1,4 +1,4 @@
-// What the console says of a run, as lines of a given width.
+// The console's text about a run, as lines of a given width.
 #pragma once
 
 #include <algorithm>
@@ -67,7 +67,7 @@ inline std::string batch_in_words(const RunPlan& plan) {
   return text;
 }
 
-/// A label, and a text that goes on under itself.
+/// A label, and a text whose further lines are indented.
 inline void add_labelled(std::vector<std::string>& lines, const std::string& label, const std::string& text,
                          std::size_t width) {
   constexpr std::size_t indent = 9;
@@ -100,7 +100,7 @@ inline std::vector<std::string> lines_of(const RunPlan& plan, std::size_t width)
   return lines;
 }
 
-/// Reports as the rows of a table. What has no column follows with its name, and goes on in further lines.
+/// Reports as the rows of a table. A figure that has no column follows with its name, and goes on in further lines.
 struct ReportTable {
   std::size_t width;
   /// Whether there is a column for the time left.
@@ -198,7 +198,7 @@ inline std::vector<std::string> command_lines(const std::vector<std::string>& wo
       lines.emplace_back("   ");
     }
     lines.back() += " ";
-    // A backslash at the end of a line joins it to the next, but not inside single quotes.
+    // A backslash at the end of a line joins the line to the next, but not inside single quotes.
     const std::string quote = plain ? "" : "'";
     lines.back() += quote;
     for (std::string_view rest = given; !rest.empty();) {

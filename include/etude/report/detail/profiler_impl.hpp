@@ -3,9 +3,6 @@
 
 #include <torch/csrc/autograd/profiler_kineto.h>
 
-#include <filesystem>
-#include <memory>
-
 #include "etude/report/profiler.hpp"
 
 namespace etude {
@@ -21,7 +18,7 @@ ETUDE_INLINE void Profiler::on_update_begin(Run& run) {
   } else if (left_ > 1) {
     --left_;
   }
-  // Asking for the exact count would wait for the device, so that is left until it may be the one.
+  // Asking for the exact count would wait for the device, so the count is read only near `first_update`.
   if (pending_ && run.progress().updates + 2 >= options_.first_update && run.updates() + 1 == options_.first_update) {
     start(run);
   }

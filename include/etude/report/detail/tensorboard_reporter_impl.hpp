@@ -2,8 +2,6 @@
 #pragma once
 
 #include <ctime>
-#include <filesystem>
-#include <set>
 
 #include "etude/formats/detail/events.hpp"
 #include "etude/report/detail/json.hpp"
@@ -66,7 +64,7 @@ ETUDE_INLINE State TensorBoardReporter::save_state() const {
   return state;
 }
 
-/// Those that etude has written, as "train/<name>" and "valid/<name>".
+/// The event files that etude has written, as "train/<name>" and "valid/<name>".
 ETUDE_INLINE std::set<std::string> TensorBoardReporter::files() const {
   std::set<std::string> names;
   for (const std::string part : {"train", "valid"}) {

@@ -1,4 +1,4 @@
-// What is known of the terminal behind a stream.
+// The width and the abilities of the terminal behind a stream.
 #pragma once
 
 #include <sys/ioctl.h>
@@ -15,7 +15,8 @@ namespace etude::detail {
 
 inline constexpr const char* kEraseLine = "\r\033[K";
 
-/// 0 if the stream is no terminal. mpirun gives each rank one of no width, even when its own output goes to a file.
+/// 0 if the stream is no terminal. mpirun gives each rank a terminal of no width, even when mpirun's output goes to a
+/// file.
 inline std::size_t terminal_columns(const std::ostream& stream) {
   int descriptor = &stream == &std::cout ? STDOUT_FILENO : -1;
   if (&stream == &std::cerr || &stream == &std::clog) {

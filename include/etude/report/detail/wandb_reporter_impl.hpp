@@ -1,12 +1,8 @@
 // The definitions for etude/report/wandb_reporter.hpp.
 #pragma once
 
-#include <filesystem>
-#include <memory>
 #include <random>
 
-#include "etude/core/detail/helper_process.hpp"
-#include "etude/core/detail/stopwatch.hpp"
 #include "etude/report/wandb_reporter.hpp"
 
 namespace etude {

@@ -34,7 +34,7 @@ struct SegmentState {
   Tensors parameters;
   NamedTensors buffers;
 
-  /// What a graph has fixed about them.
+  /// The properties of these tensors that a graph has fixed.
   std::vector<std::pair<const void*, bool>> places() const {
     std::vector<std::pair<const void*, bool>> all;
     for (const at::Tensor& tensor : joined(parameters, without_names(buffers))) {
@@ -44,11 +44,11 @@ struct SegmentState {
   }
 };
 
-/// While it lives, the segment can be run to no effect: on the buffers, the generators, or the step's own graph.
+/// While this guard lives, running the segment has no effect on the buffers, the generators, or the step's own graph.
 class SideEffectGuard {
  public:
   explicit SideEffectGuard(const SegmentState& state) : state_(state), before_(state.device, state.buffers) {
-    // A weight's accumulator remembers the stream that it was made on, and would draw that into a capture.
+    // A weight's accumulator remembers the stream that it was made on, and would draw that stream into a capture.
     for (const at::Tensor& weight : state.parameters) {
       accumulators_.push_back(torch::autograd::impl::try_get_grad_accumulator(weight));
       set_accumulator(weight, NodePointer());
@@ -95,17 +95,17 @@ class SideEffectGuard {
   ScopedValue<Wrapper> inside_{running_wrapper, Wrapper::graphed};
 };
 
-/// What goes in and comes out is copied, so no caller holds memory that a replay writes.
+/// Arguments and results are copied, so no caller holds memory that a replay writes.
 class Capture {
  public:
-  /// It uses `slots` if they are for the same weights, and otherwise replaces them.
+  /// Uses `slots` if the slots are for the same weights, and otherwise replaces them.
   Capture(const Segment& segment, const Tensors& arguments, const SegmentState& state, GraphPool& pool,
           std::shared_ptr<const GradientSlots>& slots)
       : inputs_(clones_of(arguments)) {
     const SideEffectGuard guard(state);
     Tensors weights;
     pool.warm_up([&] {
-      // The second pass shows what the first has left behind, such as a cached tensor.
+      // The second pass shows what the first pass has left behind, such as a cached tensor.
       for (int pass = 0; pass < 2; ++pass) {
         weights = check_segment(segment, leaves_like(arguments), state, guard);
       }
@@ -135,7 +135,7 @@ class Capture {
     return clones_of(outputs_);
   }
 
-  /// From a gradient for each result to one for each argument and weight; any of them may be undefined.
+  /// From a gradient for each result to a gradient for each argument and weight. Any gradient may be undefined.
   Tensors backward(const Tensors& grads) const {
     const torch::NoGradGuard no_grad;
     for (std::size_t i = 0; i < seeds_.size(); ++i) {

@@ -16,7 +16,7 @@ namespace etude::detail {
   throw Error("etude::graphed cannot capture the segment: " + why);
 }
 
-/// Sees each operator on this thread while it lives. LibTorch does not use the dispatch key, and neither does
+/// Sees each operator on this thread while the checker lives. LibTorch does not use the dispatch key, and neither does
 /// any other part of etude: a key has one fallback, and one flag for each thread.
 class CaptureChecker {
  public:
@@ -32,7 +32,7 @@ class CaptureChecker {
     }
   }
 
-  /// Backward reads what kernels have saved, which was never seen being made.
+  /// Backward reads tensors that kernels have saved, and that the checker never saw being made.
   void end_forward(const Tensors& results) {
     for (const at::Tensor& result : results) {
       require_known("its result", result);
@@ -103,7 +103,7 @@ class CaptureChecker {
 
   static bool needs_the_host(const c10::OperatorHandle& op, const Tensors& tensors) {
     const std::string& name = op.schema().name();
-    // Only some of these calls do, which the operators inside them then show.
+    // Only some calls of these operators need the host, and the operators inside such a call then show that.
     const bool depends = name == "aten::index" || name == "aten::one_hot" || name == "aten::repeat_interleave";
     return op.hasTag(at::Tag::data_dependent_output) || (op.hasTag(at::Tag::dynamic_output_shape) && !depends) ||
            name.ends_with("ctc_loss") || (name == "aten::copy_" && tensors[0].device() != tensors[1].device());
@@ -123,7 +123,7 @@ class CaptureChecker {
   std::unordered_set<const void*> fixed_;
   std::unordered_set<const void*> known_;
   int depth_ = 0;       // operators call operators
-  std::string called_;  // the one that the segment itself has called
+  std::string called_;  // the operator that the segment itself has called
   bool in_forward_ = true;
   ScopedValue<CaptureChecker*> watching_{current, this};
   c10::impl::IncludeDispatchKeyGuard key_{kKey};

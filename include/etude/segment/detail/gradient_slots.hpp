@@ -9,7 +9,8 @@
 
 namespace etude::detail {
 
-/// One flat tensor for each dtype, so that the graphs of all shapes share it, and one kernel copies it out.
+/// One flat tensor for each dtype, so that the graphs of all shapes share the memory, and one kernel copies the
+/// gradients out.
 class GradientSlots {
  public:
   explicit GradientSlots(Tensors weights) : weights_(std::move(weights)) {

@@ -15,18 +15,18 @@ struct GraphedCall {
   std::string signature;
   Tensors arguments;
   Segment segment{};
-  /// The result without its tensors. Running the segment sets it, and so does a replay.
+  /// The result without its tensors. Both running the segment and a replay set this.
   std::any blank{};
 };
 
-/// One segment's graphs. They share a pool, since only one of them is ever between its forward and its backward.
+/// One segment's graphs. The graphs share a pool, since only one graph is ever between its forward and its backward.
 template <class = void>
 class SegmentGraphs {
  public:
   SegmentGraphs(const ModuleView& module, const SegmentHost& host)
       : module_(module), host_(host), state_(module, host.device) {}
 
-  /// Whether it is still free in the present batch, which it then no longer is.
+  /// Claims these graphs for the present batch. Returns false if they are already claimed.
   bool claim() { return std::exchange(batch_, host_.batch) != host_.batch; }
 
   Tensors run(GraphedCall& call) {
@@ -164,7 +164,7 @@ SegmentGraphs<Lazy>& graphs_of(SegmentHost& host, const ModuleView& module, std:
   return fresh;
 }
 
-/// Whether a call to `graphed` is to be a graph's, here and now.
+/// Whether a call to `graphed` should use a graph, here and now.
 inline bool graphs_wanted() {
   const SegmentHost* host = SegmentHost::current;
   if (host == nullptr || host->options.max_graphs == 0 || !can_graph(host->device) || !at::GradMode::is_enabled() ||

@@ -1,11 +1,11 @@
-// Tells calls of a graphed segment apart, and runs one.
+// Tells calls of a graphed segment apart, and runs a call.
 #pragma once
 
 #include "etude/segment/detail/graph_cache.hpp"
 
 namespace etude::detail {
 
-/// Writes all that a graph fixes about a value. A type that it cannot look into does not compile.
+/// Writes all that a graph fixes about a value. A type whose contents are unknown does not compile.
 template <class T>
 void sign(std::ostream& out, const T& value) {
   if constexpr (std::same_as<T, at::Tensor>) {

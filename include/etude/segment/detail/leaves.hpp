@@ -75,7 +75,7 @@ inline bool holds(const Tensors& tensors, const at::Tensor& one) {
   return std::ranges::any_of(tensors, [&](const at::Tensor& other) { return other.is_same(one); });
 }
 
-/// What a segment's graph reaches.
+/// The leaves that a segment's autograd graph reaches.
 struct GraphLeaves {
   /// `start` is `at::sequence_number::peek()` from before the segment ran. `wrapper` is for messages.
   GraphLeaves(const std::vector<at::Tensor>& outputs, std::uint64_t start, const std::string& wrapper) {
@@ -108,7 +108,7 @@ struct GraphLeaves {
     return others;
   }
 
-  /// The weights, and those of the arguments that need a gradient.
+  /// The weights, and the arguments that need a gradient.
   std::vector<at::Tensor> leaves{};
   bool batch_norm = false;
 };

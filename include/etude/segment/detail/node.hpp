@@ -25,14 +25,14 @@ inline void refuse_inside(Wrapper outer) {
   }
 }
 
-/// Its inputs are the segment's arguments and its weights, so each weight gets its gradient once and in the usual way,
-/// which the parallel policies rely on.
+/// The node's inputs are the segment's arguments and weights, so each weight gets its gradient once and in the usual
+/// way, which the parallel policies rely on.
 struct SegmentNode : torch::autograd::Function<SegmentNode> {
-  /// From the inputs that were kept and the results' gradients, to those of all the inputs.
+  /// From the inputs that were kept and the results' gradients, to the gradients of all the inputs.
   using Backward = std::function<Tensors(const Tensors& kept, const Tensors& grads)>;
 
-  /// Gives `results` this node as their history. The first `kept` inputs are held until its backward.
-  /// It and its callers are templates only so that a program without segments does not compile the node.
+  /// Gives `results` this node as their history. The first `kept` inputs are held until the node's backward.
+  /// This function and its callers are templates only so that a program without segments does not compile the node.
   template <class = void>
   static Tensors attach(Tensors results, const Tensors& inputs, std::size_t kept, Backward backward) {
     if (results.empty()) {

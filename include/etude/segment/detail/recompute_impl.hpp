@@ -2,7 +2,6 @@
 #pragma once
 
 #include <optional>
-#include <tuple>
 
 #include "etude/core/detail/cuda/rnn_dropout.hpp"
 #include "etude/core/detail/segment_host.hpp"
@@ -33,7 +32,7 @@ struct Recomputation {
   }
 
   Tensors replay(const Tensors& inputs) const {
-    // Autocast is a part of the thread's dispatch keys, which this puts back before the segment's backward.
+    // Autocast is a part of the thread's dispatch keys, which this guard puts back before the segment's backward.
     const c10::impl::ForceDispatchKeyGuard keys(c10::impl::tls_local_dispatch_key_set());
     const at::AutoGradMode with_grad(true);
     const UncachedCasts uncached;

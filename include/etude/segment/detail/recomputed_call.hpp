@@ -9,8 +9,8 @@
 
 namespace etude::detail {
 
-/// Runs the segment with a graph, only to learn which weights it uses, and then lets the graph go. `first` does that
-/// run. Both give only the results that have a gradient.
+/// Runs the segment with a graph, only to learn which weights the segment uses, and then frees the graph. `first`
+/// does that run, and `again` the run in backward. Both return only the results that have a gradient.
 template <class = void>
 Tensors run_recomputed(const Segment& first, Segment again, const Tensors& inputs,
                        const std::optional<ModuleView>& module);
@@ -24,12 +24,12 @@ std::vector<at::Tensor*> differentiable_in(T& result) {
 
 template <class Function, class... Args>
 auto recompute_in(const std::optional<ModuleView>& module, const Function& given, Args... args) {
-  Function function = given;  // NOLINT(performance-unnecessary-copy-initialization): it may be a mutable one
+  Function function = given;  // NOLINT(performance-unnecessary-copy-initialization): the function may be mutable
   if (!at::GradMode::is_enabled()) {
     return std::invoke(function, args...);
   }
   std::tuple<Args...> blank{std::move(args)...};
-  const Tensors inputs = take_tensors(blank);  // autograd keeps the real ones, and frees them
+  const Tensors inputs = take_tensors(blank);  // autograd keeps the real tensors, and frees them
   auto call = [function, blank](const Tensors& tensors) mutable {
     std::tuple<Args...> filled = with_tensors(blank, tensors);
     return std::apply(function, filled);

@@ -1,4 +1,4 @@
-// What a segment's forward depends on besides its arguments and its weights, kept so that it can be run again.
+// The state that a segment's forward depends on besides arguments and weights, kept so that forward can run again.
 #pragma once
 
 #include <ATen/Context.h>
@@ -15,8 +15,8 @@
 
 namespace etude::detail {
 
-/// The default generators, autocast, the choice of kernels, and the values of a module's buffers, as they were when it
-/// was made.
+/// The default generators, autocast, the choice of kernels, and the values of a module's buffers, as they were when
+/// this object was made.
 class ReplayState {
  public:
   ReplayState(at::Device device, NamedTensors buffers) : device_(device), buffers_(std::move(buffers)) {
@@ -33,7 +33,7 @@ class ReplayState {
 
   at::Device device() const { return device_; }
 
-  /// The same things, as they are now.
+  /// A snapshot of the same state as it is now.
   ReplayState now() const { return {device_, buffers_}; }
 
   void restore() const {

@@ -6,7 +6,7 @@
 
 namespace etude::detail {
 
-/// The norm of the difference over that of `truth`. The tensors count together, since a gradient that is zero in
+/// The norm of the difference over the norm of `truth`. The tensors count together, since a gradient that is zero in
 /// theory is all rounding. Where the truth has overflowed, there is nothing to compare.
 inline double relative_gap(const Tensors& found, const Tensors& truth) {
   double difference = 0;

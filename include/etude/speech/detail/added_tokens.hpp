@@ -1,4 +1,4 @@
-// Tokens that are found in a text as they are written, before the rest of it is split.
+// Tokens that are found in a text as they are written, before the rest of the text is split.
 #pragma once
 
 #include <algorithm>
@@ -18,7 +18,7 @@ class AddedTokens {
   struct Token {
     std::u32string text{};
     std::int64_t id = 0;
-    /// Whether it takes the white space before it, and after it, along.
+    /// Whether the token absorbs the white space before it, and after it.
     bool lstrip = false;
     bool rstrip = false;
   };
@@ -29,7 +29,7 @@ class AddedTokens {
     std::optional<std::int64_t> id{};
   };
 
-  /// It takes the place of an earlier one with the same text.
+  /// The token takes the place of an earlier token with the same text.
   void add(Token token) {
     if (token.text.empty()) {
       return;
@@ -39,7 +39,7 @@ class AddedTokens {
     rivals.insert(place, std::move(token));
   }
 
-  /// The leftmost token wins, and of those that start there the longest. No part is empty.
+  /// The leftmost token wins, and of the tokens that start there the longest. No part is empty.
   std::vector<Part> split(std::u32string_view text) const {
     std::vector<Part> parts;
     for (std::size_t place = 0; place < text.size(); ++place) {

@@ -5,7 +5,6 @@
 #include <cmath>
 #include <numeric>
 #include <utility>
-#include <vector>
 
 #include "etude/data/resample.hpp"
 #include "etude/speech/audio.hpp"
@@ -92,7 +91,7 @@ inline std::vector<float> read_audio(const Utterance& utterance, int rate) {
   if (!found || (std::ssize(mono) < count && sound.knows_length())) {
     sound.refuse(cut_short);
   }
-  if (!sound.knows_length()) {  // it is known now
+  if (!sound.knows_length()) {  // the length is known now
     detail::range_of(utterance, sound, first + std::ssize(mono));
   }
   if (first + count == info.frames && sound.has_unread_sound()) {

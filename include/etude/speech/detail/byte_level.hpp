@@ -21,7 +21,7 @@ inline constexpr std::array<char32_t, 256> kByteCharacters = [] {
   return characters;
 }();
 
-/// A token that has any other character is an added one, and stands for its own text.
+/// A token that has any other character is an added token, and stands for its own text.
 inline std::string bytes_of_token(const std::string& token) {
   std::string bytes;
   for (const char32_t code : code_points(token)) {
@@ -48,7 +48,7 @@ inline CharacterKind kind_of(char32_t code) {
 }
 
 /// The length of the word that a text starts with: an English contraction, or a run of one kind with the space before
-/// it. A run of white space leaves its last character to what follows.
+/// it. A run of white space leaves its last character to the next word.
 inline std::size_t first_word_length(std::u32string_view text) {
   for (const std::u32string_view ending : {U"'s", U"'t", U"'re", U"'ve", U"'m", U"'ll", U"'d"}) {
     if (text.starts_with(ending)) {

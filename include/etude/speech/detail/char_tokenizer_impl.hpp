@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "etude/speech/char_tokenizer.hpp"
+#include "etude/speech/detail/model_file_parsing.hpp"
 
 namespace etude {
 
@@ -12,7 +13,7 @@ namespace detail {
 
 inline bool is_chinese(char32_t code) { return code >= 0x4e00 && code <= 0x9fa5; }
 
-/// Whether FunASR spells out a word in lower case that starts so and is not in the dictionary.
+/// Whether FunASR spells out a lower-case word that starts with `first` and is not in the dictionary.
 inline bool is_spelt_out(char32_t first) {
   return is_chinese(first) || (first >= 'a' && first <= 'z') || (first >= '0' && first <= '9');
 }

@@ -5,13 +5,14 @@
 #include <optional>
 
 #include "etude/speech/cmvn.hpp"
+#include "etude/speech/detail/model_file_parsing.hpp"
 #include "etude/speech/text.hpp"
 
 namespace etude {
 
 namespace detail {
 
-/// The vector on the line after the last one that starts with `component`.
+/// The vector on the line after the last line that starts with `component`.
 inline std::vector<float> component_of(const ModelFile& file, const std::string& component) {
   const std::vector<std::string> lines = lines_of(file);
   std::vector<float> values;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <string>
 
+#include "etude/speech/detail/model_file_parsing.hpp"
 #include "etude/speech/feature_extractors.hpp"
 
 namespace etude {

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "etude/speech/detail/byte_level.hpp"
+#include "etude/speech/detail/model_file_parsing.hpp"
 #include "etude/speech/hf_tokenizer.hpp"
 
 namespace etude {

@@ -17,10 +17,11 @@
 
 namespace etude::detail {
 
-/// libsndfile reads through this class, which can then correct a streamed WAV's size, and see how far it has read.
+/// libsndfile reads through this class, which can then correct a streamed WAV's size, and see how far libsndfile has
+/// read.
 class SoundFile {
  public:
-  /// With `load`, all of it is read now, in one call.
+  /// With `load`, the whole file is read now, in one call.
   SoundFile(const Utterance& utterance, bool load)
       : file_(existing(utterance.audio_path()), utterance.offset, utterance.bytes) {
     if (load) {
@@ -47,7 +48,7 @@ class SoundFile {
   const SF_INFO& info() const { return info_; }
   bool is_cut_short() const { return detail::is_cut_short(file_); }
   bool is_mp3() const { return (static_cast<unsigned>(info_.format) & SF_FORMAT_TYPEMASK) == kMpegFormat; }
-  /// If not, `info().frames` is a guess, or the largest number.
+  /// Where the length is unknown, `info().frames` is a guess, or the largest number.
   bool knows_length() const { return info_.frames != SF_COUNT_MAX && (!is_mp3() || has_xing_frame(file_)); }
 
   /// The length that a WAV file's header gives, even if the file has been cut short.
@@ -55,7 +56,7 @@ class SoundFile {
     return wav_ ? std::optional(static_cast<double>(wav_->bytes) / wav_->bytes_per_second) : std::nullopt;
   }
 
-  /// Call it after reading all frames. libsndfile stops at a guessed length in an MP3 file without a Xing frame, and
+  /// Call this after reading all frames. libsndfile stops at a guessed length in an MP3 file without a Xing frame, and
   /// after the first stream in an Ogg file.
   bool has_unread_sound() const {
     if (const auto place = static_cast<std::uint64_t>(place_); is_mp3()) {
@@ -70,7 +71,7 @@ class SoundFile {
     refuse(file_.name(), problem);
   }
 
-  /// A read that has failed is no fault of the recording's, so the run must not go on without it.
+  /// A read that has failed is no fault of the recording's, so the run must not skip the recording.
   void require_working_storage() const {
     if (storage_failure_) {
       std::rethrow_exception(storage_failure_);
@@ -113,7 +114,7 @@ class SoundFile {
       sound.storage_failure_ = std::current_exception();
       return 0;
     }
-    // libsndfile believes a size of 0, but reads to the file's end if it is the largest.
+    // libsndfile believes a size of 0, but reads to the file's end if the size is the largest number.
     for (sf_count_t back = 1; back <= 4 && sound.wav_ && sound.wav_->size_is_zero; ++back) {
       if (const sf_count_t at = static_cast<sf_count_t>(sound.wav_->offset) - back - sound.place_;
           at >= 0 && at < count) {

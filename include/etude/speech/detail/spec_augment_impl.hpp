@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <string>
-#include <vector>
 
 #include "etude/speech/spec_augment.hpp"
 
@@ -43,7 +42,8 @@ inline void warp_time(const at::Tensor& batch, std::int64_t window, WarpMode mod
       at::cat({resized(batch.slice(1, 0, from), to), resized(batch.slice(1, from), frames - to)}, 2).squeeze(1));
 }
 
-/// Zeroes `count` bands along `dim` in each utterance, and again in each further one of that axis's `parts`.
+/// Zeroes `count` bands along `dim` in each utterance, and again at the same place in each of that axis's other
+/// `parts`.
 inline void mask_bands(const at::Tensor& batch, std::int64_t dim, const std::array<std::int64_t, 2>& range,
                        std::int64_t count, std::int64_t parts, const at::Generator& generator) {
   if (count == 0 || range[0] >= range[1]) {

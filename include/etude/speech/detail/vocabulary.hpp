@@ -1,16 +1,25 @@
 // Tokens by their text and by their number.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
-#include "etude/config/section.hpp"
-#include "etude/speech/tokenizer.hpp"
+#include "etude/core/error.hpp"
 
 namespace etude::detail {
+
+inline std::size_t checked_id(std::int64_t id, std::int64_t size) {
+  if (id < 0 || id >= size) {
+    throw InputError(
+        concat("there is no token ", id, " among ", size, ": use the tokenizer that the model was made for"));
+  }
+  return id;
+}
 
 class Vocabulary {
  public:

@@ -1,6 +1,7 @@
 // The definitions for etude/speech/wav2vec2_tokenizer.hpp.
 #pragma once
 
+#include "etude/speech/detail/model_file_parsing.hpp"
 #include "etude/speech/wav2vec2_tokenizer.hpp"
 
 namespace etude {

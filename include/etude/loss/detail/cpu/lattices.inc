@@ -32,7 +32,7 @@ struct CtcLattice {
     return !any_lane(invalid);
   }
 
-  /// Row t + 1 gets the probability of being in each state after frame t. Gives that of the transcript.
+  /// Row t + 1 gets the probability of being in each state after frame t. Returns the transcript's probability.
   ETUDE_KERNEL Scaled forward() {
     for (std::int64_t u = 0; u < width; ++u) {
       blanks.set(0, u, u == 0);

@@ -50,7 +50,7 @@ ETUDE_VECTOR_OP Scaled normalized(const Scaled& a) {
   return {__builtin_bit_cast(Floats, (bits & 0x7fffff) | 0x3f800000), a.exponent + (bits >> 23) - 127};
 }
 
-/// For a probability. A tiny one becomes 0, since denormal numbers would slow the matrix products that follow.
+/// For a probability. A tiny probability becomes 0, since denormal numbers would slow the matrix products that follow.
 ETUDE_VECTOR_OP Floats to_floats(const Scaled& a) {
   const Ints least = Ints{} - 44;
   return a.exponent > least ? a.mantissa * power_of_two(larger(a.exponent, least)) : Floats{};
@@ -73,7 +73,7 @@ ETUDE_VECTOR_OP Scaled scaled_exp(Floats x) {
 
 ETUDE_VECTOR_OP Floats exp_or_zero(Floats x) { return to_floats(scaled_exp(larger(x, Floats{} - 100))); }
 
-/// It sets the lanes of `invalid` that hold NaN.
+/// Sets the lanes of `invalid` that hold NaN.
 ETUDE_VECTOR_OP Scaled from_log(Floats x, Ints& invalid) {
   invalid |= is_nan(x);
   const Floats least = Floats{} + kLeastLogProb;

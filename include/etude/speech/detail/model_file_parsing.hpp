@@ -1,8 +1,6 @@
-// The definitions for etude/speech/model_file.hpp, and such a file as lines, as JSON or as settings.
+// Parses a ModelFile as lines, as JSON or as settings.
 #pragma once
 
-#include <fstream>
-#include <iterator>
 #include <string_view>
 #include <vector>
 
@@ -11,23 +9,7 @@
 #include "etude/formats/text_file.hpp"
 #include "etude/speech/model_file.hpp"
 
-namespace etude {
-
-inline ModelFile read_model_file(const std::filesystem::path& path) {
-  std::error_code code;
-  const std::uintmax_t size = std::filesystem::file_size(path, code);
-  if (!code && size > std::uintmax_t{256} << 20U) {
-    throw InputError(path.string() + " is longer than 256 MiB: check that it is the right file");
-  }
-  ModelFile file{.name = path.string(), .bytes = std::string(code ? 0 : size, '\0')};
-  if (code || !std::ifstream(path, std::ios::binary).read(file.bytes.data(), std::ssize(file.bytes))) {
-    throw InputError("cannot read " + file.name + (code ? ": " + code.message() : "") +
-                     "; check the path and its permissions");
-  }
-  return file;
-}
-
-namespace detail {
+namespace etude::detail {
 
 /// `line` counts from 0.
 [[noreturn]] inline void refuse_line(const ModelFile& file, std::size_t line, const std::string& problem) {
@@ -66,5 +48,4 @@ inline Section settings_of(const ModelFile& file) {
   return Section({.values = json_of(file), .origins = {{"", file.name}}});
 }
 
-}  // namespace detail
-}  // namespace etude
+}  // namespace etude::detail
