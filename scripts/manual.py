@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """Runs the shell commands of the README and the manual, on a little of AN4 and with tiny models.
 
-Each page gets a folder with the files that its commands name. It needs a built build/release, ETUDE_AN4_DIR, mpirun,
-and to be run by a Python with the packages in tests/peers/requirements.txt. Two pages download a model.
+Each page gets a folder with the files that its commands name. It needs a built build/release with the targets
+etude-bench and etude-finetune, ETUDE_AN4_DIR, mpirun, and to be run by a Python with the packages in
+tests/peers/requirements.txt. Two pages download a model.
 Usage: scripts/manual.py [PAGE...]
 """
 
@@ -24,9 +25,6 @@ RUN_ELSEWHERE = {
     "export PATH=": "the tutorial's test",
     "cmake --install": "scripts/consumers.sh",
     "cpack ": "scripts/consumers.sh",
-    "python -m pytest": "the tests",
-    "python/tests/references.py": "the tests",
-    "tar xf etude-gpu": "scripts/gpu.sh",
     "scripts/gpu.sh": "itself",
     "scripts/an4/": "itself",
 }

@@ -1,4 +1,4 @@
-// All of the kit for testing policies and callbacks on the CPU. docs/testing.md describes it.
+// All of the kit for testing policies and callbacks on the CPU. docs/extending.md describes it.
 #pragma once
 
 #include "etude/testing/compare.hpp"
