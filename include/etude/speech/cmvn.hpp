@@ -5,6 +5,7 @@
 
 #include <vector>
 
+#include "etude/speech/detail/model_file_parsing.hpp"
 #include "etude/speech/model_file.hpp"
 
 namespace etude {
@@ -24,8 +25,17 @@ struct Cmvn {
 
 /// Reads FunASR's `am.mvn`, which is a Kaldi network in text form with an `<AddShift>` and a `<Rescale>`. Throws
 /// InputError for a malformed file.
-inline Cmvn parse_cmvn(const ModelFile& file);
+inline Cmvn parse_cmvn(const ModelFile& file) {
+  Cmvn cmvn{detail::component_of(file, "<AddShift>"), detail::component_of(file, "<Rescale>")};
+  if (cmvn.mean.size() != cmvn.deviation.size()) {
+    throw InputError(detail::concat(file.name, " has ", cmvn.mean.size(), " shifts and ", cmvn.deviation.size(),
+                                    " scales: compute the statistics again"));
+  }
+  for (std::size_t i = 0; i < cmvn.mean.size(); ++i) {
+    cmvn.mean[i] = -cmvn.mean[i];
+    cmvn.deviation[i] = 1 / cmvn.deviation[i];
+  }
+  return cmvn;
+}
 
 }  // namespace etude
-
-#include "etude/speech/detail/cmvn_impl.hpp"

@@ -1,6 +1,8 @@
 // Parses a ModelFile as lines, as JSON or as settings.
 #pragma once
 
+#include <cmath>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -8,6 +10,7 @@
 #include "etude/formats/detail/strict_json.hpp"
 #include "etude/formats/text_file.hpp"
 #include "etude/speech/model_file.hpp"
+#include "etude/speech/text.hpp"
 
 namespace etude::detail {
 
@@ -33,6 +36,33 @@ inline std::vector<std::string> lines_of(const ModelFile& file) {
     rest.remove_prefix(rest.starts_with("\r\n") ? 2 : std::min<std::size_t>(1, rest.size()));
   }
   return lines;
+}
+
+/// For a Kaldi network in text form: the vector on the line after the last line that starts with `component`.
+inline std::vector<float> component_of(const ModelFile& file, const std::string& component) {
+  const std::vector<std::string> lines = lines_of(file);
+  std::vector<float> values;
+  for (std::size_t i = 1; i < lines.size(); ++i) {
+    if (!trimmed(lines[i - 1]).starts_with(component)) {
+      continue;
+    }
+    const std::vector<std::string> words = split_words(lines[i]);
+    if (words.size() < 5 || words[0] != "<LearnRateCoef>" || words[2] != "[" || words.back() != "]") {
+      refuse_line(file, i, "the line after " + component + " must be `<LearnRateCoef> 0 [ numbers ]`");
+    }
+    values.clear();
+    for (auto word = words.begin() + 3; word + 1 != words.end(); ++word) {
+      const std::optional<double> number = number_in(*word);
+      if (!number || !(std::abs(*number) < 1e30)) {
+        refuse_line(file, i, "'" + *word + "' is not a finite number: compute the statistics again");
+      }
+      values.push_back(static_cast<float>(*number));
+    }
+  }
+  if (values.empty()) {
+    throw InputError(file.name + " has no " + component + ": name the am.mvn that FunASR's compute_audio_cmvn writes");
+  }
+  return values;
 }
 
 inline nlohmann::json json_of(const ModelFile& file) {
