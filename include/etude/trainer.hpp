@@ -5,7 +5,6 @@
 #include <tuple>
 #include <type_traits>
 #include <utility>
-#include <vector>
 
 #include "etude/core/data_sharding.hpp"
 #include "etude/core/named_data.hpp"
@@ -49,7 +48,7 @@ class Trainer {
     return {};
   }
 
-  /// The same, without validation. Collective.
+  /// Collective. Trains without validation.
   template <class Train>
   Summary fit(Train&& train, const FitOptions& options = {}) {
     return fit(train, detail::NoData{}, options);
@@ -65,11 +64,11 @@ class Trainer {
 
   /// The model that the trainer was built from.
   Model& model() { return model_; }
-  /// Its optimizer.
+  /// The trainer's optimizer.
   Optim& optimizer() { return optimizer_; }
-  /// Its scheduler.
+  /// The trainer's scheduler.
   Scheduler& scheduler() { return scheduler_; }
-  /// Its policy or callback of this type.
+  /// The trainer's policy or callback of this type.
   template <class Policy>
   Policy& policy() {
     return std::get<Policy>(policies_);
@@ -97,7 +96,8 @@ ETUDE_INLINE Summary TrainingLoop::run() {
     BatchPrefetcher batches = begin_epoch();
     while (may_update() && control_.epoch_goes_on()) {
       update(batches);
-      sync_control(batches.more());  // the ranks learn of each other's data, and of requests to stop or to save
+      control_.set_has_data(batches.more());
+      sync_control();  // the ranks learn of each other's data, and of requests to stop or to save
       if (validation_due() && control_.epoch_goes_on()) {
         validate();
       }
@@ -119,32 +119,33 @@ ETUDE_INLINE Summary TrainingLoop::run() {
 
 /// One update. On a GPU all of it is only queued: the device decides whether to skip, and the host reads that later.
 ETUDE_INLINE void TrainingLoop::update(BatchPrefetcher& batches) {
-  begin_update();
+  guard_.begin_update(hooks_.on_update_begin);
 
   // Gradient accumulation: forward and backward on each micro-batch, with the loss scaled under fp16. At an epoch's end
   // a rank may have fewer, or none. Running out of memory (OOM) cancels the window on all ranks.
   accumulator_.begin_window();
-  if (train_.has_loss_terms) {
+  if (data_.train().has_loss_terms) {
     accumulator_.all_reduce_term_weights(batches.look_ahead(options_.accum_grad));
   }
   while (accumulator_.micro_batches() < options_.accum_grad && takes_another(batches)) {
     accumulator_.accumulate(batches.take(), metrics_.next_update());
   }
 
-  // The learning rate depends on whether the update before this one was applied.
+  // The learning rate depends on whether the previous update was applied.
   read_previous_step();
   Schedule schedule = schedules_.next(state_.base_rates, state_.progress, state_.idle_updates);
 
   // The all-reduce: the strategy sums the gradients, and the weights of their batches, over the ranks. etude's own
-  // have begun that during backward, and finish it here.
+  // strategies began the sum during backward, and finish it here.
   ReducedWindow window = accumulator_.all_reduce(metrics_.next_update());
 
   PendingStep step = stepper_.begin_step(window);
   if (window.has_gradients()) {
     ScaledGradients gradients = stepper_.gradients(window);
-    before_optimizer_step(gradients);  // calls that hook
+    before_optimizer_step(gradients);  // calls on_before_optimizer_step
     stepper_.add_noise(gradients, metrics_.next_update());
-    // Gradient clipping only finds a divisor, and any overflow. The step applies that, and then moves the loss scale.
+    // Gradient clipping only finds a divisor, and any overflow. The step applies the divisor, and then moves the loss
+    // scale.
     const StepDecision decision = stepper_.clip(gradients, window, step);
     stepper_.step(gradients, decision, schedule, accumulator_.closure(window));
   } else {

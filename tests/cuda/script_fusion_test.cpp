@@ -2,7 +2,7 @@
 #include <torch/csrc/jit/tensorexpr/kernel.h>
 #include <torch/script.h>
 
-#include "etude/loop/script_executor.hpp"
+#include "etude/loop/guard/script_executor.hpp"
 #include "support/ranks.hpp"
 
 namespace testing {

@@ -1,5 +1,5 @@
 // When things happen: limits, validation, early stopping, callbacks and schedulers' cadence.
-#include "support/testing.hpp"
+#include "support/saving.hpp"
 
 namespace testing {
 namespace {
@@ -119,6 +119,48 @@ TEST_CASE("a scheduler can move by epoch, or on a metric") {
   rig.fit(dial, {.max_epoch = 3, .validate_interval = 1}, data, data);
   CHECK(dial->value() == Approx(-2 * (0.1 + 0.05 + 0.025)));
   CHECK_THAT(refusal_of([&] { Rig{.scheduler = FollowLoss{}}.fit(dial, {}, data); }), ContainsSubstring("validation"));
+}
+
+/// A user's scheduler that notes each of its optional hooks.
+struct NotingScheduler {
+  std::string calls{};
+  static etude::Cadence cadence() { return etude::Cadence::metric; }
+  static double rate(double base, std::int64_t /*epoch*/) { return base; }
+  static std::string metric() { return "loss"; }
+  static std::optional<std::int64_t> last_step() { return 1; }
+  void restart() { calls += "restart "; }
+  void observe(double /*loss*/) { calls += "observe "; }
+  void forget_scores() { calls += "forget "; }
+};
+
+TEST_CASE("a user's scheduler is restarted, forgets its scores with the validation data, and tells its last step") {
+  const TempDir dir;
+  NotingScheduler scheduler;
+  const auto train = [&](std::int64_t max_epoch, std::size_t valid_batches) {
+    SavingRig rig{.saving = {.dir = dir / "run", .allow_changed_data = true}, .scheduler = std::ref(scheduler)};
+    rig.fit(std::make_shared<Dial>(), {.max_epoch = max_epoch}, std::vector<Reading>(2),
+            std::vector<Reading>(valid_batches));
+    return rig.warnings();
+  };
+  CHECK_THAT(train(1, 1), !ContainsSubstring("the schedule ends"));
+  CHECK_THAT(train(2, 2), ContainsSubstring("the schedule ends at epoch 1") && !ContainsSubstring("has watched"));
+  CHECK(scheduler.calls == "restart observe restart forget observe ");
+}
+
+/// A user's list of schedulers, one for each optimizer.
+struct SchedulerPair {
+  etude::AnyScheduler first = etude::ConstantLr{};
+  etude::AnyScheduler second = HalveEachEpoch{};
+  static etude::Cadence cadence() { return etude::Cadence::update; }
+  static double rate(double base, std::int64_t /*step*/) { return base; }
+  std::vector<etude::AnyScheduler*> members() { return {&first, &second}; }
+};
+
+TEST_CASE("a user's scheduler can give each optimizer a schedule of its own") {
+  Rig rig{.optimizer = etude::Optimizers{etude::OptimizerFor{{"first"}, etude::Sgd{}},
+                                         etude::OptimizerFor{{"second"}, etude::Sgd{}}},
+          .scheduler = SchedulerPair{}};
+  CHECK(rig.fit(make_net(), {.max_epoch = 2}, make_batches({2})).train.rates == std::vector{0.1, 0.05});
 }
 
 }  // namespace

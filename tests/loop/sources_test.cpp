@@ -2,7 +2,7 @@
 #include <forward_list>
 #include <list>
 
-#include "support/testing.hpp"
+#include "support/saving.hpp"
 
 namespace testing {
 namespace {
@@ -76,6 +76,70 @@ TEST_CASE("empty data is refused, before training where that can be known") {
              ContainsSubstring("validation data has no batches"));
   CHECK(dial->value() == 0);
   CHECK_THAT(refusal_of([&] { Rig{}.fit(dial, {}, std::forward_list<Reading>()); }), ContainsSubstring("in epoch 1"));
+}
+
+/// Its batches come forwards or backwards, and a resume gives it the stored run's direction.
+struct Reversible {
+  mutable bool backwards = false;
+  std::vector<Batch> forward_order = make_batches({2, 3, 4, 5});
+  std::vector<Batch> backward_order{forward_order.rbegin(), forward_order.rend()};
+  mutable std::vector<etude::Facts> restored{};
+
+  auto begin() const { return (backwards ? backward_order : forward_order).begin(); }
+  auto end() const { return (backwards ? backward_order : forward_order).end(); }
+  etude::Facts fingerprint() const { return {{"direction", backwards ? "backwards" : "forwards"}}; }
+  std::vector<etude::Reject> rejects() const {
+    return std::vector<etude::Reject>(backwards ? 1 : 0, {"u99", "too long"});
+  }
+  void restore_order(const etude::Facts& saved) const {
+    restored.push_back(saved);
+    backwards = saved.at("direction") == "backwards";
+  }
+};
+
+TEST_CASE("on a resume, a source may go back to the stored run's order of batches") {
+  const TempDir dir;
+  const int wrapper = GENERATE(0, 1, 2);
+  const auto train = [&](const std::string& run, std::int64_t max_update, const Reversible& data,
+                         const Reversible& valid) {
+    SavingRig rig{.saving = {.dir = dir / run}};
+    const etude::FitOptions options{.max_update = max_update};
+    if (wrapper == 0) {
+      return rig.fit(make_net(), options, data, valid);
+    }
+    const auto wrapped = [&](const Reversible& source) {
+      return wrapper == 1 ? etude::per_rank(source) : etude::strided(source);
+    };
+    return rig.fit(make_net(), options, wrapped(data), etude::named("dev", wrapped(valid)));
+  };
+  const Reversible stored{.backwards = true};
+  train("unbroken", 7, stored, Reversible{});
+  train("broken", 2, stored, Reversible{});
+  CHECK(stored.restored.empty());
+  for (const std::int64_t max_update : {5, 7}) {  // the second resume reads a checkpoint that the first resume saved
+    const Reversible data;
+    const Reversible valid{.backwards = true};
+    CHECK(train("broken", max_update, data, valid).rejected_utterances == 1);
+    CHECK(data.restored == std::vector<etude::Facts>{stored.fingerprint()});
+    CHECK(valid.restored == std::vector<etude::Facts>{Reversible{}.fingerprint()});
+  }
+  CHECK(gap(weights_in(dir / "broken/model.pt"), weights_in(dir / "unbroken/model.pt")) == 0);
+}
+
+TEST_CASE("batches that are kept for loss terms are copied, also through a batch's own `to`") {
+  const auto train = [](auto source) {
+    const auto net = make_net();
+    const auto step = [](auto& module, const Batch& batch) {
+      return etude::StepOutput{.terms = {{"mse", {module->forward(batch).loss}}}};
+    };
+    const auto weigh = [](const Batch& /*batch*/) { return etude::TermWeights{{"mse", 1}}; };
+    etude::Trainer{etude::with_term_weights(etude::with_loss(net, step), weigh), etude::Sgd{}, etude::ConstantLr{},
+                   on_cpu()}
+        .fit(source, {.max_epoch = 1, .accum_grad = 3});
+    return snapshot(net);
+  };
+  const std::vector<Batch> batches = make_batches({4, 4, 4});
+  CHECK(gap(train(Overwriting{batches}), train(batches)) == 0);
 }
 
 struct Foreign {

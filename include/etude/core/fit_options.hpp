@@ -1,7 +1,6 @@
 // The settings of one call to Trainer::fit.
 #pragma once
 
-#include <cmath>
 #include <cstdint>
 #include <string>
 
@@ -21,7 +20,7 @@ struct EarlyStopping {
   std::int64_t patience = 0;
   /// "loss", or the name of a stat.
   std::string metric = "loss";
-  /// Which way it improves.
+  /// Which way the metric improves.
   Better better = Better::lower;
   /// A change of this much or less is no improvement.
   double min_delta = 0;
@@ -45,7 +44,7 @@ struct GradNoise {
   double scale = 0;
   /// The noise shrinks after every so many updates.
   std::int64_t interval = 100;
-  /// How fast it shrinks.
+  /// How fast the noise shrinks.
   double decay = 0.55;
 };
 
@@ -97,13 +96,4 @@ struct FitOptions {
   std::int64_t max_unreadable = 0;
 };
 
-namespace detail {
-
-FitOptions check(const FitOptions& o);
-
-}  // namespace detail
 }  // namespace etude
-
-#ifndef ETUDE_COMPILED
-#include "etude/core/detail/fit_options_impl.hpp"
-#endif

@@ -1,37 +1,19 @@
 // The Model slot: a module whose forward reports its loss, or any module with a loss function around it.
 #pragma once
 
-#include <torch/nn/pimpl.h>
-
-#include <concepts>
 #include <memory>
-#include <type_traits>
 #include <utility>
 
+#include "etude/core/detail/model_traits.hpp"
 #include "etude/core/module_view.hpp"
 #include "etude/core/step_output.hpp"
 
 namespace etude {
-namespace detail {
-
-template <class T>
-inline constexpr bool is_module_pointer = false;
-template <std::derived_from<torch::nn::Module> T>
-inline constexpr bool is_module_pointer<std::shared_ptr<T>> = true;
-
-// A holder claims to be constructible from anything, so it has to be recognised by its base.
-template <class T>
-concept NativeModule = torch::detail::is_module_holder<T>::value || is_module_pointer<T>;
-
-template <class T>
-concept AnyModule = NativeModule<T> || std::same_as<T, torch::jit::Module>;
-
-}  // namespace detail
 
 /// A module and the functions that turn its output into a loss. `with_loss` makes one.
 template <class Module, class Step, class ValidationStep>
 struct WithLoss {
-  /// What is trained.
+  /// The module that is trained.
   Module module;
   /// Takes the module and a batch, and gives the StepOutput.
   Step step;
@@ -68,17 +50,6 @@ WithTermWeights<WithLoss<Module, Step, ValidationStep>, Weigh> with_term_weights
     WithLoss<Module, Step, ValidationStep> model, Weigh weigh) {
   return {std::move(model), std::move(weigh)};
 }
-
-namespace detail {
-
-template <class T>
-inline constexpr bool is_with_loss = false;
-template <class Model, class Weigh>
-inline constexpr bool is_with_loss<WithTermWeights<Model, Weigh>> = true;
-template <class Module, class Step, class ValidationStep>
-inline constexpr bool is_with_loss<WithLoss<Module, Step, ValidationStep>> = true;
-
-}  // namespace detail
 
 /// What the Model slot takes.
 template <class T>

@@ -4,13 +4,10 @@
 #include <torch/csrc/jit/api/module.h>
 #include <torch/nn/module.h>
 
-#include <cstddef>
 #include <map>
 #include <memory>
 #include <optional>
 #include <string>
-#include <unordered_set>
-#include <utility>
 #include <vector>
 
 #include "etude/core/error.hpp"
@@ -42,7 +39,7 @@ class ModuleView {
 
   /// The parameters, with a tied tensor under each of its names.
   NamedTensors all_parameters() const;
-  /// The buffers, in the same way.
+  /// The buffers, with a tied tensor under each of its names.
   NamedTensors all_buffers() const;
 
   /// What Python's `state_dict()` holds: parameters and persistent buffers, a tied weight under each of its names.
@@ -51,38 +48,31 @@ class ModuleView {
   /// Each submodule's name and the name of its type, without a namespace or LibTorch's "Impl".
   std::map<std::string, std::string> module_types() const;
 
-  /// The same for all views of one module.
+  /// The module's address, which all views of one module share.
   const void* address() const { return script_ ? static_cast<const void*>(script_->_ivalue().get()) : native_.get(); }
 
   /// Appends the address of each parameter and buffer, which tells cheaply whether any has been added or replaced.
   void list_tensors(detail::Internal key, std::vector<const void*>& addresses) const;
 
-  /// The TorchScript module, if it is one.
+  /// The TorchScript module; nothing for a torch::nn module.
   const std::optional<torch::jit::Module>& script(detail::Internal /*key*/) const { return script_; }
 
   /// Moves the module, unless it is there already.
   void to(at::Device device);
 
   /// Puts the whole module in training or in evaluation mode.
-  void train(bool on) { script_ ? set_mode(*script_, on) : set_mode(*native_, on); }
+  void train(bool on);
 
   /// Whether each module is in training mode: the root, then the others, parents first.
   std::vector<bool> modes() const;
 
-  /// The modules' names in that order. The root's is empty.
+  /// The modules' names, in the order of `modes`. The root's name is empty.
   std::vector<std::string> module_names() const;
 
-  /// The names of the submodules that are in evaluation mode, parents first.
-  std::vector<std::string> evaluating_modules() const;
-
-  /// Puts back what `modes` gave.
+  /// Restores the modes that `modes` gave.
   void set_modes(const std::vector<bool>& modes);
 
  private:
-  static void set_mode(torch::nn::Module& module, bool training) { module.train(training); }
-
-  static void set_mode(const torch::jit::Module& root, bool training);
-
   template <class Visit>
   void for_each_module(const Visit& visit) const {
     if (script_) {
@@ -94,50 +84,12 @@ class ModuleView {
     }
   }
 
-  template <class Entries>
-  static NamedTensors listed(const Entries& entries) {
-    NamedTensors tensors;
-    for (const auto& entry : entries) {
-      if constexpr (requires { entry.key(); }) {
-        tensors.emplace_back(entry.key(), entry.value());
-      } else {
-        tensors.emplace_back(entry.name, entry.value);
-      }
-    }
-    std::erase_if(tensors, [](const auto& entry) { return !entry.second.defined(); });
-    return tensors;
-  }
-
   static NamedTensors without_repeats(NamedTensors tensors);
 
   std::shared_ptr<torch::nn::Module> native_;
   std::optional<torch::jit::Module> script_;
 };
 
-namespace detail {
-
-bool is_persistent(const at::Tensor& buffer);
-
-/// The pairs of these tensors that have memory in common, as `set_data` can leave them.
-std::vector<std::pair<std::string, std::string>> sharing_memory(const NamedTensors& tensors);
-
-/// Throws if any of these share memory, which `action` would end.
-void require_own_memory(const NamedTensors& tensors, const std::string& action);
-
-/// Holds a module in training or evaluation mode for a scope.
-class ModeScope {
- public:
-  ModeScope(ModuleView module, bool training);
-  ModeScope(const ModeScope&) = delete;
-  ModeScope& operator=(const ModeScope&) = delete;
-  ~ModeScope() { module_.set_modes(before_); }
-
- private:
-  ModuleView module_;
-  std::vector<bool> before_;
-};
-
-}  // namespace detail
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED

@@ -6,18 +6,18 @@
 
 namespace etude {
 
-/// A data source and its name. It refers to a source that was given as a variable, and owns one that was not.
+/// A data source and its name. Refers to a source that was given as a variable, and owns a temporary source.
 template <class Source>
 struct NamedData {
-  /// What reports and metrics call the set.
+  /// The set's name in reports and metrics.
   std::string name;
-  /// Its batches.
+  /// The set's batches.
   Source source;
 };
 
-/// Names a validation set. `fit` and `validate` take one, or a `std::tuple` or `std::vector` of them, and report each
-/// apart. Ranking, early stopping and schedulers then take a metric as "<name>/<metric>"; a bare one is the first
-/// set's.
+/// Names a validation set. `fit` and `validate` take one named set, or a `std::tuple` or `std::vector` of named sets,
+/// and report each set apart. Ranking, early stopping and schedulers then take a metric as "<name>/<metric>"; a bare
+/// name means the first set's metric.
 template <class Source>
 NamedData<Source> named(std::string name, Source&& source) {
   return {std::move(name), std::forward<Source>(source)};

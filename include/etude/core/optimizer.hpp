@@ -3,6 +3,7 @@
 
 #include <concepts>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -15,6 +16,9 @@
 
 namespace etude {
 
+/// From a tied parameter's first name, under which the parameter is bound, to each of its other names.
+using TiedNames = std::multimap<std::string, std::string>;
+
 /// An update's loss, and its true gradient for each bound parameter, at the present weights.
 struct Objective {
   /// The weighted mean over the update's batches.
@@ -25,7 +29,7 @@ struct Objective {
 
 /// All that an optimizer gets for one update.
 struct OptimizerStep {
-  /// One gradient per bound parameter, laid out like it. An undefined one means: leave this parameter alone.
+  /// One gradient per bound parameter, laid out like it. An undefined gradient means: leave this parameter alone.
   std::span<const at::Tensor> grads{};
   /// The learning rate of each group.
   std::span<const double> rates{};
@@ -33,10 +37,10 @@ struct OptimizerStep {
   at::Tensor grad_scale{};
   /// An fp32 scalar on the device: 1 if this update must change nothing, else 0.
   at::Tensor skip{};
-  /// For each group, the momentum that a scheduler has set, if one has; or empty.
+  /// For each group, the momentum that a scheduler has set, if any. The span may be empty.
   std::span<const std::optional<double>> momenta{};
-  /// For an optimizer whose `needs_closure()` is true. The first call gives what is known already, and each further
-  /// one runs the update's batches again.
+  /// For an optimizer whose `needs_closure()` is true. The first call gives the loss and gradients that are known
+  /// already, and each further call runs the update's batches again.
   std::function<Objective()> closure{};
 
   /// The momentum that the schedule gives a group, or else `own`.
@@ -45,19 +49,11 @@ struct OptimizerStep {
   }
 };
 
-namespace detail {
-
-/// What a run says of a parameter group at its start.
-struct GroupInfo {
-  std::vector<std::string> parameters{};
-  double weight_decay = 0;
-};
-
-}  // namespace detail
-
 /// What the Optim slot takes. `bind` starts afresh on a run's parameters; `base_rates` then gives each group's rate.
-/// To be sharded it needs `bool elementwise() const`, saying that no element's step depends on another's. To let a
-/// scheduler set its momentum it needs `bool accept_momentum()`, which is called before `bind`.
+/// Optional members:
+/// - `bool elementwise() const` says that no element's step depends on another element, which sharding needs.
+/// - `bool accept_momentum()`, called before `bind`, lets a scheduler set the momentum.
+/// - `bind(parameters, const TiedNames&)` is called in place of `bind(parameters)`, for choosing parameters by name.
 template <class T>
 concept Optimizer = requires(T& optimizer, const NamedTensors& parameters, const OptimizerStep& step) {
   optimizer.bind(parameters);
@@ -65,7 +61,7 @@ concept Optimizer = requires(T& optimizer, const NamedTensors& parameters, const
   optimizer.step(step);
 };
 
-/// An optimizer chosen at run time. It owns the one that it is given, or refers to one given by `std::ref`.
+/// An optimizer chosen at run time.
 class AnyOptimizer {
  public:
   /// Owns the optimizer, or refers to one that is given by `std::ref`.
@@ -74,32 +70,32 @@ class AnyOptimizer {
   AnyOptimizer(T optimizer) : held_(std::make_unique<Holder<std::unwrap_reference_t<T>>>(std::move(optimizer))) {}
 
   /// Starts afresh on these parameters.
-  void bind(const NamedTensors& parameters) { held_->bind(parameters); }
+  void bind(const NamedTensors& parameters, const TiedNames& tied = {}) { held_->bind(parameters, tied); }
   /// Each group's learning rate, before scheduling.
   std::vector<double> base_rates() const { return held_->base_rates(); }
   /// Applies one update.
   void step(const OptimizerStep& step) { held_->step(step); }
-  /// Whether it works on flat slices of the parameters, and so can be sharded.
+  /// Whether the optimizer works on flat slices of the parameters, and so can be sharded.
   bool elementwise() const { return held_->elementwise(); }
-  /// Whether it evaluates the loss again within a step, as L-BFGS does.
+  /// Whether the optimizer evaluates the loss again within a step, as L-BFGS does.
   bool needs_closure() const { return held_->needs_closure(); }
-  /// Asks it to take its momentum from the schedule, and gives whether it can.
+  /// Asks the optimizer to take its momentum from the schedule, and gives whether the optimizer can.
   bool accept_momentum() { return held_->accept_momentum(); }
-  /// The parts of an `Optimizers`; otherwise this alone.
+  /// The parts of an `Optimizers`; otherwise this optimizer alone.
   std::vector<AnyOptimizer*> members(detail::Internal /*key*/) { return held_->members(*this); }
   /// For an `Optimizers`, the part that each bound parameter belongs to; otherwise empty.
   std::span<const std::size_t> owners(detail::Internal /*key*/) const { return held_->owners(); }
-  /// Empty unless it is one of etude's own.
+  /// Each group's parameters and weight decay; empty for a user's optimizer.
   std::vector<detail::GroupInfo> groups(detail::Internal /*key*/) const { return held_->groups(); }
-  /// Its state, for a checkpoint.
+  /// The optimizer's state, for a checkpoint.
   State save_state() const { return held_->save_state(); }
-  /// Takes that back, after `bind`.
+  /// Restores the state that `save_state` gave. Call `bind` first.
   void load_state(const State& state) { held_->load_state(state); }
 
  private:
   struct Interface {
     virtual ~Interface() = default;
-    virtual void bind(const NamedTensors& parameters) = 0;
+    virtual void bind(const NamedTensors& parameters, const TiedNames& tied) = 0;
     virtual std::vector<double> base_rates() = 0;
     virtual void step(const OptimizerStep& step) = 0;
     virtual bool elementwise() const = 0;
@@ -115,7 +111,13 @@ class AnyOptimizer {
   template <class T>
   struct Holder final : Interface {
     explicit Holder(T given) : optimizer(std::forward<T>(given)) {}
-    void bind(const NamedTensors& parameters) override { optimizer.bind(parameters); }
+    void bind(const NamedTensors& parameters, [[maybe_unused]] const TiedNames& tied) override {
+      if constexpr (requires { optimizer.bind(parameters, tied); }) {
+        optimizer.bind(parameters, tied);
+      } else {
+        optimizer.bind(parameters);
+      }
+    }
     std::vector<double> base_rates() override { return optimizer.base_rates(); }
     void step(const OptimizerStep& step) override { optimizer.step(step); }
     bool elementwise() const override {

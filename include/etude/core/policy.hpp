@@ -3,7 +3,6 @@
 
 #include <concepts>
 #include <memory>
-#include <utility>
 
 #include "etude/core/world.hpp"
 #include "etude/policy/checkpointer.hpp"

@@ -1,6 +1,7 @@
 // What a run tells its reporters and its caller.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <filesystem>
 #include <map>
@@ -9,7 +10,6 @@
 #include <string>
 #include <vector>
 
-#include "etude/core/error.hpp"
 #include "etude/core/fit_options.hpp"
 
 namespace etude {
@@ -33,11 +33,11 @@ struct Timing {
 struct GpuMemory {
   /// In tensors, now.
   std::int64_t allocated = 0;
-  /// The most that has been in tensors.
+  /// The most bytes that have been in tensors.
   std::int64_t peak_allocated = 0;
   /// Taken from the device, now.
   std::int64_t reserved = 0;
-  /// The most that has been taken.
+  /// The most bytes that have been taken from the device.
   std::int64_t peak_reserved = 0;
 };
 
@@ -52,17 +52,17 @@ enum class Span : std::uint8_t {
 struct BestScore {
   /// The metric's name.
   std::string metric = "loss";
-  /// Which way it improves.
+  /// Which way the metric improves.
   Better better = Better::lower;
-  /// Nothing until a validation has given a finite one.
+  /// Nothing until a validation has given a finite value.
   std::optional<double> value{};
-  /// Whether the last validation has set it.
+  /// Whether the last validation has set the value.
   bool is_new = false;
 };
 
 /// The figures for a stretch of training, or for a validation. Skipped updates count only in the times.
 struct Report {
-  /// What it covers.
+  /// The stretch that the report covers.
   Span span = Span::train;
   /// The epoch, from 1; 0 for a validation outside `fit`.
   std::int64_t epoch = 0;
@@ -76,11 +76,11 @@ struct Report {
   double weight = 0;
   /// The utterances in the stretch.
   std::int64_t utterances = 0;
-  /// Their frames; 0 unless the batches have `frames()`.
+  /// The utterances' frames; 0 unless the batches have `frames()`.
   std::int64_t frames = 0;
   /// How long the stretch took.
   double seconds = 0;
-  /// What that time went into.
+  /// The seconds by phase.
   Timing timing{};
   /// The last update's learning rate for each parameter group, the default group first.
   std::vector<double> rates{};
@@ -94,7 +94,7 @@ struct Report {
   std::int64_t padded_frames = 0;
   /// The validation set's name, if it has one.
   std::string name{};
-  /// Whether it has nothing but values from `Run::log`, which no other report would have carried.
+  /// Whether the report has nothing but values from `Run::log`, which no other report would have carried.
   bool only_logged = false;
   /// With a mixture, the hours of speech from each corpus, by its name.
   std::map<std::string, double> hours{};
@@ -112,7 +112,7 @@ enum class NoticeKind : std::uint8_t {
 
 /// An event that is told in words.
 struct Notice {
-  /// How serious it is.
+  /// How serious the event is.
   NoticeKind kind = NoticeKind::info;
   /// One or more sentences for a person to read.
   std::string message{};
@@ -124,17 +124,18 @@ struct Notice {
 struct Reject {
   /// The utterance's key.
   std::string key{};
-  /// Why it was left out.
+  /// Why the utterance was left out.
   std::string reason{};
-  /// How many utterances it stands for. A Corpus names the first 1,000 for each reason, and the last counts the rest.
+  /// How many utterances this entry stands for. A Corpus names the first 1,000 for each reason, and the last entry
+  /// counts the rest.
   std::int64_t count = 1;
 };
 
 /// Why a run ended.
 enum class Status : std::uint8_t {
-  finished,       ///< it reached max_epoch or max_update
-  early_stopped,  ///< its patience ran out, or a callback asked
-  preempted,      ///< it was told to save and leave
+  finished,       ///< the run reached max_epoch or max_update
+  early_stopped,  ///< early stopping's patience ran out, or a callback asked
+  preempted,      ///< the run was told to save and leave
 };
 
 /// The outcome of `fit`.
@@ -153,11 +154,11 @@ struct Summary {
   std::int64_t rejected_utterances = 0;
   /// The run's time, over all its resumes.
   double seconds = 0;
-  /// The last epoch's training figures, as far as it got.
+  /// The last epoch's training figures, as far as that epoch got.
   Report train{};
   /// The last validation.
   std::optional<Report> valid{};
-  /// Utterances that ranks had left when an epoch stopped with the shortest of them.
+  /// Utterances that ranks had left when an epoch stopped with the shortest rank.
   std::int64_t dropped_utterances = 0;
   /// Different utterances that could not be read.
   std::int64_t unreadable_utterances = 0;
@@ -166,38 +167,23 @@ struct Summary {
 };
 
 /// "finished", "early_stopped" or "preempted".
-std::string to_string(Status status);
+inline std::string to_string(Status status) {
+  return std::array{"finished", "early_stopped", "preempted"}.at(static_cast<std::size_t>(status));
+}
+
 /// "train", "epoch" or "valid".
-std::string to_string(Span span);
+inline std::string to_string(Span span) {
+  return std::array{"train", "epoch", "valid"}.at(static_cast<std::size_t>(span));
+}
+
 /// "info", "warning", "skipped" or "rejected".
-std::string to_string(NoticeKind kind);
+inline std::string to_string(NoticeKind kind) {
+  return std::array{"info", "warning", "skipped", "rejected"}.at(static_cast<std::size_t>(kind));
+}
 
 /// Writes the status's name.
 inline std::ostream& operator<<(std::ostream& out, Status status) { return out << to_string(status); }
 
-namespace detail {
-
-/// The rejects that have one reason.
-struct RejectGroup {
-  std::vector<std::string> keys{};
-  std::int64_t count = 0;
-
-  /// "a, b, c, d, e and 7 more"
-  std::string listed() const;
-};
-
-std::map<std::string, RejectGroup> group_by_reason(const std::vector<Reject>& rejects);
-
-std::int64_t count_of(const std::vector<Reject>& rejects);
-
-double padding_share(std::int64_t frames, std::int64_t padded_frames);
-
-/// The validation metric that `user` relies on, or an error that lists those there are.
-double metric_for(const std::string& user, const Metrics& metrics, const std::string& name);
-
-}  // namespace detail
 }  // namespace etude
 
-#ifndef ETUDE_COMPILED
-#include "etude/core/detail/report_impl.hpp"
-#endif
+#include "etude/core/detail/report_figures.hpp"

@@ -23,7 +23,7 @@ struct Progress {
   std::int64_t epochs = 0;
   /// Batches that all ranks have taken from the present epoch.
   std::int64_t batches = 0;
-  /// How many it has, where the source says.
+  /// The batches in the present epoch, where the source knows its size.
   std::optional<std::int64_t> batches_in_epoch{};
   /// Updates applied.
   std::int64_t updates = 0;
@@ -35,15 +35,15 @@ struct Progress {
 
 /// What became of one update.
 struct Update {
-  /// False if it was skipped, which left the model, the optimizer and the schedule as they were.
+  /// False if the update was skipped, which left the model, the optimizer and the schedule as they were.
   bool applied = false;
-  /// The weighted mean over its batches.
+  /// The weighted mean over the update's batches.
   double loss = 0;
   /// Before clipping.
   double grad_norm = 0;
   /// The default group's learning rate.
   double rate = 0;
-  /// What its loss was multiplied by; 1 without a loss scaler.
+  /// The factor by which the loss was multiplied; 1 without a loss scaler.
   double loss_scale = 1;
 };
 
@@ -58,7 +58,7 @@ class Run {
   Run& operator=(const Run&) = delete;
   virtual ~Run() = default;
 
-  /// What `fit` was given.
+  /// The options that `fit` was given.
   virtual const FitOptions& options() const = 0;
   /// This rank and its device.
   virtual const World& world() const = 0;
@@ -67,7 +67,7 @@ class Run {
 
   /// Whether this call to `fit` went on from a checkpoint.
   virtual bool resumed() const = 0;
-  /// Whether that was an earlier checkpoint than the run's last, or another run's, so that what follows is a new
+  /// Whether the resumed checkpoint was earlier than the run's last, or was another run's, so that this run is a new
   /// branch.
   virtual bool branched() const = 0;
 
@@ -80,11 +80,12 @@ class Run {
   /// The default group's last learning rate, without waiting for the device.
   virtual double rate() const = 0;
 
-  /// The number of updates applied. This waits for the last one's outcome.
+  /// The number of updates applied. This waits for the last update's outcome.
   virtual std::int64_t updates() const = 0;
   /// The last update. This waits for its outcome.
   virtual Update last_update() const = 0;
-  /// Whether the last update was applied and its number divides by `interval`. This waits only if it might.
+  /// Whether the last update was applied and its number divides by `interval`. This waits only if the pending update's
+  /// number would divide.
   virtual bool every(std::int64_t interval) const = 0;
   /// The last validation, if there has been one.
   virtual const std::optional<Report>& validation() const = 0;
@@ -99,15 +100,15 @@ class Run {
 
   /// Ends the run before the next update, with the status `early_stopped`.
   virtual void request_stop() = 0;
-  /// Saves a checkpoint before the next update. It needs a checkpoint policy. Throws Error without one.
+  /// Saves a checkpoint before the next update. Throws Error if the trainer has no checkpoint policy.
   virtual void request_save() = 0;
-  /// Saves and ends the run before the next update, with the status `preempted`. It needs a checkpoint policy. Throws
-  /// Error without one.
+  /// Saves and ends the run before the next update, with the status `preempted`. Throws Error if the trainer has no
+  /// checkpoint policy.
   virtual void request_preemption() = 0;
   /// Passes a notice to the reporters, which are on rank 0. Ranks that all say the same are heard once.
   virtual void tell(const Notice& notice) = 0;
-  /// Passes a value to the reporters, without waiting for the device. They get its mean over the calls on all ranks:
-  /// in the next training reports, or, from the hooks of a validation or an end, in a report of its own.
+  /// Passes a value to the reporters, without waiting for the device. The reporters get the value's mean over the calls
+  /// on all ranks: in the next training reports, or, from the hooks of a validation or an end, in a report of its own.
   /// Throws Error for an empty name, or a tensor of several elements.
   virtual void log(const std::string& name, const Number& value) = 0;
 

@@ -11,15 +11,16 @@ namespace etude {
 
 /// How much a data source has, as far as it can say without being read.
 struct DataSize {
-  /// Without those that were left out.
+  /// The utterances, without the rejected ones.
   std::optional<std::int64_t> utterances{};
-  /// Their length, with frames of 10 ms.
+  /// The utterances' length, with frames of 10 ms.
   std::optional<double> hours{};
   /// The mean size of a batch.
   std::optional<double> utterances_per_batch{};
 };
 
-/// Two sources together. What is unknown of one is unknown of the sum, and the size of a batch is the first's.
+/// Two sources together. A figure that either source lacks is unknown in the sum. The size of a batch is the first
+/// source's.
 inline DataSize operator+(const DataSize& a, const DataSize& b) {
   return {a.utterances && b.utterances ? std::optional(*a.utterances + *b.utterances) : std::nullopt,
           a.hours && b.hours ? std::optional(*a.hours + *b.hours) : std::nullopt, a.utterances_per_batch};
@@ -29,9 +30,9 @@ inline DataSize operator+(const DataSize& a, const DataSize& b) {
 struct RunPlan {
   /// The module's class.
   std::string model{};
-  /// The number of its parameters' values.
+  /// The number of values in the module's parameters.
   std::int64_t parameters = 0;
-  /// How many of those are trained.
+  /// How many of those values are trained.
   std::int64_t trainable = 0;
   /// The training data.
   DataSize train{};
@@ -53,9 +54,9 @@ struct RunPlan {
   std::optional<std::int64_t> last_update{};
   /// "resuming from ...", as the notice has it; empty for a fresh start.
   std::string resumed{};
-  /// What the kernel policy says of itself; empty if there is none, or if it does nothing.
+  /// The kernel policy's description; empty if there is no such policy, or if the policy does nothing.
   std::string kernels{};
-  /// Under that policy, what the model's `fused_operators()` gives: how many of each it has, by name.
+  /// Under a kernel policy, the model's `fused_operators()`: the count of each fused operator, by name.
   std::map<std::string, std::int64_t> fused_operators{};
 };
 

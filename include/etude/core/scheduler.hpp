@@ -9,6 +9,7 @@
 #include <string>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 #include "etude/core/error.hpp"
 #include "etude/core/state.hpp"
@@ -23,8 +24,8 @@ enum class Cadence : std::uint8_t {
 };
 
 /// What the Scheduler slot takes. `rate(base, step)` is a group's learning rate for update or epoch number `step`,
-/// from 1. The trainer does the counting, so a skipped update cannot move a schedule. One that also has
-/// `std::optional<double> momentum(step)` sets the optimizer's momentum, or Adam's first beta.
+/// from 1. The trainer does the counting, so a skipped update cannot move a schedule. Each further member of
+/// AnyScheduler is an optional member of any scheduler, where `forget_scores` may also return `void`.
 template <class T>
 concept Scheduler = requires(const T& scheduler, double base, std::int64_t step) {
   { scheduler.cadence() } -> std::same_as<Cadence>;
@@ -38,7 +39,7 @@ concept MetricScheduler = Scheduler<T> && requires(T& scheduler, double value) {
   scheduler.observe(value);
 };
 
-/// A scheduler chosen at run time. It owns the one that it is given, or refers to one given by `std::ref`.
+/// A scheduler chosen at run time.
 class AnyScheduler {
  public:
   /// Owns the scheduler, or refers to one that is given by `std::ref`.
@@ -46,28 +47,28 @@ class AnyScheduler {
     requires(!std::same_as<T, AnyScheduler> && Scheduler<std::remove_reference_t<std::unwrap_reference_t<T>>>)
   AnyScheduler(T scheduler) : held_(std::make_unique<Holder<std::unwrap_reference_t<T>>>(std::move(scheduler))) {}
 
-  /// What makes it step.
+  /// Whether the schedule moves on with each update, with each epoch, or on a metric.
   Cadence cadence() const { return held_->cadence(); }
   /// The rate for step number `step`, from 1, of a group whose own rate is `base`.
   double rate(double base, std::int64_t step) const { return held_->rate(base, step); }
-  /// The momentum for a step, if the schedule sets one.
+  /// The optimizer's momentum, or Adam's first beta, for a step; nothing if the schedule leaves the momentum alone.
   std::optional<double> momentum(std::int64_t step) const { return held_->momentum(step); }
-  /// The parts of a `Schedulers`; otherwise this alone.
-  std::vector<AnyScheduler*> members(detail::Internal /*key*/) { return held_->members(*this); }
-  /// The validation metric that it watches, if its cadence is `metric`.
+  /// The step at which the rate stops falling, if there is one. A run that goes on well beyond that step warns.
+  std::optional<std::int64_t> last_step() const { return held_->last_step(); }
+  /// Called at the start of each `fit`, before a checkpoint's state is loaded.
+  void restart() { held_->restart(); }
+  /// For `Cadence::metric`: the validation metric that the scheduler watches.
   std::string metric() const { return held_->metric(); }
-  /// Gives it that metric, at an epoch's end.
+  /// For `Cadence::metric`: takes the metric's value, at an epoch's end.
   void observe(double value) { held_->observe(value); }
-  /// These three are for etude's own schedulers: where the rate stops falling; starting afresh; and forgetting the
-  /// scores so far, which says whether it could.
-  std::optional<std::int64_t> last_step(detail::Internal /*key*/) const { return held_->last_step(); }
-  /// For the trainer alone.
-  void restart(detail::Internal /*key*/) { held_->restart(); }
-  /// For the trainer alone.
-  bool forget_scores(detail::Internal /*key*/) { return held_->forget_scores(); }
-  /// Its state, for a checkpoint; empty if it has none.
+  /// For `Cadence::metric`: called when a run resumes with other validation data, whose scores cannot be compared with
+  /// the earlier scores. Gives false if the scheduler keeps the earlier scores, and the run then warns.
+  bool forget_scores() { return held_->forget_scores(); }
+  /// One scheduler for each optimizer, as `Schedulers` has; by default this scheduler alone, which serves them all.
+  std::vector<AnyScheduler*> members() { return held_->members(*this); }
+  /// The scheduler's state, for a checkpoint; empty if there is none.
   State save_state() const { return held_->save_state(); }
-  /// Takes that back.
+  /// Restores the state that `save_state` gave.
   void load_state(const State& state) { held_->load_state(state); }
 
  private:
@@ -100,8 +101,8 @@ class AnyScheduler {
       return std::nullopt;
     }
     std::vector<AnyScheduler*> members(AnyScheduler& self) override {
-      if constexpr (requires { scheduler.members(detail::Internal{}); }) {
-        return scheduler.members(detail::Internal{});
+      if constexpr (requires { requires std::same_as<decltype(scheduler.members()), std::vector<AnyScheduler*>>; }) {
+        return scheduler.members();
       }
       return {&self};
     }
@@ -118,19 +119,22 @@ class AnyScheduler {
       }
     }
     std::optional<std::int64_t> last_step() const override {
-      if constexpr (requires { scheduler.last_step(detail::Internal{}); }) {
-        return scheduler.last_step(detail::Internal{});
+      if constexpr (requires { scheduler.last_step(); }) {
+        return scheduler.last_step();
       }
       return std::nullopt;
     }
     void restart() override {
-      if constexpr (requires { scheduler.restart(detail::Internal{}); }) {
-        scheduler.restart(detail::Internal{});
+      if constexpr (requires { scheduler.restart(); }) {
+        scheduler.restart();
       }
     }
     bool forget_scores() override {
-      if constexpr (requires { scheduler.forget_scores(detail::Internal{}); }) {
-        return scheduler.forget_scores(detail::Internal{});
+      if constexpr (requires { bool(scheduler.forget_scores()); }) {
+        return scheduler.forget_scores();
+      } else if constexpr (requires { scheduler.forget_scores(); }) {
+        scheduler.forget_scores();
+        return true;
       }
       return false;
     }

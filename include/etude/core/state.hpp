@@ -1,7 +1,6 @@
 // Named tensors and values: how the parts of a run hand over what they hold.
 #pragma once
 
-#include <c10/util/Type.h>
 #include <torch/types.h>
 
 #include <concepts>
@@ -43,48 +42,6 @@ concept Stateful = requires(T& part, const State& state) {
   part.load_state(state);
 };
 
-namespace detail {
-
-/// A member that takes this is for etude alone, and no member of a user's type is mistaken for one.
-struct Internal {};
-
-using Shape = std::vector<std::int64_t>;
-
-/// What a part's state is stored under: its `state_name`, or else the name of its type.
-template <class T>
-std::string name_of_type() {
-  if constexpr (requires { std::string(T::state_name); }) {
-    return std::string(T::state_name);
-  } else {
-    return c10::demangle(typeid(T).name());
-  }
-}
-
-/// State that is silently not saved would spoil a resume, so a near miss does not compile.
-template <class T>
-constexpr void check_stateful() {
-  static_assert(Stateful<T> || !(
-                                   requires { &T::save_state; } || requires { &T::load_state; }),
-                "etude: to keep its state, a part needs both `etude::State save_state() const` and `void "
-                "load_state(const etude::State&)`");
-}
-
-template <class T>
-State state_of(const T& part) {
-  check_stateful<T>();
-  if constexpr (Stateful<T>) {
-    return part.save_state();
-  } else {
-    return {};
-  }
-}
-
-template <class T>
-void restore(T& part, const State& state) {
-  if constexpr (Stateful<T>) {
-    part.load_state(state);
-  }
-}
-
-}  // namespace detail
 }  // namespace etude
+
+#include "etude/core/detail/state_traits.hpp"

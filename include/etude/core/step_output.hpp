@@ -23,9 +23,9 @@ class Number {
   /// From a tensor of one element, which is not read until it is needed.
   Number(at::Tensor tensor) : tensor_(std::move(tensor)), is_tensor_(true) {}
 
-  /// Whether it was given as a tensor.
+  /// Whether the number was given as a tensor.
   bool is_tensor() const { return is_tensor_; }
-  /// The tensor, where it was given as one.
+  /// The tensor; undefined for a number on the host.
   const at::Tensor& tensor() const { return tensor_; }
   /// The value. For a tensor on a GPU, this waits for the device.
   double value() const { return is_tensor_ ? tensor_.item<double>() : value_; }
@@ -68,9 +68,9 @@ class Stat {
 struct LossTerm {
   /// The batch's mean: a tensor of one element. It is not looked at if the term has no weight in this batch.
   at::Tensor loss{};
-  /// What the term is multiplied by in the total loss.
+  /// The term's factor in the total loss.
   double scale = 1;
-  /// What the step itself has counted as the term's weight, if anything. It is only compared with `term_weights`.
+  /// The term's weight as the step has counted it, if the step has. This weight is only compared with `term_weights`.
   std::optional<Number> weight{};
 };
 
@@ -113,7 +113,7 @@ struct StepOutput {
   /// stats.
   std::map<std::string, LossTerm> terms{};
   /// Lets a step give both `terms` and their sum as `loss`, as an exported model does. The trainer takes the terms if
-  /// it has their weights and `loss` is still that sum. Otherwise it takes `loss`.
+  /// their weights are known and `loss` is still their sum, and otherwise takes `loss`.
   std::optional<SumOfTerms> sum_of_terms{};
 };
 

@@ -42,7 +42,7 @@ class ProgressTask {
     }
   }
 
-  /// Says that so many are done, and which part of the whole that is.
+  /// Reports the number of units that are done, and their share of the whole.
   void update(std::int64_t done, std::optional<double> share = std::nullopt) {
     state_.done = done;
     state_.share = share;

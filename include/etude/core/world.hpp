@@ -51,8 +51,22 @@ class World {
  private:
   friend struct detail::WorldAccess;
 
-  World(at::Device device, int rank, int size, std::shared_ptr<detail::CommBackend> backend);
-  static at::Device resolve(at::Device device);
+  World(at::Device device, int rank, int size, std::shared_ptr<detail::CommBackend> backend)
+      : device_(device), rank_(rank), size_(size), backend_(std::move(backend)) {}
+
+  static at::Device resolve(at::Device device) {
+    if (device.is_cpu()) {
+      return at::kCPU;
+    }
+    detail::require_option(device.is_cuda(), "the device", device, "cpu or cuda");
+    const auto count = static_cast<int>(torch::cuda::device_count());
+    if (count == 0 || std::cmp_greater_equal(device.index(), count)) {
+      throw InputError(detail::concat("the device ", device, " was asked for, but LibTorch sees ", count,
+                                      " CUDA devices: choose cpu, or check the driver, CUDA_VISIBLE_DEVICES and that "
+                                      "LibTorch is a CUDA build"));
+    }
+    return device.has_index() ? device : c10::impl::VirtualGuardImpl(at::kCUDA).getDevice();
+  }
 
   at::Device device_;
   int rank_ = 0;
@@ -61,27 +75,6 @@ class World {
   std::string warning_;
 };
 
-namespace detail {
-
-struct WorldAccess {
-  static World make(at::Device device, int rank, int size, std::shared_ptr<CommBackend> backend);
-  static CommBackend* backend(const World& world) { return world.backend_.get(); }
-
-  /// One process, with what each run in it is to warn of, if anything.
-  static World alone(at::Device device, std::string warning) {
-    World world(device);
-    world.warning_ = std::move(warning);
-    return world;
-  }
-  static const std::string& warning(const World& world) { return world.warning_; }
-};
-
-/// Null for a process that is alone.
-CommBackend* backend_of(const World& world);
-
-}  // namespace detail
 }  // namespace etude
 
-#ifndef ETUDE_COMPILED
-#include "etude/core/detail/world_impl.hpp"
-#endif
+#include "etude/core/detail/world_access.hpp"

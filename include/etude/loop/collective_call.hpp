@@ -10,12 +10,12 @@
 #include <vector>
 
 #include "etude/loop/bind/components.hpp"
+#include "etude/loop/guard/script_executor.hpp"
 #include "etude/loop/metrics/rank_zero_logger.hpp"
-#include "etude/loop/script_executor.hpp"
 
 namespace etude::detail {
 
-/// It owns the strategy, since that has to outlive a failure of the loop, to make the module whole again.
+/// Owns the strategy, which has to outlive a failure of the loop, to make the module whole again.
 class CollectiveCall {
  public:
   CollectiveCall(const World& world, const Hooks& hooks)
@@ -68,7 +68,7 @@ class CollectiveCall {
   /// Collective. Makes the module an ordinary one again, if a strategy has it.
   void finish_strategy() {
     if (strategy_) {
-      communicator_.barrier(Topic::weights);  // a rank that has failed says so here, where the others can hear it
+      communicator_.barrier(Topic::weights);  // a rank that has failed tells the other ranks here
       strategy_->finish();
       no_fusion_.reset();
     }
@@ -87,9 +87,9 @@ class CollectiveCall {
         backend_->broadcast_failure(failure);
       }
       const std::vector<nlohmann::json> begun =
-          communicator_.all_gather_object(strategy_ ? strategy_->begun_collectives({}) : nullptr, Topic::end);
+          communicator_.all_gather_object(strategy_ ? strategy_->begun_collectives() : nullptr, Topic::end);
       if (strategy_) {
-        strategy_->catch_up({}, begun);
+        strategy_->catch_up(begun);
         strategy_->finish();
       }
       flush();

@@ -3,7 +3,6 @@
 
 #include <set>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "etude/loop/training_loop.hpp"
@@ -25,17 +24,10 @@ ETUDE_INLINE Report validate(Components components, const std::vector<DataSource
     const UnreadableUtterances unreadable(/*limit=*/0, keys, call.logger());
     for (const DatasetInfo& info : infos) {
       unreadable.add_known(info.unreadable);
-      for (const Notice& notice : notices_of(info)) {
-        call.logger().notify(notice);
-      }
+      call.logger().notify_all(notices_of(info));
     }
     start_validation(components, call);
-    std::vector<Report> reports;
-    for (std::size_t set = 0; set < valid.size(); ++set) {
-      Evaluator evaluator(components.module, components.precision, components.world, call.logger(), unreadable,
-                          /*seed=*/0);
-      reports.push_back(evaluator.run(valid[set], infos[set], components.hooks.on_progress));
-    }
+    const std::vector<Report> reports = evaluate_sets(components, valid, infos, call.logger(), unreadable, /*seed=*/0);
     call.finish_strategy();
     for (const Report& report : reports) {
       call.logger().report(report);
@@ -44,10 +36,10 @@ ETUDE_INLINE Report validate(Components components, const std::vector<DataSource
   });
 }
 
-ETUDE_INLINE StateAccess state_access_of(TrainingLoop& loop) {
-  return {.capture = [&loop] { return loop.capture_state(); },
-          .restore = [&loop](const SavedState& saved,
-                             bool allow_changed_data) { loop.restore_state(saved, allow_changed_data); }};
+ETUDE_INLINE StateAccess state_access_of(CheckpointConnector& connector) {
+  return {.capture = [&connector] { return connector.capture(); },
+          .restore = [&connector](const SavedState& saved,
+                                  bool allow_changed_data) { connector.restore(saved, allow_changed_data); }};
 }
 
 }  // namespace etude::detail

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <set>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -11,10 +12,10 @@
 #include "etude/core/random.hpp"
 #include "etude/loop/bind/components.hpp"
 #include "etude/loop/metrics/batch_outputs.hpp"
+#include "etude/loop/metrics/unreadable.hpp"
 #include "etude/loop/resume/packing.hpp"
 #include "etude/loop/torch_state.hpp"
 #include "etude/loop/update/batch_prefetcher.hpp"
-#include "etude/loop/update/unreadable.hpp"
 
 namespace etude::detail {
 
@@ -57,8 +58,8 @@ class Evaluator {
   static constexpr std::size_t kBatchesPerRead = 256;
   static constexpr std::int64_t kBatchesPerExchange = 16;
 
-  /// Gives `more`, whether this rank has another batch. The ranks exchange that now and then, so that one's failure is
-  /// soon known, and so that one that is done does not take the others for stalled.
+  /// Gives `more`, whether this rank has another batch. The ranks exchange this flag now and then, so that a rank's
+  /// failure is soon known, and so that a finished rank does not take the other ranks for stalled.
   bool goes_on(bool more) {
     if (!more || batches_ % kBatchesPerExchange == 0) {
       while (!communicator_.all_reduce_and(!more, Topic::validation) && !more) {
@@ -141,7 +142,20 @@ class Evaluator {
   std::set<std::string> warned_;
 };
 
-/// What ranking, early stopping and schedulers see: the first set's report, with each named set's metrics added as
+/// Collective. One report for each validation set.
+inline std::vector<Report> evaluate_sets(const Components& components, const std::vector<DataSource>& sets,
+                                         std::span<const DatasetInfo> infos, RankZeroLogger& logger,
+                                         const UnreadableUtterances& unreadable, std::uint64_t seed) {
+  std::vector<Report> reports;
+  for (std::size_t set = 0; set < sets.size(); ++set) {
+    Evaluator evaluator(components.module, components.precision, components.world, logger, unreadable, seed);
+    reports.push_back(evaluator.run(sets[set], infos[set], components.hooks.on_progress));
+  }
+  return reports;
+}
+
+/// The report that ranking, early stopping and schedulers see: the first set's report, with each named set's metrics
+/// added as
 /// "<name>/<metric>".
 inline Report combined_report(const std::vector<Report>& sets) {
   Report combined = sets.front();

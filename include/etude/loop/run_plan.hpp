@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "etude/loop/bind/components.hpp"
-#include "etude/loop/bind/data_source.hpp"
+#include "etude/loop/datasets.hpp"
 #include "etude/loop/update/optimizer_schedules.hpp"
 
 namespace etude::detail {
@@ -56,9 +56,13 @@ inline std::vector<Notice> describe_parameters(const ModuleView& module, const O
     notices.push_back({.message = "frozen: " + describe_tensors(frozen)});
   }
   std::vector<std::string> evaluating;
-  for (const std::string& name : module.evaluating_modules()) {
+  const std::vector<std::string> names = module.module_names();
+  const std::vector<bool> training = module.modes();
+  for (std::size_t i = 1; i < names.size(); ++i) {
+    const std::string& name = names[i];
     const auto first = trainable.lower_bound(name + ".");
-    if (!any_matches(evaluating, name) && first != trainable.end() && first->first.starts_with(name + ".")) {
+    if (!training[i] && !any_matches(evaluating, name) && first != trainable.end() &&
+        first->first.starts_with(name + ".")) {
       evaluating.push_back(name);
     }
   }
@@ -89,27 +93,31 @@ inline std::string short_class_name(std::string name) {
   return name.ends_with("Impl") && name != "Impl" ? name.substr(0, name.size() - 4) : name;
 }
 
-/// All of a plan but `resumed`.
-inline RunPlan plan_of(const Components& components, const DataSource& train, const std::vector<DataSource>& valid,
-                       const Progress& progress, const FitOptions& options) {
+inline RunPlan plan_of(const Components& components, const Datasets& data, const Progress& progress,
+                       const FitOptions& options, const std::string& resumed) {
   const int ranks = components.world.size();
+  const DataSize own = data.train().data_size();
   RunPlan plan{.model = short_class_name(components.model_name),
-               .train = train.data_size(),
+               .train = own,
                .device = c10::DeviceTypeName(components.world.device().type(), /*lower_case=*/true),
                .ranks = ranks,
                .policies = components.policy_names,
                .accum_grad = options.accum_grad,
                .max_epoch = options.max_epoch,
-               .last_update = planned_updates(progress, options, ranks)};
+               .last_update = planned_updates(progress, options, ranks),
+               .resumed = resumed,
+               .kernels = components.kernels_name()};
+  for (int rank = 1; rank < ranks && data.train_sharding() == DataSharding::per_rank; ++rank) {
+    plan.train = plan.train + own;  // each other rank is taken to have as much data
+  }
   std::erase(plan.policies, "");
-  plan.kernels = components.kernels_name();
   if (!plan.kernels.empty()) {
     plan.fused_operators = components.fused_operators();
   }
   if (progress.batches_in_epoch) {
     plan.updates_per_epoch = ((*progress.batches_in_epoch - 1) / options.accum_grad / ranks) + 1;
   }
-  for (const DataSource& set : valid) {
+  for (const DataSource& set : data.valid()) {
     plan.valid = plan.valid ? *plan.valid + set.data_size() : set.data_size();
   }
   for (const auto& [name, tensor] : components.module.parameters()) {
@@ -119,12 +127,12 @@ inline RunPlan plan_of(const Components& components, const DataSource& train, co
   return plan;
 }
 
-/// Where each schedule that has an end reaches it. That is a warning if the run goes on well beyond.
+/// A notice of each schedule's last step. The notice is a warning if the run goes on well beyond that step.
 inline std::vector<Notice> describe_schedules(const OptimizerSchedules& schedules, const Progress& progress,
                                               const FitOptions& options, int ranks) {
   std::vector<Notice> notices;
   for (const AnyScheduler* scheduler : schedules.schedulers()) {
-    const std::optional<std::int64_t> end = scheduler->last_step({});
+    const std::optional<std::int64_t> end = scheduler->last_step();
     if (!end) {
       continue;
     }

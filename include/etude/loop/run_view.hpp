@@ -9,11 +9,13 @@
 
 namespace etude::detail {
 
-/// What one call to `fit` knows that no checkpoint holds.
+/// The state of one call to `fit` that no checkpoint holds.
 struct CallState {
   Status status = Status::finished;
-  bool resumed = false;
+  /// "resuming from ..."; empty for a fresh start.
+  std::string resumed{};
   bool branched = false;
+  bool data_changed = false;
   bool validates = false;
   bool saves = false;
   std::int64_t rejected_utterances = 0;
@@ -37,7 +39,7 @@ class RunView final : public Run {
   const FitOptions& options() const override { return options_; }
   const World& world() const override { return world_; }
   ModuleView module() const override { return module_; }
-  bool resumed() const override { return call_.resumed; }
+  bool resumed() const override { return !call_.resumed.empty(); }
   bool branched() const override { return call_.branched; }
   std::int64_t epoch() const override { return state_.progress.epochs + 1; }
   const Progress& progress() const override { return state_.progress; }

@@ -10,10 +10,10 @@
 #include <vector>
 
 #include "etude/core/detail/aliases.hpp"
-#include "etude/core/detail/scoped_value.hpp"
 #include "etude/loop/collective_call.hpp"
+#include "etude/loop/datasets.hpp"
+#include "etude/loop/resume/run_fingerprint.hpp"
 #include "etude/loop/update/optimizer_schedules.hpp"
-#include "etude/policy/detail/rank_checks.hpp"
 
 namespace etude::detail {
 
@@ -46,6 +46,22 @@ inline at::ScalarType autocast_of(const Precision& precision, at::Device device)
   return dtype;
 }
 
+/// Collective. The run's fingerprint, once the run is known to make sense, and to be the same on all ranks.
+inline RunFingerprint checked_fingerprint(const Components& components, const Datasets& data,
+                                          const OptimizerSchedules& schedules, const FitOptions& options) {
+  if (data.valid().empty() && options.early_stopping.patience > 0) {
+    throw InputError("early stopping needs validation data: pass some to fit, or set its patience to 0");
+  }
+  if (data.valid().empty() && !schedules.watchers().empty()) {
+    throw InputError(
+        concat("the scheduler watches '", schedules.watchers().front()->metric(), "': pass validation data to fit"));
+  }
+  RunFingerprint run =
+      run_fingerprint(components.module, components.world.size(), options, data.fingerprint(options.seed));
+  require_same_run(Communicator(components.world), run, options, components.make_checkpointer != nullptr);
+  return run;
+}
+
 /// Collective. Makes the strategy, binds the optimizer to its parameters, and starts the precision policy.
 inline Strategy& start_training(Components& components, OptimizerSchedules& schedules, CollectiveCall& call) {
   const at::Device device = components.world.device();
@@ -70,8 +86,7 @@ inline Strategy& start_training(Components& components, OptimizerSchedules& sche
     throw InputError(
         "L-BFGS computes further gradients within its step, which on_before_optimizer_step would not see: drop one");
   }
-  const ScopedValue aliases(bound_aliases, aliases_in(components.module.all_parameters()));
-  schedules.start(components.optimizer, strategy.parameters());
+  schedules.start(components.optimizer, strategy.parameters(), aliases_in(components.module.all_parameters()));
   components.precision.start(device);
 
   Facts facts{{"the precision", concat(autocast_of(components.precision, device))},

@@ -11,7 +11,7 @@
 
 namespace etude::detail {
 
-/// Early stopping: counts the validations since the best one.
+/// Early stopping: counts the validations since the best score.
 struct EarlyStopper {
   /// Starts afresh if the count was kept for another metric.
   void watch(const EarlyStopping& rule) {

@@ -1,14 +1,17 @@
-// LibTorch's global and per-thread settings, borrowed for a run and then put back.
+// LibTorch's global and per-thread settings, and the module's mode: borrowed for a run and then put back.
 #pragma once
 
 #include <ATen/Context.h>
 #include <c10/core/DeviceGuard.h>
 #include <torch/types.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <mutex>
 #include <utility>
 #include <vector>
+
+#include "etude/core/module_view.hpp"
 
 namespace etude::detail {
 
@@ -60,6 +63,29 @@ class TorchState {
   bool was_warn_only_;
   bool deterministic_;
   std::vector<std::pair<at::Generator, at::Tensor>> generators_;
+};
+
+/// Holds a module in training or evaluation mode for a scope.
+class ModeScope {
+ public:
+  ModeScope(ModuleView module, bool training) : module_(std::move(module)), before_(module_.modes()) {
+    module_.train(training);  // also if it is in that mode, since a module may override it to keep a part frozen
+    // A module that was in training mode already keeps the parts that its owner has put in evaluation mode.
+    if (training && before_.front()) {
+      std::vector<bool> modes = module_.modes();
+      for (std::size_t i = 0; i < std::min(modes.size(), before_.size()); ++i) {
+        modes[i] = modes[i] && before_[i];
+      }
+      module_.set_modes(modes);
+    }
+  }
+  ModeScope(const ModeScope&) = delete;
+  ModeScope& operator=(const ModeScope&) = delete;
+  ~ModeScope() { module_.set_modes(before_); }
+
+ private:
+  ModuleView module_;
+  std::vector<bool> before_;
 };
 
 }  // namespace etude::detail

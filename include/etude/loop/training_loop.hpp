@@ -1,29 +1,18 @@
-// One call to `fit`: builds the parts, and declares the steps that the algorithm in trainer.hpp takes. They are defined
-// in steps/.
+// The driver of one call to `fit`. It builds the parts, and has the steps of the algorithm in trainer.hpp.
 #pragma once
 
-#include <algorithm>
 #include <memory>
-#include <string>
+#include <optional>
 #include <utility>
 #include <vector>
 
-#include "etude/loop/best_score.hpp"
-#include "etude/loop/dataset_info.hpp"
-#include "etude/loop/evaluator.hpp"
-#include "etude/loop/guard/module_changes.hpp"
-#include "etude/loop/guard/module_monitor.hpp"
-#include "etude/loop/guard/module_snapshot.hpp"
-#include "etude/loop/guard/unused_parameters.hpp"
-#include "etude/loop/resume/component_state.hpp"
-#include "etude/loop/resume/resume_validator.hpp"
+#include "etude/core/detail/check_fit_options.hpp"
+#include "etude/loop/resume/checkpoint_connector.hpp"
 #include "etude/loop/run_plan.hpp"
-#include "etude/loop/run_view.hpp"
 #include "etude/loop/start.hpp"
-#include "etude/loop/update/dropped.hpp"
 #include "etude/loop/update/gradient_accumulator.hpp"
 #include "etude/loop/update/gradient_hook.hpp"
-#include "etude/loop/update/weight_ema.hpp"
+#include "etude/loop/validator.hpp"
 
 namespace etude::detail {
 
@@ -34,30 +23,29 @@ class TrainingLoop {
                const std::vector<DataSource>& valid, const FitOptions& options)
       : components_(components),
         hooks_(components.hooks),
+        world_(components.world),
         call_(call),
         logger_(call.logger()),
-        communicator_(components.world),
+        communicator_(world_),
         options_(check(options)),
-        train_(train),
-        valid_(valid),
-        train_info_(all_gather_training_info(train, options_.accum_grad, communicator_)),
-        valid_info_(all_gather_info(valid, communicator_)),
+        data_(train, valid, options_.accum_grad, world_),
         schedules_(components.optimizer, components.scheduler),
-        fingerprint_(checked_fingerprint()),
+        fingerprint_(checked_fingerprint(components, data_, schedules_, options_)),
         strategy_(start_training(components, schedules_, call)),
         traits_(strategy_.traits()),
         state_{.base_rates = components.optimizer.base_rates()},
-        torch_(world().device(), options_.deterministic),
+        call_state_{.validates = !valid.empty(), .saves = components.make_checkpointer != nullptr},
+        torch_(world_.device(), options_.deterministic),
         mode_(components.module, /*training=*/true),
-        clock_(world().device()),
-        replicas_(components.module.parameters(), strategy_, world()),
-        monitor_(components.module, strategy_, replicas_, communicator_.size()),
-        changes_(components.module, monitor_.weights()),
-        unused_(monitor_.weights()),
-        buffers_(monitor_.buffers()),
-        ema_(options_.running_average, strategy_.parameters(), state_.progress.updates),
+        clock_(world_.device()),
         unreadable_(options_.max_unreadable, state_.unreadable, logger_),
-        accumulator_(strategy_, components.precision, world(), buffers_, clock_, state_.reference_weight,
+        metrics_(state_, options_, world_, logger_, unreadable_, clock_,
+                 {.optimizers = schedules_.size(), .min_loss_scale = components.precision.min_loss_scale}),
+        control_(logger_, traits_.stop_with_shortest),
+        run_(options_, world_, components.module, state_, call_state_, metrics_, control_, logger_),
+        ema_(options_.running_average, strategy_.parameters(), state_.progress.updates),
+        guard_(components.module, components.set_num_updates, strategy_, ema_, run_, logger_),
+        accumulator_(strategy_, components.precision, world_, guard_.buffers(), clock_, state_.reference_weight,
                      {.accum_grad = options_.accum_grad,
                       .optimizers = schedules_.size(),
                       .needs_closure = components.optimizer.needs_closure(),
@@ -65,16 +53,16 @@ class TrainingLoop {
                       .before_batch = [this](const BatchInfo& batch) { unreadable_.require_allowed(batch.unreadable); },
                       .seed = [this](std::int64_t index) { seed(Draw::training, index); },
                       .tell = [this](const Notice& notice) { logger_.notify_from_rank(notice); },
-                      .after_forward = [this] { check_module(Editor::model); },
-                      .after_backward = [this] { monitor_.accept(); }}),
-        stepper_(strategy_, components.optimizer, components.precision, buffers_, clock_, options_, world().device()),
-        metrics_(state_, options_, world(), logger_, unreadable_, clock_,
-                 {.optimizers = schedules_.size(), .min_loss_scale = components.precision.min_loss_scale}),
-        control_(logger_, traits_.stop_with_shortest),
-        run_(options_, world(), components.module, state_, call_state_, metrics_, control_, logger_) {
-    ema_.follow_buffers(monitor_.buffers());
-    if (world().device().is_cpu()) {  // where a resumed run has to be exact
-      exact_script_.emplace(components.module, components.precision, world().device());
+                      .after_forward = [this] { guard_.check(ModuleGuard::Editor::model); },
+                      .after_backward = [this] { guard_.accept(); }}),
+        stepper_(strategy_, components.optimizer, components.precision, guard_.buffers(), clock_, options_,
+                 world_.device()),
+        validator_([this] { return evaluate(); }, hooks_, run_, state_, guard_, ema_, metrics_, logger_),
+        connector_(fingerprint_,
+                   {components.module, strategy_, components.optimizer, ema_, components.stateful, world_.rank()},
+                   state_, call_state_, run_, data_, guard_, schedules_, metrics_, logger_) {
+    if (world_.device().is_cpu()) {  // where a resumed run has to be exact
+      exact_script_.emplace(components.module, components.precision, world_.device());
     }
   }
 
@@ -82,15 +70,7 @@ class TrainingLoop {
   Summary run();
   void update(BatchPrefetcher& batches);
 
-  /// Collective. What StateAccess offers a checkpoint policy.
-  RunState capture_state();
-  void restore_state(const SavedState& saved, bool allow_changed_data);
-
  private:
-  using Editor = ModuleMonitor::Editor;
-
-  const World& world() const { return communicator_.world(); }
-
   /// Whether a stop was asked for, as opposed to a limit being reached.
   bool interrupted() const { return call_state_.status != Status::finished; }
   /// The metrics have read any step that could reach `max_update`.
@@ -98,161 +78,296 @@ class TrainingLoop {
     return !interrupted() && (options_.max_update == 0 || state_.progress.updates < options_.max_update);
   }
   bool has_epochs_left() const { return may_update() && state_.progress.epochs < options_.max_epoch; }
-  bool validation_due() { return !valid_.empty() && metrics_.every(options_.validate_interval); }
+  bool validation_due() { return run_.validates() && metrics_.every(options_.validate_interval); }
 
   /// Whether `max_update` has left weights that no validation has seen.
   bool needs_last_validation() const {
-    return !valid_.empty() && !interrupted() && (!state_.valid || state_.valid->updates != state_.progress.updates);
-  }
-
-  // The steps, in the order in which the algorithm takes them. All are collective.
-
-  void begin_fit();
-  BatchPrefetcher begin_epoch();
-
-  /// Callbacks without state hear of the epoch again. What they did to the module then is in the checkpoint already.
-  void repeat_epoch_hook();
-  void begin_update();
-
-  /// Whether this rank takes another batch into the window.
-  bool takes_another(BatchPrefetcher& batches) const;
-  void read_previous_step();
-  void before_optimizer_step(ScaledGradients& gradients);
-  void end_update(const AccumulationWindow& sums, PendingStep step, std::vector<double> rates);
-
-  /// `has_data` says whether this rank has another batch, where that may have changed.
-  void sync_control(std::optional<bool> has_data = {});
-
-  /// A validation that only `max_update` called for is not `scheduled`, and does not count for early stopping: a longer
-  /// run would not have made it.
-  void validate(bool scheduled = true);
-  void evaluate(bool scheduled, bool averaged);
-  void save_if_due(SavePoint point);
-
-  /// Reports the epoch's training, once its data has run out.
-  void report_epoch(BatchPrefetcher& batches);
-  void end_epoch();
-  Summary end_fit();
-
-  // What those steps share.
-
-  std::vector<DatasetInfo> all_data() const {
-    std::vector<DatasetInfo> all{train_info_};
-    all.insert(all.end(), valid_info_.begin(), valid_info_.end());
-    return all;
-  }
-
-  /// The run's fingerprint, once it is known to make sense, and to be the same on all ranks.
-  RunFingerprint checked_fingerprint() const;
-  void tell_plan() const;
-  void describe_run();
-
-  void notify(const std::vector<Notice>& notices) {
-    std::ranges::for_each(notices, [this](const Notice& notice) { logger_.notify(notice); });
-  }
-
-  void warn_of_edit_after_validation(const std::string& weight);
-  void warn_of_inexact_terms();
-
-  void review_unused() {
-    if (const std::optional<Notice> warning = unused_.review()) {
-      logger_.notify(*warning);
-    }
-  }
-
-  /// These two give the name of a weight that the user's code has edited, or nothing.
-  std::string call_hook(const Hook<Run&>& hook) {
-    hook(run_);
-    return hook.empty() ? "" : check_module(Editor::callback);
-  }
-
-  std::string check_module(Editor editor) {
-    std::string edited = monitor_.check(editor);
-    if (monitor_.take_buffer_change()) {
-      buffers_.follow(monitor_.buffers());
-      ema_.follow_buffers(monitor_.buffers());
-    }
-    return edited;
-  }
-
-  /// Makes the ranks' modules equal, and checks that they are.
-  void synchronize() {
-    strategy_.synchronize(state_.lead_rank);
-    monitor_.accept();
-    replicas_.all_gather_weights();
-    ema_.broadcast_buffers(state_.lead_rank, world());
-  }
-
-  ComponentState component_state() {
-    return {components_.module, strategy_, components_.optimizer, ema_, components_.stateful, communicator_.rank()};
-  }
-
-  void all_gather_weights() {
-    communicator_.barrier(Topic::weights);  // a rank that has failed says so here, where the others can hear it
-    strategy_.all_gather_weights();
-    monitor_.accept();
+    return run_.validates() && !interrupted() && (!state_.valid || state_.valid->updates != state_.progress.updates);
   }
 
   void seed(Draw draw, std::int64_t index) {
     torch_.seed(derive_seed(options_.seed, draw, state_.progress.epochs, index));
   }
 
-  /// The count is exact, so a model that asks for it waits for the last step.
-  void tell_model_of_updates() {
-    if (components_.set_num_updates) {
-      components_.set_num_updates(run_.updates());
-      check_module(Editor::callback);
+  // The steps, in the order in which the algorithm takes them. All ranks take each step.
+
+  void begin_fit() {
+    logger_.hold();
+    if (call_state_.saves) {
+      checkpointer_ = components_.make_checkpointer(run_, connector_);
+    }
+    validator_.begin_fit(checkpointer_.get(), may_update());
+    for (const DatasetInfo& info : data_.infos()) {
+      call_state_.rejected_utterances += count_of(info.rejects);
+      unreadable_.add_known(info.unreadable);
+    }
+    guard_.begin_fit(hooks_.on_fit_begin);
+    logger_.release();
+    guard_.restore_freezing_and_modes();
+    describe_run();
+    sync_control();
+    metrics_.skip_time();
+  }
+
+  void describe_run() {
+    if (!traits_.description.empty()) {
+      logger_.notify({.message = traits_.description});
+    }
+    if (const std::string& warning = WorldAccess::warning(world_); !warning.empty()) {
+      logger_.warn(warning);
+    }
+    logger_.notify_all(describe_parameters(components_.module, schedules_, state_.base_rates));
+    if (components_.optimizer.needs_closure() && (options_.grad_clip > 0 || options_.grad_noise.scale > 0)) {
+      logger_.notify({.message = "L-BFGS needs the loss's true gradient, so grad_clip and grad_noise have no effect"});
+    }
+    if (run_.resumed() && !interrupted() && !has_epochs_left()) {
+      logger_.notify({.message = "this run has reached its end already: to go on, raise max_epoch or max_update"});
+    }
+    if (!run_.resumed() || call_state_.data_changed) {
+      for (const DatasetInfo& info : data_.infos()) {
+        logger_.notify_all(notices_of(info));
+      }
     }
   }
 
-  // What the run is given.
+  BatchPrefetcher begin_epoch() {
+    set_activity(world_, "the start of epoch ", run_.epoch());
+    Progress& progress = state_.progress;
+    if (progress.batches == 0) {
+      state_.max_local_batches = 0;
+      state_.epoch = {};
+      guard_.begin_epoch(hooks_.on_epoch_begin);
+    } else {
+      guard_.repeat(hooks_.on_epoch_resume);
+    }
+    const Stopwatch watch;
+    const DataSource& train = data_.train();
+    const DataSource::BeforeDraw seed_source = [this](std::int64_t index) { seed(Draw::source, index); };
+    train.set_epoch(options_.seed, progress.epochs, seed_source);
+    const std::optional<std::int64_t> size = train.size();
+    clock_.add_data_wait(watch.seconds());
+    const int sources = data_.train_sharding() == DataSharding::per_rank ? world_.size() : 1;
+    progress.batches_in_epoch = size ? std::optional(*size * sources) : std::nullopt;
+    if (!std::exchange(told_of_plan_, true)) {
+      if (world_.rank() == 0 && !hooks_.on_plan.empty()) {
+        hooks_.on_plan(plan_of(components_, data_, progress, options_, call_state_.resumed));
+      }
+      logger_.notify_all(describe_schedules(schedules_, progress, options_, world_.size()));
+    }
+
+    const bool keeps_batches =
+        (train.has_loss_terms || components_.optimizer.needs_closure()) && options_.accum_grad > 1;
+    BatchPrefetcher batches(
+        train, world_, {data_.train_sharding(), progress.batches, state_.max_local_batches, keeps_batches, seed_source},
+        clock_);
+    control_.set_has_data(batches.more());
+    sync_control();
+    if (progress.batches == 0) {
+      state_.lead_rank = control_.first_rank_with_data();
+    }
+    return batches;
+  }
+
+  /// Whether this rank takes another batch into the window.
+  bool takes_another(BatchPrefetcher& batches) const {
+    if (traits_.stop_with_shortest && accumulator_.micro_batches() > 0) {
+      return communicator_.all_reduce_and(batches.more(), Topic::batch);
+    }
+    return batches.more();
+  }
+
+  void read_previous_step() {
+    try {
+      metrics_.read_pending_step();
+    } catch (const Error&) {
+      guard_.buffers().restore();  // the previous update has ended the run, so the present update must leave no trace
+      throw;
+    }
+  }
+
+  void before_optimizer_step(ScaledGradients& gradients) {
+    guard_.observe_gradients(metrics_.next_update());
+    ema_.before_step();
+    if (!hooks_.on_before_optimizer_step.empty()) {
+      call_on_whole_gradients(gradients, strategy_, communicator_, components_.precision.loss_scale().defined(),
+                              [this](const Gradients& whole) {
+                                hooks_.on_before_optimizer_step(run_, whole);
+                                guard_.check(ModuleGuard::Editor::callback);
+                              });
+    }
+  }
+
+  void end_update(const AccumulationWindow& sums, PendingStep step, std::vector<double> rates) {
+    state_.progress.batches += sums.batches;
+    state_.max_local_batches += sums.max_local_batches;
+    if (traits_.synchronize_each_update) {
+      strategy_.synchronize(state_.lead_rank);
+    }
+    guard_.accept();
+    if (const std::optional<Notice> warning = schedules_.review(rates, metrics_.next_update())) {
+      logger_.notify(*warning);
+    }
+    const bool joins_batches = options_.accum_grad > 1 || world_.size() > 1;
+    if (*data_.train().inexact_terms && joins_batches && !std::exchange(told_of_inexact_terms_, true)) {
+      logger_.warn(
+          "the terms of the loss do not each have their own weight, so an update differs from one on its batches "
+          "joined. Return what the module's step gives with its loss unchanged, and give etude::with_term_weights a "
+          "function that calls the module's term_weights on the same inputs");
+    }
+    const at::Tensor skip = step.skip();
+    set_activity(world_, "the callbacks or the loading after update ", metrics_.next_update());
+    metrics_.add(std::move(step), std::move(rates));
+    if (metrics_.every(options_.log_interval)) {
+      metrics_.report_interval();
+    }
+    guard_.call(hooks_.on_update_end);
+    if (skip.defined()) {
+      ema_.observe(skip);
+    }
+  }
+
+  /// The ranks learn of each other's data and metrics, and of requests to stop or to save.
+  void sync_control() {
+    const TraceSpan span("etude::agreement");
+    if (checkpointer_) {
+      checkpointer_->poll();
+    }
+    if (guard_.replicas().has_edits()) {
+      control_.request(ControlSync::kCompareWeights);
+    }
+    metrics_.merge(control_.all_gather(metrics_.take_unmerged()));
+    if (control_.take(ControlSync::kCompareWeights)) {
+      guard_.replicas().all_gather_edits();
+    }
+    if (control_.take(ControlSync::kStop) && !interrupted()) {
+      call_state_.status = Status::early_stopped;
+    }
+  }
+
+  /// A validation that only `max_update` called for is not `scheduled`: a longer run would not have validated there.
+  void validate(bool scheduled = true) {
+    if (!run_.validates()) {
+      return;
+    }
+    set_activity(world_, "validation");
+    metrics_.all_reduce();
+    metrics_.count_time();
+    validator_.run(scheduled, may_update());
+    sync_control();
+    metrics_.skip_time();
+  }
+
+  std::vector<Report> evaluate() {
+    return evaluate_sets(components_, data_.valid(), data_.infos().subspan(1), logger_, unreadable_, options_.seed);
+  }
+
+  void save_if_due(SavePoint point) {
+    if (control_.take(ControlSync::kPreempt) && has_epochs_left()) {
+      call_state_.status = Status::preempted;
+    }
+    if (checkpointer_) {
+      const TraceSpan span("etude::checkpoint");
+      checkpointer_->save_if_due(point, control_.take(ControlSync::kSave));
+    }
+  }
+
+  /// Reports the epoch's training, once its data has run out.
+  void report_epoch(BatchPrefetcher& batches) {
+    const std::vector<BatchInfo> left = batches.drain();
+    if (state_.progress.batches == 0) {
+      throw InputError(concat("the training data has no batches in epoch ", run_.epoch(),
+                              traits_.stop_with_shortest ? " on some rank" : "",
+                              ": check its filters, and that begin() starts a new pass each time"));
+    }
+    metrics_.all_reduce();
+    if (traits_.stop_with_shortest) {
+      state_.dropped_utterances += report_dropped(logger_, left, run_.epoch());
+    }
+    guard_.warn_of_unused();
+    state_.train = metrics_.epoch_report();
+    logger_.report(*state_.train);
+  }
+
+  void end_epoch() {
+    for (AnyScheduler* scheduler : schedules_.watchers()) {
+      scheduler->observe(metric_for("the scheduler", state_.valid.value().metrics, scheduler->metric()));
+    }
+    const std::string edited = guard_.call(hooks_.on_epoch_end);
+    if (run_.validates() && !ema_.enabled()) {
+      validator_.warn_of_late_edit(edited);
+    }
+    metrics_.report_logged(Span::epoch);
+    ++state_.progress.epochs;
+    state_.progress.batches = 0;
+    sync_control();
+  }
+
+  Summary end_fit() {
+    set_activity(world_, "the end of the run");
+    metrics_.all_reduce();
+    // Otherwise an epoch's report has covered the last updates, or a resumed run's next report will.
+    if (state_.progress.batches > 0 && call_state_.status != Status::preempted) {
+      if (options_.log_interval > 0) {
+        metrics_.report_interval();
+      }
+      metrics_.report_leftover_logged();
+      guard_.warn_of_unused();
+    }
+    if (const Progress& made = state_.progress; made.updates == 0 && made.skipped_updates > 0) {
+      logger_.warn("the run has skipped each of its updates, so the model has not been trained at all");
+    }
+    save_if_due(SavePoint::end);
+    guard_.synchronize(state_.lead_rank);
+    if (ema_.apply()) {
+      guard_.all_gather_weights();
+    }
+    call_.finish_strategy();
+    hooks_.on_fit_end(run_);
+    metrics_.report_logged(Span::epoch);
+    if (checkpointer_) {
+      checkpointer_->close();
+    }
+    Summary summary = run_.summary();
+    summary.weights = checkpointer_ ? checkpointer_->weights_file() : "";
+    if (world_.rank() == 0) {
+      hooks_.on_summary(summary);
+    }
+    return summary;
+  }
+
   Components& components_;
   const Hooks& hooks_;
+  const World& world_;
   CollectiveCall& call_;
   RankZeroLogger& logger_;
   Communicator communicator_;
   FitOptions options_;
-  const DataSource& train_;
-  const std::vector<DataSource>& valid_;
+  bool told_of_plan_ = false;
+  bool told_of_inexact_terms_ = false;
 
-  // Its parts, in the order in which they are built.
-  DatasetInfo train_info_;
-  std::vector<DatasetInfo> valid_info_;
+  // The parts, in the order in which they are built.
+  Datasets data_;
   OptimizerSchedules schedules_;
-  RunFingerprint fingerprint_;
+  RunFingerprint fingerprint_;  // taken before the strategy shards the module
   Strategy& strategy_;
   StrategyTraits traits_;
   TrainerState state_;
   CallState call_state_;
-  std::string resumed_from_;
-  bool data_changed_ = false;
-  bool told_of_schedule_ = false;
-  bool told_of_lost_edit_ = false;
-  bool told_of_late_edit_ = false;
-  bool told_of_inexact_terms_ = false;
   std::optional<NoScriptOptimization> exact_script_;
   TorchState torch_;
   ModeScope mode_;
   PhaseClock clock_;
-  ReplicaChecker replicas_;
-  ModuleMonitor monitor_;
-  ModuleChanges changes_;
-  UnusedParameters unused_;
-  BufferSnapshot buffers_;
-  WeightEma ema_;
   UnreadableUtterances unreadable_;
-  GradientAccumulator accumulator_;
-  OptimizerStepper stepper_;
   MetricsAggregator metrics_;
   ControlSync control_;
   RunView run_;
+  WeightEma ema_;
+  ModuleGuard guard_;
+  GradientAccumulator accumulator_;
+  OptimizerStepper stepper_;
+  Validator validator_;
+  CheckpointConnector connector_;
   std::unique_ptr<Checkpointer> checkpointer_;
 };
 
 }  // namespace etude::detail
-
-#include "etude/loop/steps/epoch.hpp"
-#include "etude/loop/steps/start.hpp"
-#include "etude/loop/steps/state.hpp"
-#include "etude/loop/steps/update.hpp"
-#include "etude/loop/steps/validation.hpp"

@@ -2,10 +2,9 @@
 #pragma once
 
 #include <array>
-#include <string>
 #include <vector>
 
-#include "etude/optim/detail/fused.hpp"
+#include "etude/optim/detail/fused_adam.hpp"
 
 namespace etude {
 
@@ -41,47 +40,12 @@ struct AdamWOptions {
   std::vector<ParamGroup> groups{};
 };
 
-namespace detail {
-
-class FusedAdam : public FusedOptimizer {
- public:
-  static bool accept_momentum() { return true; }
-
-  /// Applies one update.
-  void step(const OptimizerStep& step);
-
- protected:
-  template <class Options>
-  FusedAdam(const Options& options, bool decoupled)
-      : FusedOptimizer(concat(decoupled ? "AdamW" : "Adam", options.amsgrad ? " with amsgrad" : ""),
-                       {options.lr, options.weight_decay, options.groups}, slot_names(options.amsgrad)),
-        betas_(options.betas),
-        eps_(options.eps),
-        amsgrad_(options.amsgrad),
-        decoupled_(decoupled) {
-    for (const double beta : betas_) {
-      require_share("one of betas", beta);
-    }
-    require_non_negative("eps", eps_);
-  }
-
- private:
-  static std::vector<std::string> slot_names(bool amsgrad);
-
-  std::array<double, 2> betas_;
-  double eps_;
-  bool amsgrad_;
-  bool decoupled_;
-};
-
-}  // namespace detail
-
 /// Adam, with weight decay added to the gradient.
 class Adam : public detail::FusedAdam {
  public:
   Adam() : Adam(AdamOptions{}) {}
   /// Throws InputError for an option that is out of range.
-  explicit Adam(const AdamOptions& options);
+  explicit Adam(const AdamOptions& options) : FusedAdam(options, /*decoupled=*/false) {}
 };
 
 /// Adam with decoupled weight decay.
@@ -89,11 +53,7 @@ class AdamW : public detail::FusedAdam {
  public:
   AdamW() : AdamW(AdamWOptions{}) {}
   /// Throws InputError for an option that is out of range.
-  explicit AdamW(const AdamWOptions& options);
+  explicit AdamW(const AdamWOptions& options) : FusedAdam(options, /*decoupled=*/true) {}
 };
 
 }  // namespace etude
-
-#ifndef ETUDE_COMPILED
-#include "etude/optim/detail/adam_impl.hpp"
-#endif

@@ -4,9 +4,7 @@
 #include <array>
 #include <cmath>
 
-#include "etude/core/optimizer.hpp"
 #include "etude/optim/detail/unfused.hpp"
-#include "etude/optim/groups.hpp"
 
 namespace etude {
 
@@ -29,10 +27,22 @@ class Adadelta : public detail::UnfusedOptimizer {
  public:
   Adadelta() : Adadelta(AdadeltaOptions{}) {}
   /// Throws InputError for an option that is out of range.
-  explicit Adadelta(const AdadeltaOptions& o);
+  explicit Adadelta(const AdadeltaOptions& o)
+      : UnfusedOptimizer("Adadelta", {o.lr, o.weight_decay, o.groups}, {"square_avg", "acc_delta"}), options_(o) {
+    detail::require_option(o.rho >= 0 && o.rho <= 1, "rho", o.rho, "from 0 to 1");
+    detail::require_non_negative("eps", o.eps);
+  }
 
   /// Applies one update.
-  void step(const OptimizerStep& step);
+  void step(const OptimizerStep& step) {
+    for_each_parameter(step, [&](const detail::ParameterStep& p) {
+      const at::Tensor& grad = p.decayed();
+      p.slots[0].lerp_(grad.square(), 1 - options_.rho);
+      const at::Tensor move = ((p.slots[1] + options_.eps) / (p.slots[0] + options_.eps)).sqrt_().mul_(grad);
+      p.slots[1].lerp_(move.square(), 1 - options_.rho);
+      p.weight.sub_(move, p.rate);
+    });
+  }
 
  private:
   AdadeltaOptions options_;
@@ -46,7 +56,7 @@ struct AdagradOptions {
   double lr_decay = 0;
   /// The weight decay, applied as in PyTorch's optimizer of this name.
   double weight_decay = 0;
-  /// What the sums of squared gradients start from.
+  /// The first value of the sums of squared gradients.
   double initial_accumulator_value = 0;
   /// Keeps the divisor from 0.
   double eps = 1e-10;
@@ -59,10 +69,25 @@ class Adagrad : public detail::UnfusedOptimizer {
  public:
   Adagrad() : Adagrad(AdagradOptions{}) {}
   /// Throws InputError for an option that is out of range.
-  explicit Adagrad(const AdagradOptions& o);
+  explicit Adagrad(const AdagradOptions& o)
+      : UnfusedOptimizer("Adagrad", {o.lr, o.weight_decay, o.groups}, {"sum"}), options_(o) {
+    detail::require_non_negative("lr_decay", o.lr_decay);
+    detail::require_non_negative("initial_accumulator_value", o.initial_accumulator_value);
+    detail::require_non_negative("eps", o.eps);
+  }
 
   /// Applies one update.
-  void step(const OptimizerStep& step);
+  void step(const OptimizerStep& step) {
+    for_each_parameter(step, [&](const detail::ParameterStep& p) {
+      const at::Tensor& grad = p.decayed();
+      if (p.count == 1) {
+        p.slots[0].fill_(options_.initial_accumulator_value);
+      }
+      p.slots[0].addcmul_(grad, grad);
+      p.weight.addcdiv_(grad, p.slots[0].sqrt().add_(options_.eps),
+                        -p.rate / (1 + ((p.count - 1) * options_.lr_decay)));
+    });
+  }
 
  private:
   AdagradOptions options_;
@@ -87,13 +112,26 @@ class Adamax : public detail::UnfusedOptimizer {
  public:
   Adamax() : Adamax(AdamaxOptions{}) {}
   /// Throws InputError for an option that is out of range.
-  explicit Adamax(const AdamaxOptions& o);
+  explicit Adamax(const AdamaxOptions& o)
+      : UnfusedOptimizer("Adamax", {o.lr, o.weight_decay, o.groups}, {"exp_avg", "exp_inf"}), options_(o) {
+    detail::require_share("one of betas", o.betas[0]);
+    detail::require_share("one of betas", o.betas[1]);
+    detail::require_non_negative("eps", o.eps);
+  }
 
-  /// Lets a schedule set its momentum, and gives whether it can.
+  /// Lets a scheduler set the momentum, and gives true.
   static bool accept_momentum() { return true; }
 
   /// Applies one update.
-  void step(const OptimizerStep& step);
+  void step(const OptimizerStep& step) {
+    for_each_parameter(step, [&](const detail::ParameterStep& p) {
+      const double beta = step.momentum_or(p.group, options_.betas[0]);
+      const at::Tensor& grad = p.decayed();
+      p.slots[0].lerp_(grad, 1 - beta);
+      p.slots[1].mul_(options_.betas[1]).clamp_min_(grad.abs().add_(options_.eps));
+      p.weight.addcdiv_(p.slots[0], p.slots[1], -p.rate / (1 - std::pow(beta, p.count)));
+    });
+  }
 
  private:
   AdamaxOptions options_;
@@ -120,13 +158,32 @@ class FairseqAdam : public detail::UnfusedOptimizer {
  public:
   FairseqAdam() : FairseqAdam(FairseqAdamOptions{}) {}
   /// Throws InputError for an option that is out of range.
-  explicit FairseqAdam(const FairseqAdamOptions& o);
+  explicit FairseqAdam(const FairseqAdamOptions& o)
+      : UnfusedOptimizer(o.amsgrad ? "FairseqAdam with amsgrad" : "FairseqAdam", {o.lr, o.weight_decay, o.groups},
+                         o.amsgrad ? std::vector<std::string>{"exp_avg", "exp_avg_sq", "max_exp_avg_sq"}
+                                   : std::vector<std::string>{"exp_avg", "exp_avg_sq"}),
+        options_(o) {
+    detail::require_share("one of adam_betas", o.adam_betas[0]);
+    detail::require_share("one of adam_betas", o.adam_betas[1]);
+    detail::require_non_negative("adam_eps", o.adam_eps);
+  }
 
-  /// Lets a schedule set its momentum, and gives whether it can.
+  /// Lets a scheduler set the momentum, and gives true.
   static bool accept_momentum() { return true; }
 
   /// Applies one update.
-  void step(const OptimizerStep& step);
+  void step(const OptimizerStep& step) {
+    for_each_parameter(step, [&](const detail::ParameterStep& p) {
+      const double first = step.momentum_or(p.group, options_.adam_betas[0]);
+      const double second = options_.adam_betas[1];
+      p.slots[0].lerp_(p.grad, 1 - first);
+      p.slots[1].lerp_(p.grad.square(), 1 - second);
+      const at::Tensor& spread = options_.amsgrad ? p.slots[2].clamp_min_(p.slots[1]) : p.slots[1];
+      const double correction = std::sqrt(1 - std::pow(second, p.count)) / (1 - std::pow(first, p.count));
+      p.weight.mul_(1 - (p.rate * p.decay))
+          .addcdiv_(p.slots[0], spread.sqrt().add_(options_.adam_eps), -p.rate * correction);
+    });
+  }
 
  private:
   FairseqAdamOptions options_;
@@ -155,19 +212,43 @@ class Rmsprop : public detail::UnfusedOptimizer {
  public:
   Rmsprop() : Rmsprop(RmspropOptions{}) {}
   /// Throws InputError for an option that is out of range.
-  explicit Rmsprop(const RmspropOptions& o);
-  /// Lets a schedule set its momentum, and gives whether it can.
-  bool accept_momentum();
+  explicit Rmsprop(const RmspropOptions& o)
+      : UnfusedOptimizer(
+            o.centered ? "centered Rmsprop" : "Rmsprop", {o.lr, o.weight_decay, o.groups},
+            o.centered ? std::vector<std::string>{"square_avg", "grad_avg"} : std::vector<std::string>{"square_avg"}),
+        options_(o) {
+    detail::require_option(o.alpha >= 0 && o.alpha <= 1, "alpha", o.alpha, "from 0 to 1");
+    detail::require_non_negative("momentum", o.momentum);
+    detail::require_non_negative("eps", o.eps);
+    if (o.momentum > 0) {
+      add_momentum_buffer();
+    }
+  }
+
+  /// Lets a scheduler set the momentum, and gives true.
+  bool accept_momentum() {
+    add_momentum_buffer();
+    return true;
+  }
 
   /// Applies one update.
-  void step(const OptimizerStep& step);
+  void step(const OptimizerStep& step) {
+    for_each_parameter(step, [&](const detail::ParameterStep& p) {
+      const at::Tensor& grad = p.decayed();
+      at::Tensor spread = p.slots[0].lerp_(grad.square(), 1 - options_.alpha);
+      if (options_.centered) {
+        spread = spread - p.slots[1].lerp_(grad, 1 - options_.alpha).square();
+      }
+      at::Tensor move = grad.div_(spread.sqrt().add_(options_.eps));
+      if (const double momentum = step.momentum_or(p.group, options_.momentum); momentum > 0) {
+        move = p.slots.back().mul_(momentum).add_(move);
+      }
+      p.weight.sub_(move, p.rate);
+    });
+  }
 
  private:
   RmspropOptions options_;
 };
 
 }  // namespace etude
-
-#ifndef ETUDE_COMPILED
-#include "etude/optim/detail/adaptive_impl.hpp"
-#endif

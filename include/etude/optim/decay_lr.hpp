@@ -4,27 +4,24 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
-#include <numbers>
 #include <vector>
 
 #include "etude/core/fit_options.hpp"
 #include "etude/core/scheduler.hpp"
+#include "etude/optim/detail/cosine.hpp"
 
 namespace etude {
-namespace detail {
-
-/// From `start` at share 0 to `end` at share 1, along half a cosine.
-double along_cosine(double start, double end, double share);
-
-}  // namespace detail
 
 /// Multiplies the optimizer's rate by `factor(k)`, where k counts the epochs, or the updates, that have been made.
 class LambdaLr {
  public:
   /// `factor` is given the number of steps that have passed, from 0. Throws InputError for the cadence `metric`.
-  explicit LambdaLr(std::function<double(std::int64_t)> factor, Cadence cadence = Cadence::epoch);
+  explicit LambdaLr(std::function<double(std::int64_t)> factor, Cadence cadence = Cadence::epoch)
+      : factor_(std::move(factor)), cadence_(cadence) {
+    detail::require_option(cadence != Cadence::metric, "cadence", "metric", "update or epoch");
+  }
 
-  /// What makes it step.
+  /// When the schedule moves on.
   Cadence cadence() const { return cadence_; }
   /// The rate for step number `step`, from 1, of a group whose own rate is `base`.
   double rate(double base, std::int64_t step) const { return base * factor_(step - 1); }
@@ -38,7 +35,7 @@ class LambdaLr {
 struct StepLrOptions {
   /// The rate falls after every so many steps.
   std::int64_t step_size = 1;
-  /// What it is multiplied by then.
+  /// The factor by which the rate is multiplied when it falls.
   double gamma = 0.1;
   /// Whether a step is an update or an epoch.
   Cadence cadence = Cadence::epoch;
@@ -48,14 +45,17 @@ struct StepLrOptions {
 class StepLr : public LambdaLr {
  public:
   /// Throws InputError for an option that is out of range.
-  explicit StepLr(const StepLrOptions& o);
+  explicit StepLr(const StepLrOptions& o)
+      : LambdaLr([o](std::int64_t k) { return std::pow(o.gamma, k / o.step_size); }, o.cadence) {
+    detail::require_option(o.step_size >= 1, "step_size", o.step_size, "at least 1");
+  }
 };
 
 /// The options of MultiStepLr.
 struct MultiStepLrOptions {
   /// The steps after which the rate falls.
   std::vector<std::int64_t> milestones{};
-  /// What it is multiplied by then.
+  /// The factor by which the rate is multiplied when it falls.
   double gamma = 0.1;
   /// Whether a step is an update or an epoch.
   Cadence cadence = Cadence::epoch;
@@ -65,12 +65,17 @@ struct MultiStepLrOptions {
 class MultiStepLr : public LambdaLr {
  public:
   /// Throws InputError for an option that is out of range.
-  explicit MultiStepLr(const MultiStepLrOptions& o);
+  explicit MultiStepLr(const MultiStepLrOptions& o)
+      : LambdaLr(
+            [o](std::int64_t k) {
+              return std::pow(o.gamma, std::ranges::count_if(o.milestones, [k](auto at) { return at <= k; }));
+            },
+            o.cadence) {}
 };
 
 /// The options of ExponentialLr.
 struct ExponentialLrOptions {
-  /// What the rate is multiplied by at each step.
+  /// The factor by which the rate is multiplied at each step.
   double gamma = 1;
   /// Whether a step is an update or an epoch.
   Cadence cadence = Cadence::epoch;
@@ -97,15 +102,21 @@ struct CosineLrOptions {
 class CosineLr {
  public:
   /// Throws InputError for an option that is out of range.
-  explicit CosineLr(const CosineLrOptions& options);
+  explicit CosineLr(const CosineLrOptions& options) : options_(options) {
+    detail::require_option(options.t_max >= 1, "T_max", options.t_max, "at least 1");
+  }
 
-  /// What makes it step.
+  /// When the schedule moves on.
   Cadence cadence() const { return options_.cadence; }
 
   /// The rate for step number `step`, from 1, of a group whose own rate is `base`.
-  double rate(double base, std::int64_t step) const;
-  /// For the trainer alone.
-  std::optional<std::int64_t> last_step(detail::Internal /*key*/) const { return options_.t_max; }
+  double rate(double base, std::int64_t step) const {
+    return detail::along_cosine(base, options_.eta_min,
+                                static_cast<double>(step - 1) / static_cast<double>(options_.t_max));
+  }
+
+  /// The step at which the rate stops falling.
+  std::optional<std::int64_t> last_step() const { return options_.t_max; }
 
  private:
   CosineLrOptions options_;
@@ -115,13 +126,13 @@ class CosineLr {
 struct PlateauLrOptions {
   /// A validation metric: "loss", or the name of a stat.
   std::string metric = "loss";
-  /// Which way it improves.
+  /// Which way the metric improves.
   Better better = Better::lower;
-  /// What the rate is multiplied by when the patience runs out.
+  /// The factor by which the rate is multiplied when the patience runs out.
   double factor = 0.1;
-  /// The epochs without an improvement that it waits for.
+  /// The epochs without an improvement before the rate falls.
   std::int64_t patience = 10;
-  /// What an improvement has to exceed.
+  /// The margin that an improvement has to exceed.
   double threshold = 1e-4;
   /// Whether `threshold` is a share of the best value, or else an amount.
   bool relative = true;
@@ -137,29 +148,50 @@ struct PlateauLrOptions {
 class PlateauLr {
  public:
   /// Throws InputError for an option that is out of range.
-  explicit PlateauLr(const PlateauLrOptions& options = {});
+  explicit PlateauLr(const PlateauLrOptions& options = {}) : options_(options) {
+    detail::require_option(options.factor > 0 && options.factor < 1, "factor", options.factor, "between 0 and 1");
+    detail::require_option(options.patience >= 0, "patience", options.patience, "0 or more");
+    detail::require_option(options.cooldown >= 0, "cooldown", options.cooldown, "0 or more");
+  }
 
-  /// What makes it step.
+  /// When the schedule moves on.
   static Cadence cadence() { return Cadence::metric; }
-  /// The validation metric that it watches.
+  /// The validation metric that the scheduler watches.
   std::string metric() const { return options_.metric; }
 
   /// The rate for step number `step`, from 1, of a group whose own rate is `base`.
-  double rate(double base, std::int64_t /*step*/) const;
-  /// Takes that metric, at an epoch's end.
-  void observe(double value);
-
-  /// For the trainer alone.
-  void restart(detail::Internal /*key*/) { record_ = {}; }
-  /// For the trainer alone.
-  bool forget_scores(detail::Internal /*key*/) {
-    record_ = {.cuts = record_.cuts};
-    return true;
+  double rate(double base, std::int64_t /*step*/) const {
+    for (std::int64_t cut = 0; cut < record_.cuts; ++cut) {
+      const double lower = std::max(base * options_.factor, options_.min_lr);
+      base = base - lower > options_.eps ? lower : base;
+    }
+    return base;
   }
+
+  /// Takes the metric's value, at an epoch's end.
+  void observe(double value) {
+    const double sign = options_.better == Better::higher ? 1 : -1;
+    const double margin = options_.threshold * (options_.relative ? record_.best : 1);
+    const bool improved = record_.has_best ? sign * (value - record_.best) > margin : std::isfinite(value);
+    record_.best = improved ? value : record_.best;
+    record_.has_best = record_.has_best || improved;
+    record_.waited = improved || record_.cooling > 0 ? 0 : record_.waited + 1;
+    record_.cooling = std::max<std::int64_t>(record_.cooling - 1, 0);
+    if (record_.waited > options_.patience) {
+      ++record_.cuts;
+      record_.waited = 0;
+      record_.cooling = options_.cooldown;
+    }
+  }
+
+  /// Forgets the scores and the reductions, at the start of a run.
+  void restart() { record_ = {}; }
+  /// Forgets the scores, and keeps the reductions made so far.
+  void forget_scores() { record_ = {.cuts = record_.cuts}; }
 
   /// The best value, the patience and the reductions, for a checkpoint.
   State save_state() const { return {.values = record_}; }
-  /// Takes back what `save_state` gave.
+  /// Restores the state that `save_state` gave.
   void load_state(const State& state) { record_ = state.values; }
 
  private:
@@ -177,7 +209,3 @@ class PlateauLr {
 };
 
 }  // namespace etude
-
-#ifndef ETUDE_COMPILED
-#include "etude/optim/detail/decay_lr_impl.hpp"
-#endif

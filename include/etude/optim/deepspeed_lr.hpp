@@ -7,7 +7,6 @@
 #include <numbers>
 #include <optional>
 
-#include "etude/core/error.hpp"
 #include "etude/core/scheduler.hpp"
 
 namespace etude {
@@ -39,19 +38,41 @@ struct DeepSpeedLrOptions {
   double cos_min_ratio = 1e-4;
 };
 
-/// Gives each update the rate that it has under DeepSpeed, whose count lags: the first two updates have the lowest.
+/// Gives each update the rate that it has under DeepSpeed, whose count lags: the first two updates have the lowest
+/// rate.
 class DeepSpeedLr {
  public:
   /// Throws InputError for an option that is out of range.
-  explicit DeepSpeedLr(const DeepSpeedLrOptions& options = {});
+  explicit DeepSpeedLr(const DeepSpeedLrOptions& options = {}) : options_(options) {
+    detail::require_option(options.warmup_num_steps >= 0, "warmup_num_steps", options.warmup_num_steps, "0 or more");
+    options_.warmup_num_steps = std::max<std::int64_t>(2, options.warmup_num_steps);
+    detail::require_option(options.decay == LrDecay::none || options.total_num_steps > options_.warmup_num_steps,
+                           "total_num_steps", options.total_num_steps, "more than warmup_num_steps");
+  }
 
-  /// What makes it step.
+  /// When the schedule moves on.
   static Cadence cadence() { return Cadence::update; }
 
   /// The rate for step number `step`, from 1, of a group whose own rate is `base`.
-  double rate(double base, std::int64_t step) const;
-  /// For the trainer alone.
-  std::optional<std::int64_t> last_step(detail::Internal /*key*/) const {
+  double rate(double base, std::int64_t step) const {
+    const auto count = static_cast<double>(std::max<std::int64_t>(step - 2, 0));
+    const auto warmup = static_cast<double>(options_.warmup_num_steps);
+    const auto span = static_cast<double>(options_.total_num_steps) - warmup;
+    const double rise = options_.log_warmup ? std::log(count + 1) / std::log(warmup) : count / warmup;
+    if (options_.decay == LrDecay::cosine && step == 1) {
+      return 0;  // whatever warmup_min_ratio is
+    }
+    if (options_.decay == LrDecay::cosine) {
+      const double fall = (1 + std::cos(std::numbers::pi * std::min(1.0, (count - warmup + 1) / span))) / 2;
+      return base * (count < warmup ? std::lerp(options_.warmup_min_ratio, 1.0, rise)
+                                    : std::lerp(options_.cos_min_ratio, 1.0, fall));
+    }
+    const double after = options_.decay == LrDecay::linear ? std::max(0.0, 1 - ((count - warmup) / span)) : 1;
+    return std::lerp(options_.warmup_min_lr, options_.warmup_max_lr.value_or(base), count < warmup ? rise : after);
+  }
+
+  /// The step at which the rate stops falling.
+  std::optional<std::int64_t> last_step() const {
     return options_.decay == LrDecay::none ? std::nullopt : std::optional(options_.total_num_steps);
   }
 
@@ -60,7 +81,3 @@ class DeepSpeedLr {
 };
 
 }  // namespace etude
-
-#ifndef ETUDE_COMPILED
-#include "etude/optim/detail/deepspeed_lr_impl.hpp"
-#endif

@@ -10,7 +10,7 @@
 
 namespace etude {
 
-/// What multiplies the rate of a matrix with r rows and c columns.
+/// The factor for the rate of a matrix with r rows and c columns.
 enum class AdjustLr : std::uint8_t {
   /// sqrt(max(1, r / c)).
   original,
@@ -30,7 +30,7 @@ struct MuonOptions {
   double momentum = 0.95;
   /// Use Nesterov's momentum.
   bool nesterov = true;
-  /// Those of the Newton-Schulz polynomial.
+  /// The coefficients of the Newton-Schulz polynomial.
   std::array<double, 3> ns_coefficients = {3.4445, -4.775, 2.0315};
   /// Keeps the first division, by the matrix's norm, from 0.
   double eps = 1e-7;
@@ -45,27 +45,9 @@ struct MuonOptions {
   std::vector<ParamGroup> groups{};
   /// Matrices that AdamW is to train, named as in a ParamGroup. Embeddings and the output layer belong here.
   std::vector<std::string> exclude{};
-  /// For those, and for the parameters that are not matrices.
+  /// AdamW's options, for the excluded matrices and for the parameters that are not matrices.
   AdamWOptions adamw{};
 };
-
-namespace detail {
-
-/// Muon itself, on parameters that are all matrices.
-class MatrixMuon : public FusedOptimizer {
- public:
-  explicit MatrixMuon(const MuonOptions& options);
-  void step(const OptimizerStep& step);
-  const MuonOptions& options() const { return options_; }
-
- private:
-  at::Tensor orthogonalized(const at::Tensor& updates) const;
-  double rate_factor(const at::Tensor& weight) const;
-
-  MuonOptions options_;
-};
-
-}  // namespace detail
 
 /// Steps each matrix along its orthogonalised momentum. It needs whole matrices, so a policy that shards them, or has a
 /// `working_dtype`, refuses it.
@@ -76,27 +58,41 @@ class Muon {
   explicit Muon(const MuonOptions& options);
 
   /// Starts afresh on these parameters, of which at least one must be a matrix for Muon.
-  void bind(const NamedTensors& parameters);
+  void bind(const NamedTensors& parameters, const TiedNames& tied = {});
 
   /// The rates of the matrices' groups, and then those of AdamW's.
   std::vector<double> base_rates() const;
 
   /// Applies one update, and overwrites the gradients.
   void step(const OptimizerStep& step);
-  /// Lets a schedule set its momentum, and gives whether it can.
+  /// Lets a scheduler set the momentum, and gives true.
   static bool accept_momentum() { return true; }
   /// For the trainer alone.
   std::vector<detail::GroupInfo> groups(detail::Internal key) const;
 
   /// A matrix has the tensor `<name>/momentum_buffer`, and any other parameter has AdamW's.
   State save_state() const;
-  /// Takes back what `save_state` gave.
+  /// Restores the state that `save_state` gave.
   void load_state(const State& state);
 
  private:
+  /// Muon itself, on parameters that are all matrices.
+  class MatrixMuon : public detail::FusedOptimizer {
+   public:
+    explicit MatrixMuon(const MuonOptions& options);
+    void step(const OptimizerStep& step);
+    const MuonOptions& options() const { return options_; }
+
+   private:
+    at::Tensor orthogonalized(const at::Tensor& updates) const;
+    double rate_factor(const at::Tensor& weight) const;
+
+    MuonOptions options_;
+  };
+
   bool has_others() const;
 
-  detail::MatrixMuon matrices_;
+  MatrixMuon matrices_;
   AdamW others_;
   std::vector<bool> is_matrix_;
 };

@@ -1,7 +1,6 @@
 // Several optimizers in one run, each with its own parameters and its own scheduler.
 #pragma once
 
-#include <algorithm>
 #include <vector>
 
 #include "etude/core/optimizer.hpp"
@@ -13,11 +12,11 @@ namespace etude {
 struct OptimizerFor {
   /// Names as in a ParamGroup. A parameter goes to the first optimizer that names it; "*" takes the rest.
   std::vector<std::string> match;
-  /// What trains them.
+  /// The optimizer that trains these parameters.
   AnyOptimizer optimizer;
 };
 
-/// An update steps the one that the model's `optim_idx` names, and drops the other parameters' gradients.
+/// An update steps the optimizer that the model's `optim_idx` names, and drops the other parameters' gradients.
 class Optimizers {
  public:
   /// From the optimizers, in order.
@@ -27,17 +26,18 @@ class Optimizers {
     (parts_.push_back(std::move(more)), ...);
   }
 
-  /// From a list of them. Throws InputError if it is empty.
+  /// From a list. Throws InputError if the list is empty.
   explicit Optimizers(std::vector<OptimizerFor> parts);
-  /// Deals the parameters out. Throws InputError for a name that takes none, and for a parameter that none takes.
-  void bind(const NamedTensors& parameters);
+  /// Gives each optimizer its parameters. Throws InputError for a name that matches no parameter, and for a trainable
+  /// parameter that no optimizer matches.
+  void bind(const NamedTensors& parameters, const TiedNames& tied = {});
 
   /// The first optimizer's groups, then the second's, and so on.
   std::vector<double> base_rates() const;
 
-  /// Steps each that has a gradient.
+  /// Steps each optimizer that has a gradient.
   void step(const OptimizerStep& step);
-  /// Whether all of them can be sharded.
+  /// Whether all the optimizers can be sharded.
   bool elementwise() const;
   /// For the trainer alone.
   std::vector<AnyOptimizer*> members(detail::Internal /*key*/);
@@ -45,10 +45,10 @@ class Optimizers {
   /// For the trainer alone.
   std::span<const std::size_t> owners(detail::Internal /*key*/) const { return owners_; }
 
-  /// A tensor that is named after a parameter keeps its name, by which it is sharded. Any other gets "<part>:" before
-  /// it.
+  /// A tensor that is named after a parameter keeps its name, by which it is sharded. Any other tensor's name gets the
+  /// prefix "<part>:".
   State save_state() const;
-  /// Takes back what `save_state` gave.
+  /// Restores the state that `save_state` gave.
   void load_state(const State& all);
 
  private:
@@ -70,19 +70,19 @@ class Schedulers {
     (parts_.emplace_back(std::move(parts)), ...);
   }
 
-  /// From a list of them. Throws InputError if it is empty.
+  /// From a list. Throws InputError if the list is empty.
   explicit Schedulers(std::vector<AnyScheduler> parts);
 
-  /// The first one's cadence. The trainer asks each member.
+  /// The first scheduler's cadence. The trainer asks each member.
   Cadence cadence() const { return parts_.front().cadence(); }
-  /// The first one's rate.
+  /// The first scheduler's rate.
   double rate(double base, std::int64_t step) const { return parts_.front().rate(base, step); }
 
-  /// For the trainer alone.
-  std::vector<AnyScheduler*> members(detail::Internal /*key*/);
-  /// All their states, for a checkpoint.
+  /// The schedulers, in the order of their optimizers.
+  std::vector<AnyScheduler*> members();
+  /// All the schedulers' states, for a checkpoint.
   State save_state() const;
-  /// Takes back what `save_state` gave.
+  /// Restores the state that `save_state` gave.
   void load_state(const State& all);
 
  private:

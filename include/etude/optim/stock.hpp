@@ -4,7 +4,6 @@
 #include <torch/optim/lbfgs.h>
 #include <torch/optim/optimizer.h>
 
-#include <algorithm>
 #include <concepts>
 #include <cstddef>
 #include <functional>
@@ -12,7 +11,6 @@
 #include <utility>
 #include <vector>
 
-#include "etude/core/error.hpp"
 #include "etude/core/optimizer.hpp"
 #include "etude/optim/detail/stock_state.hpp"
 
@@ -32,23 +30,61 @@ class StockOptimizer {
         needs_closure_(std::derived_from<Optim, torch::optim::LBFGS>) {}
 
   /// Starts afresh on these parameters.
-  void bind(const NamedTensors& parameters);
+  void bind(const NamedTensors& parameters) {
+    parameters_ = parameters;
+    std::vector<at::Tensor> tensors;
+    for (const auto& [name, tensor] : parameters) {
+      tensors.push_back(tensor);
+    }
+    optimizer_ = factory_(std::move(tensors));
+    rates_.clear();
+    for (auto& group : optimizer_->param_groups()) {
+      try {
+        rates_.push_back(group.options().get_lr());
+      } catch (const c10::Error&) {
+        throw Error("this optimizer has no learning rate to schedule: override get_lr and set_lr in its options");
+      }
+    }
+  }
 
   /// The learning rate that each of the optimizer's groups was built with.
   std::vector<double> base_rates() const { return rates_; }
 
   /// Applies one update.
-  void step(const OptimizerStep& step);
+  void step(const OptimizerStep& step) {
+    if (step.skip.item<float>() != 0) {
+      return;
+    }
+    for (std::size_t group = 0; group < rates_.size(); ++group) {
+      optimizer_->param_groups()[group].options().set_lr(step.rates[group]);
+    }
+    if (needs_closure_) {
+      optimizer_->step([&] {
+        const Objective objective = step.closure();
+        for (std::size_t i = 0; i < parameters_.size(); ++i) {
+          const at::Tensor& grad = objective.grads[i];
+          parameters_[i].second.mutable_grad() = grad.defined() ? grad.contiguous() : grad;
+        }
+        return at::scalar_tensor(objective.loss, at::kDouble);
+      });
+      return;
+    }
+    for (std::size_t i = 0; i < parameters_.size(); ++i) {
+      const at::Tensor& grad = step.grads[i];
+      parameters_[i].second.mutable_grad() = grad.defined() ? grad.div_(step.grad_scale) : grad;
+    }
+    optimizer_->step();
+  }
 
-  /// True for those of LibTorch's that are, and for a type with `static bool elementwise()` that says so.
+  /// True for LibTorch's element-wise optimizers, and for a type with `static bool elementwise()` that says so.
   bool elementwise() const { return elementwise_; }
 
   /// True for L-BFGS.
   bool needs_closure() const { return needs_closure_; }
 
-  /// Its state, for a checkpoint.
+  /// The optimizer's state, for a checkpoint.
   State save_state() const { return save_(*optimizer_, parameters_); }
-  /// Takes back what `save_state` gave.
+  /// Restores the state that `save_state` gave.
   void load_state(const State& state) { load_(*optimizer_, parameters_, state); }
 
  private:
@@ -74,7 +110,3 @@ StockOptimizer stock(const Args&... args) {
 }
 
 }  // namespace etude
-
-#ifndef ETUDE_COMPILED
-#include "etude/optim/detail/stock_impl.hpp"
-#endif

@@ -6,14 +6,13 @@
 #include <cmath>
 #include <cstdint>
 
-#include "etude/core/error.hpp"
 #include "etude/core/scheduler.hpp"
 
 namespace etude {
 
 /// Keeps the optimizer's own learning rate.
 struct ConstantLr {
-  /// What makes it step.
+  /// When the schedule moves on.
   static Cadence cadence() { return Cadence::update; }
   /// The rate for step number `step`, from 1, of a group whose own rate is `base`.
   static double rate(double base, std::int64_t /*step*/) { return base; }
@@ -30,12 +29,17 @@ class WarmupLr {
  public:
   WarmupLr() = default;
   /// Throws InputError for an option that is out of range.
-  explicit WarmupLr(const WarmupLrOptions& options);
+  explicit WarmupLr(const WarmupLrOptions& options) : options_(options) {
+    detail::require_option(options.warmup_steps >= 1, "warmup_steps", options.warmup_steps, "at least 1");
+  }
 
-  /// What makes it step.
+  /// When the schedule moves on.
   static Cadence cadence() { return Cadence::update; }
   /// The rate for step number `step`, from 1, of a group whose own rate is `base`.
-  double rate(double base, std::int64_t step) const;
+  double rate(double base, std::int64_t step) const {
+    const double share = static_cast<double>(step) / static_cast<double>(options_.warmup_steps);
+    return base * std::min(share, 1 / std::sqrt(share));
+  }
 
  private:
   WarmupLrOptions options_;
@@ -56,14 +60,28 @@ class LinearLr {
  public:
   LinearLr() = default;
   /// Throws InputError for an option that is out of range.
-  explicit LinearLr(const LinearLrOptions& options);
+  explicit LinearLr(const LinearLrOptions& options) : options_(options) {
+    detail::require_option(options.warmup_steps >= 0, "warmup_steps", options.warmup_steps, "0 or more");
+    detail::require_option(options.total_steps > options.warmup_steps, "total_steps", options.total_steps,
+                           "more than warmup_steps");
+    detail::require_option(options.min_lr_ratio >= 0 && options.min_lr_ratio <= 1, "min_lr_ratio", options.min_lr_ratio,
+                           "from 0 to 1");
+  }
 
-  /// What makes it step.
+  /// When the schedule moves on.
   static Cadence cadence() { return Cadence::update; }
   /// The rate for step number `step`, from 1, of a group whose own rate is `base`.
-  double rate(double base, std::int64_t step) const;
-  /// For the trainer alone.
-  std::optional<std::int64_t> last_step(detail::Internal /*key*/) const { return options_.total_steps; }
+  double rate(double base, std::int64_t step) const {
+    if (step < options_.warmup_steps) {
+      return base * static_cast<double>(step) / static_cast<double>(options_.warmup_steps);
+    }
+    const auto left = static_cast<double>(options_.total_steps - step);
+    const auto span = static_cast<double>(options_.total_steps - options_.warmup_steps);
+    return base * std::max(options_.min_lr_ratio, left / span);
+  }
+
+  /// The step at which the rate stops falling.
+  std::optional<std::int64_t> last_step() const { return options_.total_steps; }
 
  private:
   LinearLrOptions options_;
@@ -81,9 +99,13 @@ struct NoamLrOptions {
 class NoamLr {
  public:
   /// Throws InputError for an option that is out of range.
-  explicit NoamLr(const NoamLrOptions& options = {});
+  explicit NoamLr(const NoamLrOptions& options = {})
+      : shape_({options.warmup_steps}),
+        divisor_(std::sqrt(options.model_size * static_cast<double>(options.warmup_steps))) {
+    detail::require_option(options.model_size > 0, "model_size", options.model_size, "positive");
+  }
 
-  /// What makes it step.
+  /// When the schedule moves on.
   static Cadence cadence() { return Cadence::update; }
   /// The rate for step number `step`, from 1, of a group whose own rate is `base`.
   double rate(double base, std::int64_t step) const { return shape_.rate(base / divisor_, step); }
@@ -97,7 +119,7 @@ class NoamLr {
 struct TriStageLrOptions {
   /// The length of the three stages together.
   std::int64_t max_update = 0;
-  /// Their shares of it.
+  /// Each stage's share of `max_update`.
   std::array<double, 3> phase_ratio = {0.1, 0.4, 0.5};
   /// The first rate, as a share of the optimizer's.
   double init_lr_scale = 0.01;
@@ -109,22 +131,38 @@ struct TriStageLrOptions {
 class TriStageLr {
  public:
   /// Throws InputError for an option that is out of range.
-  explicit TriStageLr(const TriStageLrOptions& o);
+  explicit TriStageLr(const TriStageLrOptions& o) : options_(o) {
+    detail::require_option(o.max_update >= 1, "max_update", o.max_update,
+                           "the number of updates to spread the stages over");
+    const auto [rise, hold, fall] = o.phase_ratio;
+    detail::require_option(std::ranges::min(o.phase_ratio) >= 0 && std::abs(rise + hold + fall - 1) < 1e-9,
+                           "phase_ratio", detail::concat(rise, ", ", hold, ", ", fall),
+                           "three shares that add up to 1");
+    detail::require_option(o.init_lr_scale >= 0, "init_lr_scale", o.init_lr_scale, "0 or more");
+    detail::require_option(o.final_lr_scale > 0, "final_lr_scale", o.final_lr_scale, "positive");
+  }
 
-  /// What makes it step.
+  /// When the schedule moves on.
   static Cadence cadence() { return Cadence::update; }
 
   /// The rate for step number `step`, from 1, of a group whose own rate is `base`.
-  double rate(double base, std::int64_t step) const;
-  /// For the trainer alone.
-  std::optional<std::int64_t> last_step(detail::Internal /*key*/) const { return options_.max_update; }
+  double rate(double base, std::int64_t step) const {
+    const auto length = [&](std::size_t stage) {
+      return std::floor(static_cast<double>(options_.max_update) * options_.phase_ratio[stage]);
+    };
+    const auto now = static_cast<double>(step);
+    if (now < length(0)) {
+      return base * std::lerp(options_.init_lr_scale, 1.0, now / length(0));
+    }
+    const double fallen = (now - length(0) - length(1)) / std::max(length(2), 1.0);
+    return base * std::pow(options_.final_lr_scale, std::clamp(fallen, 0.0, 1.0));
+  }
+
+  /// The step at which the rate stops falling.
+  std::optional<std::int64_t> last_step() const { return options_.max_update; }
 
  private:
   TriStageLrOptions options_;
 };
 
 }  // namespace etude
-
-#ifndef ETUDE_COMPILED
-#include "etude/optim/detail/warmup_lr_impl.hpp"
-#endif

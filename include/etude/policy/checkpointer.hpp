@@ -8,6 +8,7 @@
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "etude/core/run.hpp"
@@ -19,14 +20,15 @@ namespace etude {
 struct TensorShard {
   /// The values.
   at::Tensor tensor{};
-  /// Where they lie in the whole tensor; nothing if they are all of it.
+  /// Where the values lie in the whole tensor; nothing if they are the whole tensor.
   std::optional<FlatSlice> slice{};
 };
 
 /// One rank's part of all that a run needs in order to go on. The tensors are the run's own, which the next update
 /// changes.
 struct RunState {
-  /// Only rank 0's count. They may hold infinities and NaN, which JSON text cannot and MessagePack can.
+  /// Only rank 0's values are stored. The values may hold infinities and NaN, which JSON text cannot and MessagePack
+  /// can.
   nlohmann::json values = nlohmann::json::object();
   /// By part ("model", "optimizer", "average" and "extras"), and then by name.
   std::map<std::string, std::map<std::string, TensorShard>> parts{};
@@ -39,9 +41,9 @@ class SavedState {
  public:
   virtual ~SavedState() = default;
 
-  /// Where it is, for messages.
+  /// Where the state is stored, for messages.
   virtual std::string place() const = 0;
-  /// What `RunState::values` held.
+  /// The stored `RunState::values`.
   virtual const nlohmann::json& values() const = 0;
   /// The shape of each whole tensor in a part, which may have none.
   virtual std::map<std::string, std::vector<std::int64_t>> shapes(const std::string& part) const = 0;
@@ -52,7 +54,7 @@ class SavedState {
                                std::int64_t count) const {
     return read(part, name).flatten().narrow(0, begin, count);
   }
-  /// What `Run::branched` is to say.
+  /// The answer for `Run::branched`.
   virtual bool is_branch_point() const { return false; }
 };
 
@@ -60,7 +62,33 @@ class SavedState {
 class LoadedState final : public SavedState {
  public:
   /// Takes each writer's state, rank 0's first. It throws an InputError if slices are missing.
-  LoadedState(std::string place, const std::vector<RunState>& writers);
+  LoadedState(std::string place, const std::vector<RunState>& writers) : place_(std::move(place)) {
+    if (writers.empty()) {
+      throw InputError(place_ + " has no state: give it at least rank 0's");
+    }
+    values_ = writers.front().values;
+    std::map<std::pair<std::string, std::string>, std::int64_t> filled;
+    for (const RunState& state : writers) {
+      for (const auto& [part, shards] : state.parts) {
+        for (const auto& [name, shard] : shards) {
+          const FlatSlice slice = shard.slice.value_or(FlatSlice{shard.tensor.sizes().vec()});
+          at::Tensor& whole = tensors_[part][name];
+          if (!whole.defined()) {
+            whole = at::empty(slice.shape, shard.tensor.scalar_type());
+            shapes_[part][name] = slice.shape;
+          }
+          whole.view(-1).narrow(0, slice.begin, shard.tensor.numel()).copy_(shard.tensor.detach().flatten());
+          filled[{part, name}] += shard.tensor.numel();
+        }
+      }
+    }
+    for (const auto& [key, count] : filled) {
+      if (count != tensors_[key.first][key.second].numel()) {
+        throw InputError(detail::concat(place_, ": the slices of '", key.second,
+                                        "' do not make up the tensor: give it each writer's state once"));
+      }
+    }
+  }
 
   std::string place() const override { return place_; }
   /// Rank 0's values.
@@ -85,8 +113,8 @@ struct StateAccess {
   /// Collective. This rank's part of the state. Call it only from `save_if_due`.
   std::function<RunState()> capture;
   /// Collective. Call it at most once, from `make_checkpointer`. It throws an InputError for a state that this run
-  /// cannot go on from exactly, unless only the data differs and that is allowed. If that is the validation data,
-  /// `Run::validation` is empty afterwards, and earlier scores must not be compared with later ones.
+  /// cannot go on from exactly, unless only the data differs and `allow_changed_data` is set. If the validation data
+  /// differs, `Run::validation` is empty afterwards, and earlier scores must not be compared with later scores.
   std::function<void(const SavedState& saved, bool allow_changed_data)> restore;
 };
 
@@ -113,14 +141,11 @@ class Checkpointer {
   /// Collective. Called after the callbacks have seen the run end, but not if it has failed.
   virtual void close() {}
 
-  /// The metric that it ranks by, with the best value that it has kept, if it ranks. It may not communicate.
+  /// The metric by which the checkpoints are ranked, if they are, with the best value kept. This call may not
+  /// communicate.
   virtual std::optional<BestScore> best_score() const { return std::nullopt; }
-  /// After `close`: the file of the weights to use, if there is one. It may not communicate.
+  /// After `close`: the file of the weights to use, if there is such a file. This call may not communicate.
   virtual std::filesystem::path weights_file() const { return {}; }
 };
 
 }  // namespace etude
-
-#ifndef ETUDE_COMPILED
-#include "etude/policy/detail/checkpointer_impl.hpp"
-#endif

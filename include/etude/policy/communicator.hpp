@@ -29,7 +29,7 @@ class Communicator {
   struct Traffic {
     /// Collectives on tensors.
     std::int64_t collectives = 0;
-    /// The bytes that were put into them.
+    /// The bytes that were put into those collectives.
     std::int64_t bytes = 0;
     /// Small exchanges between the hosts.
     std::int64_t exchanges = 0;
@@ -38,7 +38,7 @@ class Communicator {
   /// Among a World's ranks. With one rank, each collective returns at once.
   explicit Communicator(World world) : world_(std::move(world)) {}
 
-  /// Those ranks.
+  /// The World whose ranks take part.
   const World& world() const { return world_; }
   /// This process's number, from 0.
   int rank() const { return world_.rank(); }
@@ -49,13 +49,13 @@ class Communicator {
 
   /// Collective. Replaces the tensor's values by their sum or maximum over the ranks.
   void all_reduce(const at::Tensor& tensor, Op op = Op::sum) const;
-  /// Collective. Replaces the tensor's values by those that rank `from` has. Throws InputError if there is no such
+  /// Collective. Replaces the tensor's values by rank `from`'s. Throws InputError if there is no such
   /// rank.
   void broadcast(const at::Tensor& tensor, int from = 0) const;
   /// Collective. Every rank's tensor, stacked in the order of the ranks.
   at::Tensor all_gather(const at::Tensor& tensor) const;
 
-  // The last argument of these is etude's own: ranks whose topics differ are out of step.
+  // The last argument of the next four is etude's own: ranks whose topics differ are out of step.
 
   /// Collective. Every rank's value, in the order of the ranks.
   std::vector<nlohmann::json> all_gather_object(nlohmann::json own, detail::Topic topic = detail::Topic::user) const;

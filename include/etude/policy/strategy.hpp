@@ -18,7 +18,7 @@ namespace etude {
 struct AccumulationWindow {
   /// Why the update is given up, such as a lack of memory; empty if it is not.
   std::string cancelled{};
-  /// The number of its micro-batches.
+  /// The number of the update's micro-batches.
   std::int64_t batches = 0;
   /// The most batches that one rank took.
   std::int64_t max_local_batches = 0;
@@ -35,7 +35,7 @@ struct AccumulationWindow {
 struct BackwardPass {
   /// The weighted and scaled loss, to call backward on.
   at::Tensor loss{};
-  /// What to multiply the loss by: its weight, and the loss scale.
+  /// The factor for the loss: its weight, and the loss scale.
   at::Tensor factor{};
   /// If this boolean scalar on the device is defined and false, the gradients must count as zeros, though they are NaN.
   at::Tensor keep{};
@@ -47,7 +47,7 @@ struct BackwardPass {
 struct StrategyTraits {
   /// Whether the optimizer gets flat slices, and so has to be element-wise.
   bool flat = false;
-  /// How many ranks, from rank 0, hold slices of their own. The others hold copies of those.
+  /// How many ranks, from rank 0, hold slices of their own. The other ranks hold copies of those slices.
   int shards = 1;
   /// The autocast that forward has to run under, for weights that are in 16 bits.
   std::optional<at::ScalarType> autocast{};
@@ -57,7 +57,7 @@ struct StrategyTraits {
   bool synchronize_each_update = false;
   /// Whether weights are gathered as operators use them, and freed in between.
   bool weights_move = false;
-  /// What to tell the user at the start.
+  /// A notice for the start of the run; empty for none.
   std::string description{};
   /// Whether the ranks' weights are equal after every update, and not only after `synchronize`. An edit that makes them
   /// differ is then refused at once.
@@ -80,23 +80,23 @@ class Strategy {
   Strategy& operator=(const Strategy&) = delete;
   virtual ~Strategy() { Strategy::zero_grad(); }
 
-  /// What the trainer has to know about it.
+  /// The strategy's demands on the rest of the trainer.
   virtual StrategyTraits traits() const { return {}; }
   /// The tensors that the optimizer steps and a checkpoint holds, one for each of the module's parameters.
   virtual const NamedTensors& parameters() const { return weights_; }
-  /// Which part of its parameter such a tensor is, unless it is the parameter itself.
+  /// Which part of its parameter a tensor of `parameters()` is; nothing if the tensor is the parameter itself.
   virtual std::optional<FlatSlice> slice(std::size_t /*index*/) const { return std::nullopt; }
 
   /// Accumulates one micro-batch's gradients. After it has run out of memory, `zero_grad` is called.
   virtual void backward(const BackwardPass& pass);
-  /// Collective. Takes this rank's sums and gives those of all ranks, and calls `all_reduce_gradients`.
+  /// Collective. Takes this rank's sums and gives all ranks' sums, and calls `all_reduce_gradients`.
   virtual AccumulationWindow all_reduce(const AccumulationWindow& own);
   /// One for each of `parameters()`: dense and with its strides, or undefined where no rank has used it.
   virtual std::span<const at::Tensor> gradients() { return grads_; }
-  /// Collective. From the p-norms of this rank's gradients, gives those that clipping and the decision to skip use.
-  /// They must be the same on all ranks.
+  /// Collective. From the p-norms of this rank's gradients, gives the norms that clipping and the decision to skip use.
+  /// Those norms must be the same on all ranks.
   virtual at::Tensor all_reduce_norms(at::Tensor norms, double /*p*/) { return norms; }
-  /// Collective. Called after the optimizer's step, also where the device has skipped that.
+  /// Collective. Called after the optimizer's step, also where the device has skipped the step.
   virtual void after_step() { all_gather_weights(); }
   /// Frees the gradients.
   virtual void zero_grad();
@@ -111,10 +111,11 @@ class Strategy {
   /// ranks are still connected, and so may be called twice.
   virtual void finish() {}
 
-  /// After a failure: the collectives that this rank has begun; and, given those of all ranks, begins the rest.
-  virtual nlohmann::json begun_collectives(detail::Internal /*key*/) const { return {}; }
-  /// For the trainer alone.
-  virtual void catch_up(detail::Internal /*key*/, const std::vector<nlohmann::json>& /*begun*/) {}
+  /// For a strategy that begins collectives during backward. After a failure, describes the collectives that this rank
+  /// has begun.
+  virtual nlohmann::json begun_collectives() const { return {}; }
+  /// Takes each rank's `begun_collectives`, and begins the collectives that this rank lacks, so that no rank hangs.
+  virtual void catch_up(const std::vector<nlohmann::json>& /*begun*/) {}
 
  protected:
   /// Chooses the constructor that leaves the module where it is, for a strategy that places it itself.
@@ -122,13 +123,14 @@ class Strategy {
   /// Leaves the module where it is.
   Strategy(ModuleView module, const World& world, LeaveInPlace tag);
 
-  /// Collective. Sums this rank's gradients over the ranks, in place. One that only other ranks have is zeros here.
+  /// Collective. Sums this rank's gradients over the ranks, in place. A gradient that only other ranks have is zeros
+  /// here.
   virtual void all_reduce_gradients(std::span<const at::Tensor> gradients, const AccumulationWindow& own,
                                     const AccumulationWindow& all);
 
   /// For the calls that are marked as collective.
   const Communicator& communicator() const { return communicator_; }
-  /// The module that it has taken over.
+  /// The module that the strategy has taken over.
   const ModuleView& module() const { return module_; }
   /// The module's own parameters.
   const NamedTensors& weights() const { return weights_; }

@@ -16,6 +16,7 @@
 #include "etude/checkpoint/detail/used_weights.hpp"
 #include "etude/checkpoint/pretrained.hpp"
 #include "etude/core/detail/shared_erased.hpp"
+#include "etude/core/detail/tensor_memory.hpp"
 
 namespace etude {
 

@@ -20,15 +20,16 @@ struct BatchInfo {
   std::optional<std::int64_t> utterances{};
   std::int64_t frames = 0;
   std::int64_t padded_frames = 0;
-  /// The utterances that the loader had to leave out, and whether that was all of them.
+  /// The utterances that the loader had to leave out, and whether the whole batch was left out.
   std::vector<Reject> unreadable{};
   bool empty = false;
   TermWeights term_weights{};
   std::map<std::string, double> hours{};
-  /// Why its loss is infinite, where one of etude's losses has seen that.
+  /// Why the batch's loss is infinite, where one of etude's losses has found the cause.
   std::string fault{};
 
-  /// The batch whose training step this thread is in, if any.
+  /// The batch whose training step this thread is in, if any. A loss that the user's forward calls has no other way to
+  /// it.
   static inline thread_local BatchInfo* in_forward = nullptr;
 
   std::string describe() const {

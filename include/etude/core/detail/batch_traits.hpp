@@ -5,20 +5,16 @@
 #include <torch/data/example.h>
 #include <torch/types.h>
 
-#include <array>
 #include <concepts>
-#include <cstdint>
 #include <optional>
 #include <ranges>
-#include <string>
 #include <string_view>
 #include <tuple>
 #include <type_traits>
 #include <utility>
-#include <vector>
 
+#include "etude/core/detail/scoped_value.hpp"
 #include "etude/core/error.hpp"
-#include "etude/core/report.hpp"
 
 namespace etude::detail {
 namespace adl {
@@ -115,7 +111,7 @@ template <class Batch>
 void call_to(Batch& batch, at::Device device) {
   using Result = std::remove_const_t<decltype(batch.to(device))>;
   if constexpr (adl::HasOverload<Batch> && std::is_class_v<Result> && !std::same_as<Result, Batch>) {
-    batch = adl::call_overload(batch, device);  // it knows all of the batch, and the member only a part
+    batch = adl::call_overload(batch, device);  // the overload moves the whole batch, and the member only a part
   } else if constexpr (Replaces<Result, Batch>) {
     replace(batch, batch.to(device));
   } else if constexpr (std::is_class_v<Result> && HasTo<const Batch>) {
@@ -128,32 +124,42 @@ void call_to(Batch& batch, at::Device device) {
   }
 }
 
-/// While it is set, a tensor that is on the device already is copied too: its source may write the next batch over it.
-inline thread_local bool copy_batches = false;
+/// Carries `move_batch`'s `copy` through a user's `to(device)`, whose signature has no room for the flag, to the calls
+/// of `etude::to_device` that the user's function makes.
+inline thread_local bool copy_within_to = false;
+
+/// With `copy`, a tensor that is on the device already is copied too, since its source may overwrite that tensor.
+template <class T>
+T move_batch(T batch, at::Device device, bool copy) {
+  for_each_leaf(batch, [device, copy]<class Leaf>(Leaf& leaf) {
+    if constexpr (std::same_as<Leaf, at::Tensor>) {
+      // Backward could not keep a tensor that the host has made under InferenceMode.
+      if (leaf.defined() && leaf.device() == device &&
+          (copy || (leaf.is_inference() && !c10::InferenceMode::is_enabled()))) {
+        leaf = leaf.clone();
+      } else if (leaf.defined() && leaf.device() != device) {
+        leaf = device.is_cuda() ? pinned(leaf).to(device, /*non_blocking=*/true) : leaf.to(device);
+      }
+    } else if constexpr (HasTo<Leaf> || adl::HasOverload<Leaf>) {
+      const ScopedValue within_to(copy_within_to, copy);
+      if constexpr (HasTo<Leaf>) {
+        call_to(leaf, device);
+      } else {
+        leaf = adl::call_overload(leaf, device);
+      }
+    } else {
+      static_assert(sizeof(Leaf) == 0,
+                    "etude: the trainer cannot move this batch to a device. Give its type a member `Batch "
+                    "to(torch::Device) const`, or declare `Batch to_device(const Batch&, torch::Device)` beside it");
+    }
+  });
+  return batch;
+}
 
 struct ToDevice {
   template <class T>
   T operator()(T batch, at::Device device) const {
-    for_each_leaf(batch, [device]<class Leaf>(Leaf& leaf) {
-      if constexpr (std::same_as<Leaf, at::Tensor>) {
-        // Backward could not keep a tensor that the host has made under InferenceMode.
-        if (leaf.defined() && leaf.device() == device &&
-            (copy_batches || (leaf.is_inference() && !c10::InferenceMode::is_enabled()))) {
-          leaf = leaf.clone();
-        } else if (leaf.defined() && leaf.device() != device) {
-          leaf = device.is_cuda() ? pinned(leaf).to(device, /*non_blocking=*/true) : leaf.to(device);
-        }
-      } else if constexpr (!HasTo<Leaf> && !adl::HasOverload<Leaf>) {
-        static_assert(sizeof(Leaf) == 0,
-                      "etude: the trainer cannot move this batch to a device. Give its type a member `Batch "
-                      "to(torch::Device) const`, or declare `Batch to_device(const Batch&, torch::Device)` beside it");
-      } else if constexpr (!HasTo<Leaf>) {
-        leaf = adl::call_overload(leaf, device);
-      } else {
-        call_to(leaf, device);
-      }
-    });
-    return batch;
+    return detail::move_batch(std::move(batch), device, copy_within_to);
   }
 };
 

@@ -62,10 +62,10 @@ class CommBackend {
   virtual bool failing() const = 0;
   /// False once the ranks can no longer be brought into step.
   virtual bool intact() const = 0;
-  /// Throws the reason if they cannot.
+  /// Throws the reason if the ranks are no longer intact.
   virtual void require_intact() const = 0;
 
-  /// What to say that this rank was doing, should it fail: "forward, in update 3".
+  /// Names this rank's present work, for the message if this rank fails: "forward, in update 3".
   virtual void set_activity(const std::string& activity) = 0;
   /// Between these calls, this rank answers the failure detectors of the others.
   virtual void enter() = 0;

@@ -1,8 +1,6 @@
 // The definitions for etude/core/gpu_memory.hpp.
 #pragma once
 
-#include <optional>
-
 #include "etude/core/gpu_memory.hpp"
 
 #if ETUDE_HAS_CUDA

@@ -26,7 +26,7 @@ inline void zero_unless(const std::vector<at::Tensor>& tensors, const at::Tensor
   }
 }
 
-/// Calls `backward`. What that adds to the weights' gradients counts only if `keep` is true or undefined.
+/// Calls `backward`, whose contribution to the weights' gradients counts only if `keep` is true or undefined.
 inline void accumulate_if(const at::Tensor& keep, const NamedTensors& weights, c10::function_ref<void()> backward) {
   if (!keep.defined()) {
     backward();

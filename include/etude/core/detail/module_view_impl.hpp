@@ -4,23 +4,14 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
-#include <cstddef>
 #include <iterator>
-#include <map>
-#include <memory>
-#include <optional>
-#include <string>
 #include <unordered_set>
-#include <utility>
-#include <vector>
 
+#include "etude/core/detail/tensor_memory.hpp"
 #include "etude/core/module_view.hpp"
 
 namespace etude {
 namespace detail {
-
-/// A tensor keeps its name through `set_data`, and so through a move to another device.
-inline constexpr const char* kNonPersistent = "etude::non_persistent";
 
 /// Reads a module's own parameters without the copy that `named_parameters` makes.
 struct OwnParameters : torch::nn::Module {
@@ -47,6 +38,31 @@ inline void list_script_tensors(const c10::ivalue::Object& module, std::vector<c
       list_script_tensors(value.toObjectRef(), addresses);
     } else if (value.isTensor() && (type->is_parameter(slot) || type->is_buffer(slot))) {
       addresses.push_back(value.unsafeToTensorImpl());
+    }
+  }
+}
+
+template <class Entries>
+NamedTensors listed_tensors(const Entries& entries) {
+  NamedTensors tensors;
+  for (const auto& entry : entries) {
+    if constexpr (requires { entry.key(); }) {
+      tensors.emplace_back(entry.key(), entry.value());
+    } else {
+      tensors.emplace_back(entry.name, entry.value);
+    }
+  }
+  std::erase_if(tensors, [](const auto& entry) { return !entry.second.defined(); });
+  return tensors;
+}
+
+inline void set_mode(torch::nn::Module& module, bool training) { module.train(training); }
+
+/// Freezing takes a module's mode away, and its own `train` then fails.
+inline void set_mode(const torch::jit::Module& root, bool training) {
+  for (torch::jit::Module module : root.modules()) {
+    if (module.hasattr("training")) {
+      module.setattr("training", training);
     }
   }
 }
@@ -90,18 +106,6 @@ ETUDE_INLINE std::vector<std::string> ModuleView::module_names() const {
     }
   } else {
     native_->apply([&](const std::string& name, const torch::nn::Module& /*module*/) { names.push_back(name); });
-  }
-  return names;
-}
-
-ETUDE_INLINE std::vector<std::string> ModuleView::evaluating_modules() const {
-  const std::vector<std::string> all = module_names();
-  const std::vector<bool> training = modes();
-  std::vector<std::string> names;
-  for (std::size_t i = 1; i < all.size(); ++i) {
-    if (!training[i]) {
-      names.push_back(all[i]);
-    }
   }
   return names;
 }
@@ -150,27 +154,27 @@ ETUDE_INLINE void ModuleView::set_modes(const std::vector<bool>& modes) {
   std::size_t next = 0;
   for_each_module([&](auto& module) {
     if (next < modes.size() && module.is_training() != modes[next]) {
-      set_mode(module, modes[next]);
+      detail::set_mode(module, modes[next]);
     }
     ++next;
   });
 }
 
-/// Freezing takes a module's mode away, and its own `train` then fails.
-ETUDE_INLINE void ModuleView::set_mode(const torch::jit::Module& root, bool training) {
-  for (torch::jit::Module module : root.modules()) {
-    if (module.hasattr("training")) {
-      module.setattr("training", training);
-    }
+ETUDE_INLINE void ModuleView::train(bool on) {
+  if (script_) {
+    detail::set_mode(*script_, on);
+  } else {
+    detail::set_mode(*native_, on);
   }
 }
 
 ETUDE_INLINE NamedTensors ModuleView::all_parameters() const {
-  return script_ ? listed(script_->named_parameters()) : listed(native_->named_parameters());
+  return script_ ? detail::listed_tensors(script_->named_parameters())
+                 : detail::listed_tensors(native_->named_parameters());
 }
 
 ETUDE_INLINE NamedTensors ModuleView::all_buffers() const {
-  return script_ ? listed(script_->named_buffers()) : listed(native_->named_buffers());
+  return script_ ? detail::listed_tensors(script_->named_buffers()) : detail::listed_tensors(native_->named_buffers());
 }
 
 ETUDE_INLINE NamedTensors ModuleView::without_repeats(NamedTensors tensors) {
@@ -179,56 +183,4 @@ ETUDE_INLINE NamedTensors ModuleView::without_repeats(NamedTensors tensors) {
   return tensors;
 }
 
-namespace detail {
-
-ETUDE_INLINE bool is_persistent(const at::Tensor& buffer) { return buffer.name() != kNonPersistent; }
-
-ETUDE_INLINE std::vector<std::pair<std::string, std::string>> sharing_memory(const NamedTensors& tensors) {
-  const auto first_byte = [](const at::Tensor& tensor) { return tensor.storage_offset() * tensor.element_size(); };
-  const auto end_byte = [&](const at::Tensor& tensor) {
-    return first_byte(tensor) + (tensor.numel() * tensor.element_size());
-  };
-  std::map<const void*, NamedTensors> by_storage;
-  std::vector<std::pair<std::string, std::string>> pairs;
-  for (const auto& [name, tensor] : tensors) {
-    if (!tensor.has_storage() || tensor.numel() == 0 || !tensor.is_non_overlapping_and_dense()) {
-      continue;
-    }
-    NamedTensors& earlier = by_storage[tensor.storage().unsafeGetStorageImpl()];
-    for (const auto& [other_name, other] : earlier) {
-      if (first_byte(tensor) < end_byte(other) && first_byte(other) < end_byte(tensor)) {
-        pairs.emplace_back(other_name, name);
-      }
-    }
-    earlier.emplace_back(name, tensor);
-  }
-  return pairs;
-}
-
-ETUDE_INLINE void require_own_memory(const NamedTensors& tensors, const std::string& action) {
-  for (const std::pair<std::string, std::string>& pair : sharing_memory(tensors)) {
-    const auto is_trained = [&](const auto& entry) {
-      return (entry.first == pair.first || entry.first == pair.second) && entry.second.requires_grad();
-    };
-    if (std::ranges::any_of(tensors, is_trained)) {
-      throw Error(concat("'", pair.first, "' and '", pair.second, "' share their memory, as set_data makes them, and ",
-                         action, " would untie them: to tie them, register one and the same tensor under both names"));
-    }
-  }
-}
-
-ETUDE_INLINE ModeScope::ModeScope(ModuleView module, bool training)
-    : module_(std::move(module)), before_(module_.modes()) {
-  module_.train(training);  // also if it is in that mode, since a module may override it to keep a part frozen
-  // A module that was in training mode already keeps the parts that its owner has put in evaluation mode.
-  if (training && before_.front()) {
-    std::vector<bool> modes = module_.modes();
-    for (std::size_t i = 0; i < std::min(modes.size(), before_.size()); ++i) {
-      modes[i] = modes[i] && before_[i];
-    }
-    module_.set_modes(modes);
-  }
-}
-
-}  // namespace detail
 }  // namespace etude

@@ -5,7 +5,6 @@
 
 #include <functional>
 #include <memory>
-#include <utility>
 
 #include "etude/core/detail/scoped_value.hpp"
 #include "etude/core/fit_options.hpp"
@@ -21,7 +20,7 @@ struct SegmentHost {
   std::function<void(const Notice&)> tell{};
   /// Counts the calls to forward.
   std::int64_t batch = 0;
-  /// What `graphed` keeps for the length of the run.
+  /// The graphs that `graphed` keeps for the length of the run.
   std::shared_ptr<void> graphs{};
 
   /// Null outside a training step.

@@ -6,8 +6,8 @@
 
 namespace etude::detail {
 
-/// Like std::make_shared, for a class with many virtual functions. That one's control block has a virtual function
-/// which destroys a T, so g++ optimises all of them in every file that has any shared_ptr.
+/// Like std::make_shared, for a class with many virtual functions. make_shared's control block has a virtual function
+/// which destroys a T, so g++ optimises all of T's virtual functions in every file that has any shared_ptr.
 template <class T, class... Arguments>
 std::shared_ptr<T> make_shared_erased(Arguments&&... arguments) {
   T* const object = new T(std::forward<Arguments>(arguments)...);

@@ -42,7 +42,7 @@ class SignalWatch {
 
   /// The last signal's number, or 0.
   static int signal() { return received; }
-  /// The same, but each only once.
+  /// The last signal's number, or 0; each signal is given only once.
   static int take() { return received.exchange(0); }
   static bool handles(int number) { return std::ranges::find(kSignals, number) != kSignals.end(); }
 
@@ -64,7 +64,7 @@ class SignalWatch {
     if (number != SIGINT) {
       return;
     }
-    // A second Ctrl-C ends the process at once. One that comes straight after the first is a launcher's echo of it.
+    // A second Ctrl-C ends the process at once. A Ctrl-C that comes straight after the first is a launcher's echo.
     timespec now{};
     ::clock_gettime(CLOCK_MONOTONIC, &now);
     if (first_interrupt == 0) {

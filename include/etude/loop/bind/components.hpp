@@ -16,8 +16,9 @@
 
 namespace etude::detail {
 
-class TrainingLoop;
-StateAccess state_access_of(TrainingLoop& loop);
+// Only a program with a checkpoint policy calls this, so no other program compiles the code that saves and resumes.
+class CheckpointConnector;
+StateAccess state_access_of(CheckpointConnector& connector);
 
 /// Runs the model on one batch.
 using Step = c10::function_ref<StepOutput()>;
@@ -49,7 +50,7 @@ struct Components {
   /// Each is empty where no policy gives it.
   MakeStrategy make_strategy{};
   MakeStrategy make_validation_strategy{};
-  std::function<std::unique_ptr<Checkpointer>(Run&, TrainingLoop&)> make_checkpointer{};
+  std::function<std::unique_ptr<Checkpointer>(Run&, CheckpointConnector&)> make_checkpointer{};
   Precision precision{};
   Hooks hooks{};
   std::vector<StatefulPart> stateful{};
@@ -105,8 +106,8 @@ void add_policy(Components& all, T& policy) {
                      .update_scale = [&policy](const at::Tensor& overflow) { policy.update_scale(overflow); },
                      .min_loss_scale = policy.min_loss_scale()};
   } else if constexpr (SavingPolicy<T>) {
-    all.make_checkpointer = [&policy](Run& run, TrainingLoop& loop) {
-      return policy.make_checkpointer(run, state_access_of(loop));
+    all.make_checkpointer = [&policy](Run& run, CheckpointConnector& connector) {
+      return policy.make_checkpointer(run, state_access_of(connector));
     };
   }
   if constexpr (ParallelPolicy<T> || PrecisionPolicy<T> || SavingPolicy<T>) {
@@ -118,7 +119,7 @@ void add_policy(Components& all, T& policy) {
   all.hooks.add(policy);
 }
 
-/// Call it once the precision is known, whose guard then is inside this policy's.
+/// Call after the precision policy has been added, so that autocast's guard is inside the kernel policy's guard.
 template <class T>
 void add_kernel_scope(Precision& precision, T& policy) {
   if constexpr (KernelChoicePolicy<T>) {

@@ -3,7 +3,6 @@
 
 #include <torch/data/dataloader/base.h>
 
-#include <concepts>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -18,7 +17,8 @@
 
 namespace etude::detail {
 
-/// `torch::data` loaders come as pointers, and any source may be in a wrapper that says how it is dealt.
+/// `torch::data` loaders come as pointers, and any source may be in a wrapper that says how the ranks share its
+/// batches.
 template <class Source>
 auto& source_of(Source& source) {
   if constexpr (requires { source.sharded_source; }) {
@@ -99,7 +99,8 @@ void drain(torch::data::DataLoaderBase<Dataset, Batch, Request>* loader) {
 }
 inline void drain(const void* /*any other source*/) {}
 
-/// Whether all of a source's batches exist at once, as a container's do. A view may refer to one that it refills.
+/// Whether all of a source's batches exist at once, as a container's do. A view may refer to a single batch that the
+/// view refills.
 template <class Source>
 concept StoresBatches = std::ranges::contiguous_range<Source> || requires { typename Source::allocator_type; };
 
@@ -107,8 +108,8 @@ concept StoresBatches = std::ranges::contiguous_range<Source> || requires { type
 template <class Batch>
 using Cursor = std::function<std::optional<Loaded<Batch>>()>;
 
-/// Batches `first`, `first + stride`, ... An iterator may write each into the same memory, so it is not advanced
-/// until the next batch is asked for. `before_draw(index)` is called before the source makes a batch.
+/// Batches `first`, `first + stride`, ... An iterator may write each batch into the same memory, so the iterator is not
+/// advanced until the next batch is asked for. `before_draw(index)` is called before the source makes a batch.
 template <class Source>
 Cursor<BatchOf<Source>> open_cursor(Source& source, std::int64_t first, std::int64_t stride, at::Device device,
                                     const std::function<void(std::int64_t)>& before_draw) {

@@ -28,22 +28,25 @@ struct NoData {};
 struct DatasetInfo {
   /// "the training data", or "the validation data" with its name if it has one.
   std::string label{};
-  /// Whether it is sure to give no batch.
+  /// Whether the source is sure to give no batch.
   bool empty = false;
   std::vector<Reject> rejects{};
   Facts fingerprint{};
   DataSharding sharding = DataSharding::round_robin;
   /// The shards and utterances that were found unreadable when the source was opened.
   std::vector<Reject> unreadable{};
+  /// Whether the source has `restore_order`, on any rank.
+  bool restores_order = false;
 };
 
 /// A batch as its source has given it.
 struct HostBatch {
   BatchInfo info{};
-  /// Whether drawing the next batch leaves this one's memory alone.
+  /// Whether drawing the next batch leaves this batch's memory alone.
   bool owns_memory = false;
-  /// Moves it to a device, and gives the function that runs the model on it there. Empty if there is no batch.
-  std::function<std::function<StepOutput()>(at::Device)> move_to{};
+  /// Moves the batch to a device, and gives the function that runs the model on the moved batch. With `copy`, tensors
+  /// that are on the device already are copied too. Empty if there is no batch.
+  std::function<std::function<StepOutput()>(at::Device, bool copy)> move_to{};
 };
 
 /// Refers to a source and to the model, for the length of one call to the trainer.
@@ -57,12 +60,14 @@ struct DataSource {
   bool has_loss_terms = false;
   /// Set once a step has had loss terms that could not each be given their own weight.
   std::shared_ptr<bool> inexact_terms = std::make_shared<bool>(false);
-  /// All but the label.
+  /// Gives the source's description, without the label.
   std::function<DatasetInfo()> describe{};
-  /// Calls the source's `set_seed` and `set_epoch`, where it has them.
+  /// Calls the source's `set_seed` and `set_epoch`, where the source has them.
   std::function<void(std::uint64_t seed, std::int64_t epoch, const BeforeDraw&)> set_epoch{};
-  /// Calls the source's `set_batches_per_update`, where it has that.
+  /// Calls the source's `set_batches_per_update`, where the source has that member.
   std::function<void(std::int64_t)> set_batches_per_update{};
+  /// Calls the source's `restore_order`; empty if the source has no such member.
+  std::function<void(const Facts&)> restore_order{};
   std::function<std::optional<std::int64_t>()> size{};
   std::function<DataSize()> data_size{};
   /// Starts a pass over batches `first`, `first + stride`, ...
@@ -88,7 +93,7 @@ Facts fingerprint_of(Source& source) {
         content.add(concat(at::IntArrayRef(shape)));
       }
     }
-    return {{"batches", concat(std::size(source), " (checksum ", content.text(), ")")}};
+    return {{"batches", concat(std::ranges::distance(source), " (checksum ", content.text(), ")")}};
   } else {
     return {{"batches", size_of(source) ? concat(*size_of(source)) : "uncounted"}};
   }
@@ -110,7 +115,7 @@ DataSize data_size_of(Source& source) {
     }
     if (utterances > 0) {
       return {utterances, frames > 0 ? std::optional(static_cast<double>(frames) / 360000) : std::nullopt,
-              static_cast<double>(utterances) / static_cast<double>(std::size(source))};
+              static_cast<double>(utterances) / static_cast<double>(std::ranges::distance(source))};
     }
   }
   return {};
@@ -130,9 +135,11 @@ HostBatch host_batch_of(Loaded<Batch> loaded, const std::function<TermWeights(co
       }
       return output;
     };
-    host.move_to = [batch = std::make_shared<Batch>(std::move(*loaded.batch)), step](at::Device device) {
-      return std::function<StepOutput()>([moved = std::make_shared<Batch>(etude::to_device(std::move(*batch), device)),
-                                          step] { return step(*moved); });
+    host.move_to = [batch = std::make_shared<Batch>(std::move(*loaded.batch)), step](at::Device device, bool copy) {
+      return std::function<StepOutput()>(
+          [moved = std::make_shared<Batch>(detail::move_batch(std::move(*batch), device, copy)), step] {
+            return step(*moved);
+          });
     };
   }
   host.info.hours = std::move(loaded.hours);
@@ -157,6 +164,9 @@ DataSource erase_source(M& model, Given& given, const RunModel& run_model) {
     }
     return info;
   };
+  if constexpr (requires(const Facts& saved) { source.restore_order(saved); }) {
+    erased.restore_order = [&source](const Facts& saved) { source.restore_order(saved); };
+  }
   erased.size = [&source] { return size_of(source); };
   erased.data_size = [&source] { return data_size_of(source); };
   erased.open = [&source, weigh, run_model, inexact_terms = erased.inexact_terms](

@@ -13,31 +13,28 @@
 
 namespace etude::detail {
 
-// Each hook: its name and its argument.
-#define ETUDE_FOR_EACH_HOOK(X)                 \
-  X(on_fit_begin, Run&)                        \
-  X(on_fit_end, Run&)                          \
-  X(on_epoch_begin, Run&)                      \
-  X(on_epoch_end, Run&)                        \
-  X(on_update_begin, Run&)                     \
-  X(on_update_end, Run&)                       \
-  X(on_validation_begin, Run&)                 \
-  X(on_validation_end, Run&)                   \
-  X(on_fit_failure, const std::exception_ptr&) \
-  X(on_report, const Report&)                  \
-  X(on_notice, const Notice&)
-
-// A callback may have had a member of one of these names before they were hooks, so another signature is no error.
-#define ETUDE_FOR_EACH_LENIENT_HOOK(X) \
-  X(on_plan, const RunPlan&)           \
-  X(on_progress, const TaskProgress&)  \
+// Each hook: its name and its arguments.
+#define ETUDE_FOR_EACH_HOOK(X)                        \
+  X(on_fit_begin, Run&)                               \
+  X(on_fit_end, Run&)                                 \
+  X(on_epoch_begin, Run&)                             \
+  X(on_epoch_end, Run&)                               \
+  X(on_update_begin, Run&)                            \
+  X(on_update_end, Run&)                              \
+  X(on_validation_begin, Run&)                        \
+  X(on_validation_end, Run&)                          \
+  X(on_before_optimizer_step, Run&, const Gradients&) \
+  X(on_fit_failure, const std::exception_ptr&)        \
+  X(on_report, const Report&)                         \
+  X(on_notice, const Notice&)                         \
+  X(on_plan, const RunPlan&)                          \
+  X(on_progress, const TaskProgress&)                 \
   X(on_summary, const Summary&)
 
-// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are names and types
-#define ETUDE_DECLARE(name, Argument) int name;
+// NOLINTBEGIN(bugprone-macro-parentheses,readability-simplify-boolean-expr): the macros splice names and types
+#define ETUDE_DECLARE(name, ...) int name;
 struct HookNames {
   ETUDE_FOR_EACH_HOOK(ETUDE_DECLARE)
-  int on_before_optimizer_step;
 };
 #undef ETUDE_DECLARE
 
@@ -45,40 +42,20 @@ struct HookNames {
 template <class T>
 struct WithHookNames : std::conditional_t<std::is_class_v<T> && !std::is_final_v<T>, T, std::true_type>, HookNames {};
 
-#define ETUDE_DETECT(name, Argument)                                \
-  template <class T>                                                \
-  concept Calls_##name = requires(T& callback, Argument argument) { \
-    { callback.name(argument) } -> std::same_as<void>;              \
-  };                                                                \
-  template <class T>                                                \
-  concept Names_##name = Calls_##name<T> || requires { &T::name; } || !requires { &WithHookNames<T>::name; };
+#define ETUDE_DETECT(name, ...)                                          \
+  template <class T, class... Arguments>                                 \
+  concept Takes_##name = requires(T& callback, Arguments... arguments) { \
+    { callback.name(arguments...) } -> std::same_as<void>;               \
+  };                                                                     \
+  template <class T>                                                     \
+  concept Names_##name =                                                 \
+      Takes_##name<T, __VA_ARGS__> || requires { &T::name; } || !requires { &WithHookNames<T>::name; };
 ETUDE_FOR_EACH_HOOK(ETUDE_DETECT)
 #undef ETUDE_DETECT
 
-#define ETUDE_DETECT(name, Argument)                                \
-  template <class T>                                                \
-  concept Names_##name = requires(T& callback, Argument argument) { \
-    { callback.name(argument) } -> std::same_as<void>;              \
-  };
-ETUDE_FOR_EACH_LENIENT_HOOK(ETUDE_DETECT)
-#undef ETUDE_DETECT
-
-// The one hook with two arguments.
+#define ETUDE_NAMES(name, ...) || Names_##name<T>
 template <class T>
-concept CallsBeforeStep = requires(T& callback, Run& run, const Gradients& gradients) {
-  { callback.on_before_optimizer_step(run, gradients) } -> std::same_as<void>;
-};
-template <class T>
-concept NamesBeforeStep = CallsBeforeStep<T> || requires { &T::on_before_optimizer_step; } ||
-                          !requires { &WithHookNames<T>::on_before_optimizer_step; };
-
-#define ETUDE_NAMES(name, Argument) \
-  +int {                            \
-    Names_##name<T>                 \
-  }
-template <class T>
-inline constexpr bool names_a_hook =
-    (0 ETUDE_FOR_EACH_HOOK(ETUDE_NAMES) ETUDE_FOR_EACH_LENIENT_HOOK(ETUDE_NAMES)) > 0 || NamesBeforeStep<T>;
+inline constexpr bool names_a_hook = false ETUDE_FOR_EACH_HOOK(ETUDE_NAMES);
 #undef ETUDE_NAMES
 
 template <class... Arguments>
@@ -97,48 +74,32 @@ class Hook {
 };
 
 struct Hooks {
-#define ETUDE_MEMBER(name, Argument) Hook<Argument> name;
+#define ETUDE_MEMBER(name, ...) Hook<__VA_ARGS__> name;
   ETUDE_FOR_EACH_HOOK(ETUDE_MEMBER)
-  ETUDE_FOR_EACH_LENIENT_HOOK(ETUDE_MEMBER)
 #undef ETUDE_MEMBER
-  /// `on_epoch_begin` again, for a run that resumes within an epoch. A callback with state has that back instead.
+  /// `on_epoch_begin` again, for a run that resumes within an epoch. A callback with state is not called again, since
+  /// the checkpoint restores its state.
   Hook<Run&> on_epoch_resume;
-  Hook<Run&, const Gradients&> on_before_optimizer_step;
 
-  /// The callback must outlive this.
+  /// The callback must outlive these hooks.
   template <class T>
   void add([[maybe_unused]] T& callback) {
-#define ETUDE_ADD(name, Argument)                                                                            \
-  if constexpr (Calls_##name<T>) {                                                                           \
-    name.add([&callback](Argument argument) { callback.name(argument); });                                   \
+#define ETUDE_ADD(name, ...)                                                                                 \
+  if constexpr (Takes_##name<T, __VA_ARGS__>) {                                                              \
+    name.add([&callback](auto&... arguments) { callback.name(arguments...); });                              \
   } else {                                                                                                   \
     static_assert(!Names_##name<T>, "etude: a callback's " #name " must be public and declared `void " #name \
-                                    "(" #Argument ")`; to stop a run, call Run::request_stop()");            \
+                                    "(" #__VA_ARGS__ ")`; to stop a run, call Run::request_stop()");         \
   }
     ETUDE_FOR_EACH_HOOK(ETUDE_ADD)
 #undef ETUDE_ADD
-#define ETUDE_ADD(name, Argument)                                          \
-  if constexpr (Names_##name<T>) {                                         \
-    name.add([&callback](Argument argument) { callback.name(argument); }); \
-  }
-    ETUDE_FOR_EACH_LENIENT_HOOK(ETUDE_ADD)
-#undef ETUDE_ADD
-    if constexpr (CallsBeforeStep<T>) {
-      on_before_optimizer_step.add(
-          [&callback](Run& run, const Gradients& gradients) { callback.on_before_optimizer_step(run, gradients); });
-    } else {
-      static_assert(!NamesBeforeStep<T>,
-                    "etude: a callback's on_before_optimizer_step must be public and declared `void "
-                    "on_before_optimizer_step(Run&, const Gradients&)`");
-    }
-    if constexpr (Calls_on_epoch_begin<T> && !Stateful<T>) {
+    if constexpr (Takes_on_epoch_begin<T, Run&> && !Stateful<T>) {
       on_epoch_resume.add([&callback](Run& run) { callback.on_epoch_begin(run); });
     }
   }
 };
-// NOLINTEND(bugprone-macro-parentheses)
+// NOLINTEND(bugprone-macro-parentheses,readability-simplify-boolean-expr)
 
 #undef ETUDE_FOR_EACH_HOOK
-#undef ETUDE_FOR_EACH_LENIENT_HOOK
 
 }  // namespace etude::detail

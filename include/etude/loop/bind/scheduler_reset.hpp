@@ -11,7 +11,7 @@ namespace etude::detail {
 
 class SchedulerReset {
  public:
-  /// Undoes what the last call did to the scheduler, unless its owner has changed it since.
+  /// Restores the state that the scheduler had before the last `fit`, unless the user has changed the scheduler since.
   template <class T>
   void before_fit([[maybe_unused]] T& scheduler) {
     if constexpr (Stateful<T>) {

@@ -26,7 +26,8 @@ inline bool counts_agree(const StepOutput& output, const TermWeights& weights) {
 }
 
 /// Leaves `output` with either a loss or terms. An update that has term weights can take only terms, so a loss becomes
-/// the term kWholeLoss there. Gives false if an update of several batches may now differ from one on the joined batch.
+/// the term kWholeLoss there. Gives false if an update of several batches may now differ from an update on the joined
+/// batch.
 inline bool choose_terms_or_sum(StepOutput& output, const TermWeights& weights) {
   const bool has_both = output.sum_of_terms && output.loss.defined() && !output.terms.empty();
   const bool is_sum = has_both && output.sum_of_terms->is(output.loss);

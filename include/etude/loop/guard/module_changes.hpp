@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "etude/core/detail/tensor_memory.hpp"
 #include "etude/core/module_view.hpp"
 #include "etude/core/report.hpp"
 
@@ -18,7 +19,7 @@ class ModuleChanges {
  public:
   ModuleChanges(ModuleView module, const NamedTensors& weights) : module_(std::move(module)), weights_(weights) {}
 
-  /// Takes what `save` gave, for `begin`.
+  /// Takes the result of `save`, which `begin` then applies.
   void load(const nlohmann::json& saved) {
     loaded_ = saved.contains("requires_grad");
     toggled_ = saved.value("requires_grad", toggled_);
@@ -60,7 +61,7 @@ class ModuleChanges {
     return notices;
   }
 
-  /// Call before each update. After a resume, it refuses the first if weights that were tied no longer are.
+  /// Call before each update. After a resume, refuses the first update if weights that were tied are no longer tied.
   void require_ties() {
     if (shared_.empty()) {
       return;

@@ -15,8 +15,8 @@
 
 namespace etude::detail {
 
-/// It reads only what the host knows of a tensor: its address, its layout and its version counter. A write through
-/// `data()` or a pointer moves none of those, and is left to the ReplicaChecker.
+/// Reads only a tensor's address, layout and version counter, which the host knows. A write through `data()` or a
+/// pointer changes none of the three, and is left to the ReplicaChecker.
 class ModuleMonitor {
  public:
   enum class Editor : std::uint8_t { model, callback };
@@ -35,7 +35,7 @@ class ModuleMonitor {
     accept();
   }
 
-  /// Those that the strategy has, in its order.
+  /// The parameters that the strategy has, in the strategy's order.
   const NamedTensors& weights() const { return weights_; }
   const NamedTensors& buffers() const { return buffers_; }
   /// Whether a buffer has been added, replaced or removed since the last call.
@@ -48,7 +48,7 @@ class ModuleMonitor {
     }
   }
 
-  /// Call after the user's code has run. It gives the name of a weight that was edited, or nothing.
+  /// Call after the user's code has run. Gives the name of a weight that was edited, or an empty string.
   std::string check(Editor editor) {
     scratch_.clear();
     module_.list_tensors({}, scratch_);
@@ -98,14 +98,14 @@ class ModuleMonitor {
       }
     }
 
-    c10::Storage storage{};  // held, so that no other can take its address
+    c10::Storage storage{};  // held, so that no other storage can take its address
     std::int64_t offset = 0;
     Shape sizes{};
     Shape strides{};
     at::ScalarType dtype = at::ScalarType::Undefined;
     at::Device device = at::kCPU;
     std::int64_t version = 0;
-    /// Whether the optimizer may have state for it.
+    /// Whether the optimizer may have state for the weight.
     bool trained = false;
   };
 
@@ -157,7 +157,7 @@ class ModuleMonitor {
   void follow_registrations() {
     const NamedTensors now = module_.all_parameters();
     const std::map<std::string, at::Tensor> by_name(now.begin(), now.end());
-    std::map<const void*, bool> bound;  // whether each of the strategy's has to stay
+    std::map<const void*, bool> bound;  // whether each of the strategy's parameters has to stay
     for (std::size_t i = 0; i < weights_.size(); ++i) {
       bound[weights_[i].second.unsafeGetTensorImpl()] = seen_[i].trained || strategy_.slice(i).has_value();
     }
@@ -202,8 +202,8 @@ class ModuleMonitor {
   int ranks_;
   bool weights_move_;
   NamedTensors weights_;
-  NamedTensors registered_;  // the same, under all their names
-  NamedTensors unbound_;     // those that have come since
+  NamedTensors registered_;  // the same parameters, under all their names
+  NamedTensors unbound_;     // the parameters that were registered during the run
   NamedTensors buffers_;
   bool buffers_changed_ = false;
   std::vector<Seen> seen_;

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "etude/core/module_view.hpp"
+#include "etude/core/detail/tensor_memory.hpp"
 
 namespace etude::detail {
 

@@ -7,7 +7,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
-#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -17,8 +16,8 @@
 
 namespace etude::detail {
 
-/// Comparing values waits for the device. So it is done where the loop waits anyway, and otherwise only after a
-/// weight's first, second, fourth, eighth edit, and so on.
+/// Comparing values waits for the device. So values are compared where the loop waits anyway, and otherwise only after
+/// a weight's first, second, fourth, eighth edit, and so on.
 class ReplicaChecker {
  public:
   ReplicaChecker(NamedTensors weights, const Strategy& strategy, const World& world)
@@ -83,7 +82,7 @@ class ReplicaChecker {
   }
 
  private:
-  /// By the weight's index: its size, its norm and its sum; or nothing, if those were not taken.
+  /// By the weight's index: its size, its norm and its sum. The list is empty if no digest was due.
   using Digests = std::map<std::size_t, std::vector<double>>;
 
   at::Tensor digest_of(std::size_t index) const {

@@ -1,4 +1,4 @@
-// Finds the trainable parameters that get no gradient, as one does that the model has stopped using.
+// Finds the trainable parameters that get no gradient, such as a parameter that the model has stopped using.
 #pragma once
 
 #include <cstddef>
@@ -14,7 +14,7 @@
 
 namespace etude::detail {
 
-/// It judges a stretch of updates at a time, and names each parameter once in a run.
+/// Judges a stretch of updates at a time, and names each parameter once in a run.
 class UnusedParameters {
  public:
   /// A first epoch may be long, so its first stretch ends here.
@@ -33,7 +33,7 @@ class UnusedParameters {
     }
   }
 
-  /// The warning for the stretch so far, if it calls for one.
+  /// A warning, if parameters have had no gradient in the stretch so far.
   std::optional<Notice> review() {
     std::vector<std::string> names;
     for (std::size_t i = 0; i < use_.size(); ++i) {

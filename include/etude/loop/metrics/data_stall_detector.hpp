@@ -9,7 +9,7 @@
 
 namespace etude::detail {
 
-/// It takes two stretches in a row, so that a loader's start or an epoch's shuffle is not enough.
+/// A warning takes two stalled stretches in a row, so that a loader's start or an epoch's shuffle is not enough.
 class DataStallDetector {
  public:
   /// Takes an update's times, and gives the run's one warning.

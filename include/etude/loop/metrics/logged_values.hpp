@@ -27,7 +27,7 @@ class LoggedValues {
     queued_->slots.emplace_back(name, queued_->numbers.add(value));
   }
 
-  /// Starts the copy to the host. It reads what the call before has sent, which is a whole update old.
+  /// Starts the copy to the host. Also reads the values that the previous call sent, which are a whole update old.
   void send() {
     if (std::optional<Values> sent = std::exchange(sent_, std::exchange(queued_, std::nullopt))) {
       sent->numbers.wait();
@@ -42,7 +42,7 @@ class LoggedValues {
     }
   }
 
-  /// All that was added since the last call. This waits for the device, if anything was.
+  /// The means of the values added since the last call. This waits for the device, if any value was added.
   std::map<std::string, Mean> take() {
     send();
     send();

@@ -13,10 +13,10 @@
 #include "etude/loop/metrics/data_stall_detector.hpp"
 #include "etude/loop/metrics/logged_values.hpp"
 #include "etude/loop/metrics/phase_clock.hpp"
+#include "etude/loop/metrics/unreadable.hpp"
 #include "etude/loop/resume/trainer_state.hpp"
 #include "etude/loop/update/optimizer_schedules.hpp"
 #include "etude/loop/update/pending_step.hpp"
-#include "etude/loop/update/unreadable.hpp"
 
 namespace etude::detail {
 
@@ -25,8 +25,8 @@ struct MetricsOptions {
   double min_loss_scale = 1;
 };
 
-/// At most one step is pending: queued on the device, with its outcome unread. A callback may have it read on one rank
-/// alone, so each rank's sums for an update wait in a queue until the ranks exchange them.
+/// At most one step is pending: queued on the device, with its outcome unread. A callback may cause that step to be
+/// read on one rank alone, so each rank's sums for an update wait in a queue until the ranks exchange them.
 class MetricsAggregator {
  public:
   MetricsAggregator(TrainerState& state, const FitOptions& fit, const World& world, RankZeroLogger& logger,
@@ -40,7 +40,7 @@ class MetricsAggregator {
         options_(options),
         logged_(world.device()) {}
 
-  /// The number that the next update will have, if the pending one is applied.
+  /// The number that the next update will have, if the pending update is applied.
   std::int64_t next_update() const { return state_.progress.updates + (pending_ ? 2 : 1); }
 
   void log(const std::string& name, const Number& value) { logged_.add(name, value); }
@@ -51,7 +51,7 @@ class MetricsAggregator {
     logged_.send();
     state_.rates = std::move(rates);
     state_.last_epoch = state_.progress.epochs + 1;
-    // Any skip in a row may be the one at the loss scale's floor, but that is not worth a wait for the device.
+    // Any further skip may be at the loss scale's floor, but knowing so early is not worth a wait for the device.
     const std::int64_t skips = state_.skip_streak.length;
     const bool may_end_the_run = skips + 1 >= fit_.max_skipped_in_a_row ||
                                  state_.progress.updates + 1 == fit_.max_update ||
@@ -87,7 +87,8 @@ class MetricsAggregator {
     }
   }
 
-  /// Whether the last update was applied and its number divides by `interval`. This waits only if it might.
+  /// Whether the last update was applied and its number divides by `interval`. This waits only if the pending update's
+  /// number would divide.
   bool every(std::int64_t interval) {
     if (interval <= 0 || (pending_ && (state_.progress.updates + 1) % interval != 0)) {
       return false;

@@ -34,7 +34,15 @@ class RankZeroLogger {
     }
   }
 
-  /// For one that may be this rank's alone. It reaches rank 0 with the next `all_gather_object`, unless it is a repeat.
+  void warn(std::string message) { notify({.kind = NoticeKind::warning, .message = std::move(message)}); }
+
+  void notify_all(const std::vector<Notice>& notices) {
+    for (const Notice& notice : notices) {
+      notify(notice);
+    }
+  }
+
+  /// For a notice that may be this rank's alone. The next `all_gather_object` takes it to rank 0, which drops repeats.
   void notify_from_rank(const Notice& notice) {
     notify(notice);
     if (communicator_.rank() > 0) {
@@ -47,14 +55,9 @@ class RankZeroLogger {
   /// Keeps notices back until `release`, for reporters that have not begun.
   void hold() { held_.emplace(); }
 
-  void release() {
-    const std::vector<Notice> held = std::exchange(held_, std::nullopt).value();
-    for (const Notice& notice : held) {
-      notify(notice);
-    }
-  }
+  void release() { notify_all(std::exchange(held_, std::nullopt).value()); }
 
-  /// Collective. Communicator's, with the ranks' notices carried along.
+  /// Collective. `Communicator::all_gather_object`, with the ranks' notices carried along.
   std::vector<nlohmann::json> all_gather_object(nlohmann::json own, Topic topic) {
     std::vector<nlohmann::json> all =
         communicator_.all_gather_object(nlohmann::json::array({std::move(own), std::exchange(outbox_, {})}), topic);

@@ -1,14 +1,12 @@
 // Moves the state of the model, the optimizer and the other parts into a checkpoint, and back.
 #pragma once
 
-#include <cstdint>
 #include <map>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "etude/loop/bind/components.hpp"
-#include "etude/loop/resume/resume_validator.hpp"
+#include "etude/loop/resume/resume_check.hpp"
 #include "etude/loop/update/weight_ema.hpp"
 #include "etude/policy/checkpointer.hpp"
 
@@ -20,22 +18,16 @@ class ComponentState {
   ComponentState(const ModuleView& module, const Strategy& strategy, AnyOptimizer& optimizer, WeightEma& average,
                  const std::vector<StatefulPart>& stateful, int rank)
       : module_(module),
+        strategy_(strategy),
         optimizer_(optimizer),
         average_(average),
         stateful_(stateful),
-        rank_(rank),
-        shards_(strategy.traits().shards) {
-    const NamedTensors& parameters = strategy.parameters();
-    for (std::size_t i = 0; i < parameters.size(); ++i) {
-      if (const std::optional<FlatSlice> slice = strategy.slice(i)) {
-        sliced_[parameters[i].first] = {parameters[i].second, slice};
-      }
-    }
-  }
+        rank_(rank) {}
 
-  /// What this rank has to write.
-  RunState capture() const {
-    RunState run{.writers = shards_};
+  /// The part of the state that this rank has to write.
+  RunState capture() {
+    find_slices();
+    RunState run{.writers = strategy_.traits().shards};
     if (rank_ >= run.writers) {
       return run;
     }
@@ -61,10 +53,11 @@ class ComponentState {
   }
 
   /// Gives warnings. The weights come last, so that a refusal leaves the user's module as it was.
-  std::vector<std::string> restore(const SavedState& saved) const {
+  std::vector<std::string> restore(const SavedState& saved) {
+    find_slices();
     const std::string before = kind_of(saved.values().at("optimizer"));
     if (const std::string now = kind_of(optimizer_.save_state().values); before != now) {
-      ResumeValidator::refuse_resume(saved, concat("the optimizer was ", before, " and is ", now));
+      ResumeCheck::refuse_resume(saved, concat("the optimizer was ", before, " and is ", now));
     }
     std::vector<std::string> warnings = restore_extras(saved);
     optimizer_.load_state(get(saved, "optimizer"));
@@ -74,6 +67,15 @@ class ComponentState {
   }
 
  private:
+  void find_slices() {
+    const NamedTensors& parameters = strategy_.parameters();
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
+      if (const std::optional<FlatSlice> slice = strategy_.slice(i)) {
+        sliced_[parameters[i].first] = {parameters[i].second, slice};
+      }
+    }
+  }
+
   static bool is_empty(const State& state) { return state.values.empty() && state.tensors.empty(); }
 
   static std::string kind_of(const nlohmann::json& values) {
@@ -176,11 +178,11 @@ class ComponentState {
   }
 
   const ModuleView& module_;
+  const Strategy& strategy_;
   AnyOptimizer& optimizer_;
   WeightEma& average_;
   const std::vector<StatefulPart>& stateful_;
   int rank_;
-  int shards_;
   std::map<std::string, TensorShard> sliced_;
 };
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <nlohmann/json.hpp>
-#include <optional>
 
 #include "etude/core/batch.hpp"
 #include "etude/core/run.hpp"

@@ -3,13 +3,11 @@
 
 #include <cstdint>
 #include <nlohmann/json.hpp>
-#include <string>
-#include <vector>
+#include <utility>
 
 #include "etude/core/detail/data_checksums.hpp"
 #include "etude/core/fit_options.hpp"
 #include "etude/core/module_view.hpp"
-#include "etude/loop/bind/data_source.hpp"
 #include "etude/policy/detail/rank_checks.hpp"
 
 namespace etude::detail {
@@ -17,21 +15,17 @@ namespace etude::detail {
 struct RunFingerprint {
   /// Each tensor's type and shape, as the run began.
   Facts model{};
-  /// What decides the order and the content of the batches.
+  /// The facts that decide the order and the content of the batches.
   Facts data{};
-  /// What a user may want to change on the way.
+  /// The settings that a user may change between resumes.
   Facts settings{};
   std::int64_t ranks = 1;
   std::int64_t accum_grad = 1;
   NLOHMANN_DEFINE_TYPE_INTRUSIVE(RunFingerprint, model, data, settings, ranks, accum_grad)
 };
 
-inline std::string signature_of(at::ScalarType dtype, at::IntArrayRef shape) { return concat(dtype, shape); }
-
-/// `data` has the training data first, and then the validation sets.
-inline RunFingerprint run_fingerprint(const ModuleView& module, int ranks, const FitOptions& options,
-                                      const std::vector<DatasetInfo>& data) {
-  RunFingerprint run{.data = {{"the seed", concat(options.seed)}},
+inline RunFingerprint run_fingerprint(const ModuleView& module, int ranks, const FitOptions& options, Facts data) {
+  RunFingerprint run{.data = std::move(data),
                      .settings = {{"grad_clip", concat(options.grad_clip)},
                                   {"grad_clip_type", concat(options.grad_clip_type)},
                                   {"running_average.ema_decay", concat(options.running_average.ema_decay)},
@@ -46,18 +40,10 @@ inline RunFingerprint run_fingerprint(const ModuleView& module, int ranks, const
   }
   std::int64_t trainable = 0;
   for (const auto& [name, tensor] : module.state_dict()) {
-    run.model["'" + name + "'"] = signature_of(tensor.scalar_type(), tensor.sizes());
+    run.model["'" + name + "'"] = concat(tensor.scalar_type(), tensor.sizes());
     trainable += tensor.requires_grad() ? tensor.numel() : 0;
   }
   run.settings["the number of trainable parameters"] = concat(trainable);
-  for (const DatasetInfo& info : data) {
-    for (const auto& [name, value] : info.fingerprint) {
-      run.data[concat(info.label, "'s ", name)] = value;
-    }
-  }
-  if (data.size() > 2) {  // a bare metric's name means the first set's
-    run.data["the first validation set"] = data[1].label;
-  }
   return run;
 }
 

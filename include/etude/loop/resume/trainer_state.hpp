@@ -19,14 +19,15 @@ struct TrainerState {
   Progress progress{};
   /// The most batches that one rank has taken in this epoch.
   std::int64_t max_local_batches = 0;
-  /// The first rank that has data in this epoch. Its buffers are the ones that count.
+  /// The first rank that has data in this epoch. That rank's buffers are given to the other ranks.
   int lead_rank = 0;
   double seconds = 0;
 
   /// Each parameter group's learning rate before scheduling, and in the last update.
   std::vector<double> base_rates{};
   std::vector<double> rates{};
-  /// For each of several optimizers, the updates that were another's; empty until there has been one.
+  /// For each of several optimizers, the updates that stepped another optimizer; empty until there has been such an
+  /// update.
   std::vector<std::int64_t> idle_updates{};
   ReferenceWeight reference_weight{};
 

@@ -12,7 +12,6 @@
 #include <vector>
 
 #include "etude/core/detail/device.hpp"
-#include "etude/core/detail/scoped_value.hpp"
 #include "etude/core/world.hpp"
 #include "etude/loop/bind/data_source.hpp"
 #include "etude/loop/metrics/phase_clock.hpp"
@@ -20,7 +19,8 @@
 
 namespace etude::detail {
 
-/// A batch on the device. `forward` runs the model on it, or throws the failure to find room for it there.
+/// A batch on the device. `forward` runs the model on the batch, or rethrows the out-of-memory error from the batch's
+/// copy.
 struct MicroBatch {
   BatchInfo info{};
   std::function<StepOutput()> forward{};
@@ -29,10 +29,10 @@ struct MicroBatch {
 /// Which batches a pass delivers.
 struct PassOptions {
   DataSharding sharding = DataSharding::round_robin;
-  /// How many batches all ranks together have taken already, and the most that one of them has.
+  /// How many batches all ranks together have taken already, and the most batches that one rank has taken.
   std::int64_t taken = 0;
   std::int64_t max_local_batches = 0;
-  /// Whether a batch is still needed when later ones are drawn.
+  /// Whether a batch is still needed when later batches are drawn.
   bool keeps_batches = false;
   /// Called with a batch's place in the order of all ranks' batches, before the source makes it.
   DataSource::BeforeDraw before_draw{};
@@ -70,12 +70,12 @@ class BatchPrefetcher {
       copies_->join();
     }
     if (is_asynchronous(device_) && owns_memory_) {
-      fill(1);  // so that the next batch travels while this one is trained on
+      fill(1);  // so that the next batch travels while the present batch is trained on
     }
     return batch;
   }
 
-  /// What is known of the next `count` batches, or of as many as are left.
+  /// Describes the next `count` batches, or as many as are left.
   std::vector<BatchInfo> look_ahead(std::int64_t count) {
     fill(count);
     std::vector<BatchInfo> infos;
@@ -85,7 +85,7 @@ class BatchPrefetcher {
     return infos;
   }
 
-  /// Passes over the rest.
+  /// Takes the remaining batches without running them.
   std::vector<BatchInfo> drain() {
     std::vector<BatchInfo> infos;
     while (more()) {
@@ -122,8 +122,7 @@ class BatchPrefetcher {
     }
     try {
       const c10::OptionalStreamGuard guard(copies_ ? std::optional(copies_->after_queued_work()) : std::nullopt);
-      const ScopedValue copying(copy_batches, keeps_batches_ && !owns_memory_);
-      batch.forward = host->move_to(device_);
+      batch.forward = host->move_to(device_, /*copy=*/keeps_batches_ && !owns_memory_);
     } catch (const std::exception& error) {
       if (!is_out_of_memory(error)) {
         throw;

@@ -22,7 +22,8 @@ class BufferSnapshot {
  public:
   explicit BufferSnapshot(NamedTensors buffers) : next_(std::move(buffers)) {}
 
-  /// Call when the module has other buffers. One that has taken another's name is given that one's value on a restore.
+  /// Call when the module has other buffers. A buffer that has replaced another under the same name gets the replaced
+  /// buffer's value on a restore.
   void follow(const NamedTensors& buffers) {
     const std::map<std::string, at::Tensor> by_name(buffers.begin(), buffers.end());
     for (Pack& pack : packs_) {
@@ -128,7 +129,7 @@ class BufferSnapshot {
   }
 
   std::vector<Pack> packs_;
-  std::optional<NamedTensors> next_;  // the buffers to take from now on, if they are others than in the packs
+  std::optional<NamedTensors> next_;  // the buffers to take from now on, if they differ from the packs' buffers
 };
 
 }  // namespace etude::detail

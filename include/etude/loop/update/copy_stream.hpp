@@ -1,4 +1,4 @@
-// A second stream, on which the next batch is copied to a GPU while this one is trained on.
+// A second stream, on which the next batch is copied to a GPU while the present batch is trained on.
 #pragma once
 
 #include <c10/core/Event.h>
@@ -32,7 +32,7 @@ class CopyStream {
     return event;
   }
 
-  /// The allocator caches memory for each stream apart, so every pass uses the same one.
+  /// The allocator caches memory for each stream apart, so all of a thread's passes use the same stream.
   static c10::Stream stream_for(at::Device device) {
     static thread_local std::unordered_map<at::Device, c10::Stream> streams;
     if (!streams.contains(device)) {

@@ -53,8 +53,8 @@ inline double cpu_norm(const at::Tensor& dense, double p) {
   return at::linalg_vector_norm(parts.to(at::kDouble), p).item<double>();
 }
 
-/// The p-norm of each of a non-empty list of dense tensors, as one fp64 vector on their device. Their own p-norm is the
-/// norm of the whole, and the first that is not finite points at the culprit.
+/// The p-norm of each of a non-empty list of dense tensors, as one fp64 vector on their device. The vector's p-norm is
+/// the norm of all the tensors together, and its first non-finite element points at the tensor at fault.
 inline at::Tensor norms_of(std::vector<at::Tensor> tensors, double p) {
   if (is_asynchronous(tensors.front().device())) {
     const at::Tensor zero = at::zeros({1}, tensors.front().options());

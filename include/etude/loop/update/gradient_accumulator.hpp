@@ -18,7 +18,7 @@
 #include "etude/loop/update/buffer_snapshot.hpp"
 #include "etude/loop/update/loss_terms.hpp"
 #include "etude/loop/update/optimizer_schedules.hpp"
-#include "etude/loop/update/reduced_window.hpp"
+#include "etude/loop/update/pending_step.hpp"
 #include "etude/loop/update/reference_weight.hpp"
 
 namespace etude::detail {
@@ -74,7 +74,7 @@ class GradientAccumulator {
     term_totals_ = detail::all_reduce_term_weights(window, strategy_.traits().stop_with_shortest, communicator_);
   }
 
-  /// How many this rank has put into the window.
+  /// How many micro-batches this rank has put into the window.
   std::int64_t micro_batches() const { return own_.batches; }
 
   /// Adds one micro-batch's gradient. Once the window has run out of memory, its other batches are only counted.
@@ -109,8 +109,8 @@ class GradientAccumulator {
     return {std::move(sums), optim_idx_.value_or(kAllOptimizers), std::move(outputs_), unit};
   }
 
-  /// For an optimizer that needs one, and otherwise empty. Its first call gives what is known already, and each further
-  /// one is collective and runs the window's batches again.
+  /// The closure for an optimizer such as L-BFGS, and otherwise empty. The first call gives the known loss and
+  /// gradients, and each further call is collective and runs the window's batches again.
   std::function<Objective()> closure(const ReducedWindow& window) {
     if (!options_.needs_closure) {
       return {};
@@ -246,7 +246,7 @@ class GradientAccumulator {
     return all;
   }
 
-  /// `batch` is the place of the one that has named it, or negative for another rank's.
+  /// `batch` is the place of the batch that has chosen the optimizer, or negative for another rank's batch.
   void choose_optimizer(std::int64_t optim_idx, std::int64_t batch) {
     if (optim_idx < kAllOptimizers || optim_idx >= options_.optimizers) {
       throw Error(concat("the model's optim_idx for batch ", batch + 1, " is ", optim_idx,

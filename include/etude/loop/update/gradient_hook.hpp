@@ -58,7 +58,7 @@ inline void call_on_whole_gradients(ScaledGradients& gradients, const Strategy& 
   for (std::int64_t i = 0; i < std::ssize(watched); ++i) {
     watched[i].add_(zero_or_nan[i]);
   }
-  communicator.barrier(Topic::weights);  // a rank whose hook has thrown says so here, where the others can hear it
+  communicator.barrier(Topic::weights);  // a rank whose hook has thrown tells the other ranks here
 }
 
 }  // namespace etude::detail

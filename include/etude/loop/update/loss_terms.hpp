@@ -2,10 +2,7 @@
 #pragma once
 
 #include <algorithm>
-#include <cmath>
-#include <limits>
 #include <nlohmann/json.hpp>
-#include <string>
 #include <vector>
 
 #include "etude/loop/metrics/batch_outputs.hpp"

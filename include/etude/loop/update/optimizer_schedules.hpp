@@ -27,12 +27,12 @@ struct Schedule {
 class OptimizerSchedules {
  public:
   OptimizerSchedules(AnyOptimizer& optimizer, AnyScheduler& scheduler)
-      : optimizers_(optimizer.members({})), schedulers_(scheduler.members({})) {}
+      : optimizers_(optimizer.members({})), schedulers_(scheduler.members()) {}
 
   std::int64_t size() const { return std::ssize(optimizers_); }
 
-  /// Binds `optimizer`, which is the one that this was made from.
-  void start(AnyOptimizer& optimizer, const NamedTensors& parameters) {
+  /// Binds `optimizer`, which must be the optimizer that the constructor was given.
+  void start(AnyOptimizer& optimizer, const NamedTensors& parameters, const TiedNames& tied) {
     if (schedulers_.size() > 1 && schedulers_.size() != optimizers_.size()) {
       throw InputError(
           concat("there are ", schedulers_.size(), " schedulers for ", size(), " optimizers: give each one"));
@@ -43,15 +43,15 @@ class OptimizerSchedules {
       }
     }
     for (AnyScheduler* scheduler : schedulers_) {
-      scheduler->restart({});
+      scheduler->restart();
     }
-    optimizer.bind(parameters);
+    optimizer.bind(parameters, tied);
     for (std::size_t i = 0; i < optimizers_.size(); ++i) {
       owners_.insert(owners_.end(), optimizers_[i]->base_rates().size(), i);
     }
   }
 
-  /// `idle_updates` counts, for each optimizer, the updates that were another's.
+  /// `idle_updates` counts, for each optimizer, the updates that stepped another optimizer.
   Schedule next(const std::vector<double>& base_rates, const Progress& progress,
                 const std::vector<std::int64_t>& idle_updates) const {
     Schedule schedule;
@@ -95,16 +95,16 @@ class OptimizerSchedules {
 
   const std::vector<AnyScheduler*>& schedulers() const { return schedulers_; }
 
-  /// Call when the validation data has changed, so that no later score is compared with an earlier one.
+  /// Call when the validation data has changed, so that no later score is compared with an earlier score.
   void forget_scores(std::vector<std::string>& warnings) const {
     for (AnyScheduler* scheduler : watchers()) {
-      if (!scheduler->forget_scores({})) {
+      if (!scheduler->forget_scores()) {
         warnings.push_back("the scheduler has watched '" + scheduler->metric() + "' on the earlier validation data");
       }
     }
   }
 
-  /// Those that watch a validation metric.
+  /// The schedulers that watch a validation metric.
   std::vector<AnyScheduler*> watchers() const {
     std::vector<AnyScheduler*> found = schedulers_;
     std::erase_if(found, [](const AnyScheduler* scheduler) { return scheduler->cadence() != Cadence::metric; });

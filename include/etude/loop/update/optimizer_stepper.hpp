@@ -1,21 +1,23 @@
 // From an update's reduced gradients to its optimizer step: unscaling, gradient clipping, and the skip on an overflow.
 #pragma once
 
+#include <ATen/Context.h>
+
 #include <algorithm>
+#include <cmath>
 #include <functional>
 #include <span>
 #include <utility>
 #include <vector>
 
 #include "etude/core/detail/cuda/memory.hpp"
+#include "etude/core/random.hpp"
 #include "etude/loop/bind/components.hpp"
 #include "etude/loop/metrics/phase_clock.hpp"
 #include "etude/loop/update/buffer_snapshot.hpp"
-#include "etude/loop/update/grad_noise.hpp"
 #include "etude/loop/update/grad_norm.hpp"
 #include "etude/loop/update/optimizer_schedules.hpp"
 #include "etude/loop/update/pending_step.hpp"
-#include "etude/loop/update/reduced_window.hpp"
 
 namespace etude::detail {
 
@@ -27,7 +29,7 @@ struct ScaledGradients {
 
 /// What the device has decided, as fp32 scalars there: for the optimizer, the loss scaler and the buffers.
 struct StepDecision {
-  /// What to divide the gradients by: the weighting, the loss scale and clipping in one.
+  /// The gradients' divisor, which combines the weighting, the loss scale and clipping.
   at::Tensor grad_scale;
   at::Tensor overflow;
   at::Tensor skip;
@@ -57,7 +59,7 @@ class OptimizerStepper {
     return step;
   }
 
-  /// The strategy's gradients, without those of the optimizers that this update is not for.
+  /// The strategy's gradients, without the gradients of the optimizers that this update does not step.
   ScaledGradients gradients(const ReducedWindow& window) const {
     const std::span<const at::Tensor> all = strategy_.gradients();
     ScaledGradients gradients{{all.begin(), all.end()}, divisor_of(window.sums, precision_.loss_scale())};
@@ -69,10 +71,26 @@ class OptimizerStepper {
     return gradients;
   }
 
+  /// Each parameter's noise is drawn whole, so that the noise is the same on every rank and under any sharding.
   void add_noise(const ScaledGradients& gradients, std::int64_t update) const {
-    if (options_.grad_noise.scale > 0 && !optimizer_.needs_closure()) {
-      const torch::NoGradGuard no_grad;
-      detail::add_noise(gradients.values, strategy_, gradients.divisor, options_, update);
+    const GradNoise& noise = options_.grad_noise;
+    if (noise.scale == 0 || optimizer_.needs_closure()) {
+      return;
+    }
+    const torch::NoGradGuard no_grad;
+    const std::vector<at::Tensor>& grads = gradients.values;
+    const std::int64_t stage = (update / noise.interval) + 1;
+    const at::Tensor deviation = gradients.divisor * (noise.scale / std::pow(stage, noise.decay));
+    for (std::size_t i = 0; i < grads.size(); ++i) {
+      if (!grads[i].defined() || grads[i].numel() == 0) {
+        continue;
+      }
+      at::Generator generator = at::globalContext().defaultGenerator(grads[i].device()).clone();
+      generator.set_current_seed(derive_seed(options_.seed, Draw::noise, update, static_cast<std::int64_t>(i)));
+      const FlatSlice slice = strategy_.slice(i).value_or(FlatSlice{grads[i].sizes().vec()});
+      const at::Tensor whole = at::randn({c10::multiply_integers(slice.shape)}, generator, grads[i].options());
+      grads[i].addcmul_(whole.narrow(0, slice.begin, grads[i].numel()).view(grads[i].sizes()),
+                        deviation.to(whole.options()));
     }
   }
 

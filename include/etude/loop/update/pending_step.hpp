@@ -1,4 +1,4 @@
-// An optimizer step that is queued on the device, whose outcome the host reads later.
+// An update after its all-reduce: the reduced window, and the queued step whose outcome the host reads later.
 #pragma once
 
 #include <cmath>
@@ -7,10 +7,29 @@
 #include <utility>
 #include <vector>
 
-#include "etude/core/state.hpp"
 #include "etude/loop/metrics/batch_outputs.hpp"
+#include "etude/policy/strategy.hpp"
 
 namespace etude::detail {
+
+/// One update's micro-batches, after the all-reduce.
+struct ReducedWindow {
+  /// Over all ranks.
+  AccumulationWindow sums;
+  /// The optimizer that the update is for.
+  std::int64_t optim_idx;
+  /// This rank's losses and stats, for the metrics.
+  BatchOutputs outputs;
+  /// The unit of the sums' weight; 0 with loss terms.
+  double reference_weight;
+
+  bool has_gradients() const { return sums.cancelled.empty() && sums.weight.defined(); }
+};
+
+/// The divisor of the summed gradients: the window's weight, times the loss scale if there is one.
+inline at::Tensor divisor_of(const AccumulationWindow& sums, const at::Tensor& loss_scale) {
+  return loss_scale.defined() ? sums.weight * loss_scale : sums.weight;
+}
 
 class PendingStep {
  public:
@@ -53,14 +72,14 @@ class PendingStep {
   double grad_norm() const { return cancelled() ? NAN : read(norm_); }
   std::optional<double> loss_scale() const { return loss_scale_ ? std::optional(read(*loss_scale_)) : std::nullopt; }
 
-  /// The mean weight of its batches, in the unit `reference_weight`.
+  /// The mean weight of the update's batches, in the unit `reference_weight`.
   double mean_weight() const { return cancelled() ? 0 : read(weight_) / static_cast<double>(batches_); }
   double reference_weight() const { return reference_weight_; }
 
-  /// Whether it was skipped for values that are not finite.
+  /// Whether the update was skipped for values that are not finite.
   bool overflowed() const { return !applied() && !cancelled() && read(weight_) != 0; }
 
-  /// Why it was skipped.
+  /// Why the update was skipped.
   std::string reason() const {
     if (!overflowed()) {
       return cancelled() ? cancelled_ : "its weight is zero";

@@ -6,8 +6,8 @@
 
 namespace etude::detail {
 
-/// It changes no bit in fp32, and keeps fp16 gradients in range. It is taken from the first weight seen, and under loss
-/// scaling taken anew if that proves to have been unlike the others.
+/// The division changes no bit in fp32, and keeps fp16 gradients in range. The reference comes from the first weight
+/// seen. Under loss scaling it is chosen anew if later weights are far from the first.
 struct ReferenceWeight {
   static double near(double weight) { return std::exp2(std::round(std::log2(weight))); }
 
@@ -29,7 +29,7 @@ struct ReferenceWeight {
   /// 0 until a weight has been seen.
   double value = 0;
   double next = 0;
-  /// The updates in a row whose weights were far below it.
+  /// The updates in a row whose weights were far below the reference.
   std::int64_t too_small = 0;
 };
 

@@ -5,7 +5,6 @@
 #include <torch/types.h>
 
 #include <algorithm>
-#include <cstddef>
 #include <cstdint>
 #include <map>
 #include <string>
@@ -13,8 +12,8 @@
 #include <vector>
 
 #include "etude/core/detail/device.hpp"
+#include "etude/core/detail/tensor_memory.hpp"
 #include "etude/core/fit_options.hpp"
-#include "etude/core/module_view.hpp"
 #include "etude/policy/detail/module_sync.hpp"
 
 namespace etude::detail {
@@ -29,7 +28,7 @@ class WeightEma {
     add_trainable({});
   }
 
-  /// Call with the module's buffers, at the start and whenever they are others.
+  /// Call with the module's buffers, at the start and whenever the buffers have been added to or replaced.
   void follow_buffers(const NamedTensors& buffers) {
     if (!enabled() || !options_.buffers) {
       return;
@@ -97,7 +96,8 @@ class WeightEma {
     broadcast_tensors(means, lead_rank, world);
   }
 
-  /// Puts the average into the model, and says whether there is one. The weights wait aside for `withdraw`.
+  /// Puts the average into the model, and gives false if there is no average yet. The weights wait aside for
+  /// `withdraw`.
   bool apply() {
     count_sample();
     if (samples_ == 0) {
@@ -163,7 +163,7 @@ class WeightEma {
     }
   }
 
-  /// Also those that are frozen for now, but have an average in a checkpoint.
+  /// Starts to follow the trainable parameters, and the frozen parameters that have an average in a checkpoint.
   void add_trainable(const std::map<std::string, at::Tensor>& averaged) {
     const auto joins = [&](const auto& entry) {
       return entry.second.requires_grad() || averaged.contains(entry.first);
@@ -176,7 +176,7 @@ class WeightEma {
     std::erase_if(frozen_, joins);
   }
 
-  /// Starts the average of what has joined since the first sample, and of a buffer that has been resized.
+  /// Starts the average of each tensor that has joined since the first sample, and of a buffer that has been resized.
   void start_missing() {
     for_each([&](const std::string&, Entry& entry) {
       if (samples_ > 0 && (!entry.mean.defined() || entry.mean.sizes() != entry.value.sizes())) {
@@ -198,7 +198,7 @@ class WeightEma {
   std::map<std::string, Entry> buffers_;
   std::vector<std::pair<at::Tensor, at::Tensor>> aside_;
   std::int64_t samples_ = 0;
-  /// The number of the update under way, and of the one whose sample has not been counted yet.
+  /// The number of the update under way, and of the update whose sample has not been counted yet.
   std::int64_t update_ = 0;
   std::int64_t sampled_update_ = 0;
 };

@@ -6,13 +6,33 @@
 #include <algorithm>
 #include <cstddef>
 #include <string>
-#include <utility>
 #include <vector>
 
+#include "etude/core/error.hpp"
 #include "etude/core/optimizer.hpp"
 #include "etude/optim/groups.hpp"
 
 namespace etude::detail {
+
+inline void require_non_negative(const std::string& name, double value) {
+  require_option(std::isfinite(value) && value >= 0, name, value, "0 or more");
+}
+
+inline void require_share(const std::string& name, double value) {
+  require_option(value >= 0 && value < 1, name, value, "at least 0 and below 1");
+}
+
+/// The settings that differ by group. Group 0 is the default one.
+struct GroupSettings {
+  GroupSettings(double lr, double weight_decay, const std::vector<ParamGroup>& groups);
+
+  /// Each parameter's group. A pattern that takes no parameter is a mistake, and is refused.
+  std::vector<std::size_t> assign(const NamedTensors& parameters, const TiedNames& tied) const;
+
+  std::vector<double> rates;
+  std::vector<double> decays;
+  std::vector<std::vector<std::string>> patterns{};
+};
 
 /// The used parameters of one group and dtype: the arguments of one kernel call.
 struct FusedList {
@@ -29,7 +49,7 @@ struct FusedList {
 class FusedOptimizer {
  public:
   /// Starts afresh on these parameters. State is allocated when a parameter first has a gradient.
-  void bind(const NamedTensors& parameters);
+  void bind(const NamedTensors& parameters, const TiedNames& tied = {});
 
   /// Each group's learning rate, the default group first.
   std::vector<double> base_rates() const { return groups_.rates; }
@@ -41,7 +61,7 @@ class FusedOptimizer {
   /// For each parameter that has been used, the tensors `<name>/step` and `<name>/<slot>`.
   State save_state() const;
 
-  /// Takes back what `save_state` gave, after `bind`.
+  /// Restores the state that `save_state` gave. Call `bind` first.
   void load_state(const State& state);
 
  protected:

@@ -1,18 +1,51 @@
 // The definitions for etude/optim/detail/fused.hpp.
 #pragma once
 
-#include <algorithm>
-#include <cstddef>
-#include <string>
 #include <utility>
-#include <vector>
 
+#include "etude/core/detail/aliases.hpp"
 #include "etude/optim/detail/fused.hpp"
 
 namespace etude::detail {
 
-ETUDE_INLINE void FusedOptimizer::bind(const NamedTensors& parameters) {
-  group_of_ = groups_.assign(parameters);
+ETUDE_INLINE GroupSettings::GroupSettings(double lr, double weight_decay, const std::vector<ParamGroup>& groups)
+    : rates{lr}, decays{weight_decay} {
+  for (const ParamGroup& group : groups) {
+    require_option(!group.match.empty(), "a parameter group's match", "empty", "a list of names");
+    rates.push_back(group.lr.value_or(lr));
+    decays.push_back(group.weight_decay.value_or(weight_decay));
+    patterns.push_back(group.match);
+  }
+  for (std::size_t i = 0; i < rates.size(); ++i) {
+    require_non_negative("lr", rates[i]);
+    require_non_negative("weight_decay", decays[i]);
+  }
+}
+
+ETUDE_INLINE std::vector<std::size_t> GroupSettings::assign(const NamedTensors& parameters,
+                                                            const TiedNames& tied) const {
+  std::vector<std::size_t> group_of(parameters.size(), 0);
+  for (std::size_t group = 1; group <= patterns.size(); ++group) {
+    for (const std::string& pattern : patterns[group - 1]) {
+      bool took = false;
+      for (std::size_t i = 0; i < parameters.size(); ++i) {
+        if ((group_of[i] == 0 || group_of[i] == group) && matches_parameter({pattern}, parameters[i].first, tied)) {
+          group_of[i] = group;
+          took = true;
+        }
+      }
+      if (!took) {
+        throw InputError(concat("parameter group ", group, ": '", pattern,
+                                "' matches no parameter that an earlier group has not taken; the model has ",
+                                list_of(with_aliases(names_of(parameters), tied))));
+      }
+    }
+  }
+  return group_of;
+}
+
+ETUDE_INLINE void FusedOptimizer::bind(const NamedTensors& parameters, const TiedNames& tied) {
+  group_of_ = groups_.assign(parameters, tied);
   parameters_ = parameters;
   slots_.assign(parameters.size(), {});
   used_.clear();

@@ -3,32 +3,30 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <map>
 #include <utility>
-#include <vector>
 
 #include "etude/core/detail/aliases.hpp"
 #include "etude/optim/muon.hpp"
 
 namespace etude {
 
-namespace detail {
-
-ETUDE_INLINE MatrixMuon::MatrixMuon(const MuonOptions& options)
+ETUDE_INLINE Muon::MatrixMuon::MatrixMuon(const MuonOptions& options)
     : FusedOptimizer("Muon", {options.lr, options.weight_decay, options.groups}, {"momentum_buffer"}),
       options_(options) {
-  require_share("momentum", options.momentum);
-  require_option(options.eps > 0, "eps", options.eps, "positive");
-  require_option(options.ns_steps >= 0 && options.ns_steps < 100, "ns_steps", options.ns_steps, "from 0 to 99");
-  require_option(options.ns_dtype == at::kBFloat16 || options.ns_dtype == at::kFloat, "ns_dtype", options.ns_dtype,
-                 "kBFloat16 or kFloat32");
+  detail::require_share("momentum", options.momentum);
+  detail::require_option(options.eps > 0, "eps", options.eps, "positive");
+  detail::require_option(options.ns_steps >= 0 && options.ns_steps < 100, "ns_steps", options.ns_steps, "from 0 to 99");
+  detail::require_option(options.ns_dtype == at::kBFloat16 || options.ns_dtype == at::kFloat, "ns_dtype",
+                         options.ns_dtype, "kBFloat16 or kFloat32");
 }
 
 // A skipped update has its gradients and its rates set to 0 on the device, so that the host never waits to learn of it.
-ETUDE_INLINE void MatrixMuon::step(const OptimizerStep& step) {
+ETUDE_INLINE void Muon::MatrixMuon::step(const OptimizerStep& step) {
   const at::Tensor skipped = step.skip.ne(0);
   const at::Tensor applied = 1 - step.skip;
-  run(step, [&](const FusedList& list, double rate, double decay) {
+  run(step, [&](const detail::FusedList& list, double rate, double decay) {
     const double momentum = step.momentum_or(list.group, options_.momentum);
     const at::Tensor share = applied * (1 - momentum);
     const at::Tensor kept = at::where(skipped, applied + 1, 1 - (rate * decay));
@@ -55,7 +53,7 @@ ETUDE_INLINE void MatrixMuon::step(const OptimizerStep& step) {
 }
 
 /// Newton-Schulz steps on [matrices, rows, columns], which bring each singular value near to 1.
-ETUDE_INLINE at::Tensor MatrixMuon::orthogonalized(const at::Tensor& updates) const {
+ETUDE_INLINE at::Tensor Muon::MatrixMuon::orthogonalized(const at::Tensor& updates) const {
   const auto& [a, b, c] = options_.ns_coefficients;
   at::Tensor x = updates.to(options_.ns_dtype);
   x.div_(at::linalg_vector_norm(x, 2, {1, 2}, /*keepdim=*/true).clamp_min_(options_.eps));
@@ -66,7 +64,7 @@ ETUDE_INLINE at::Tensor MatrixMuon::orthogonalized(const at::Tensor& updates) co
   return x.to(updates.dtype());
 }
 
-ETUDE_INLINE double MatrixMuon::rate_factor(const at::Tensor& weight) const {
+ETUDE_INLINE double Muon::MatrixMuon::rate_factor(const at::Tensor& weight) const {
   const auto rows = static_cast<double>(weight.size(0));
   const auto columns = static_cast<double>(weight.size(1));
   if (options_.adjust_lr_fn == AdjustLr::match_rms_adamw) {
@@ -75,26 +73,24 @@ ETUDE_INLINE double MatrixMuon::rate_factor(const at::Tensor& weight) const {
   return std::sqrt(std::max(options_.adjust_lr_fn == AdjustLr::original ? 1.0 : 0.0, rows / columns));
 }
 
-}  // namespace detail
-
 ETUDE_INLINE Muon::Muon(const MuonOptions& options) : matrices_(options), others_(options.adamw) {}
 
-ETUDE_INLINE void Muon::bind(const NamedTensors& parameters) {
+ETUDE_INLINE void Muon::bind(const NamedTensors& parameters, const TiedNames& tied) {
   const MuonOptions& options = matrices_.options();
-  detail::require_matches("Muon's exclude", options.exclude, detail::with_aliases(detail::names_of(parameters)));
+  detail::require_matches("Muon's exclude", options.exclude, detail::with_aliases(detail::names_of(parameters), tied));
   NamedTensors matrices;
   NamedTensors others;
   is_matrix_.clear();
   for (const auto& entry : parameters) {
-    is_matrix_.push_back(entry.second.dim() == 2 && !detail::matches_parameter(options.exclude, entry.first));
+    is_matrix_.push_back(entry.second.dim() == 2 && !detail::matches_parameter(options.exclude, entry.first, tied));
     (is_matrix_.back() ? matrices : others).push_back(entry);
   }
   if (matrices.empty()) {
     throw InputError("Muon has no matrix to train in this model: exclude fewer parameters, or use AdamW");
   }
-  const auto require_groups = [](const char* name, const std::vector<ParamGroup>& groups, const NamedTensors& share) {
+  const auto require_groups = [&](const char* name, const std::vector<ParamGroup>& groups, const NamedTensors& share) {
     for (const ParamGroup& group : groups) {
-      detail::require_matches(name, group.match, detail::with_aliases(detail::names_of(share)));
+      detail::require_matches(name, group.match, detail::with_aliases(detail::names_of(share), tied));
     }
   };
   try {
@@ -104,9 +100,9 @@ ETUDE_INLINE void Muon::bind(const NamedTensors& parameters) {
     throw InputError(detail::concat(
         "Muon's groups are for its matrices, and adamw.groups for the other parameters. Among those, ", error.what()));
   }
-  matrices_.bind(matrices);
+  matrices_.bind(matrices, tied);
   if (has_others()) {
-    others_.bind(others);
+    others_.bind(others, tied);
   }
 }
 

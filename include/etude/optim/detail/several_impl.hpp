@@ -2,7 +2,7 @@
 #pragma once
 
 #include <algorithm>
-#include <vector>
+#include <iterator>
 
 #include "etude/core/detail/aliases.hpp"
 #include "etude/optim/several.hpp"
@@ -13,13 +13,13 @@ ETUDE_INLINE Optimizers::Optimizers(std::vector<OptimizerFor> parts) : parts_(st
   detail::require_option(!parts_.empty(), "the list of optimizers", "empty", "one or more");
 }
 
-ETUDE_INLINE void Optimizers::bind(const NamedTensors& parameters) {
+ETUDE_INLINE void Optimizers::bind(const NamedTensors& parameters, const TiedNames& tied) {
   owners_.clear();
   names_ = detail::names_of(parameters);
   std::vector<NamedTensors> shares(parts_.size());
   for (const auto& entry : parameters) {
-    const auto owner =
-        std::ranges::find_if(parts_, [&](auto& part) { return detail::matches_parameter(part.match, entry.first); });
+    const auto owner = std::ranges::find_if(
+        parts_, [&](auto& part) { return detail::matches_parameter(part.match, entry.first, tied); });
     if (owner == parts_.end() && entry.second.requires_grad()) {
       throw InputError("no optimizer matches '" + entry.first + "': add it to one's match, or freeze it");
     }
@@ -30,11 +30,11 @@ ETUDE_INLINE void Optimizers::bind(const NamedTensors& parameters) {
   for (std::size_t i = 0; i < parts_.size(); ++i) {
     const std::string name = detail::concat("optimizer ", i, "'s match");
     detail::require_option(!parts_[i].match.empty(), name, "empty", "a list of names");
-    detail::require_matches(name, parts_[i].match, detail::with_aliases(detail::names_of(shares[i])));
+    detail::require_matches(name, parts_[i].match, detail::with_aliases(detail::names_of(shares[i]), tied));
     if (parts_[i].optimizer.needs_closure() || parts_[i].optimizer.members({}).size() > 1) {
       throw InputError("neither L-BFGS nor a list of optimizers can be one of several: choose another");
     }
-    parts_[i].optimizer.bind(shares[i]);
+    parts_[i].optimizer.bind(shares[i], tied);
     groups_.push_back(parts_[i].optimizer.base_rates().size());
   }
 }
@@ -109,7 +109,7 @@ ETUDE_INLINE Schedulers::Schedulers(std::vector<AnyScheduler> parts) : parts_(st
   detail::require_option(!parts_.empty(), "the list of schedulers", "empty", "one or more");
 }
 
-ETUDE_INLINE std::vector<AnyScheduler*> Schedulers::members(detail::Internal /*key*/) {
+ETUDE_INLINE std::vector<AnyScheduler*> Schedulers::members() {
   std::vector<AnyScheduler*> all(parts_.size());
   std::ranges::transform(parts_, all.begin(), [](AnyScheduler& part) { return &part; });
   return all;

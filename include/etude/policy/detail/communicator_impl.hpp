@@ -5,8 +5,6 @@
 
 #include <algorithm>
 #include <string>
-#include <utility>
-#include <vector>
 
 #include "etude/policy/communicator.hpp"
 

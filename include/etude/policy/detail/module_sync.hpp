@@ -51,7 +51,7 @@ inline void broadcast_tensors(const NamedTensors& tensors, int from, const World
   }
 }
 
-/// Collective. The same for buffers, which forward may have resized on some ranks.
+/// Collective. `broadcast_tensors` for buffers, which forward may have resized on some ranks.
 inline void broadcast_buffers(const NamedTensors& buffers, int from, const Communicator& communicator) {
   Facts kinds;
   Checksum all_kinds;

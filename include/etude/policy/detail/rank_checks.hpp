@@ -9,7 +9,7 @@
 
 namespace etude::detail {
 
-/// Sets what the other ranks will say that this one was doing, should it fail.
+/// Names this rank's present work, for the other ranks' error messages if this rank fails.
 template <class... Words>
 void set_activity(const World& world, const Words&... words) {
   if (backend_of(world) != nullptr) {
@@ -40,7 +40,7 @@ inline std::vector<std::string> differences(const Facts& before, const Facts& no
   return found;
 }
 
-/// Collective. Throws on all ranks if one's facts are not rank 0's.
+/// Collective. Throws on all ranks if any rank's facts differ from rank 0's.
 inline void require_same_on_all_ranks(const Communicator& communicator, const Facts& facts) {
   const Facts first = communicator.broadcast_object(facts, Topic::start);
   const auto found = differences(first, facts, " is ", " on rank 0 and ", concat(" on rank ", communicator.rank()));

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <utility>
-#include <vector>
 
 #include "etude/core/detail/gradient_mask.hpp"
 #include "etude/policy/detail/module_sync.hpp"

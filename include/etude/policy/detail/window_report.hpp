@@ -29,7 +29,7 @@ inline nlohmann::json window_report(const AccumulationWindow& own, const std::ve
   return report;
 }
 
-/// Collective. The sums of all ranks, from their reports; those that are on a GPU are summed there.
+/// Collective. The sums of all ranks, from their reports. Sums that are on a GPU are added up there.
 inline AccumulationWindow all_reduce_window(const AccumulationWindow& own, const std::vector<nlohmann::json>& reports,
                                             const World& world) {
   AccumulationWindow window;

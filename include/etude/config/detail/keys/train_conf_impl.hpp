@@ -7,6 +7,7 @@
 
 #include "etude/config/detail/keys/values.hpp"
 #include "etude/config/training_config.hpp"
+#include "etude/core/detail/check_fit_options.hpp"
 
 namespace etude {
 namespace detail {

@@ -27,7 +27,7 @@
 
 namespace etude::detail {
 
-/// Memory that one capture has freed serves the next, so replaying one graph spoils what the others have left there.
+/// Memory that one capture has freed serves the next capture, so replaying one graph spoils the other graphs' results.
 class GraphPool {
  public:
   using Work = c10::function_ref<void()>;
@@ -45,13 +45,13 @@ class GraphPool {
 #if ETUDE_HAS_CUDA
 class CudaGraphPool final : public GraphPool {
  public:
-  // Copies and NCCL take their streams from the other priority, so none of them shares this one.
+  // Copies and NCCL take their streams from the other priority, so they never share this stream.
   explicit CudaGraphPool(at::Device device)
       : stream_(c10::cuda::getStreamFromPool(/*isHighPriority=*/true, device.index())) {}
 
   void warm_up(Work work) override {
     aside(work);
-    c10::cuda::CUDACachingAllocator::emptyCache();  // what this stream has cached is of no use to any other
+    c10::cuda::CUDACachingAllocator::emptyCache();  // no other stream can use this stream's cache
   }
 
   std::function<void()> capture(Work work) override {
@@ -70,7 +70,7 @@ class CudaGraphPool final : public GraphPool {
       try {
         graph->capture_end();
       } catch (const c10::Error&) {
-        failure = failure ? failure : std::current_exception();  // the work's own is the one to report
+        failure = failure ? failure : std::current_exception();  // the work's own failure comes first
         leave_capture_mode();
       }
       if (failure) {
@@ -87,7 +87,7 @@ class CudaGraphPool final : public GraphPool {
     try {
       work();
     } catch (...) {
-      cudaStreamSynchronize(stream_);  // the caller is about to restore the buffers that it writes
+      cudaStreamSynchronize(stream_);  // the caller is about to restore the buffers that the stream writes
       cudaGetLastError();
       throw;
     }
@@ -105,7 +105,7 @@ class CudaGraphPool final : public GraphPool {
   /// If CUDA has invalidated a capture, `capture_end` throws before it has told the allocators and the generator.
   void leave_capture_mode() const {
     namespace allocator = c10::cuda::CUDACachingAllocator;
-    cudaGetLastError();  // clears it
+    cudaGetLastError();  // clears the error
     try {
       allocator::endAllocateToPool(stream_.device_index(), pool_);
       allocator::releasePool(stream_.device_index(), pool_);

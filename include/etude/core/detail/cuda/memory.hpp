@@ -5,7 +5,6 @@
 
 #include <cstddef>
 #include <memory>
-#include <optional>
 
 #include "etude/core/gpu_memory.hpp"
 #include "etude/core/version.hpp"
@@ -27,7 +26,7 @@ class Pinning {
     if (cudaHostRegister(memory, bytes, cudaHostRegisterDefault) == cudaSuccess) {
       registered_ = {memory, [](void* block) { cudaHostUnregister(block); }};
     } else {
-      cudaGetLastError();  // clears it
+      cudaGetLastError();  // clears the error
     }
 #endif
   }
@@ -43,11 +42,9 @@ class GpuCache {
 
   void trim() const {
     if (const auto memory = gpu_memory(device_); memory && static_cast<double>(memory->reserved) > limit_) {
-      release();
+      empty_gpu_cache(device_);
     }
   }
-
-  void release() const { empty_gpu_cache(device_); }
 
  private:
   static double total_bytes([[maybe_unused]] at::Device device) {

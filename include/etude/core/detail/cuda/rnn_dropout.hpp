@@ -44,7 +44,7 @@ class LayerwiseRnnDropout {
     return stack[stack.size() - op.schema().arguments().size() + op.schema().argumentIndexWithName(name).value()];
   }
 
-  /// These operators are made of others, so autograd sees their parts.
+  /// These operators are made of other operators, so autograd sees their parts.
   static void run(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
     keys = keys & c10::after_autograd_keyset;
     const std::int64_t layers = argument(op, *stack, "num_layers").toInt();
@@ -89,8 +89,8 @@ class LayerwiseRnnDropout {
     return call;
   }
 
-  /// The weights as views of one buffer, matrices first, as cuDNN lays them out. It would copy any others, and warn.
-  /// It wants room for the biases even in a network that has none.
+  /// The weights as views of one buffer, matrices first, as cuDNN lays them out. cuDNN would copy weights in any other
+  /// layout, and warn. cuDNN wants room for the biases even in a network that has none.
   static std::vector<at::Tensor> packed(std::vector<at::Tensor> weights, std::int64_t absent_biases) {
     std::vector<at::Tensor*> order;
     std::vector<at::Tensor> flat;

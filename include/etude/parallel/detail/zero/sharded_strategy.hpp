@@ -16,6 +16,7 @@
 #include "etude/core/detail/checksum.hpp"
 #include "etude/core/detail/device.hpp"
 #include "etude/core/detail/gradient_mask.hpp"
+#include "etude/core/detail/tensor_memory.hpp"
 #include "etude/parallel/detail/comm/c10d_backend.hpp"
 #include "etude/parallel/detail/zero/param_gatherer.hpp"
 #include "etude/parallel/detail/zero/reducer.hpp"
@@ -141,14 +142,14 @@ class ShardedStrategy final : public Strategy {
     }
   }
 
-  nlohmann::json begun_collectives(Internal /*key*/) const override {
+  nlohmann::json begun_collectives() const override {
     const auto begun = static_cast<std::int64_t>(sharding_.stage < 2 && reducer_ ? reducer_->launches() : 0);
     return {backend_ != nullptr ? backend_->transfers().collectives - begun : 0, begun};
   }
 
-  void catch_up(Internal /*key*/, const std::vector<nlohmann::json>& begun) override {
+  void catch_up(const std::vector<nlohmann::json>& begun) override {
     for (const nlohmann::json& other : begun) {
-      if (other.is_null() || other.at(0) != begun_collectives({}).at(0)) {
+      if (other.is_null() || other.at(0) != begun_collectives().at(0)) {
         backend_->abandon("the ranks were left out of step");
       }
     }

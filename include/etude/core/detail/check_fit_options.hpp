@@ -1,15 +1,11 @@
-// The definitions for etude/core/fit_options.hpp.
+// Refuses a FitOptions whose values are out of range.
 #pragma once
-
-#include <cmath>
-#include <cstdint>
-#include <string>
 
 #include "etude/core/fit_options.hpp"
 
 namespace etude::detail {
 
-ETUDE_INLINE FitOptions check(const FitOptions& o) {
+inline FitOptions check(const FitOptions& o) {
   require_option(o.max_epoch >= 1, "max_epoch", o.max_epoch, "at least 1");
   require_option(o.accum_grad >= 1, "accum_grad", o.accum_grad, "at least 1");
   require_option(o.grad_clip >= 0, "grad_clip", o.grad_clip, "positive, or 0 for no clipping");

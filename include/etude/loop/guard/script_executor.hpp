@@ -23,7 +23,7 @@ TORCH_API void overrideCanFuseOnGPU(bool value);
 
 namespace etude::detail {
 
-/// A method that has run keeps the plan that it was given then, one for each state of autocast.
+/// A method keeps the execution plan from its first run, one plan for each state of autocast.
 inline void forget_script_plans(const ModuleView& root, const Precision& precision, at::Device device) {
   const std::optional<torch::jit::Module>& script = root.script({});
   if (!script || !torch::jit::getExecutorMode()) {
@@ -44,8 +44,8 @@ inline void forget_script_plans(const ModuleView& root, const Precision& precisi
   });
 }
 
-/// A fused kernel reads a weight by its pointer, so nothing would gather it. The switches are the process's, since a
-/// backward pass on a GPU compiles on a thread of its own.
+/// A fused kernel reads a weight by its pointer, so a sharded weight would not be gathered. The switches are the
+/// process's, since a backward pass on a GPU compiles on a thread of its own.
 class NoScriptFusion {
  public:
   NoScriptFusion(ModuleView module, const Precision& precision, at::Device device)
@@ -73,7 +73,7 @@ class NoScriptFusion {
 };
 
 /// The executor runs a method as written at first, and then with other formulas for its gradients, so a resumed run
-/// would round differently from an unbroken one. The switch is this thread's.
+/// would round differently from an unbroken run. The switch is this thread's.
 class NoScriptOptimization {
  public:
   NoScriptOptimization(ModuleView module, const Precision& precision, at::Device device)

@@ -10,13 +10,14 @@
 
 namespace etude::detail {
 
-/// Each counts once, however many epochs meet it.
+/// Each utterance counts once, however many epochs meet it.
 class UnreadableUtterances {
  public:
   UnreadableUtterances(std::int64_t limit, std::set<std::string>& keys, RankZeroLogger& logger)
       : limit_(limit), keys_(keys), logger_(logger) {}
 
-  /// Where none is allowed, the rank that meets one fails before it trains on the rest of that batch.
+  /// Where no unreadable utterance is allowed, the rank that meets such an utterance fails before it trains on the rest
+  /// of that batch.
   void require_allowed(const std::vector<Reject>& found) const {
     if (limit_ == 0 && !found.empty()) {
       refuse(found.front(), "mend it, or set max_unreadable to go on without such utterances");
@@ -33,7 +34,8 @@ class UnreadableUtterances {
     }
   }
 
-  /// The same for those that a source has found when it was opened. They may be many, so most share one notice.
+  /// Adds the unreadable utterances that a source found when it was opened. There may be many, so most share one
+  /// notice.
   void add_known(std::vector<Reject> found) const {
     constexpr std::size_t told_singly = 10;
     std::erase_if(found, [&](const Reject& reject) { return !keys_.insert(reject.key).second; });

@@ -6,15 +6,15 @@
 #include <string>
 #include <vector>
 
+#include "etude/core/detail/tensor_memory.hpp"
 #include "etude/loop/resume/run_fingerprint.hpp"
 #include "etude/policy/checkpointer.hpp"
 
 namespace etude::detail {
 
 /// Whether the run may go on from a checkpoint, and with which warnings.
-struct ResumeValidator {
-  ResumeValidator(const RunFingerprint& now, const ModuleView& module, const SavedState& saved,
-                  bool allow_changed_data) {
+struct ResumeCheck {
+  ResumeCheck(const RunFingerprint& now, const ModuleView& module, const SavedState& saved, bool allow_changed_data) {
     RunFingerprint before = saved.values().at("identity");
     std::map<std::string, Shape> without_place = saved.shapes("model");
     for (const NamedTensors& tensors : {module.all_parameters(), module.all_buffers()}) {
@@ -83,7 +83,7 @@ struct ResumeValidator {
     }
   }
 
-  /// What a score depends on. Scores are weighted means, so the batching is no part of that.
+  /// The facts that a validation's score depends on. Scores are weighted means, so the batching does not matter.
   static Facts validation_facts(Facts data) {
     std::erase_if(data, [](const auto& fact) {
       const std::string& name = fact.first;
