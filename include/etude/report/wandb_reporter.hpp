@@ -4,9 +4,9 @@
 #include <filesystem>
 #include <memory>
 
-#include "etude/core/detail/helper_process.hpp"
 #include "etude/core/detail/stopwatch.hpp"
 #include "etude/core/run.hpp"
+#include "etude/core/subprocess.hpp"
 #include "etude/formats/files.hpp"
 
 namespace etude {
@@ -68,7 +68,7 @@ class WandbReporter {
 
   WandbOptions options_;
   std::string id_;
-  std::shared_ptr<detail::HelperProcess> follower_;
+  std::shared_ptr<Subprocess> follower_;
   detail::Stopwatch since_look_;
 };
 

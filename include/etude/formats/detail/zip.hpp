@@ -1,4 +1,8 @@
-// Finds the members of a zip archive. LibTorch's own reader allocates whatever size an archive claims.
+// Finds the members of a zip archive.
+//
+// LibTorch's PyTorchStreamReader cannot take its place. Its constructor inflates the records `version` and
+// `.data/serialization_id` at whatever size the archive claims, before a caller can check a size: opening a file of
+// 260 KB took 768 MiB. Nor does it tell whether a record is compressed, which reading tensors in place depends on.
 #pragma once
 
 #include <algorithm>

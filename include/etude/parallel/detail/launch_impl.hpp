@@ -35,7 +35,19 @@ inline std::vector<std::string> environment_of_rank(int rank, int nproc, int por
   if (!Environment().has("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC")) {
     variables.emplace_back("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC=500");
   }
-  return over_environment(std::move(variables));
+  return environment_with(variables);
+}
+
+/// A fork and an exec, since only so does a rank die with its launcher.
+inline void start_rank(WorkerProcesses& workers, int rank, std::vector<std::string> command,
+                       std::vector<std::string> environment) {
+  // This process has threads, so nothing may allocate between the fork and the exec.
+  const std::vector<char*> arguments = pointers_to(command);
+  const std::vector<char*> variables = pointers_to(environment);
+  workers.try_emplace(rank, [&] {
+    SignalWatch::reset_in_child();
+    ::execve(arguments[0], arguments.data(), variables.data());
+  });
 }
 
 }  // namespace detail
@@ -58,7 +70,8 @@ ETUDE_INLINE LaunchResult launch(const LaunchOptions& options) {
   const auto store = detail::open_store("127.0.0.1", 0, /*serve=*/true, /*timeout=*/60);
   detail::WorkerProcesses workers;
   for (int rank = 0; rank < options.nproc; ++rank) {
-    workers.start(rank, options.command, detail::environment_of_rank(rank, options.nproc, store->getPort()));
+    detail::start_rank(workers, rank, options.command,
+                       detail::environment_of_rank(rank, options.nproc, store->getPort()));
   }
   LaunchResult result;
   detail::Stopwatch since_failure;
@@ -66,10 +79,10 @@ ETUDE_INLINE LaunchResult launch(const LaunchOptions& options) {
   bool obeyed = false;
   while (!workers.empty() && (result.failure.empty() || since_failure.seconds() < options.grace_seconds)) {
     if (const int signal = detail::SignalWatch::take(); signal != 0) {
-      workers.signal(signal);
+      detail::signal_all(workers, signal);
       signalled = true;
     }
-    const std::optional<detail::EndedWorker> ended = workers.reap();
+    const std::optional<detail::EndedWorker> ended = detail::reap(workers);
     if (!ended) {
       std::this_thread::sleep_for(std::chrono::milliseconds(20));
       continue;
@@ -80,7 +93,8 @@ ETUDE_INLINE LaunchResult launch(const LaunchOptions& options) {
       since_failure.lap();
     }
   }
-  // A rank that is still starting has nothing to save, and ends at once. The others may then fail for want of it.
+  detail::signal_all(workers, SIGKILL);
+  // A rank that is still starting has nothing to save, and ends at once. The others may then fail without that rank.
   return obeyed && (signalled || detail::SignalWatch::signal() != 0) ? LaunchResult{preempted} : result;
 }
 

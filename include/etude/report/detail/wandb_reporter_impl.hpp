@@ -67,7 +67,8 @@ ETUDE_INLINE void WandbReporter::start() {
   if (options_.log_model) {
     command.emplace_back("--log-model");
   }
-  follower_ = std::make_shared<detail::HelperProcess>(command, variables, file.descriptor(), file.descriptor());
+  follower_ = std::make_shared<Subprocess>(
+      command, SubprocessOptions{variables, file.descriptor(), file.descriptor(), /*detached=*/true});
 }
 
 ETUDE_INLINE void WandbReporter::look(Run& run) {

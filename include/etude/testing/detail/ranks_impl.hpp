@@ -90,7 +90,7 @@ ETUDE_INLINE std::vector<RankOutcome> try_on_ranks(int ranks, const RankFunction
   detail::flush_output();
   detail::WorkerProcesses workers;
   for (int rank = 0; rank < ranks; ++rank) {
-    workers.fork(rank, [&] { detail::live_as_rank(rank, function, dir.path(), seconds); });
+    workers.try_emplace(rank, [&] { detail::live_as_rank(rank, function, dir.path(), seconds); });
   }
   // The store has threads, so it starts after the forks.
   const LocalJob job(ranks);
@@ -102,7 +102,7 @@ ETUDE_INLINE std::vector<RankOutcome> try_on_ranks(int ranks, const RankFunction
 
   std::vector<RankOutcome> outcomes(ranks);
   for (const detail::Stopwatch watch; !workers.empty(); detail::pause_briefly()) {
-    if (const auto ended = workers.reap()) {
+    if (const auto ended = detail::reap(workers)) {
       std::ifstream file(dir / detail::concat(ended->rank), std::ios::binary);
       const nlohmann::json outcome = file ? nlohmann::json::from_msgpack(file) : nlohmann::json{{"error", ended->how}};
       outcomes[ended->rank] = {outcome.value("result", nlohmann::json()), outcome.value("error", "")};

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "etude/checkpoint/options.hpp"
-#include "etude/core/detail/helper_process.hpp"
+#include "etude/core/subprocess.hpp"
 
 namespace etude::detail {
 
@@ -43,14 +43,15 @@ class Rclone {
     const Capture output;
     const Capture errors;
     // A user's variables must not change what is printed or done.
-    HelperProcess process(
-        verb,
-        {"RCLONE_PROGRESS=false", "RCLONE_DRY_RUN=false", "RCLONE_INTERACTIVE=false", "RCLONE_IGNORE_EXISTING=false"},
-        output.descriptor, errors.descriptor);
+    Subprocess process(verb, {.environment = {"RCLONE_PROGRESS=false", "RCLONE_DRY_RUN=false",
+                                              "RCLONE_INTERACTIVE=false", "RCLONE_IGNORE_EXISTING=false"},
+                              .output = output.descriptor,
+                              .errors = errors.descriptor,
+                              .detached = true});  // a Ctrl-C asks the trainer to save, and must not end the upload
     process.close_input();
     while (!process.status()) {
       if (cancelled_) {
-        process.kill();
+        process.signal(SIGKILL);
       }
       std::this_thread::sleep_for(std::chrono::milliseconds(10));
     }
