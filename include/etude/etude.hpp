@@ -20,8 +20,6 @@
 #include "etude/data/sliced_loader.hpp"
 #include "etude/data/speech_batch.hpp"
 #include "etude/exported/exported_module.hpp"
-#include "etude/formats/pt_writer.hpp"
-#include "etude/formats/safetensors.hpp"
 #include "etude/formats/weights_file.hpp"
 #include "etude/kernels/kernel_policy.hpp"
 #include "etude/loss/ctc.hpp"

@@ -1,4 +1,5 @@
 // A resumed run equals an unbroken one, or is refused.
+#include "etude/checkpoint/detail/write_files.hpp"
 #include "support/child.hpp"
 #include "support/ctc.hpp"
 #include "support/saving.hpp"
@@ -275,7 +276,7 @@ const ChildProgram kMakeFixture("make fixture", [](const nlohmann::json& dir) {
 });
 
 TEST_CASE("a checkpoint of every released format resumes, and a newer one is refused") {
-  const int version = GENERATE(range(1, etude::kCheckpointFormat + 1));
+  const int version = GENERATE(range(1, etude::detail::kCheckpointFormat + 1));
   const TempDir dir;
   fs::copy(ETUDE_SOURCE_DIR "/tests/checkpoint/fixtures/format-" + std::to_string(version), dir / "old",
            fs::copy_options::recursive);
@@ -290,7 +291,7 @@ TEST_CASE("a checkpoint of every released format resumes, and a newer one is ref
   CHECK(read_rows(dir / "old/metrics.jsonl").size() == read_rows(dir / "unbroken/metrics.jsonl").size());
 
   const fs::path newest = etude::inspect_checkpoints(dir / "old").back().path;
-  std::ofstream(newest / "manifest.json") << nlohmann::json{{"format_version", etude::kCheckpointFormat + 1}};
+  std::ofstream(newest / "manifest.json") << nlohmann::json{{"format_version", etude::detail::kCheckpointFormat + 1}};
   CHECK_THAT(refusal_of([&] { train_fixture(dir / "old", -1, old); }), ContainsSubstring("use a newer etude"));
   CHECK(fs::exists(newest));
 }

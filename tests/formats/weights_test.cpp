@@ -1,4 +1,5 @@
 // Python's files, from fixtures that make_fixtures.py wrote, and etude's own.
+#include "etude/formats/detail/dtypes.hpp"
 #include "etude/formats/detail/input_file.hpp"
 #include "etude/formats/detail/zip.hpp"
 #include "support/saving.hpp"

@@ -1,3 +1,4 @@
+#include "etude/formats/detail/safetensors.hpp"
 #include "fuzz/fuzz.hpp"
 
 // NOLINTNEXTLINE(readability-identifier-naming): libFuzzer's entry point

@@ -5,9 +5,10 @@
 #include <string_view>
 #include <utility>
 
-#include "etude/checkpoint/format.hpp"
+#include "etude/checkpoint/detail/checked_options.hpp"
 #include "etude/checkpoint/options.hpp"
 #include "etude/core/policy.hpp"
+#include "etude/core/run.hpp"
 
 namespace etude {
 

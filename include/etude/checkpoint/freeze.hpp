@@ -27,12 +27,6 @@ struct FreezeOptions {
   LoraBias lora_bias = LoraBias::none;
 };
 
-namespace detail {
-
-bool is_trained_by_lora(const std::string& name, const std::vector<std::string>& names, LoraBias bias);
-
-}  // namespace detail
-
 /// Stops the chosen parameters from being trained. Dropout and BatchNorm in their modules stay in training mode. Throws
 /// InputError for a pattern that names nothing, or `lora_only` without LoRA layers.
 template <class Module>
@@ -46,16 +40,20 @@ void freeze(const Module& module, const FreezeOptions& options) {
       !std::ranges::any_of(names, [](auto& name) { return detail::name_matches("*lora_*", name); })) {
     throw InputError("lora_only is on, but no parameter has 'lora_' in its name: add LoRA layers, or turn it off");
   }
+  const auto is_trained_by_lora = [&](const std::string& name) {
+    const auto has = [&](const char* part) { return name.find(part) != std::string::npos; };
+    if (has("lora_") || has("cif") || (options.lora_bias == LoraBias::all && has("bias"))) {
+      return true;
+    }
+    const std::string layer = name.substr(0, name.rfind('.') + 1);
+    return options.lora_bias == LoraBias::lora_only && name == layer + "bias" &&
+           std::ranges::any_of(names, [&](const std::string& other) { return other.starts_with(layer + "lora_"); });
+  };
   for (const auto& [name, tensor] : tensors) {
-    if (detail::any_matches(options.freeze_param, name) ||
-        (options.lora_only && !detail::is_trained_by_lora(name, names, options.lora_bias))) {
+    if (detail::any_matches(options.freeze_param, name) || (options.lora_only && !is_trained_by_lora(name))) {
       tensor.set_requires_grad(false);
     }
   }
 }
 
 }  // namespace etude
-
-#ifndef ETUDE_COMPILED
-#include "etude/checkpoint/detail/freeze_impl.hpp"
-#endif

@@ -67,13 +67,4 @@ struct CheckpointOptions {
   MirrorOptions mirror{};
 };
 
-namespace detail {
-
-CheckpointOptions check(const CheckpointOptions& o);
-
-}  // namespace detail
 }  // namespace etude
-
-#ifndef ETUDE_COMPILED
-#include "etude/checkpoint/detail/options_impl.hpp"
-#endif

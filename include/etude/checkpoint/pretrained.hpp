@@ -14,7 +14,6 @@
 
 #include "etude/core/module_view.hpp"
 #include "etude/core/report.hpp"
-#include "etude/formats/weights_file.hpp"
 
 namespace etude {
 
@@ -66,39 +65,7 @@ struct LoadReport {
 };
 
 namespace detail {
-
-struct WeightSource {
-  std::map<std::string, Shape> shapes{};
-  std::function<at::Tensor(const std::string&)> read{};
-};
-
-WeightSource open_weights(const std::filesystem::path& path);
-
-/// Which of a file's tensors goes where.
-class LoadPlan {
- public:
-  LoadPlan(const NamedTensors& model, const WeightSource& source, const PretrainedOptions& options);
-
-  const LoadReport& report() const { return report_; }
-  /// The model's tensors, by their names in the file.
-  const NamedTensors& copies() const { return copies_; }
-
- private:
-  static std::string unwrapped(std::string name);
-  std::optional<std::string> name_in_file(const std::string& name) const;
-  void place(const std::string& name, const at::Tensor& tensor);
-  void refuse_misfit(const NamedTensors& model) const;
-  void refuse_untied() const;
-
-  const WeightSource& source_;
-  const PretrainedOptions& options_;
-  LoadReport report_;
-  std::map<std::string, std::string> offered_;  // the file's names, by their unwrapped form
-  std::set<std::string> unclaimed_;
-  NamedTensors copies_;
-  std::set<const void*> excluded_;  // under any of their names
-};
-
+LoadReport load_weights(const NamedTensors& model, const PretrainedOptions& options);
 }  // namespace detail
 
 /// Copies a file's weights and buffers into a torch::nn or TorchScript module, converting their types. A file that is
@@ -106,13 +73,7 @@ class LoadPlan {
 /// InputError if the file cannot be read or does not fit, or a pattern names nothing.
 template <class Module>
 LoadReport load_pretrained(const Module& module, const PretrainedOptions& options) {
-  const detail::WeightSource source = detail::open_weights(options.path);
-  const detail::LoadPlan plan(ModuleView(module).state_dict(), source, options);
-  const torch::NoGradGuard no_grad;
-  for (const auto& [name, tensor] : plan.copies()) {
-    tensor.copy_(source.read(name));
-  }
-  return plan.report();
+  return detail::load_weights(ModuleView(module).state_dict(), options);
 }
 
 /// Reads FunASR's older form of `init_param`, `path[:src[:dst[:exclude,exclude]]]`. A path that exists is taken whole.

@@ -3,21 +3,13 @@
 
 #include <filesystem>
 
-#include "etude/core/error.hpp"
+#include "etude/formats/detail/audio_containers.hpp"
 
 namespace etude {
 
-/// The length of a WAV or FLAC file. Any other is an InputError.
-double audio_seconds(const std::filesystem::path& path);
+/// The length of a WAV or FLAC file. Throws InputError for any other file.
+inline double audio_seconds(const std::filesystem::path& path) {
+  return detail::audio_seconds(detail::InputFile(path));
+}
 
-namespace detail {
-
-class InputFile;
-double audio_seconds(const InputFile& file);
-
-}  // namespace detail
 }  // namespace etude
-
-#ifndef ETUDE_COMPILED
-#include "etude/formats/detail/audio_header_impl.hpp"
-#endif

@@ -1,4 +1,4 @@
-// Reads weights in either of Python's formats.
+// Reads and writes weights in either of Python's formats.
 #pragma once
 
 #include <algorithm>
@@ -9,7 +9,8 @@
 #include <string>
 #include <vector>
 
-#include "etude/formats/safetensors.hpp"
+#include "etude/formats/detail/stored_tensor.hpp"
+#include "etude/formats/files.hpp"
 
 namespace etude {
 
@@ -37,6 +38,13 @@ class WeightsFile {
   std::filesystem::path path_;
   std::map<std::string, Entry> entries_;
 };
+
+/// Writes `{"state_dict": tensors}` for `torch.load(weights_only=True)`. The file is whole or absent. Throws Error if
+/// it cannot be written.
+void save_pt(const std::filesystem::path& path, const NamedTensors& tensors);
+
+/// Writes the tensors in the safetensors format. The file is whole or absent. Throws Error if it cannot be written.
+void save_safetensors(const std::filesystem::path& path, const NamedTensors& tensors);
 
 }  // namespace etude
 

@@ -44,7 +44,8 @@ struct DeepSpeedFile;  // in config/
 class DeepSpeedLikePolicy : public AnyParallelPolicy {
  public:
   /// On these ranks. Throws InputError for an option that is out of range. It does not communicate until `fit`.
-  explicit DeepSpeedLikePolicy(World world, const DeepSpeedOptions& options = {});
+  explicit DeepSpeedLikePolicy(World world, const DeepSpeedOptions& options = {})
+      : AnyParallelPolicy(std::move(world), sharding_of(options)) {}
 
   /// `fit` is then refused if its options are at odds with the file's. (A template, so that braces mean the options.)
   template <std::same_as<DeepSpeedFile> File>
@@ -53,11 +54,19 @@ class DeepSpeedLikePolicy : public AnyParallelPolicy {
   }
 
  private:
-  static detail::Sharding sharding_of(const DeepSpeedOptions& options);
+  static detail::Sharding sharding_of(const DeepSpeedOptions& options) {
+    detail::require_option(options.stage >= 0 && options.stage <= 3, "stage", options.stage, "0, 1, 2 or 3");
+    detail::require_option(!options.offload_weights || (options.stage == 3 && options.offload_optimizer),
+                           "offload_weights", "on", "off, unless the stage is 3 and the optimizer is offloaded too");
+    detail::Sharding sharding = detail::common_sharding(options, options.stage);
+    sharding.offload_optimizer = options.offload_optimizer;
+    sharding.offload_weights = options.offload_weights;
+    sharding.overlap = options.overlap;
+    sharding.units = options.units;
+    sharding.persistent_below = options.persistent_below;
+    sharding.prefetch = options.prefetch;
+    return sharding;
+  }
 };
 
 }  // namespace etude
-
-#ifndef ETUDE_COMPILED
-#include "etude/parallel/detail/deepspeed_policy_impl.hpp"
-#endif

@@ -5,27 +5,13 @@
 #include <memory>
 #include <utility>
 
+#include "etude/core/module_view.hpp"
 #include "etude/core/policy.hpp"
-#include "etude/parallel/estimate.hpp"
+#include "etude/parallel/detail/sharding.hpp"
 #include "etude/parallel/join.hpp"
-#include "etude/parallel/sharding.hpp"
 
 namespace etude {
 namespace detail {
-
-/// From the fields that all their options have.
-template <class Options>
-Sharding common_sharding(const Options& options, int stage) {
-  require_option(options.bucket_mb > 0, "bucket_mb", options.bucket_mb, "positive");
-  require_float_dtype("reduce_dtype", options.reduce_dtype);
-  require_float_dtype("working_dtype", options.working_dtype);
-  return {.stage = stage,
-          .bucket_bytes = options.bucket_mb * 1e6,
-          .reduce_dtype = options.reduce_dtype,
-          .working_dtype = options.working_dtype,
-          .uneven = options.uneven,
-          .share_buffers_each_update = options.share_buffers_each_update};
-}
 
 /// A template only so that a program on one device does not compile the sharded strategy.
 template <class Lazy>
@@ -56,8 +42,7 @@ class AnyParallelPolicy {
   /// InputError if `ranks` is below 1.
   template <class Module>
   MemoryEstimate estimate_memory(const Module& module, int ranks, int optimizer_slots = 2) const {
-    detail::require_option(ranks >= 1, "the number of ranks", ranks, "at least 1");
-    return detail::estimate(ModuleView(module), sharding_, ranks, optimizer_slots);
+    return estimate(ModuleView(module), ranks, optimizer_slots);
   }
 
   /// Collective. Takes the module over for the length of one call to `fit`.
@@ -84,6 +69,8 @@ class AnyParallelPolicy {
   void set_start(std::function<void(Run&)> start) { start_ = std::move(start); }
 
  private:
+  MemoryEstimate estimate(const ModuleView& module, int ranks, int optimizer_slots) const;
+
   World world_;
   detail::Sharding sharding_;
   std::function<void(Run&)> start_ = [](Run&) {};

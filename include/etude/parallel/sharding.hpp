@@ -1,12 +1,9 @@
-// What the parallel policies ask of their one strategy.
+// The settings and the results that the parallel policies have in common.
 #pragma once
 
 #include <cstdint>
 #include <string>
 #include <vector>
-
-#include "etude/core/error.hpp"
-#include "etude/core/state.hpp"
 
 namespace etude {
 
@@ -28,41 +25,21 @@ struct UnitOptions {
   std::int64_t max_parameters = 0;
 };
 
-namespace detail {
+/// Bytes on each rank. Activations, buffers and a checkpoint's copy come on top.
+struct MemoryEstimate {
+  /// On the device for the whole run: the weights, with their master copy.
+  std::int64_t weights = 0;
+  /// The gradients, also for the whole run.
+  std::int64_t gradients = 0;
+  /// The optimizer's state, also for the whole run.
+  std::int64_t optimizer = 0;
+  /// On the device at the peak of backward only: the units that are gathered or are being reduced.
+  std::int64_t transient = 0;
+  /// Offloaded to the host.
+  std::int64_t host = 0;
 
-struct Sharding {
-  /// ZeRO's: from 1 the optimizer's state is sharded, from 2 the gradients, and at 3 the weights.
-  int stage = 0;
-  /// Ranks that share one copy; 0 is all of them.
-  int group_size = 0;
-  double bucket_bytes = 25e6;
-  at::ScalarType reduce_dtype = at::kFloat;
-  at::ScalarType working_dtype = at::kFloat;
-  bool offload_optimizer = false;
-  bool offload_weights = false;
-  bool overlap = true;
-  UnitOptions units{};
-  /// At stage 3, parameters with fewer elements stay whole.
-  std::int64_t persistent_below = 0;
-  bool prefetch = true;
-  Uneven uneven = Uneven::train_on_all;
-  bool share_buffers_each_update = false;
-  /// For validation alone: every parameter counts as frozen.
-  bool forward_only = false;
-
-  int shards(int ranks) const;
-
-  /// Whether the optimizer steps slices of flat copies, instead of the user's own tensors.
-  bool flattens() const { return stage > 0 || working_dtype != at::kFloat || offload_optimizer; }
-
-  Facts facts() const;
+  /// What the device holds between updates.
+  std::int64_t steady() const { return weights + gradients + optimizer; }
 };
 
-void require_float_dtype(const std::string& name, at::ScalarType dtype);
-
-}  // namespace detail
 }  // namespace etude
-
-#ifndef ETUDE_COMPILED
-#include "etude/parallel/detail/sharding_impl.hpp"
-#endif

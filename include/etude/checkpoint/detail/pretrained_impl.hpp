@@ -17,6 +17,7 @@
 #include "etude/checkpoint/pretrained.hpp"
 #include "etude/core/detail/shared_erased.hpp"
 #include "etude/core/detail/tensor_memory.hpp"
+#include "etude/formats/weights_file.hpp"
 
 namespace etude {
 
@@ -32,7 +33,12 @@ ETUDE_INLINE Notice LoadReport::notice() const {
 
 namespace detail {
 
-ETUDE_INLINE WeightSource open_weights(const std::filesystem::path& path) {
+struct WeightSource {
+  std::map<std::string, Shape> shapes{};
+  std::function<at::Tensor(const std::string&)> read{};
+};
+
+inline WeightSource open_weights(const std::filesystem::path& path) {
   std::error_code code;
   if (!std::filesystem::is_directory(path, code)) {
     const WeightsFile file(path);
@@ -74,112 +80,139 @@ inline std::optional<std::string> other_weight_norm_name(const std::string& name
   return std::nullopt;
 }
 
-ETUDE_INLINE LoadPlan::LoadPlan(const NamedTensors& model, const WeightSource& source, const PretrainedOptions& options)
-    : source_(source), options_(options), report_{.path = options.path.string()} {
-  require_matches("excludes", options.excludes, names_of(model));
-  if (!options.dst.empty()) {
-    require_matches("dst", {options.dst}, names_of(model));
-  }
-  for (const auto& [name, shape] : source.shapes) {
-    const std::string plain = unwrapped(name);
-    if (!any_matches(options.file_excludes, plain) && (options.src.empty() || name_matches(options.src, plain))) {
-      unclaimed_.insert(offered_[plain] = name);
+/// Which of a file's tensors goes where.
+class LoadPlan {
+ public:
+  LoadPlan(const NamedTensors& model, const WeightSource& source, const PretrainedOptions& options)
+      : source_(source), options_(options), report_{.path = options.path.string()} {
+    require_matches("excludes", options.excludes, names_of(model));
+    if (!options.dst.empty()) {
+      require_matches("dst", {options.dst}, names_of(model));
     }
-  }
-  for (const auto& [name, tensor] : model) {
-    if (any_matches(options.excludes, name)) {
-      excluded_.insert(tensor.unsafeGetTensorImpl());
+    for (const auto& [name, shape] : source.shapes) {
+      const std::string plain = unwrapped(name);
+      if (!any_matches(options.file_excludes, plain) && (options.src.empty() || name_matches(options.src, plain))) {
+        unclaimed_.insert(offered_[plain] = name);
+      }
     }
-  }
-  for (const auto& [name, tensor] : model) {
-    place(name, tensor);
-  }
-  // A tied weight has been loaded if any of its names was.
-  for (const auto& entry : model) {
-    if (std::ranges::any_of(copies_, [&](const auto& copy) { return copy.second.is_same(entry.second); })) {
-      std::erase(report_.missing, entry.first);
+    for (const auto& [name, tensor] : model) {
+      if (any_matches(options.excludes, name)) {
+        excluded_.insert(tensor.unsafeGetTensorImpl());
+      }
     }
+    for (const auto& [name, tensor] : model) {
+      place(name, tensor);
+    }
+    // A tied weight has been loaded if any of its names was.
+    for (const auto& entry : model) {
+      if (std::ranges::any_of(copies_, [&](const auto& copy) { return copy.second.is_same(entry.second); })) {
+        std::erase(report_.missing, entry.first);
+      }
+    }
+    report_.unexpected = {unclaimed_.begin(), unclaimed_.end()};
+    refuse_misfit(model);
+    refuse_untied();
   }
-  report_.unexpected = {unclaimed_.begin(), unclaimed_.end()};
-  refuse_misfit(model);
-  refuse_untied();
-}
 
-/// Two names of one tensor, or of the same memory, cannot take two values.
-ETUDE_INLINE void LoadPlan::refuse_untied() const {
-  for (const auto& [first, second] : sharing_memory(copies_)) {
-    if (const at::Tensor a = source_.read(first), b = source_.read(second);
-        a.sizes() == b.sizes() && !a.allclose(b.to(a.scalar_type()), 0, 0, /*equal_nan=*/true)) {
-      throw InputError(concat(report_.path, " has different values for ", first, " and ", second, ", which the model ",
-                              "ties: untie them, or pass one over with file_excludes"));
+  const LoadReport& report() const { return report_; }
+  /// The model's tensors, by their names in the file.
+  const NamedTensors& copies() const { return copies_; }
+
+ private:
+  /// Two names of one tensor, or of the same memory, cannot take two values.
+  void refuse_untied() const {
+    for (const auto& [first, second] : sharing_memory(copies_)) {
+      if (const at::Tensor a = source_.read(first), b = source_.read(second);
+          a.sizes() == b.sizes() && !a.allclose(b.to(a.scalar_type()), 0, 0, /*equal_nan=*/true)) {
+        throw InputError(concat(report_.path, " has different values for ", first, " and ", second,
+                                ", which the model ", "ties: untie them, or pass one over with file_excludes"));
+      }
     }
   }
-}
 
-/// Without the prefixes that Python's DistributedDataParallel and torch.compile add.
-ETUDE_INLINE std::string LoadPlan::unwrapped(std::string name) {
-  while (name.starts_with("module.") || name.starts_with("_orig_mod.")) {
-    name.erase(0, name.find('.') + 1);
+  /// Without the prefixes that Python's DistributedDataParallel and torch.compile add.
+  static std::string unwrapped(std::string name) {
+    while (name.starts_with("module.") || name.starts_with("_orig_mod.")) {
+      name.erase(0, name.find('.') + 1);
+    }
+    return name;
   }
-  return name;
-}
 
-ETUDE_INLINE std::optional<std::string> LoadPlan::name_in_file(const std::string& name) const {
-  const std::string scoped = options_.src + (options_.src.empty() ? "" : ".") +
-                             name.substr(std::min(name.size(), options_.dst.size() + (options_.dst.empty() ? 0 : 1)));
-  std::vector<std::string> candidates{name == options_.dst ? options_.src : scoped};
-  for (const ScopeRule& rule : options_.scope_map) {
-    if (scoped.starts_with(rule.model)) {
-      candidates.push_back(rule.file + scoped.substr(rule.model.size()));
+  std::optional<std::string> name_in_file(const std::string& name) const {
+    const std::string scoped = options_.src + (options_.src.empty() ? "" : ".") +
+                               name.substr(std::min(name.size(), options_.dst.size() + (options_.dst.empty() ? 0 : 1)));
+    std::vector<std::string> candidates{name == options_.dst ? options_.src : scoped};
+    for (const ScopeRule& rule : options_.scope_map) {
+      if (scoped.starts_with(rule.model)) {
+        candidates.push_back(rule.file + scoped.substr(rule.model.size()));
+      }
+    }
+    for (const std::string& candidate : std::vector(candidates)) {
+      if (const std::optional<std::string> other = other_weight_norm_name(candidate)) {
+        candidates.insert(candidates.begin(), *other);
+      }
+    }
+    for (; !candidates.empty(); candidates.pop_back()) {
+      if (const auto found = offered_.find(unwrapped(candidates.back())); found != offered_.end()) {
+        return source_.shapes.contains(candidates.back()) ? candidates.back() : found->second;
+      }
+    }
+    return std::nullopt;
+  }
+
+  void place(const std::string& name, const at::Tensor& tensor) {
+    if (!options_.dst.empty() && !name_matches(options_.dst, name)) {
+      return;
+    }
+    const std::optional<std::string> stored = name_in_file(name);
+    unclaimed_.erase(stored.value_or(""));
+    if (excluded_.contains(tensor.unsafeGetTensorImpl())) {
+      report_.excluded.push_back(name);
+    } else if (!stored) {
+      report_.missing.push_back(name);
+    } else if (const at::IntArrayRef shape = source_.shapes.at(*stored); shape != tensor.sizes()) {
+      report_.mismatched.push_back(concat(name, " is ", shape, " in the file and ", tensor.sizes(), " in the model"));
+    } else {
+      report_.loaded.push_back(name);
+      copies_.emplace_back(*stored, tensor);
     }
   }
-  for (const std::string& candidate : std::vector(candidates)) {
-    if (const std::optional<std::string> other = other_weight_norm_name(candidate)) {
-      candidates.insert(candidates.begin(), *other);
+
+  void refuse_misfit(const NamedTensors& model) const {
+    const std::string& path = report_.path;
+    if (!report_.mismatched.empty() && (!options_.ignore_init_mismatch || copies_.empty())) {
+      throw InputError(concat(path, " does not fit the model: ", list_of(report_.mismatched, 5),
+                              ". Use the model that it was made for, or leave these out with ignore_init_mismatch"));
+    }
+    if (copies_.empty()) {
+      throw InputError(concat("nothing in ", path, " matches the model. It has ", list_of(names_of(source_.shapes), 5),
+                              "; the model has ", list_of(names_of(model), 5), ". Check the path, or add a scope_map"));
+    }
+    if (options_.strict && !report_.missing.empty()) {
+      throw InputError(concat(path, " lacks ", list_of(report_.missing), ": use the model that it was made for"));
+    }
+    if (options_.strict && !report_.unexpected.empty()) {
+      throw InputError(concat(path, " also has ", list_of(report_.unexpected), ": use the model that it was made for"));
     }
   }
-  for (; !candidates.empty(); candidates.pop_back()) {
-    if (const auto found = offered_.find(unwrapped(candidates.back())); found != offered_.end()) {
-      return source_.shapes.contains(candidates.back()) ? candidates.back() : found->second;
-    }
-  }
-  return std::nullopt;
-}
 
-ETUDE_INLINE void LoadPlan::place(const std::string& name, const at::Tensor& tensor) {
-  if (!options_.dst.empty() && !name_matches(options_.dst, name)) {
-    return;
-  }
-  const std::optional<std::string> stored = name_in_file(name);
-  unclaimed_.erase(stored.value_or(""));
-  if (excluded_.contains(tensor.unsafeGetTensorImpl())) {
-    report_.excluded.push_back(name);
-  } else if (!stored) {
-    report_.missing.push_back(name);
-  } else if (const at::IntArrayRef shape = source_.shapes.at(*stored); shape != tensor.sizes()) {
-    report_.mismatched.push_back(concat(name, " is ", shape, " in the file and ", tensor.sizes(), " in the model"));
-  } else {
-    report_.loaded.push_back(name);
-    copies_.emplace_back(*stored, tensor);
-  }
-}
+  const WeightSource& source_;
+  const PretrainedOptions& options_;
+  LoadReport report_;
+  std::map<std::string, std::string> offered_;  // the file's names, by their unwrapped form
+  std::set<std::string> unclaimed_;
+  NamedTensors copies_;
+  std::set<const void*> excluded_;  // under any of their names
+};
 
-ETUDE_INLINE void LoadPlan::refuse_misfit(const NamedTensors& model) const {
-  const std::string& path = report_.path;
-  if (!report_.mismatched.empty() && (!options_.ignore_init_mismatch || copies_.empty())) {
-    throw InputError(concat(path, " does not fit the model: ", list_of(report_.mismatched, 5),
-                            ". Use the model that it was made for, or leave these out with ignore_init_mismatch"));
+ETUDE_INLINE LoadReport load_weights(const NamedTensors& model, const PretrainedOptions& options) {
+  const WeightSource source = open_weights(options.path);
+  const LoadPlan plan(model, source, options);
+  const at::NoGradGuard no_grad;
+  for (const auto& [name, tensor] : plan.copies()) {
+    tensor.copy_(source.read(name));
   }
-  if (copies_.empty()) {
-    throw InputError(concat("nothing in ", path, " matches the model. It has ", list_of(names_of(source_.shapes), 5),
-                            "; the model has ", list_of(names_of(model), 5), ". Check the path, or add a scope_map"));
-  }
-  if (options_.strict && !report_.missing.empty()) {
-    throw InputError(concat(path, " lacks ", list_of(report_.missing), ": use the model that it was made for"));
-  }
-  if (options_.strict && !report_.unexpected.empty()) {
-    throw InputError(concat(path, " also has ", list_of(report_.unexpected), ": use the model that it was made for"));
-  }
+  return plan.report();
 }
 
 }  // namespace detail

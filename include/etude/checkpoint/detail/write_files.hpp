@@ -8,14 +8,17 @@
 #include <string>
 #include <string_view>
 
-#include "etude/checkpoint/format.hpp"
+#include "etude/checkpoint/detail/checked_options.hpp"
 #include "etude/core/detail/checksum.hpp"
 #include "etude/formats/detail/exact_json.hpp"
-#include "etude/formats/safetensors.hpp"
+#include "etude/formats/detail/safetensors.hpp"
+#include "etude/formats/files.hpp"
 #include "etude/policy/checkpointer.hpp"
 
 namespace etude::detail {
 
+/// The version of the checkpoints that this etude writes. Every earlier version is read.
+inline constexpr int kCheckpointFormat = 1;
 inline constexpr const char* kManifestFile = "manifest.json";
 inline constexpr const char* kStateFile = "state.json";
 

@@ -10,6 +10,8 @@
 #include <vector>
 
 #include "etude/formats/detail/pt_reader.hpp"
+#include "etude/formats/detail/pt_writer.hpp"
+#include "etude/formats/detail/safetensors.hpp"
 #include "etude/formats/detail/strict_json.hpp"
 #include "etude/formats/text_file.hpp"
 #include "etude/formats/weights_file.hpp"
@@ -99,6 +101,22 @@ ETUDE_INLINE at::Tensor WeightsFile::read(const std::string& name) const {
     throw InputError(path_.string() + " has no '" + name + "': " + detail::suggest(name, detail::names_of(entries_)));
   }
   return detail::read_stored(*found->second.file, found->second.stored);
+}
+
+ETUDE_INLINE void save_pt(const std::filesystem::path& path, const NamedTensors& tensors) {
+  detail::replace_file(path, [&](const detail::File& file) {
+    detail::PtWriter writer(file);
+    for (const auto& entry : tensors) {
+      writer.add(entry.first, detail::concat(entry.second.unsafeGetTensorImpl()), [&] { return entry.second; });
+    }
+    writer.finish();
+  });
+}
+
+ETUDE_INLINE void save_safetensors(const std::filesystem::path& path, const NamedTensors& tensors) {
+  detail::replace_file(path, [&](const detail::File& file) {
+    detail::write_safetensors([&](std::string_view bytes) { file.write(bytes); }, tensors);
+  });
 }
 
 }  // namespace etude

@@ -34,3 +34,9 @@ template std::unique_ptr<Strategy> make_sharded_strategy<void>(const ModuleView&
 #endif
 
 }  // namespace etude::detail
+
+ETUDE_INLINE etude::MemoryEstimate etude::AnyParallelPolicy::estimate(const ModuleView& module, int ranks,
+                                                                      int optimizer_slots) const {
+  detail::require_option(ranks >= 1, "the number of ranks", ranks, "at least 1");
+  return detail::estimate(module, sharding_, ranks, optimizer_slots);
+}

@@ -5,6 +5,7 @@
 #include <array>
 #include <limits>
 
+#include "etude/checkpoint/detail/checked_options.hpp"
 #include "etude/config/detail/keys/values.hpp"
 #include "etude/config/training_config.hpp"
 #include "etude/core/detail/check_fit_options.hpp"

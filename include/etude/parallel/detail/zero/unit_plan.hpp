@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "etude/core/module_view.hpp"
-#include "etude/parallel/sharding.hpp"
+#include "etude/parallel/detail/sharding.hpp"
 
 namespace etude::detail {
 

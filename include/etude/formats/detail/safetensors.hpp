@@ -1,4 +1,4 @@
-// The definitions for etude/formats/safetensors.hpp.
+// The safetensors format: the length of a JSON header, the header, and the tensors' bytes without gaps.
 #pragma once
 
 #include <algorithm>
@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <functional>
 #include <map>
+#include <nlohmann/json.hpp>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -14,14 +15,18 @@
 #include "etude/core/detail/bytes.hpp"
 #include "etude/formats/detail/dtypes.hpp"
 #include "etude/formats/detail/stored_tensor.hpp"
-#include "etude/formats/safetensors.hpp"
 
-namespace etude {
+namespace etude::detail {
 
-namespace detail {
+using Metadata = std::map<std::string, std::string>;
 
-ETUDE_INLINE void write_safetensors(const std::function<void(std::string_view)>& write, NamedTensors tensors,
-                                    Metadata metadata) {
+struct SafetensorsHeader {
+  TensorIndex tensors{};
+  Metadata metadata{};
+};
+
+inline void write_safetensors(const std::function<void(std::string_view)>& write, NamedTensors tensors,
+                              Metadata metadata = {}) {
   // With the widest elements first, each tensor is aligned for those who map the file.
   std::ranges::stable_sort(tensors, std::greater(), [](const auto& entry) { return entry.second.element_size(); });
   metadata["format"] = "pt";
@@ -44,7 +49,8 @@ ETUDE_INLINE void write_safetensors(const std::function<void(std::string_view)>&
   }
 }
 
-ETUDE_INLINE std::optional<Shape> sizes_in(const nlohmann::json& object, const char* key) {
+/// A list of whole numbers from 0 to kMaxElements, or nothing.
+inline std::optional<Shape> sizes_in(const nlohmann::json& object, const char* key) {
   const auto is_size = [](const nlohmann::json& item) {
     return item.is_number_unsigned() && item.get<std::uint64_t>() <= kMaxElements;
   };
@@ -77,7 +83,7 @@ inline StoredTensor safetensors_entry(const InputFile& file, const std::string& 
   return stored;
 }
 
-ETUDE_INLINE SafetensorsHeader read_safetensors_header(const InputFile& file) {
+inline SafetensorsHeader read_safetensors_header(const InputFile& file) {
   constexpr std::uint64_t max_bytes = 100'000'000;  // the format's own limit
   constexpr std::int64_t max_values = 4'000'000;    // which bounds the parser's memory
   const auto length = number_at<std::uint64_t>(file.read(0, 8, "the header"));
@@ -109,12 +115,4 @@ ETUDE_INLINE SafetensorsHeader read_safetensors_header(const InputFile& file) {
   return result;
 }
 
-}  // namespace detail
-
-ETUDE_INLINE void save_safetensors(const std::filesystem::path& path, const NamedTensors& tensors) {
-  detail::replace_file(path, [&](const detail::File& file) {
-    detail::write_safetensors([&](std::string_view bytes) { file.write(bytes); }, tensors);
-  });
-}
-
-}  // namespace etude
+}  // namespace etude::detail

@@ -1,16 +1,17 @@
-// The definitions for etude/checkpoint/options.hpp.
+// Checks the settings of CheckpointPolicy, and declares the setting that only tests have.
 #pragma once
 
-#include <cstdint>
-#include <filesystem>
-#include <string>
-#include <vector>
+#include <functional>
+#include <string_view>
 
 #include "etude/checkpoint/options.hpp"
 
 namespace etude::detail {
 
-ETUDE_INLINE CheckpointOptions check(const CheckpointOptions& o) {
+/// Called at each stage of a save, so that tests can make that stage fail.
+using StageProbe = std::function<void(std::string_view)>;
+
+inline CheckpointOptions check(const CheckpointOptions& o) {
   require_option(!o.dir.empty(), "dir", "empty", "a folder");
   require_option(o.save_interval >= 0, "save_interval", o.save_interval, "0 or more");
   require_option(o.save_minutes >= 0, "save_minutes", o.save_minutes, "0 or more");

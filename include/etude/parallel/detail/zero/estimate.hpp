@@ -1,4 +1,4 @@
-// The definitions for etude/parallel/estimate.hpp.
+// How much memory a model's state takes on each rank.
 #pragma once
 
 #include <algorithm>
@@ -8,9 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "etude/core/version.hpp"
 #include "etude/parallel/detail/zero/unit_plan.hpp"
-#include "etude/parallel/estimate.hpp"
 
 namespace etude::detail {
 
@@ -36,7 +34,7 @@ inline void add_unit(MemoryEstimate& total, const UnitPlan& plan, const Sharding
   total.transient = std::max(total.transient, (plan.on_demand ? 3 * working : 0) + (plan.trainable ? grads : 0));
 }
 
-ETUDE_INLINE MemoryEstimate estimate(const ModuleView& module, const Sharding& sharding, int ranks, int slots) {
+inline MemoryEstimate estimate(const ModuleView& module, const Sharding& sharding, int ranks, int slots = 2) {
   const int shards = sharding.shards(ranks);
   NamedTensors unplanned = module.parameters();
   MemoryEstimate total;
@@ -52,7 +50,7 @@ ETUDE_INLINE MemoryEstimate estimate(const ModuleView& module, const Sharding& s
   return total;
 }
 
-ETUDE_INLINE std::string describe(const MemoryEstimate& memory, const Sharding& sharding) {
+inline std::string describe(const MemoryEstimate& memory, const Sharding& sharding) {
   const auto mb = [](std::int64_t bytes) {
     return concat(&std::fixed, std::setprecision(1), static_cast<double>(bytes) / 1e6, " MB");
   };
