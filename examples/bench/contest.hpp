@@ -46,14 +46,14 @@ struct Settings {
 /// A contender before its process is started.
 struct Entrant {
   std::string name;
-  /// Its name in the program that serves it.
+  /// The contender's name in the program that serves it.
   std::string variant;
   bool python = false;
   /// Whether it gets the batches that are padded as little as they can be, in place of the workload's.
   bool least_padding = false;
 };
 
-/// Those of `all` that --only asks for.
+/// The entrants that --only asks for.
 inline std::vector<Entrant> choose_entrants(const Settings& settings, const std::vector<Entrant>& all) {
   if (settings.only.empty()) {
     return all;
@@ -80,7 +80,8 @@ struct Contender {
 };
 
 /// A program on one or more ranks, which answers each line on its input with a round's figures. It stays alive between
-/// rounds, so that its start is not timed. The figures are rank 0's, or the largest for those that end in "_mb".
+/// rounds, so that its start is not timed. The figures are rank 0's, or the ranks' largest for figures that end in
+/// "_mb".
 inline Contender served(const std::string& name, const std::vector<std::string>& command, int ranks) {
   const etude::testing::LocalJob job(ranks);
   const auto processes = std::make_shared<std::deque<support::Process>>();
@@ -129,8 +130,8 @@ inline Contender own(const Settings& settings, const std::string& name, std::vec
 }
 
 /// For each contender: the median, least and most milliseconds, and the other figures of the untimed first round.
-/// "loss_gap" is the relative difference from the first contender's loss. One that fails has only an "error". With
-/// `echo`, each round's figures go to the standard error as they come, so that a time limit loses none of them.
+/// "loss_gap" is the relative difference from the first contender's loss. A contender that fails has only an "error".
+/// With `echo`, each round's figures go to the standard error as they come, so that a time limit loses none of them.
 inline nlohmann::ordered_json contest(const std::vector<Contender>& contenders, int rounds, bool echo = false) {
   nlohmann::ordered_json results;
   std::vector<std::vector<double>> times(contenders.size());

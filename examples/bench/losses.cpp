@@ -36,7 +36,7 @@ const std::map<std::string, LossWork>& loss_works() {
   return works;
 }
 
-/// Those that are floating-point get gradients.
+/// The floating-point inputs get gradients.
 etude::NamedTensors inputs_of(const LossWork& work) {
   torch::manual_seed(0);
   etude::NamedTensors inputs{

@@ -104,7 +104,7 @@ double train_plainly(asr::AsrModelImpl& model, const std::vector<etude::SpeechBa
   return losses / utterances;
 }
 
-/// It gives the mean loss.
+/// Gives the mean loss.
 template <class Model>
 double train_under_etude(const Model& model, const std::string& variant, const std::vector<etude::SpeechBatch>& batches,
                          const SpeechWork& work, const etude::World& world, RoundTimer& timer) {

@@ -1,6 +1,7 @@
 // The mirror, against rclone's own S3 server on loopback.
 #include "support/process.hpp"
 #include "support/saving.hpp"
+#include "support/waiting.hpp"
 
 namespace testing {
 namespace {
@@ -71,11 +72,18 @@ TEST_CASE("a new machine resumes from the mirror, which has outlasted an outage,
   mirrored_fit(straight);
 
   SavingRig first = S3Server::rig(dir / "first");
+  // This rclone leaves a mark when it fails. Status 3 only says that a folder is not there.
+  first.saving.mirror.rclone = dir.write("rclone", "#!/bin/sh\n'" ETUDE_RCLONE R"(' "$@"
+status=$?
+case $status in 0|3) ;; *) : >"$0.failed";; esac
+exit $status
+)");
+  fs::permissions(dir / "rclone", fs::perms::owner_all);
   first.after = {[&](etude::Run& run) {
     if (run.updates() == 2) {
       server.stop();
     } else if (run.updates() == 7) {
-      std::this_thread::sleep_for(std::chrono::seconds(4));
+      await_condition([&] { return fs::exists(dir / "rclone.failed"); });
       server.start();
     } else if (run.updates() == 8) {
       run.request_preemption();

@@ -2,18 +2,13 @@
 #include <future>
 
 #include "support/histories.hpp"
+#include "support/waiting.hpp"
 
 namespace testing {
 namespace {
 
 etude::CheckpointOptions mirrored(const fs::path& dir, const fs::path& mirror) {
   return {.dir = dir, .keep_best = 1, .mirror = {.remote = mirror, .rclone = ETUDE_RCLONE, .retry_seconds = 0.1}};
-}
-
-void await_file(const fs::path& path) {
-  for (int turn = 0; turn < 6000 && !fs::exists(path); ++turn) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(10));
-  }
 }
 
 TEST_CASE("a mirror with any file of no run is refused, and files that come later are left alone") {
@@ -85,10 +80,8 @@ TEST_CASE("a live run stops mirroring when another takes over, and later fetches
   Trip first{.saving = mirrored(dir / "a", dir / "mirror"), .epochs = 3};
   first.after = {[&](etude::Run& run) {
     if (run.updates() == 2) {
-      await_file(dir / "mirror/model.pt.best");
-      while (fs::exists(dir / "a/checkpoints/.upload")) {
-        std::this_thread::sleep_for(std::chrono::milliseconds(10));
-      }
+      await_condition([&] { return fs::exists(dir / "mirror/model.pt.best"); });
+      await_condition([&] { return !fs::exists(dir / "a/checkpoints/.upload"); });
       std::async(std::launch::async, [&] {
         Trip{.saving = mirrored(dir / "b", dir / "mirror"), .epochs = 6, .id = 2}.run();
       }).get();

@@ -1,11 +1,11 @@
 // Collectives that are only queued, as NCCL's are. A stand-in for NCCL shows on the CPU how the ranks watch them.
 #include <atomic>
 #include <csignal>
-#include <thread>
 
 #include "etude/parallel/detail/comm/c10d_backend.hpp"
 #include "etude/parallel/detail/comm/environment.hpp"
 #include "support/ranks.hpp"
+#include "support/waiting.hpp"
 
 namespace testing {
 namespace {
@@ -32,7 +32,9 @@ struct QueuedGroup final : c10d::Backend {
   const std::string getBackendName() const override { return "nccl"; }  // NOLINT(readability-const-return-type)
 
   WorkPtr allreduce(std::vector<Tensor>& tensors, const c10d::AllreduceOptions& options) override {
-    std::this_thread::sleep_for(std::chrono::seconds(connects_for));
+    if (never_connects) {
+      stall_until_killed();
+    }
     return queue(gloo->allreduce(tensors, options));
   }
 
@@ -53,16 +55,14 @@ struct QueuedGroup final : c10d::Backend {
 
   /// Blocks as a copy from the device does, with no time limit.
   void synchronize() const {
-    while (!idle()) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(10));
-    }
+    await_condition([this] { return idle(); }, kInf);
   }
 
   etude::detail::BackendPtr gloo;
   /// How long each new collective takes.
   double seconds = 0;
-  /// How long the call that starts an all-reduce blocks.
-  int connects_for = 0;
+  /// Whether the call that starts an all-reduce blocks for good.
+  bool never_connects = false;
   bool flushed = false;
   std::vector<c10::intrusive_ptr<QueuedWork>> works;
 };
@@ -86,15 +86,17 @@ const ChildProgram kQueuedGroup("queued group", [](const json& job) {
   }};
   const auto reach = [&](const std::string& here) {
     if (job.contains("never_connects") && updates == 1) {
-      group->connects_for = 100;
-      std::this_thread::sleep_for(std::chrono::seconds(place.rank * 100));
+      group->never_connects = true;
+      if (place.rank == 1) {
+        stall_until_killed();
+      }
     }
     if (updates == 2 && here == job.value("place", "")) {
       if (place.rank == 1) {
         if (job["dies"]) {
           std::raise(SIGKILL);
         }
-        std::this_thread::sleep_for(std::chrono::seconds(100));
+        stall_until_killed();
       }
       group->synchronize();
     }

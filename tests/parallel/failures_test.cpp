@@ -2,6 +2,7 @@
 #include <thread>
 
 #include "support/ranks.hpp"
+#include "support/waiting.hpp"
 
 namespace testing {
 namespace {
@@ -124,7 +125,7 @@ TEST_CASE("an exception on one rank is thrown on all, and leaves whole modules a
 const RankProgram kLost("lost", [](const Rank& rank) {
   const auto fault = [&] {
     if (rank.job["signal"] == 0) {
-      std::this_thread::sleep_for(std::chrono::seconds(100));
+      stall_until_killed();
     } else {
       std::raise(rank.job["signal"]);
     }
@@ -132,6 +133,14 @@ const RankProgram kLost("lost", [](const Rank& rank) {
   return train_with_fault(rank, rank.job["policy"], rank.job.value("place", ""), rank.job.value("culprit", -1), fault,
                           make_net({.batch_norm = true, .dropout = 0.2}), "exp");
 });
+
+/// The run that each broken run under this policy has to equal. It is made once.
+struct UnbrokenRun {
+  explicit UnbrokenRun(const std::string& policy) : results(kLost.run(3, {{"policy", policy}}, dir / "unbroken")) {}
+
+  TempDir dir;
+  std::vector<json> results;
+};
 
 void check_loss_of_a_rank(const std::string& policy, const std::string& place, int culprit, int signal,
                           bool first_serves, const std::string& expected) {
@@ -146,8 +155,10 @@ void check_loss_of_a_rank(const std::string& policy, const std::string& place, i
       CHECK_THAT(outcome.value("error", outcome.dump()), ContainsSubstring(expected));
     }
   }
-  CHECK(kLost.run(3, {{"policy", policy}}, dir / "broken") == kLost.run(3, {{"policy", policy}}, dir / "unbroken"));
-  check_same_run(dir / "broken/exp", dir / "unbroken/exp");
+  static std::map<std::string, UnbrokenRun> unbroken_runs;
+  const UnbrokenRun& unbroken = unbroken_runs.try_emplace(policy, policy).first->second;
+  CHECK(kLost.run(3, {{"policy", policy}}, dir / "broken") == unbroken.results);
+  check_same_run(dir / "broken/exp", unbroken.dir / "unbroken/exp");
 }
 
 TEST_CASE("killing one of 3 ranks ends the others, who name it, and the restart equals an unbroken run", "[ranks]") {

@@ -3,6 +3,7 @@
 #include "etude/parallel/detail/comm/c10d_backend.hpp"
 #include "etude/parallel/detail/comm/environment.hpp"
 #include "support/ranks.hpp"
+#include "support/waiting.hpp"
 
 namespace testing {
 namespace {
@@ -115,7 +116,7 @@ TEST_CASE("a program in the shell of srun --pty is alone, and the tasks of an sr
     const std::string_view commands = "echo $$\n";
     CHECK(::write(terminal, commands.data(), script ? 0 : commands.size()) >= 0);
     support::Process task(
-        {"sh", "-c", script ? R"(exec <"$0"; echo $$; sleep 2; :)" : R"(exec sh <"$0" 2>/dev/null)", input});
+        {"sh", "-c", script ? R"(exec 3<&0 <"$0"; echo $$; (cat <&3); :)" : R"(exec sh <"$0" 2>/dev/null)", input});
     return placed_by({{"SLURM_PROCID", "0"},
                       {"SLURM_STEP_NUM_TASKS", "8"},
                       {"SLURM_STEP_NODELIST", "n1"},
@@ -213,7 +214,8 @@ TEST_CASE("rank 0 listens on ETUDE_LISTEN_ADDR, which the time-out's message nam
   CHECK(ChildProgram::outcome(second)["result"] == 2);
 }
 
-/// Each rank has the folder under one path, in a working folder of its own. Rank 1 sees it only after 6 s, as on NFS.
+/// Each rank has the folder under one path, in a working folder of its own. Rank 1 sees it only after 6 s, as on NFS:
+/// longer than the 5 s for which a rank with another path waits.
 const RankProgram kLateFolder("late folder", [](const Rank& rank) {
   const fs::path own = rank.dir / std::to_string(rank.number());
   fs::create_directories(own);
@@ -234,7 +236,7 @@ TEST_CASE("a rank waits for a folder that its file system is slow to show", "[ra
 }
 
 const ChildProgram kSlowLauncher("slow launcher", [](const json&) {
-  return etude::launch({.nproc = 2, .command = {"/bin/sh", "-c", "echo starting; exec sleep 100"}}).status;
+  return etude::launch({.nproc = 2, .command = {"/bin/sh", "-c", "echo starting; exec cat"}}).status;
 });
 
 TEST_CASE("a signal that ends ranks which are still starting is a preemption") {
@@ -250,9 +252,7 @@ const ChildProgram kLaunched("launched", [](const json& job) -> json {
   const etude::World world = etude::World::from_env({.device = torch::kCPU});
   std::cout << etude::detail::concat("pid ", ::getpid(), "\n") << std::flush;
   etude::Communicator(world).barrier();
-  while (job[world.rank()].is_null() && etude::detail::SignalWatch::signal() == 0) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(10));
-  }
+  await_condition([&] { return !job[world.rank()].is_null() || etude::detail::SignalWatch::signal() != 0; });
   std::_Exit(job[world.rank()].is_null() ? 75 : job[world.rank()].get<int>());
 });
 

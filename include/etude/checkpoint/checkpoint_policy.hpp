@@ -26,14 +26,14 @@ std::unique_ptr<Checkpointer> make_checkpoint_manager(Run& run, const StateAcces
 /// Saves a run in the background, so that `fit` goes on from where it was after being killed at any instant.
 class CheckpointPolicy {
  public:
-  /// It is a trainer's one checkpoint policy.
+  /// A trainer has one checkpoint policy.
   using category = CheckpointCategory;
 
   CheckpointPolicy() : CheckpointPolicy(CheckpointOptions{}) {}
   /// Throws InputError for an option that is out of range. It touches no file until `fit`.
   explicit CheckpointPolicy(const CheckpointOptions& options) : CheckpointPolicy(options, [](std::string_view) {}) {}
 
-  /// What it was built with.
+  /// The options that the policy was built with.
   const CheckpointOptions& options() const { return options_; }
 
   /// Collective. Locks the folder and resumes the run, for the length of one call to `fit`. Throws InputError if the

@@ -17,11 +17,11 @@ enum class LoraBias : std::uint8_t {
   lora_only,  ///< the bias of each layer that has a LoRA parameter
 };
 
-/// What to freeze.
+/// The options of `freeze`.
 struct FreezeOptions {
   /// Parameters or modules, named as in a ParamGroup.
   std::vector<std::string> freeze_param{};
-  /// Freeze all whose name has neither "lora_" nor, as in FunASR, "cif".
+  /// Freeze each parameter whose name has neither "lora_" nor, as in FunASR, "cif".
   bool lora_only = false;
   /// With `lora_only`, the biases that are trained too.
   LoraBias lora_bias = LoraBias::none;

@@ -15,21 +15,21 @@
 
 namespace etude {
 
-/// What is known of one checkpoint.
+/// One checkpoint's size, progress and health.
 struct CheckpointInfo {
   /// The checkpoint's folder.
   std::filesystem::path path{};
-  /// Why it cannot be resumed; empty if it is whole. The rest may be unset if it is not.
+  /// Why the checkpoint cannot be resumed; empty if it is whole. A damaged checkpoint's other fields may be unset.
   std::string problem{};
-  /// The whole epochs behind it.
+  /// The epochs that were finished at the save.
   std::int64_t epochs = 0;
-  /// The updates behind it.
+  /// The updates that were made before the save.
   std::int64_t updates = 0;
-  /// The size of its files.
+  /// The size of the checkpoint's files.
   std::uint64_t bytes = 0;
-  /// The validation metrics of its weights, if they were validated.
+  /// The validation metrics of the weights, if they were validated.
   Metrics scores{};
-  /// The metrics by which it is the best of those kept.
+  /// The metrics by which this is the best of the kept checkpoints.
   std::vector<std::string> best_by{};
 };
 
@@ -39,7 +39,7 @@ bool has_checkpoint(const std::filesystem::path& dir);
 /// The checkpoints in a run's folder, oldest first. Every byte of each is checked. It is safe beside a live run.
 std::vector<CheckpointInfo> inspect_checkpoints(const std::filesystem::path& dir);
 
-/// The same without reading the tensors, so it is quick, and does not find damage inside them.
+/// As `inspect_checkpoints`, but quick: the tensors are not read, so damage inside them is not found.
 std::vector<CheckpointInfo> list_checkpoints(const std::filesystem::path& dir);
 
 /// The values that a run's callbacks and policies have stored in one checkpoint.

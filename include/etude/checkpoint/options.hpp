@@ -14,7 +14,7 @@ namespace etude {
 struct Criterion {
   /// "loss", or the name of a stat.
   std::string metric = "loss";
-  /// Which way it improves.
+  /// Which way the metric improves.
   Better better = Better::lower;
 };
 
@@ -33,7 +33,7 @@ struct MirrorOptions {
 /// When to save, what to keep, and what to export. A run also saves at each epoch's end, after a validation that
 /// ranks among those to keep, and when `fit` returns.
 struct CheckpointOptions {
-  /// The run's folder. Checkpoints go into `checkpoints/` in it, and the weights-only files beside that.
+  /// The run's folder. Checkpoints go into `checkpoints/` in it, and the weights-only files beside `checkpoints/`.
   std::filesystem::path dir = "exp";
   /// Save after every so many updates; 0 never does.
   std::int64_t save_interval = 0;
@@ -45,15 +45,15 @@ struct CheckpointOptions {
   std::vector<Criterion> criteria = {Criterion{}};
   /// Export the mean of this many of the best as `model.pt.avg<n>` when the run ends; 0 does not.
   std::int64_t average_best = 0;
-  /// Export that mean after every so many epochs too; 0 does not.
+  /// Export the mean after every so many epochs too; 0 does not.
   std::int64_t average_interval = 0;
   /// Keep this many of the latest checkpoints.
   std::int64_t keep_latest = 1;
   /// Modules or tensors to leave out of the weights-only files, named as in a ParamGroup.
   std::vector<std::string> export_excludes{};
-  /// Go on from the folder's newest whole checkpoint. False starts afresh, and sets what is there aside.
+  /// Go on from the folder's newest whole checkpoint. False starts afresh, and sets the folder's checkpoints aside.
   bool resume = true;
-  /// Go on from this checkpoint instead. A restart with the same path goes on from what was saved since.
+  /// Go on from this checkpoint instead. A restart with the same path goes on from the checkpoints saved since.
   std::filesystem::path resume_from{};
   /// Resume although the data or its batching has changed, starting the interrupted epoch again.
   bool allow_changed_data = false;

@@ -1,15 +1,8 @@
 // Loads weights from Python's files, or from a checkpoint, into a module.
 #pragma once
 
-#include <algorithm>
 #include <filesystem>
-#include <functional>
-#include <map>
-#include <memory>
-#include <optional>
-#include <set>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "etude/core/module_view.hpp"
@@ -25,7 +18,7 @@ struct ScopeRule {
   std::string model{};
 };
 
-/// What to load, and where to put it. Modules and tensors are named as in a ParamGroup.
+/// Which weights to load, and into which modules. Modules and tensors are named as in a ParamGroup.
 struct PretrainedOptions {
   /// A `.pt` or safetensors file; or a checkpoint, or a run's folder for its latest one.
   std::filesystem::path path{};
@@ -51,13 +44,13 @@ struct LoadReport {
   std::string path{};
   /// The tensors that now have the file's values.
   std::vector<std::string> loaded{};
-  /// Those that the file lacks.
+  /// The model's tensors that the file lacks.
   std::vector<std::string> missing{};
   /// The file's tensors that the model lacks.
   std::vector<std::string> unexpected{};
   /// Each as "name is [2, 3] in the file and [4, 3] in the model".
   std::vector<std::string> mismatched{};
-  /// Those that the options have left as they were.
+  /// The tensors that the options have left unchanged.
   std::vector<std::string> excluded{};
 
   /// The report in words, for `Run::tell` or a log: a warning if anything did not fit.

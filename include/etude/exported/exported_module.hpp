@@ -40,18 +40,18 @@ class ExportedModuleImpl : public torch::nn::Module {
   /// inputs that the export does not allow.
   std::vector<at::Tensor> forward(const std::vector<at::Tensor>& inputs);
 
-  /// The same, as the loss, its terms, the weight and the stats that `etude-export` has named. It throws as `forward`
-  /// does.
+  /// Runs the graph as `forward` does, and gives the loss, its terms, the weight and the stats that `etude-export` has
+  /// named. It throws as `forward` does.
   StepOutput step(const std::vector<at::Tensor>& inputs);
 
   /// Whether the loss has terms, each with a weight of its own.
   bool has_terms() const;
 
-  /// The weights of those terms for the inputs of `step`, computed on the host without the model. Empty if the file has
-  /// no terms or does not take these inputs. The trainer calls it for a batch that is such a list.
+  /// The weights of the loss's terms for the inputs of `step`, computed on the host without the model. Empty if the
+  /// file has no terms or does not take these inputs. The trainer calls it for a batch that is such a list.
   TermWeights term_weights(const std::vector<at::Tensor>& inputs) const;
 
-  /// The same for the inputs speech, speech_lengths, text and text_lengths.
+  /// The terms' weights for the inputs speech, speech_lengths, text and text_lengths.
   template <std::derived_from<SpeechBatch> Batch>
   TermWeights term_weights(const Batch& batch) const {
     return term_weights({batch.speech.values, batch.speech.lengths, batch.text.values, batch.text.lengths});
@@ -60,22 +60,22 @@ class ExportedModuleImpl : public torch::nn::Module {
   /// Whether the file has a graph of this name. Training's is "model", and evaluation's "eval".
   bool has_graph(const std::string& name) const;
 
-  /// Runs that graph, whatever the module's mode. It throws as `forward` does.
+  /// Runs the named graph, whatever the module's mode. It throws as `forward` does.
   std::vector<at::Tensor> run(const std::string& name, const std::vector<at::Tensor>& inputs);
 
-  /// Runs each call of these submodules under `etude::recompute`, in place of those that were named before. A `*`
-  /// stands for one level: "encoder.layers.*". Throws InputError for a name that matches nothing.
+  /// Runs each call of these submodules under `etude::recompute`, in place of the submodules that were named before. A
+  /// `*` stands for one level: "encoder.layers.*". Throws InputError for a name that matches nothing.
   template <class = void>
   void recompute(const std::vector<std::string>& names);
 
-  /// The same for `etude::graphed`.
+  /// As `recompute`, but under `etude::graphed`.
   template <class = void>
   void graphed(const std::vector<std::string>& names);
 
   /// How many patterns of the training graph become each fused operator under KernelPolicy, by its name.
   std::map<std::string, std::int64_t> fused_operators() const;
 
-  /// What `etude-export` has recorded of the model; null for a file from plain `torch.export.save`.
+  /// The record that `etude-export` has made of the model; null for a file from plain `torch.export.save`.
   const nlohmann::json& metadata() const;
 
   /// The files that `etude-export` has packed beside the model, such as its tokenizer: their bytes by name.

@@ -1,4 +1,4 @@
-// Writes files so that a reader sees the old one or the new one, never a part.
+// Writes files so that a reader sees the old file or the new file, never a part.
 #pragma once
 
 #include <filesystem>

@@ -1,7 +1,6 @@
 // Reads and writes weights in either of Python's formats.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <filesystem>
 #include <map>

@@ -13,7 +13,7 @@ struct DdpOptions {
   double bucket_mb = 25;
   /// `kBFloat16` or `kFloat16` halve the traffic, and round the sums.
   at::ScalarType reduce_dtype = at::kFloat;
-  /// What ends an epoch in which ranks have different numbers of batches.
+  /// How an epoch ends if ranks have different numbers of batches.
   Uneven uneven = Uneven::train_on_all;
   /// Buffers are shared before each validation and save. Share them after each update too if training reads them.
   bool share_buffers_each_update = false;
@@ -21,7 +21,7 @@ struct DdpOptions {
   at::ScalarType working_dtype = at::kFloat;
 };
 
-/// Trains on all ranks of a World. Each update is that of one process on all the ranks' batches joined.
+/// Trains on all ranks of a World. Each update equals one process's update on all the ranks' batches joined.
 class DdpPolicy : public AnyParallelPolicy {
  public:
   /// On these ranks. Throws InputError for an option that is out of range. It does not communicate until `fit`.

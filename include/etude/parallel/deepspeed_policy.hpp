@@ -30,7 +30,7 @@ struct DeepSpeedOptions {
   double bucket_mb = 25;
   /// `kBFloat16` or `kFloat16` halve the traffic, and round the sums.
   at::ScalarType reduce_dtype = at::kFloat;
-  /// What ends an epoch in which ranks have different numbers of batches.
+  /// How an epoch ends if ranks have different numbers of batches.
   Uneven uneven = Uneven::train_on_all;
   /// Share the buffers after each update, and not only before a validation or a save.
   bool share_buffers_each_update = false;

@@ -17,13 +17,13 @@ enum class FsdpStrategy : std::uint8_t {
 
 /// The options of FsdpPolicy. The last five are those of DdpOptions.
 struct FsdpOptions {
-  /// What is sharded.
+  /// Which state is sharded.
   FsdpStrategy strategy = FsdpStrategy::full_shard;
   /// For `hybrid_shard`: usually the GPUs of one machine.
   int group_size = 0;
   /// The parts of the model whose weights are gathered together.
   UnitOptions units{};
-  /// Gather the unit that came next the last time, while this one is in use.
+  /// Gather the unit that came next the last time, while the current unit is in use.
   bool prefetch = true;
   /// Keep the optimizer's state, its step and the sharded weights on the host.
   bool offload = false;
@@ -31,7 +31,7 @@ struct FsdpOptions {
   double bucket_mb = 25;
   /// `kBFloat16` or `kFloat16` halve the traffic, and round the sums.
   at::ScalarType reduce_dtype = at::kFloat;
-  /// What ends an epoch in which ranks have different numbers of batches.
+  /// How an epoch ends if ranks have different numbers of batches.
   Uneven uneven = Uneven::train_on_all;
   /// Share the buffers after each update, and not only before a validation or a save.
   bool share_buffers_each_update = false;

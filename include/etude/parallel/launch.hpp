@@ -20,10 +20,10 @@ struct LaunchOptions {
 
 /// How a job ended.
 struct LaunchResult {
-  /// That of the first rank to fail, or 128 plus the signal that ended it; else 75 if any was preempted; else 0. It is
-  /// 75 too if a signal that was passed on has ended a rank which was still starting.
+  /// The exit status of the first rank to fail, or 128 plus the signal that ended that rank; else 75 if any rank was
+  /// preempted; else 0. The status is 75 too if a signal that was passed on has ended a rank which was still starting.
   int status = 0;
-  /// Which rank that was, and how it ended; empty unless one failed.
+  /// The first rank to fail, and how it ended; empty if no rank failed.
   std::string failure{};
 };
 

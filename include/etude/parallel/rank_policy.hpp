@@ -20,13 +20,13 @@ std::unique_ptr<Strategy> make_sharded_strategy(const ModuleView& module, const 
 
 }  // namespace detail
 
-/// A DdpPolicy, DeepSpeedLikePolicy or FsdpPolicy, chosen at run time. Each converts to this and loses nothing.
+/// A DdpPolicy, DeepSpeedLikePolicy or FsdpPolicy, chosen at run time. Each converts to this type and loses nothing.
 class AnyParallelPolicy {
  public:
-  /// It is a trainer's one parallel policy.
+  /// A trainer has one parallel policy.
   using category = ParallelCategory;
 
-  /// The ranks that it trains on.
+  /// The ranks that the policy trains on.
   const World& world() const { return world_; }
 
   /// For the start of a run's report.
@@ -51,7 +51,7 @@ class AnyParallelPolicy {
     return detail::make_sharded_strategy<Lazy>(module, world_, sharding_, /*forward_only=*/false);
   }
 
-  /// The same for one call to `validate`. It gives null where the module only has to be moved to the device.
+  /// Takes the module over for one call to `validate`. Gives null where the module only has to be moved to the device.
   template <class Lazy = void>
   std::unique_ptr<Strategy> make_validation_strategy(const ModuleView& module) const {
     return detail::make_sharded_strategy<Lazy>(module, world_, sharding_, /*forward_only=*/true);

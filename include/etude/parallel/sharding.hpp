@@ -10,11 +10,11 @@ namespace etude {
 /// What happens when ranks have different numbers of batches.
 enum class Uneven : std::uint8_t {
   train_on_all,        ///< a rank that has run out takes part with zeros
-  stop_with_shortest,  ///< the epoch ends there, and what the others have left is counted as dropped
+  stop_with_shortest,  ///< the epoch ends there, and the other ranks' remaining batches count as dropped
 };
 
 /// The parts of a model whose weights are gathered and freed as one. A parameter belongs to the innermost chosen module
-/// that holds it. Those in none are grouped by size.
+/// that holds it. The other parameters are grouped by size.
 struct UnitOptions {
   /// Modules by name, in which `*` stands for one level: "encoder.layers.*".
   std::vector<std::string> names{};
@@ -38,7 +38,7 @@ struct MemoryEstimate {
   /// Offloaded to the host.
   std::int64_t host = 0;
 
-  /// What the device holds between updates.
+  /// The bytes on the device between updates.
   std::int64_t steady() const { return weights + gradients + optimizer; }
 };
 

@@ -9,7 +9,7 @@
 
 namespace etude::testing {
 
-/// What a failed check throws. Any test framework reports it with its message.
+/// The exception of a failed check. Any test framework reports it with its message.
 class CheckFailure : public Error {
  public:
   using Error::Error;

@@ -15,7 +15,7 @@
 
 namespace etude::testing {
 
-/// What each rank runs: a function of its World that returns nothing, or anything that converts to JSON.
+/// The code of each rank: a function of its World that returns nothing, or anything that converts to JSON.
 class RankFunction : public std::function<nlohmann::json(const World&)> {
  public:
   /// From a function that takes the World, and gives JSON or nothing.
@@ -33,21 +33,22 @@ class RankFunction : public std::function<nlohmann::json(const World&)> {
 
 /// How one rank has ended.
 struct RankOutcome {
-  /// What its function has returned.
+  /// The value that the rank's function has returned.
   nlohmann::json result{};
-  /// The message of what it has thrown, or how it has died; empty if it has returned.
+  /// The message of the rank's exception, or how the rank died; empty if its function has returned.
   std::string error{};
 };
 
-/// Runs the function on each rank, and tells how each has ended. If any is still running after `seconds`, it kills them
-/// and throws a CheckFailure.
+/// Runs the function on each rank, and tells how each has ended. If any rank is still running after `seconds`, it kills
+/// all ranks and throws a CheckFailure.
 ///
-/// The ranks are forks of this process, with one thread each. So the function may use the caller's variables, but what
-/// it changes stays in its rank: it should return or throw, and leave the test framework's assertions to the caller.
-/// LibTorch cannot fork once it has run a backward pass with a GPU in sight, so set `CUDA_VISIBLE_DEVICES=` for tests.
+/// The ranks are forks of this process, with one thread each. So the function may use the caller's variables, but its
+/// changes stay in its rank: the function should return or throw, and leave the test framework's assertions to the
+/// caller. LibTorch cannot fork once it has run a backward pass with a GPU in sight, so set `CUDA_VISIBLE_DEVICES=` for
+/// tests.
 std::vector<RankOutcome> try_on_ranks(int ranks, const RankFunction& function, double seconds = 60);
 
-/// The same, but it gives each rank's result, and throws a CheckFailure that tells of each rank that has failed.
+/// As `try_on_ranks`, but gives each rank's result, and throws a CheckFailure that tells of each rank that has failed.
 std::vector<nlohmann::json> run_on_ranks(int ranks, const RankFunction& function, double seconds = 60);
 
 /// For ranks that a test starts as programs of their own. It serves their store on a free port while it lives.

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <functional>
 #include <utility>
 
@@ -22,7 +21,7 @@ struct TrialOptions {
   double momentum = 0.9;
   /// As in FitOptions; 0 does not clip.
   double grad_clip = 0;
-  /// How far a weight may be from that of one process.
+  /// How far a weight may be from its value in one process.
   double tolerance = 1e-5;
   /// The update after which `check_resumes_exactly` stops, from 1 to 7.
   std::int64_t stop_after = 4;
@@ -30,8 +29,8 @@ struct TrialOptions {
   double seconds = 60;
 };
 
-/// Each check returns, or throws a CheckFailure. Those that train to the end also require that all ranks then have the
-/// same weights. The limits of `try_on_ranks` apply.
+/// Each check returns, or throws a CheckFailure. The checks that train to the end also require that all ranks then have
+/// the same weights. The limits of `try_on_ranks` apply.
 class Trial {
  public:
   /// `make(world)` or `make(world, dir)` is called on each rank, and returns a policy, a callback, or a `std::tuple` of
@@ -42,11 +41,11 @@ class Trial {
       : fit_([make = std::move(make)](const detail::TrialRun& run) { return detail::fit_with(make, run); }),
         options_(options) {}
 
-  /// The weights equal those of a plain LibTorch loop in one process, on each update's batches joined. Throws
+  /// The weights equal the weights of a plain LibTorch loop in one process, on each update's batches joined. Throws
   /// CheckFailure otherwise.
   void check_equals_one_process() const;
   /// A run with dropout and EMA that is stopped, and resumed in new processes, ends with the very weights, buffers and
-  /// callback state of one that is not. Throws CheckFailure otherwise.
+  /// callback state of an unbroken run. Throws CheckFailure otherwise.
   void check_resumes_exactly() const;
   /// A NaN in one rank's first batch skips that update on all ranks, and leaves no trace in the weights. Throws
   /// CheckFailure otherwise.
@@ -55,7 +54,7 @@ class Trial {
   void check_reports_exception() const;
   /// When one rank is killed, the others throw an error that names it. It needs two ranks or more.
   void check_reports_dead_rank() const;
-  /// All of them that the number of ranks allows. Throws CheckFailure at the first that fails.
+  /// Runs every check that the number of ranks allows. Throws CheckFailure at the first check that fails.
   void check_all() const;
 
  private:

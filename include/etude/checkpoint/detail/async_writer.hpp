@@ -4,7 +4,6 @@
 #include <chrono>
 #include <cmath>
 #include <condition_variable>
-#include <cstdint>
 #include <filesystem>
 #include <fstream>
 #include <functional>
@@ -14,7 +13,6 @@
 #include <string>
 #include <thread>
 #include <utility>
-#include <vector>
 
 #include "etude/checkpoint/detail/exporter.hpp"
 #include "etude/checkpoint/detail/lock.hpp"
@@ -22,13 +20,13 @@
 
 namespace etude::detail {
 
-/// Does one job at a time, on a thread of its own. Ranks that hold slices write those, and rank 0 does the rest.
-/// A template for CheckpointManager's reason: a thread's function is an override too.
+/// Does one job at a time, on a thread of its own. Each rank that holds slices writes its slices, and rank 0 does the
+/// rest. A template for CheckpointManager's reason: a thread's function is an override too.
 template <class = void>
 class AsyncWriter {
  public:
   struct Job {
-    /// What to save as the history's latest; nothing if that is on the disk already.
+    /// The state to save as the history's latest checkpoint; nothing if that checkpoint is on the disk already.
     std::optional<RunState> state{};
     RunHistory history{};
     bool average = false;
@@ -71,10 +69,10 @@ class AsyncWriter {
     return !job_.valid();
   }
 
-  /// The manifest's entries for what this rank has written in the last job. Call only when idle.
+  /// The manifest's entries for the files that this rank has written in the last job. Call only when idle.
   const nlohmann::json& own_files() const { return own_files_; }
 
-  /// Tells rank 0 what the other ranks have written, which lets it commit.
+  /// Tells rank 0 which files the other ranks have written, so that rank 0 can commit.
   void hand_over(nlohmann::json files) {
     const std::scoped_lock lock(mutex_);
     other_files_ = std::move(files);
@@ -235,7 +233,7 @@ class AsyncWriter {
         action();
         return;
       } catch (const Error& error) {
-        require_own_folder();  // if that is the cause, it is the one to report
+        require_own_folder();  // a lost folder is the cause to report
         if (retries == options_.write_retries) {
           throw Error(concat("could not ", what, " in ", retries + 1, " attempts: ", error.what(), comfort));
         }

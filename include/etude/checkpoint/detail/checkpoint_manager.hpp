@@ -149,7 +149,7 @@ class CheckpointManager final : public Checkpointer {
 
   void warn(const std::string& message) { run_.tell({.kind = NoticeKind::warning, .message = message}); }
 
-  /// Rank 0 looks after the folder, and tells the others what it has found.
+  /// Rank 0 looks after the folder, and tells the other ranks which checkpoint to resume.
   void resume() {
     const Store store(options_.dir);
     std::optional<Recovery> recovery;
@@ -236,7 +236,7 @@ class CheckpointManager final : public Checkpointer {
     }
   }
 
-  /// The metrics of a validation that has just been made, if one has.
+  /// The metrics of a validation that has just been made; otherwise empty.
   Metrics fresh_scores() {
     if (std::exchange(seen_validations_, run_.validations()) == run_.validations()) {
       return {};
@@ -326,7 +326,7 @@ class CheckpointManager final : public Checkpointer {
   std::optional<FolderLock> lock_;  // rank 0's
   HostCopy copy_;
   std::optional<Mirror<>> mirror_;
-  AsyncWriter<> writer_;  // after what its thread uses, so that it ends first
+  AsyncWriter<> writer_;  // after the members that its thread uses, so that the thread ends first
 
   RunHistory history_;
   std::string writer_id_;

@@ -1,8 +1,6 @@
 // The definitions for etude/checkpoint/checkpoint_policy.hpp.
 #pragma once
 
-#include <memory>
-
 #include "etude/checkpoint/checkpoint_policy.hpp"
 #include "etude/checkpoint/detail/checkpoint_manager.hpp"
 

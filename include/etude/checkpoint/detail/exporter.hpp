@@ -46,7 +46,7 @@ inline bool is_own_export(const std::filesystem::path& path) {
   }
 }
 
-/// Writes the mean of the sources, holding one tensor of one of them at a time.
+/// Writes the mean of the sources, holding one tensor of one source at a time.
 inline void export_weights(const std::filesystem::path& path, const std::vector<UsedWeights>& sources,
                            const std::vector<std::string>& excludes) {
   replace_file(path, [&](const File& file) {
@@ -99,7 +99,7 @@ class Exporter {
       const std::optional<std::int64_t> count = count_of_average(other);
       if (count && other != name && is_own_export(options_.dir / other)) {
         remove_path(options_.dir / other);
-        if (count > std::ssize(sources)) {  // one of fewer was only made while there were no more
+        if (count > std::ssize(sources)) {  // an average of fewer was made only while the run had no more checkpoints
           notices_.warn(concat("removed ", other, ", which is out of date: ", name, " takes its place"));
         }
       }

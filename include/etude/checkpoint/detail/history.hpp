@@ -1,4 +1,4 @@
-// What a checkpoint says of the run that saved it: where it came from, and which checkpoints it keeps.
+// A checkpoint's record of its run: the run's ancestry, and the checkpoints that the run keeps.
 #pragma once
 
 #include <cstdint>

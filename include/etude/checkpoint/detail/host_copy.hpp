@@ -6,8 +6,6 @@
 #include <sys/mman.h>
 
 #include <cstddef>
-#include <cstdint>
-#include <map>
 #include <optional>
 #include <utility>
 
@@ -25,7 +23,7 @@ class HostCopy {
   HostCopy& operator=(const HostCopy&) = delete;
   ~HostCopy() { release(); }
 
-  /// The state with its tensors copied. It is good until the next call.
+  /// The state with its tensors copied. The copy is valid until the next call.
   RunState take(RunState state) {
     const torch::NoGradGuard no_grad;
     std::size_t bytes = 0;

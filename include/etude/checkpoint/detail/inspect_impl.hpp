@@ -40,7 +40,7 @@ inline std::vector<CheckpointInfo> describe_checkpoints(const std::filesystem::p
     } catch (const Error& error) {
       info.problem = error.what();
     }
-    if (std::filesystem::exists(info.path)) {  // or it has just been pruned
+    if (std::filesystem::exists(info.path)) {  // otherwise the checkpoint has just been pruned
       all.push_back(std::move(info));
     }
   }

@@ -21,7 +21,7 @@ class FolderLost : public Error {
   using Error::Error;
 };
 
-/// The kernel holds the lock, and drops it when the process ends in any way. The file only says who has it.
+/// The kernel drops the lock when the process ends in any way. The file only names the lock's owner.
 class FolderLock {
  public:
   FolderLock(const std::filesystem::path& folder, const std::string& writer)

@@ -2,15 +2,11 @@
 #pragma once
 
 #include <algorithm>
-#include <filesystem>
 #include <functional>
 #include <map>
 #include <memory>
 #include <optional>
 #include <set>
-#include <string>
-#include <utility>
-#include <vector>
 
 #include "etude/checkpoint/detail/recovery.hpp"
 #include "etude/checkpoint/detail/used_weights.hpp"

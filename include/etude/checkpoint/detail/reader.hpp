@@ -17,7 +17,7 @@ namespace etude::detail {
 /// A file that is missing or has changed is `Damaged`. Any other trouble, such as a permission, is a plain error.
 class CheckpointReader final : public SavedState {
  public:
-  /// `trusted` says that another rank has just verified it.
+  /// `trusted` says that another rank has just verified the checkpoint.
   explicit CheckpointReader(std::filesystem::path folder, bool trusted = false)
       : folder_(std::move(folder)), trusted_(trusted) {
     const InputFile manifest(present(kManifestFile));

@@ -1,7 +1,6 @@
 // Chooses the checkpoint that a run goes on from, and puts its folder in order.
 #pragma once
 
-#include <algorithm>
 #include <filesystem>
 #include <optional>
 #include <string>
@@ -23,7 +22,7 @@ inline std::filesystem::path newest_in(const std::filesystem::path& path) {
   return names.empty() ? path : store.path_of(names.back());
 }
 
-/// A folder's newest checkpoint that is whole, and the damaged ones after it.
+/// A folder's newest checkpoint that is whole, and the newer, damaged checkpoints.
 struct NewestCheckpoint {
   struct Damage {
     std::string name;
@@ -77,7 +76,7 @@ inline void set_aside_run(const std::filesystem::path& dir, std::vector<std::str
   notices.warn(concat("set aside ", what, " in ", dir.string(), ": ", list_of(checkpoints)));
 }
 
-/// Making one only reads, so a run that is then refused has changed nothing.
+/// The constructor only reads, so a run that is then refused has changed nothing.
 class Recovery {
  public:
   /// `newest` is empty for a run that does not resume.
@@ -101,7 +100,7 @@ class Recovery {
 
   /// Verified if `newest` was; nothing if the run starts afresh.
   const std::optional<CheckpointReader>& chosen() const { return chosen_; }
-  /// It has no past unless the chosen one is in the run's own folder.
+  /// The history is empty unless the chosen checkpoint is in the run's own folder.
   const RunHistory& history() const { return history_; }
 
   /// Sets aside all that does not belong to the run's past, so that it is neither resumed nor pruned, and says so.
@@ -126,7 +125,7 @@ class Recovery {
     std::error_code code;
     const bool bare = !std::filesystem::exists(options_.resume_from, code);
     std::filesystem::path path = bare ? store_.root() / options_.resume_from : newest_in(options_.resume_from);
-    // Catching up with the mirror may have just set it aside.
+    // Catching up with the mirror may have just set the checkpoint aside.
     const std::string name = (options_.resume_from / "").parent_path().filename();
     const bool own =
         options_.resume_from == name ||
@@ -153,7 +152,7 @@ class Recovery {
     const std::filesystem::path path = std::filesystem::canonical(chosen_->place());
     std::error_code code;
     if (!std::filesystem::equivalent(path.parent_path(), store_.root(), code) || !Store::is_name(path.filename())) {
-      return;  // another run's checkpoints, or those that were set aside, are not this one's to keep or to prune
+      return;  // this run neither keeps nor prunes checkpoints that are another run's, or were set aside
     }
     const std::string origin = history_.origin;
     history_ = RunHistory::of(*chosen_);

@@ -15,7 +15,8 @@
 
 namespace etude::detail {
 
-/// The checkpoints that are kept, oldest first. Each checkpoint stores the ranking that has it as the latest.
+/// The checkpoints that are kept, oldest first. Each checkpoint stores the ranking in which that checkpoint is the
+/// latest.
 struct Retention {
   struct Entry {
     std::string name{};
@@ -63,7 +64,7 @@ struct Retention {
     trim(options);
   }
 
-  /// Drops what is neither among the best nor among the latest, and gives those names.
+  /// Drops the checkpoints that are neither among the best nor among the latest, and gives their names.
   std::vector<std::string> trim(const CheckpointOptions& options) {
     std::set<std::string> kept = best_by_any(options);
     for (std::int64_t back = 1; back <= std::min(options.keep_latest, std::ssize(entries)); ++back) {

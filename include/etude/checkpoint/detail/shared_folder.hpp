@@ -36,8 +36,8 @@ void run_on_rank_zero(const Communicator& communicator, const Work& work) {
   }
 }
 
-/// NFS remembers that a name was not there, until it sees that the folder above has changed. Opening that folder makes
-/// it look.
+/// NFS remembers that a name was not there, until it sees that the folder above has changed. Opening the folder above
+/// makes NFS look again.
 inline void refresh_folders_down_to(const std::filesystem::path& folder) {
   std::filesystem::path above;
   for (const std::filesystem::path& part : folder) {

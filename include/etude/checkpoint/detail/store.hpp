@@ -8,7 +8,6 @@
 #include <string>
 #include <string_view>
 #include <system_error>
-#include <utility>
 #include <vector>
 
 #include "etude/checkpoint/detail/run_files.hpp"
@@ -75,7 +74,8 @@ class Store {
     return all.empty() ? 0 : all.back().serial;
   }
 
-  /// Whether a file in a checkpoint is one of its own. Users put others there, such as their decoding results.
+  /// Whether a file belongs to the checkpoint that it is in. Users put other files there, such as their decoding
+  /// results.
   static bool is_own_file(const std::string& name) {
     const std::vector<std::string> parts = split(name, '.');
     return name == "manifest.json" || name == "state.json" ||
@@ -83,7 +83,7 @@ class Store {
             (parts[0] == "model" || parts[0] == "optimizer" || parts[0] == "average" || parts[0] == "extras"));
   }
 
-  /// Removes what has been pruned, and what a run that died was writing.
+  /// Removes pruned checkpoints, and partial checkpoints left by a run that died.
   void sweep() const {
     for (const Entry& entry : entries()) {
       if (entry.suffix.ends_with(kPartial)) {
@@ -96,7 +96,7 @@ class Store {
 
   /// Takes a checkpoint out of the committed ones, in one step.
   void retire(const std::string& name, std::string_view suffix) const {
-    set_aside(path_of(name, suffix));  // an earlier one of that name, which a mirror has given back since
+    set_aside(path_of(name, suffix));  // an earlier checkpoint of that name, which a mirror has given back since
     rename_path(path_of(name), path_of(name, suffix));
   }
 
@@ -112,7 +112,7 @@ class Store {
   void remove_pruned(const std::string& name) const {
     const std::filesystem::path folder = path_of(name, kPruned);
     std::error_code code;
-    // A link to a checkpoint that a user has moved elsewhere is removed, and what it leads to is not.
+    // A link to a checkpoint that a user has moved elsewhere is removed, and the link's target is not.
     if (!std::filesystem::is_symlink(folder, code)) {
       for (const std::string& file : files_in(folder, is_own_file)) {
         remove_path(folder / file);
@@ -129,7 +129,7 @@ class Store {
     return !text.empty() && text.size() < 19 && text.find_first_not_of("0123456789") == std::string_view::npos;
   }
 
-  /// What is not named like a checkpoint is someone else's, and is left alone.
+  /// An entry that is not named like a checkpoint is someone else's, and is left alone.
   std::vector<Entry> entries() const {
     std::vector<Entry> entries;
     std::error_code code;

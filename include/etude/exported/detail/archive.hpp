@@ -33,7 +33,7 @@ class Archive {
 
   bool has(const std::string& name) const { return zip_.find(name).has_value(); }
 
-  /// The rest of the name of each member that starts with this.
+  /// The rest of the name of each member that starts with `folder`.
   std::vector<std::string> names_in(const std::string& folder) const { return zip_.names_in(folder); }
 
   std::string text(const std::string& name) {
@@ -53,8 +53,8 @@ class Archive {
     }
   }
 
-  /// The tensor of one entry of an index in `folder`. Entries that describe the same tensor get the same one, which is
-  /// how weights are tied, and other views of one record share its memory.
+  /// The tensor of one entry of an index in `folder`. Entries that describe the same tensor get the same tensor, which
+  /// is how weights are tied, and other views of one record share its memory.
   at::Tensor tensor(const std::string& folder, const std::string& name, const json& entry) {
     if (entry.at("use_pickle").get<bool>()) {
       throw Refusal("it keeps '" + name + "' in a pickle, which etude never opens: make that a plain tensor");

@@ -91,7 +91,7 @@ class ExportedFile {
     return output;
   }
 
-  /// Runs the part of a graph that gives the weight of each term, and then that of the whole loss if it has one.
+  /// Runs the part of a graph that gives the weight of each term, and then the whole loss's weight, if there is one.
   TermWeights term_weights(bool training, const std::vector<at::Tensor>& inputs) {
     if (!has_terms()) {
       return {};

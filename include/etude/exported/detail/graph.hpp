@@ -18,10 +18,10 @@
 namespace etude::detail::pt2 {
 
 using Values = std::vector<c10::IValue>;
-/// A value's place among those of its graph.
+/// A value's index in its graph.
 using Slot = std::size_t;
 
-/// What an operator's schema makes of a number that is given to it.
+/// How an operator's schema converts a number that is passed as an argument.
 enum class Cast : std::uint8_t { none, to_tensor, to_double };
 
 inline c10::IValue cast_number(c10::IValue value, Cast cast) {
@@ -104,7 +104,7 @@ struct Node {
   std::vector<ModuleCall> calls{};
   /// The values that nothing needs once it has run.
   std::vector<Slot> last_uses{};
-  /// That of its operator on tensors, whose arguments are the operands. It says which are written to, or viewed.
+  /// The schema of the node's operator on tensors. It says which operands are written to, or viewed.
   std::shared_ptr<const c10::FunctionSchema> schema{};
 
   std::vector<Slot> reads() const {
@@ -157,7 +157,7 @@ struct Graph {
     }
   }
 
-  /// `device` stands for the one that the model was exported on.
+  /// `device` stands for the device that the model was exported on.
   Values run(Values arguments, at::Device device) const {
     if (arguments.size() != inputs.size()) {
       throw Error(

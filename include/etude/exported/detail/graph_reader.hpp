@@ -1,11 +1,9 @@
 // Resolves a graph's JSON once, so that running it looks nothing up.
 #pragma once
 
-#include <algorithm>
 #include <map>
 #include <set>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "etude/core/detail/shared_erased.hpp"
@@ -16,7 +14,7 @@
 
 namespace etude::detail::pt2 {
 
-/// What the graphs of one program are read with, and what that finds out.
+/// The settings for reading one program's graphs, and the findings of that reading.
 struct GraphContext {
   std::vector<std::string> custom_operators{};
   std::string exported_on = "cpu";
@@ -28,7 +26,7 @@ struct GraphContext {
 
 class GraphReader {
  public:
-  /// `buffers` names those of its inputs that are buffers.
+  /// `buffers` names the graph's inputs that are buffers.
   static Graph read(const json& source, GraphContext& context, const std::set<std::string>& buffers = {}) {
     GraphReader reader(context);
     Graph graph;
@@ -76,7 +74,7 @@ class GraphReader {
     return node;
   }
 
-  /// Each entry is `key,path,class`. Those that the export has made up, and slices of a ModuleList, are left out.
+  /// Each entry is `key,path,class`. Modules that the export has made up, and slices of a ModuleList, are left out.
   std::vector<ModuleCall> calls_in(const json& metadata) {
     std::vector<ModuleCall> calls;
     if (!metadata.contains("nn_module_stack")) {
@@ -107,7 +105,7 @@ class GraphReader {
   void read_control_flow(Node& node, const json::array_t& inputs) {
     const bool known = node.target.ends_with(".cond") || node.target.find(".wrap_with_") != std::string::npos;
     if (!known) {
-      refuse_operator(node.target);  // by its own name, and not by that of one of its arguments
+      refuse_operator(node.target);  // by its own name, and not by an argument's name
     }
     for (const json& input : inputs) {
       const Union given(input.at("arg"));
@@ -158,8 +156,8 @@ class GraphReader {
            node.operands[0].kind == Operand::Kind::slot && buffers_.contains(node.operands[0].slot);
   }
 
-  /// Whether it draws random numbers, or updates running statistics. An argument that turns those off has the last
-  /// word.
+  /// Whether the node draws random numbers, or updates running statistics. An argument that turns either off has the
+  /// last word.
   static bool is_in_training_mode(const Node& node, const Operator& found) {
     bool trains = found.random;
     for (std::size_t i = 0; i < node.operands.size(); ++i) {

@@ -21,7 +21,7 @@ class ModuleTree {
 
   enum class Kind : std::uint8_t { trained, frozen, buffer, non_persistent };
 
-  /// Gives the tensor of this name: the one that was added first, since all graphs share one set of weights.
+  /// Gives the tensor of this name: the tensor that was added first, since all graphs share one set of weights.
   at::Tensor add(const std::string& name, const at::Tensor& tensor, Kind kind) {
     const auto [entry, fresh] = tensors_.emplace(name, tensor);
     if (fresh) {

@@ -13,10 +13,10 @@
 
 namespace etude::detail::pt2 {
 
-/// It knows the names of one graph's values.
+/// Resolves the names of one graph's values.
 class OperandReader {
  public:
-  /// `exported_on` is the type of the export's device. That one follows the run.
+  /// `exported_on` is the type of the export's device. The run's device takes that device's place.
   explicit OperandReader(std::string exported_on) : exported_on_(std::move(exported_on)) {}
 
   std::size_t slots() const { return count_; }
@@ -33,7 +33,7 @@ class OperandReader {
     return is_wrapper(given.kind) ? name_in(given.value) : nullptr;
   }
 
-  /// A new slot for an input or a result. One without a name can never be read.
+  /// A new slot for an input or a result. A slot without a name can never be read.
   Slot define(const std::string* name) {
     if (name != nullptr) {
       slots_[*name] = count_;

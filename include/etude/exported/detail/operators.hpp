@@ -5,7 +5,6 @@
 #include <torch/csrc/jit/frontend/function_schema_parser.h>
 
 #include <algorithm>
-#include <array>
 #include <limits>
 #include <string>
 #include <string_view>
@@ -72,7 +71,7 @@ inline void require_labels(const at::Tensor& targets, const at::Tensor& lengths,
   }
 }
 
-/// What `etude-export` puts in the place of code that does not export.
+/// The operators that `etude-export` puts in the place of code that does not export.
 inline Operator own_operator(const std::string& name, const std::string& target) {
   if (name == "etude::ctc_loss") {
     return {torch::jit::parseSchema("etude::ctc_loss(Tensor log_probs, Tensor targets, Tensor input_lengths, "

@@ -181,7 +181,7 @@ class Program {
   /// The graph's inputs, without the user's. The rest are places in it.
   Values arguments_;
   std::vector<std::pair<std::size_t, bool>> inputs_;  // and whether it is a number
-  std::vector<std::size_t> constants_;                // those that follow the run's device
+  std::vector<std::size_t> constants_;                // the constants that follow the run's device
   std::vector<std::optional<std::size_t>> updates_;   // for each output
   std::map<std::string, std::size_t> places_;
   std::set<std::string> buffers_;

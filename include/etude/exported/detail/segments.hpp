@@ -133,7 +133,7 @@ class SegmentPlanner {
     return end;
   }
 
-  /// One node for those from `begin` to `end`.
+  /// One node that stands for the nodes from `begin` to `end`.
   Node segment(const ModuleCall& call, const Graph& source, std::size_t begin, std::size_t end,
                const std::vector<std::size_t>& last_read) const {
     Node node{.target = "call", .kernel = kernel(call.path), .calls = {call}};

@@ -11,7 +11,7 @@
 
 namespace etude::detail::pt2 {
 
-/// One of them. It gives an integer if all its arguments are integers and it has a function for those.
+/// An operator on sizes. It gives an integer if all its arguments are integers and it has a function for integers.
 struct SizeOperator {
   /// Wide enough for the product of two integers, so that an overflow can be seen afterwards.
   __extension__ using Wide = __int128;

@@ -1,7 +1,6 @@
 // TensorBoard's event files: TFRecord frames around protocol buffers.
 #pragma once
 
-#include <array>
 #include <bit>
 #include <chrono>
 #include <cstdint>
@@ -58,7 +57,7 @@ inline std::string event_record(std::int64_t step, unsigned kind, const std::str
   return length + little_endian(masked_crc(length)) + event + little_endian(masked_crc(event));
 }
 
-/// What a file begins with. It makes a TensorBoard that is running forget what it has read from `first_step` on.
+/// A file's first events. They make a running TensorBoard forget the points from `first_step` on.
 inline std::string opening_records(std::int64_t first_step) {
   return event_record(0, 3, "brain.Event:2") + event_record(first_step, 7, Message().integer(1, 1).bytes());
 }

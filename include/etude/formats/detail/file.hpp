@@ -5,14 +5,11 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <cstddef>
 #include <cstdint>
-#include <cstdio>
 #include <filesystem>
 #include <string>
 #include <string_view>
 #include <system_error>
-#include <utility>
 
 #include "etude/core/error.hpp"
 
@@ -60,7 +57,7 @@ class File {
 /// Waits until the names in a folder are on the disk.
 void sync_folder(const std::filesystem::path& path);
 
-/// Calls `fill(file)` on a file beside `path`, then puts that in its place.
+/// Calls `fill(file)` on a file beside `path`, then renames that file to `path`.
 template <class Fill>
 void replace_file(const std::filesystem::path& path, const Fill& fill) {
   const std::filesystem::path aside = path.string() + ".tmp";

@@ -8,9 +8,7 @@
 #include <cerrno>
 #include <cstddef>
 #include <cstdio>
-#include <filesystem>
 #include <string>
-#include <string_view>
 #include <system_error>
 #include <utility>
 

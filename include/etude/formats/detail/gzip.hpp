@@ -11,7 +11,7 @@
 
 namespace etude::detail {
 
-/// It uses the system's zlib, which is loaded on first use, so that a program need not link it.
+/// Uses the system's zlib, which is loaded on first use, so that a program need not link zlib.
 class GzipBuffer final : public std::streambuf {
  public:
   /// Text shrinks by 5 to 30 times, and a file that is built to fill the memory by 1,000.

@@ -60,7 +60,7 @@ class InputFile {
   /// The path, and for a member its place.
   std::string name() const { return is_member_ ? concat(path_.string(), " at byte ", start_) : path_.string(); }
 
-  /// Reads all of it in one call, and no byte beyond. Later reads come from memory.
+  /// Reads the whole file or member in one call, and no byte beyond. Later reads come from memory.
   void load() {
     ::posix_fadvise(descriptor_, 0, 0, POSIX_FADV_RANDOM);
     loaded_ = read(0, size_, "it");

@@ -14,7 +14,7 @@ namespace etude::detail {
 struct ArchivePlace {
   std::string path;
   std::uint64_t offset = 0;
-  /// What is between the brackets.
+  /// The text between the brackets.
   std::string range{};
 };
 

@@ -1,7 +1,6 @@
 // Finds the weights in a file from Python's `torch.save`.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <map>

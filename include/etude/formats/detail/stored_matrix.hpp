@@ -22,7 +22,7 @@ enum class MatrixCoding : std::uint8_t {
   percentiles,  ///< Kaldi's CM: four percentiles for each column, and then a byte for each value
 };
 
-/// What a matrix's header says. Its offsets count from the start of the InputFile.
+/// A matrix's header. The offsets count from the start of the InputFile.
 struct StoredMatrix {
   MatrixCoding coding = MatrixCoding::float32;
   std::uint64_t rows = 0;

@@ -5,14 +5,10 @@
 #include <charconv>
 #include <cstddef>
 #include <cstdint>
-#include <filesystem>
-#include <fstream>
 #include <memory>
 #include <optional>
-#include <string>
 #include <string_view>
 #include <system_error>
-#include <vector>
 
 #include "etude/formats/detail/gzip.hpp"
 #include "etude/formats/text_file.hpp"

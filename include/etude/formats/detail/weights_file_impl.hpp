@@ -2,12 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cstdint>
-#include <filesystem>
-#include <map>
-#include <memory>
-#include <string>
-#include <vector>
 
 #include "etude/formats/detail/pt_reader.hpp"
 #include "etude/formats/detail/pt_writer.hpp"

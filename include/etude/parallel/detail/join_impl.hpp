@@ -4,7 +4,6 @@
 #include <torch/cuda.h>
 
 #include <memory>
-#include <optional>
 #include <string>
 
 #include "etude/core/detail/shared_erased.hpp"
@@ -39,7 +38,7 @@ inline constexpr int kMostRanksThatPost = 256;
 
 inline std::shared_ptr<C10dBackend> join(const Placement& place, at::Device device, double timeout) {
   const bool serves = place.rank == 0 && !place.store_served;
-  // With an address that stands for all of a machine's, Gloo takes the route's, or on rank 0 that of the host's name.
+  // With a wildcard address, Gloo takes the route's address, or on rank 0 the host name's.
   const bool anywhere = place.listen_address == "0.0.0.0" || place.listen_address == "::";
   const bool moved = serves && !place.listen_address.empty();
   const std::string address = moved ? place.listen_address : place.address;
@@ -62,7 +61,7 @@ inline std::shared_ptr<C10dBackend> join(const Placement& place, at::Device devi
 
 /// Inline in both modes, so that a program that mixes them joins only once.
 inline const World& join_once(const Placement& place, at::Device device, const JoinOptions& options) {
-  // Never destroyed: at exit, the other ranks may still be reading from this one's store.
+  // Never destroyed: at exit, the other ranks may still be reading from this rank's store.
   static const auto* const joined =
       new World(WorldAccess::make(device, place.rank, place.size, join(place, device, timeout_of(options))));
   return *joined;

@@ -6,13 +6,9 @@
 #include <algorithm>
 #include <chrono>
 #include <csignal>
-#include <cstring>
 #include <filesystem>
-#include <map>
 #include <optional>
-#include <string>
 #include <thread>
-#include <vector>
 
 #include "etude/core/detail/signals.hpp"
 #include "etude/core/detail/stopwatch.hpp"

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <memory>
 
 #include "etude/parallel/detail/zero/sharded_strategy.hpp"
 #include "etude/parallel/rank_policy.hpp"

@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <string>
-#include <vector>
 
 #include "etude/core/error.hpp"
 #include "etude/core/state.hpp"

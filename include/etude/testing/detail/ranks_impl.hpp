@@ -10,9 +10,7 @@
 #include <cstdlib>
 #include <fstream>
 #include <iostream>
-#include <string>
 #include <thread>
-#include <vector>
 
 #include "etude/core/detail/stopwatch.hpp"
 #include "etude/parallel/detail/comm/store.hpp"
@@ -53,7 +51,7 @@ inline void live_as_rank(int rank, const testing::RankFunction& function, const 
         World::from_env({.device = at::kCPU, .timeout_seconds = std::max(seconds / 2, std::min(seconds, 5.0))});
     nlohmann::json result = function(world);
     outcome["result"] = std::move(result);
-    Communicator(world).barrier(Topic::end);  // or a rank that is still at work would take this one for dead
+    Communicator(world).barrier(Topic::end);  // or a rank that is still at work would take this rank for dead
   } catch (const std::exception& error) {
     if (!outcome.contains("result")) {  // otherwise the barrier has only found that another rank has failed
       outcome["error"] = message_of(error);

@@ -21,7 +21,7 @@ namespace detail {
 inline constexpr std::int64_t kTrialUpdates = 8;
 inline constexpr double kTrialRate = 0.05;
 
-/// What one run of a Trial does differently. The fault happens in the last rank's first forward.
+/// How one run of a Trial differs from the others. The fault happens in the last rank's first forward.
 struct TrialPlan {
   double dropout = 0;
   double ema_decay = 0;
@@ -89,7 +89,7 @@ inline NamedTensors train_in_one_process(const testing::TrialOptions& options) {
   return ModuleView(net).parameters();
 }
 
-/// What each rank of one run does. The ranks start from different weights, of which rank 0's count.
+/// One rank's part in a run. The ranks start from different weights, of which rank 0's count.
 inline testing::RankFunction trial_function(const std::function<Summary(const TrialRun&)>& fit,
                                             const testing::TrialOptions& options, const std::filesystem::path& dir,
                                             const TrialPlan& plan) {

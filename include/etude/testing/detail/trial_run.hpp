@@ -25,7 +25,7 @@ struct TrialModel : torch::nn::Module {
   virtual StepOutput forward(const TrialBatch& batch) = 0;
 };
 
-/// It counts the updates, so that a checkpoint has a callback's state to keep.
+/// Counts the updates, so that a checkpoint has a callback's state to keep.
 struct TrialCallback {
   void on_update_end(Run& run) { after_update(run, ++count); }
   State save_state() const { return {.values = {{"count", count}}}; }

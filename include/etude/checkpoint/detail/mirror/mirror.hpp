@@ -51,7 +51,7 @@ class Mirror {
   }
 
   /// Waits this long at most for the storage to have all that was there at the last `poke`, or for the mirror to have
-  /// been given up. It throws if another run has taken the mirror before this one's first upload.
+  /// been given up. Throws if another run has taken the mirror before this run's first upload.
   bool current_within(std::chrono::milliseconds patience) {
     std::unique_lock lock(mutex_);
     const bool current = changed_.wait_for(lock, patience, [&] { return done_ == wanted_ || closed_; });
@@ -128,7 +128,7 @@ class Mirror {
     }
   }
 
-  /// A run that has only just started loses little by being refused. Any other goes on, in its folder alone.
+  /// A run that has only just started loses little by being refused. Any other run goes on, in its folder alone.
   void give_up(const std::string& why) {
     if (!refuses_rival_) {
       notices_.warn(concat("the run is no longer mirrored, and goes on in ", options_.dir.string(), " alone: ", why));

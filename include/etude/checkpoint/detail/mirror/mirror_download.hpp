@@ -11,7 +11,7 @@
 
 namespace etude::detail {
 
-/// It fetches only what descends from the folder's own newest checkpoint, and deletes nothing.
+/// Fetches only checkpoints that descend from the folder's own newest checkpoint, and deletes nothing.
 class MirrorDownload {
  public:
   MirrorDownload(RemoteFolder& remote, const RemoteListing& listing, const NewestCheckpoint& local,
@@ -64,7 +64,7 @@ class MirrorDownload {
     rename_path(store_.path_of(name, Store::kPartial), store_.path_of(name));
   }
 
-  /// A damaged one is kept as such, by which the upload will know that the run has passed it over.
+  /// A damaged checkpoint is kept with its suffix, which tells the upload that the run has skipped that checkpoint.
   bool download_whole(const std::string& name) {
     download(name);
     try {
@@ -96,7 +96,7 @@ class MirrorDownload {
     if (std::ranges::any_of(listing_.files, is_set_aside_file)) {
       remote_.copy_files(remote_.name(), remote_.dir(), {RemoteFolder::set_aside_files()}, RemoteFolder::kKeep);
     }
-    // Another call to `fit`, with rules of its own, has dropped these.
+    // Another call to `fit`, with rules of its own, has dropped these checkpoints.
     std::vector<std::string> dropped = store_.names();
     std::erase_if(dropped, [&](const std::string& name) { return theirs.ranking.keeps(name); });
     if (!own_ || !dropped.empty()) {

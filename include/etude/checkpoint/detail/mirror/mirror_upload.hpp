@@ -16,7 +16,7 @@
 
 namespace etude::detail {
 
-/// It changes the mirror only while it is the last to have claimed it, and deletes only what its own run has uploaded.
+/// Changes the mirror only while it holds the latest claim, and deletes only files that its own run has uploaded.
 class MirrorUpload {
  public:
   MirrorUpload(RemoteFolder& remote, const FolderLock& lock)
@@ -51,7 +51,7 @@ class MirrorUpload {
         upload_checkpoint(*name, before);  // the newest first, since it is worth the most
       }
     }
-    const RemoteListing after = checked_listing(*history);  // that may have taken long
+    const RemoteListing after = checked_listing(*history);  // the uploads may have taken long
     upload_exports(files, after);
     if (staged.size() == own.size()) {
       prune(*history, after);
@@ -71,15 +71,16 @@ class MirrorUpload {
     remote_.rclone()({"copyto"}, {store_.root() / remote_.run_id(), remote_.path_of(name)});
   }
 
-  /// Storage has no locks. Of two runs that claim it at once, each lists it afterwards, so at least one sees the other.
+  /// Storage has no locks. Each run lists the mirror after claiming it, so of two rivals at least one sees the other.
   RemoteListing claim(const RunHistory& history) {
     const RemoteListing listing = remote_.list();
-    if (!listing.writers.contains(claim_)) {  // or an attempt that seemed to fail has made it
+    if (!listing.writers.contains(claim_)) {  // an attempt that seemed to fail may have made the claim
       if (generation_at_start_.value_or(listing.generation) != listing.generation) {
         refuse_other_writer();
       }
       remote_.require_same_run_id(listing);
-      // If the newest is the run's own, so are the older ones that it has here too.
+      // If this run wrote the mirror's newest checkpoint, it also wrote every older checkpoint that exists both there
+      // and locally.
       for (std::size_t i = 1; i < listing.whole.size(); ++i) {
         if (store_.has(listing.whole[i])) {
           checked_.insert(listing.whole[i]);
@@ -98,7 +99,7 @@ class MirrorUpload {
 
   RemoteListing checked_listing(const RunHistory& history) {
     RemoteListing listing = remote_.list();
-    if (listing.empty) {  // someone has removed it all, and it is filled again
+    if (listing.empty) {  // someone has emptied the mirror, which is then filled again
       generation_at_start_.reset();
       checked_.clear();
       claimed_ = false;
@@ -147,7 +148,7 @@ class MirrorUpload {
   void upload_checkpoint(const std::string& name, const RemoteListing& listing) {
     const bool unfinished = std::ranges::find(listing.unfinished, name) != listing.unfinished.end();
     if (unfinished && !begun_.contains(name)) {
-      delete_own_files(name);  // they may be of another checkpoint with this name, and have the same sizes
+      delete_own_files(name);  // the files may belong to another checkpoint of this name, and have the same sizes
     }
     begun_.insert(name);
     remote_.rclone()({"copy", RemoteFolder::kOwnFiles}, {stage_.path_of(name), remote_.path_of(name)});
@@ -178,7 +179,7 @@ class MirrorUpload {
     }
   }
 
-  /// Deletes what the run has pruned, and marks what it has set aside.
+  /// Deletes the checkpoints that the run has pruned, and marks the checkpoints that it has set aside.
   void prune(const RunHistory& history, const RemoteListing& listing) {
     for (const std::string& name : listing.whole) {
       if (history.ranking.keeps(name)) {

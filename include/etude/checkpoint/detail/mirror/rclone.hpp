@@ -27,12 +27,12 @@ class Rclone {
   /// Ends the call under way, and fails any later one.
   void cancel() { cancelled_ = true; }
 
-  /// Gives what it prints. A failure is an Error with rclone's last words; a folder that is not there counts as empty.
+  /// Gives rclone's output. A failure is an Error with rclone's last words; a folder that is not there counts as empty.
   std::string operator()(std::vector<std::string> verb, const std::vector<std::string>& paths) const {
     return if_found(std::move(verb), paths).value_or("");
   }
 
-  /// The same, but it gives nothing for a folder that is not there.
+  /// As the call above, but gives nothing for a folder that is not there.
   std::optional<std::string> if_found(std::vector<std::string> verb, const std::vector<std::string>& paths) const {
     // The mirror does the trying again, and says so. Left to itself rclone would first create the bucket, which many
     // keys may not do.

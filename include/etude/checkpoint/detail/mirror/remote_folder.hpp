@@ -1,4 +1,4 @@
-// A run's folder in object storage: what it holds, and whose that is.
+// A run's folder in object storage: its files, and the run that owns them.
 #pragma once
 
 #include <algorithm>
@@ -74,14 +74,14 @@ struct RemoteListing {
   }
 
   bool empty = true;
-  /// Those beside `checkpoints/`.
+  /// The files beside `checkpoints/`.
   std::set<std::string> files{};
-  /// The checkpoints that are not set aside. The whole ones are the newest first.
+  /// The checkpoints that are not set aside. `whole` has the newest first.
   std::vector<std::string> whole{};
   std::vector<std::string> unfinished{};
   std::int64_t last_serial = 0;
   std::set<std::string> run_ids{};
-  /// The highest generation, and all that have claimed it.
+  /// The highest generation, and the writers that have claimed that generation.
   std::int64_t generation = 0;
   std::set<std::string> writers{};
 };
@@ -135,7 +135,7 @@ class RemoteFolder {
     rclone_(verb, {from, to});
   }
 
-  /// That of a whole checkpoint there; nothing if its state is damaged.
+  /// The history of a whole checkpoint on the mirror; nothing if its state is damaged.
   const std::optional<RunHistory>& history_of(const std::string& checkpoint) {
     if (!histories_.contains(checkpoint)) {
       const std::string state = rclone_({"cat"}, {path_of(concat(checkpoint, "/", kStateFile))});
@@ -155,7 +155,7 @@ class RemoteFolder {
 
   void forget(const std::string& checkpoint) { histories_.erase(checkpoint); }
 
-  /// Whether the local folder has retired this checkpoint, or one that descends from it, with this suffix.
+  /// Whether the local folder has retired this checkpoint, or a descendant, with this suffix.
   bool retired_here(const std::string& checkpoint, std::string_view suffix) {
     return std::ranges::any_of(store_.retired(suffix), [&](const std::filesystem::path& path) {
       const std::optional<RunHistory> own = history_in(path);
@@ -184,7 +184,7 @@ class RemoteFolder {
     }
   }
 
-  /// Checkpoints that were saved without a lineage can be told apart only by this.
+  /// Checkpoints that were saved without a lineage can be told apart only by the run's id.
   void require_same_run_id(const RemoteListing& listing) const {
     require_no_orphans(listing);
     if (!listing.whole.empty() && !listing.run_ids.empty() && !listing.run_ids.contains(run_id())) {

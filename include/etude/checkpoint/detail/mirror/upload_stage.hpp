@@ -19,7 +19,7 @@ class UploadStage {
   std::filesystem::path files() const { return root_ / "files"; }
   void clear() const { remove_path(root_); }
 
-  /// False if it was pruned first.
+  /// False if the checkpoint was pruned first.
   bool add_checkpoint(const std::string& checkpoint) const {
     const std::filesystem::path path = store_.path_of(checkpoint);
     try {
@@ -36,7 +36,7 @@ class UploadStage {
     return std::filesystem::exists(path);
   }
 
-  /// Adds the logs and the exports, and gives the names of those at the top. Call it after adding the checkpoints,
+  /// Adds the logs and the exports, and gives the names of the top-level files. Call it after adding the checkpoints,
   /// which count on the logs being as long as they were.
   std::vector<std::string> add_files() const {
     make_folder(files());

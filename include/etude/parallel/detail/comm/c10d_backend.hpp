@@ -25,7 +25,7 @@ struct BackendSetup {
   /// For setting groups up.
   StorePtr store{};
   at::Device device = at::kCPU;
-  /// This machine's address for Gloo; if empty, that of its host name.
+  /// This machine's address for Gloo; if empty, the address of its host name.
   std::string address{};
   /// The host's own group of all ranks, if it has one.
   BackendPtr data{};
@@ -33,7 +33,7 @@ struct BackendSetup {
 
 class C10dBackend final : public CommBackend {
  public:
-  /// Takes each rank's request; that of a rank which is only helping is empty.
+  /// Takes each rank's request; a rank that is only helping sends an empty request.
   using Service = std::function<void(const std::vector<std::string>&)>;
 
   explicit C10dBackend(const BackendSetup& options)
@@ -116,7 +116,7 @@ class C10dBackend final : public CommBackend {
     }
     try {
       const auto [kind, message] = describe(failure);
-      // Ranks that are in the midst of something long, or wait for this one's gradients, are told through the store.
+      // Ranks that are in the midst of something long, or wait for this rank's gradients, are told through the store.
       all_gather_frames({Topic::failure, kind + failure_text(message)}, std::min(watchdog_.timeout(), 10.0),
                         failure_text(message));
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the caller has the failure that matters
@@ -257,7 +257,8 @@ class C10dBackend final : public CommBackend {
     return frames;
   }
 
-  // g++ optimises all that an override calls, even in a program that joins no job. This keeps MessagePack from that.
+  // g++ optimises all that an override calls, even in a program that joins no job. This keeps MessagePack out of such a
+  // program.
   decltype(&C10dBackend::exchange_objects) exchange_objects_ = &C10dBackend::exchange_objects;
   BackendSetup options_;
   Traffic agreements_;

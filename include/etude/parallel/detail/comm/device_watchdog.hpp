@@ -31,8 +31,8 @@ using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 class DeviceWatchdog {
  public:
   /// `give_up(symptom)` is called on that thread, once, when a collective has failed, has been the oldest for `timeout`
-  /// seconds, or is still queued after another rank has given up. `stuck()` follows if even that does not release the
-  /// host from the call that starts one.
+  /// seconds, or is still queued after another rank has given up. `stuck()` follows if giving up does not release the
+  /// host from the call that starts a collective.
   DeviceWatchdog(FailureDetector& detector, double timeout, std::function<void(const std::string&)> give_up,
                  std::function<void()> stuck)
       : detector_(detector), timeout_(timeout), give_up_(std::move(give_up)), stuck_(std::move(stuck)) {}
@@ -52,7 +52,7 @@ class DeviceWatchdog {
   }
 
   /// Starts a collective, and watches it from then on. NCCL connects on first use, so `start` may itself wait for the
-  /// other ranks. It gives null, and starts nothing, if an earlier collective has failed.
+  /// other ranks. Gives null, and starts nothing, if an earlier collective has failed.
   WorkPtr launch(c10::function_ref<WorkPtr()> start, at::Device device) {
     std::unique_lock lock(mutex_);
     drop_completed();

@@ -27,9 +27,9 @@ struct Placement {
   /// Where the store is, through which the ranks find each other.
   std::string address{};
   int port = 29500;
-  /// Whether the launcher serves it; otherwise rank 0 does.
+  /// Whether the launcher serves the store; otherwise rank 0 does.
   bool store_served = false;
-  /// This machine's address for the other ranks; by default, that on the route to `address`.
+  /// This machine's address for the other ranks; by default, its address on the route to `address`.
   std::string listen_address{};
 };
 

@@ -16,9 +16,9 @@
 
 namespace etude::detail {
 
-/// Each rank has a thread that watches the store for that question, and answers it. A rank that does not answer has
-/// died or frozen; one that answers while it is not waiting for the others has stalled. Only that thread reads the
-/// store, since the store may itself be in a frozen process.
+/// Each rank has a thread that watches the store for a roll call, and answers. A rank that does not answer has died or
+/// frozen; a rank that answers while it is not waiting for the others has stalled. Only that thread reads the store,
+/// since the store may itself be in a frozen process.
 class FailureDetector {
  public:
   /// `board`, if given, is a second connection, on which this rank posts each new activity at once.
@@ -27,7 +27,7 @@ class FailureDetector {
     shared_->store = std::move(store);
     shared_->rank = rank;
     shared_->size = size;
-    std::thread([shared = shared_] { shared->run(); }).detach();  // it may be stuck in the store for good
+    std::thread([shared = shared_] { shared->run(); }).detach();  // the thread may be stuck in the store for good
   }
   FailureDetector(const FailureDetector&) = delete;
   FailureDetector& operator=(const FailureDetector&) = delete;
@@ -44,7 +44,7 @@ class FailureDetector {
     shared_->waiting = on;
   }
 
-  /// The same for collectives on the device, which the rank may be waiting for anywhere.
+  /// As `set_waiting`, for collectives on the device, which the rank may be waiting for anywhere.
   void set_device_waiting(bool on) {
     const std::scoped_lock lock(shared_->mutex);
     shared_->device_waiting = on;
@@ -69,7 +69,7 @@ class FailureDetector {
     }
   }
 
-  /// What was found when any rank asked.
+  /// The result of a roll call that any rank has started.
   std::optional<std::string> diagnosis() const {
     const std::scoped_lock lock(shared_->mutex);
     return shared_->diagnosis;

@@ -22,14 +22,15 @@
 
 namespace etude::detail {
 
-/// `address` is this machine's; if it is empty, that of its host name is used. GLOO_SOCKET_IFNAME overrides both.
+/// `address` is this machine's; if it is empty, the address of the host name is used. GLOO_SOCKET_IFNAME overrides
+/// both.
 inline BackendPtr make_gloo(const StorePtr& store, int rank, int size, std::chrono::milliseconds timeout,
                             const std::string& address) {
   // Gloo's socket thread spins on a lock. Where the cores are busy, it preempts the very thread that holds the lock,
   // and each collective then costs a time slice. Threads that are born under SCHED_BATCH do not preempt on waking.
   const sched_param priority{};
   const bool lowered = ::sched_getscheduler(0) == SCHED_OTHER && ::sched_setscheduler(0, SCHED_BATCH, &priority) == 0;
-  // Its threads inherit this mask too. Without it, a write to a rank that has just died would end this one unheard.
+  // Gloo's threads inherit this mask too. Without the mask, a write to a dead rank would end this rank silently.
   sigset_t broken_pipe;
   sigset_t mask;
   ::sigemptyset(&broken_pipe);

@@ -14,7 +14,7 @@
 namespace etude::detail {
 
 /// Waits until all ranks are there, and gives them a prefix that is theirs alone. A launcher's store outlives a restart
-/// with all its keys, so each rank asks with a new random word, and believes only the reply to that.
+/// with all its keys, so each rank asks with a new random word, and believes only the reply to that word.
 class Rendezvous {
  public:
   Rendezvous(const StorePtr& store, int rank, int size, double timeout)

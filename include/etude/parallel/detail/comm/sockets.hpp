@@ -11,7 +11,6 @@
 #include <array>
 #include <cerrno>
 #include <chrono>
-#include <cstdint>
 #include <memory>
 #include <string>
 #include <system_error>
@@ -57,8 +56,8 @@ inline std::pair<std::string, int> name_of_socket(int socket) {
   return {host.data(), std::stoi(port.data())};
 }
 
-/// A socket that listens on this address alone, and its port. With port 0 the kernel chooses. c10d's own would listen
-/// on every interface.
+/// A socket that listens on this address alone, and its port. With port 0 the kernel chooses. c10d's own socket would
+/// listen on every interface.
 inline std::pair<int, int> listen_on(const std::string& address, int port) {
   const Addresses own = resolve_host(address, port, "ETUDE_LISTEN_ADDR", 0);
   const int socket = ::socket(own->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);

@@ -47,7 +47,7 @@ inline c10::intrusive_ptr<c10d::TCPStore> open_store(const std::string& address,
   options.isServer = serve;
   options.waitWorkers = false;
   options.timeout = as_duration(timeout);
-  options.useLibUV = false;  // not every build has it
+  options.useLibUV = false;  // not every build has libuv
   if (serve && (only_there || address == "127.0.0.1" || address == "localhost")) {
     std::tie(options.masterListenFd, port) = listen_on(address == "localhost" ? "127.0.0.1" : address, port);
   }

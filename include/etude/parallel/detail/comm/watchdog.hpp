@@ -1,11 +1,10 @@
-// Waits for collectives, and turns one that fails or does not end into an error that names a rank.
+// Waits for collectives. A collective that fails or does not end becomes an error that names a rank.
 #pragma once
 
 #include <c10/util/FunctionRef.h>
 
 #include <atomic>
 #include <chrono>
-#include <cstdint>
 #include <cstdio>
 #include <cstdlib>
 #include <exception>
@@ -111,7 +110,7 @@ class Watchdog {
     return work;
   }
 
-  /// Waits for all of those.
+  /// Waits for all collectives on the device.
   void await_device() {
     while (intact() && !device_watchdog_.idle()) {
       std::this_thread::sleep_for(std::chrono::microseconds(200));
@@ -119,7 +118,8 @@ class Watchdog {
     require_intact();
   }
 
-  /// Also waits until LibTorch's own watchdog has let them go, so that it makes no CUDA call as the process exits.
+  /// Also waits until LibTorch's own watchdog has let the collectives go, so that its thread makes no CUDA call as the
+  /// process exits.
   void flush() {
     await_device();
     std::vector<BackendPtr> all = backends_;
@@ -131,14 +131,14 @@ class Watchdog {
     }
   }
 
-  /// Ends this rank's part in the job, and with it the others'.
+  /// Ends this rank's part in the job, and thereby the other ranks' parts.
   [[noreturn]] void give_up(const std::string& cause, const std::string& symptom) {
     break_off(cause, symptom);
     throw Error(reason_);
   }
 
  private:
-  /// The training thread and the device's watchdog may both get here, and the first one's reason stands.
+  /// The training thread and the device's watchdog may both get here, and the first thread's reason stands.
   void break_off(const std::string& cause, const std::string& symptom) {
     const std::scoped_lock lock(mutex_);
     if (!intact()) {

@@ -3,10 +3,8 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <functional>
 #include <iomanip>
 #include <string>
-#include <vector>
 
 #include "etude/parallel/detail/zero/unit_plan.hpp"
 

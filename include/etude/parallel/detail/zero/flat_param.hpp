@@ -70,9 +70,9 @@ class FlatParam {
 
   const UnitPlan& plan() const { return plan_; }
   const c10::StorageImpl* storage() const { return working_.storage(); }
-  /// Whether the working copy is whole, or on its way to that.
+  /// Whether the working copy is whole, or is being gathered.
   bool present() const { return !plan_.on_demand || gathered_; }
-  /// Takes the memory for a gather ahead of it, while a lack of memory concerns this rank alone.
+  /// Allocates a gather's memory beforehand, while a lack of memory concerns this rank alone.
   void reserve() const { working_.allocate(); }
 
   /// This rank's elements of a member, for the optimizer.
@@ -134,7 +134,7 @@ class FlatParam {
     Shape strides;
   };
 
-  /// With a rank lost, what only it had is gone. NaN says so; the checkpoint has the weights.
+  /// With a rank lost, that rank's shard is gone. NaN says so; the checkpoint has the weights.
   void salvage() {
     const torch::NoGradGuard no_grad;
     at::Tensor whole = working_.whole();

@@ -91,7 +91,7 @@ class GradBucket {
     filled_ = false;
   }
 
-  /// Waits for that sum.
+  /// Waits for the sum over the ranks.
   void wait() {
     if (!in_flight_) {
       return;

@@ -16,7 +16,7 @@
 
 namespace etude::detail {
 
-/// It keeps the two units used last, since a layer may span two, and one more that it expects to be used next.
+/// Keeps the two units used last, since a layer may span two, and the unit that is expected next.
 class ParamGatherer final : public WeightAccessHook::Owner {
  public:
   /// `request` asks the ranks to agree on their needs, which leads to a call to `gather_agreed`.
@@ -45,7 +45,7 @@ class ParamGatherer final : public WeightAccessHook::Owner {
     for (const std::size_t unit : named) {
       note_use(unit);
     }
-    // Those that this operator names are the most recent, so none of them goes.
+    // The current operator's units were used last, so eviction never picks them.
     for (; recent_.size() > 2 && std::ranges::find(named, recent_.front()) == named.end(); recent_.pop_front()) {
       units_[recent_.front()].release();
     }
@@ -65,7 +65,7 @@ class ParamGatherer final : public WeightAccessHook::Owner {
     }
   }
 
-  /// Takes part in gathering each unit for which `agreed(unit)` holds, and keeps those that it has a use for.
+  /// Takes part in gathering each unit for which `agreed(unit)` holds, and keeps the units that this rank needs.
   template <class Agreed>
   void gather_agreed(const Agreed& agreed) {
     for (std::size_t unit = 0; unit < units_.size(); ++unit) {
@@ -96,7 +96,7 @@ class ParamGatherer final : public WeightAccessHook::Owner {
     }
   }
 
-  /// A unit's successor is the one that had to be fetched after it, the last time in the same direction.
+  /// A unit's successor is the unit that was fetched next in the last pass in the same direction.
   void note_use(std::size_t unit) {
     if (std::erase(recent_, unit) == 0 && !recent_.empty()) {
       successors_[pass_][recent_.back()] = unit;

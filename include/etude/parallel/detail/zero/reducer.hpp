@@ -19,12 +19,12 @@
 
 namespace etude::detail {
 
-/// All ranks must start the same reductions in the same order. Where a window has one for each unit, the order is
-/// fixed, and no rank waits for another. Where each backward has, the memory is bounded by waiting, so each is agreed
-/// on first.
+/// All ranks must start the same reductions in the same order. If each unit is reduced once in a window, the order is
+/// fixed, and no rank waits for another. If units are reduced in each backward, waiting bounds the memory, so the ranks
+/// first agree on each reduction.
 class Reducer {
  public:
-  /// `request`, if given, asks the ranks to agree on what is ready, which leads to a call to `launch_agreed`.
+  /// `request`, if given, asks the ranks to agree on which units are ready, which leads to a call to `launch_agreed`.
   Reducer(std::vector<GradBucket> units, const NamedTensors& weights, bool overlap, std::function<void()> request)
       : units_(std::move(units)),
         weights_(weights),
@@ -78,7 +78,7 @@ class Reducer {
     }
   }
 
-  /// Whether this rank would have the unit reduced now. One that is not in backward has only zeros to add.
+  /// Whether this rank would have the unit reduced now. A rank that is not in backward has only zeros to add.
   bool ready(std::size_t unit) const { return active_ && awaited_[unit] == 0; }
 
   /// Starts the reductions for which `agreed(unit)` holds, if they have not run in this backward.
@@ -96,7 +96,7 @@ class Reducer {
     }
     if (next_ == units_.size()) {
       start_over();
-      active_ = false;  // all that this backward had to give is in
+      active_ = false;  // this backward's gradients have all arrived
     }
   }
 

@@ -7,7 +7,6 @@
 #include <cstdint>
 #include <deque>
 #include <iterator>
-#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
@@ -98,7 +97,7 @@ class ShardedStrategy final : public Strategy {
 
   void backward(const BackwardPass& pass) override {
     gatherer_->set_backward(true);
-    // The reducer masks the gradients of its units. A parameter that a callback has unfrozen is in none.
+    // The reducer masks the gradients of its units. A parameter that a callback has unfrozen is in no unit.
     accumulate_if(pass.keep, weights(), [&] { reducer_->backward(pass.loss, pass.factor, pass.keep, pass.last); });
     gatherer_->set_backward(false);
     gatherer_->release_all();
@@ -223,7 +222,7 @@ class ShardedStrategy final : public Strategy {
     }
   }
 
-  /// Makes the module an ordinary one again without the other ranks, unless `finish` has done so with them.
+  /// Makes the module ordinary again without the other ranks, unless `finish` has done so collectively.
   void hand_back() noexcept {
     const bool finished = !reducer_ && units_.empty();
     remove_hooks();

@@ -24,11 +24,11 @@ struct UnitPlan {
   at::ScalarType master = at::kFloat;
   at::ScalarType working = at::kFloat;
   bool trainable = true;
-  /// Whether its weights are whole only while they are in use.
+  /// Whether the unit's weights are whole only while they are in use.
   bool on_demand = false;
 };
 
-/// Chooses the group of parameters that each is gathered with at stage 3.
+/// Chooses the unit in which each parameter is gathered at stage 3.
 class UnitChooser {
  public:
   UnitChooser(const ModuleView& module, const UnitOptions& options) : parameters_(module.parameters()) {
@@ -65,7 +65,7 @@ class UnitChooser {
     for (const auto& [name, weight] : parameters_) {
       if (const std::string chosen = chosen_for(name); !chosen.empty()) {
         groups.push_back(chosen);
-        filled = limit_;  // what follows is not used next to what came before
+        filled = limit_;  // the modules before and after this one are not used together
         continue;
       }
       if (const std::string next = largest_that_fits(name); next != module) {
@@ -116,7 +116,7 @@ class UnitChooser {
   NamedTensors parameters_;
   std::int64_t limit_ = 0;
   std::set<std::string> chosen_;
-  std::map<std::string, std::int64_t> loose_sizes_;  // by module, of the parameters in no chosen one
+  std::map<std::string, std::int64_t> loose_sizes_;  // by module, of the parameters in no chosen module
 };
 
 /// Whether this is a matrix of an RNN, GRU or LSTM, which have the same names in C++ and in Python.
@@ -125,7 +125,7 @@ inline bool is_recurrent_weight(std::string_view name) {
   return name.starts_with("weight_ih_l") || name.starts_with("weight_hh_l") || name.starts_with("weight_hr_l");
 }
 
-/// The units in the model's order. Frozen parameters are in none, unless they are to be gathered on demand.
+/// The units in the model's order. Frozen parameters are in no unit, unless they are to be gathered on demand.
 inline std::vector<UnitPlan> plan_units(const ModuleView& module, const Sharding& sharding, int shards) {
   constexpr std::int64_t alignment = 16;
   const auto round_up = [](std::int64_t value, std::int64_t step) { return (value + step - 1) / step * step; };

@@ -16,15 +16,15 @@
 
 namespace etude::detail {
 
-/// The dispatch key is one that LibTorch keeps for its tests, so this file alone knows it. It is set on the weights,
-/// not on a thread: views inherit it, backward and TorchScript meet it too, and no other operator pays for it.
+/// The dispatch key is one that LibTorch keeps for its tests, so this file alone knows it. The key is set on the
+/// weights, not on a thread, so it reaches views, backward and TorchScript, and slows no other operator.
 class WeightAccessHook {
  public:
   /// Makes units whole.
   class Owner {
    public:
     virtual ~Owner() = default;
-    /// They stay whole at least until the next call.
+    /// The weights stay whole at least until the next call.
     virtual void need(std::span<const std::size_t> units) = 0;
     virtual std::string name_of(std::size_t unit) const = 0;
   };
