@@ -1,7 +1,7 @@
 #include <sys/resource.h>
 
 #include "etude/config/yaml.hpp"
-#include "etude/data/manifest_builder.hpp"
+#include "etude/data/read_manifest.hpp"
 #include "support/child.hpp"
 #include "support/testing.hpp"
 

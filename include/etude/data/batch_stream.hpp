@@ -1,9 +1,7 @@
 // Gives batches one by one.
 #pragma once
 
-#include <cstddef>
 #include <functional>
-#include <iterator>
 #include <optional>
 #include <utility>
 
@@ -11,7 +9,7 @@
 
 namespace etude {
 
-/// One pass over a loader's batches. Dropping it stops the workers.
+/// One pass over a loader's batches. Dropping the stream stops the workers.
 template <class Batch>
 class BatchStream {
  public:
@@ -33,31 +31,5 @@ class BatchStream {
  private:
   std::function<std::optional<Loaded<Batch>>()> next_;
 };
-
-namespace detail {
-
-/// A single-pass iterator, for a range-based `for`.
-template <class Batch>
-class BatchIterator {
- public:
-  using value_type = Batch;
-  using difference_type = std::ptrdiff_t;
-
-  explicit BatchIterator(BatchStream<Batch> stream) : stream_(std::move(stream)), batch_(stream_.next()) {}
-
-  const Batch& operator*() const { return batch_.value(); }
-  BatchIterator& operator++() {
-    batch_ = stream_.next();
-    return *this;
-  }
-  void operator++(int) { ++*this; }
-  bool operator==(std::default_sentinel_t /*end*/) const { return !batch_; }
-
- private:
-  BatchStream<Batch> stream_;
-  std::optional<Batch> batch_;
-};
-
-}  // namespace detail
 
 }  // namespace etude

@@ -1,4 +1,4 @@
-// The options of indexed corpora, and of the epochs that are drawn from them.
+// The options for reading manifests and corpora, and for drawing epochs from corpora.
 #pragma once
 
 #include <cstdint>
@@ -10,8 +10,27 @@
 
 #include "etude/core/task_progress.hpp"
 #include "etude/data/manifest.hpp"
+#include "etude/formats/audio_header.hpp"
 
 namespace etude {
+
+/// The options of read_manifest.
+struct ManifestOptions {
+  /// Off, an utterance may lack a transcript, as for decoding.
+  bool require_target = true;
+  /// Gives a recording's length where the manifest does not. With none, `source_len` is then 0.
+  std::function<double(const std::filesystem::path&)> seconds_of = audio_seconds;
+  /// Up to this many recordings whose length cannot be read are rejected, instead of being an error.
+  std::int64_t max_unreadable = 0;
+  /// Off, a source may be a URL, a command or a place in an archive, for the caller to deal with.
+  bool require_files = true;
+  /// Of a list of manifests, read only part number `slice`, from 0, of `num_slices`.
+  std::int64_t slice = 0;
+  /// How many parts the list is split into.
+  std::int64_t num_slices = 1;
+  /// Is told how far the reading has come.
+  ProgressCallback on_progress{};
+};
 
 /// A plain file inside a tar file.
 struct TarMember {
@@ -91,20 +110,4 @@ struct EpochOptions {
   std::int64_t shuffle_buffer = 4096;
 };
 
-namespace detail {
-
-inline EpochOptions check(const EpochOptions& o) {
-  require_option(o.temperature >= 0.1, "temperature", o.temperature, "at least 0.1");
-  require_option(o.epoch_hours >= 0 && o.epoch_hours <= 1e7, "epoch_hours", o.epoch_hours, "from 0 to 10000000");
-  require_option(o.epoch_updates >= 0 && o.epoch_updates <= 1000000000, "epoch_updates", o.epoch_updates,
-                 "from 0 to 1000000000");
-  require_option(o.epoch_updates == 0 || o.epoch_hours == 0, "epoch_updates", o.epoch_updates,
-                 "0 when epoch_hours is set");
-  require_option(o.open_shards >= 1, "open_shards", o.open_shards, "at least 1");
-  require_option(o.shuffle_buffer >= 1 && o.shuffle_buffer <= 1000000, "shuffle_buffer", o.shuffle_buffer,
-                 "from 1 to 1000000");
-  return o;
-}
-
-}  // namespace detail
 }  // namespace etude

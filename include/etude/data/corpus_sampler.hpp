@@ -4,7 +4,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -14,23 +13,9 @@
 
 namespace etude {
 
-namespace detail {
-class Mixture;
-}
-
-/// A corpus of a mixture.
-struct WeightedCorpus {
-  /// With its filters applied.
-  Corpus corpus;
-  /// What batches and reports call it; by default, its file's name.
-  std::string name{};
-  /// Its share of the hours, in proportion to the others' weights. Give all corpora one, or none.
-  std::optional<double> weight{};
-};
-
 /// BatchSampler's counterpart for indexed corpora. It plans a few thousand utterances at a time, so its memory does not
 /// grow with the corpus. Each corpus is gone through whole, in a new order each time, before any of it comes again. The
-/// batches follow from the seed, the epoch and the options alone. Copies are cheap, and any thread may call one.
+/// batches follow from the seed, the epoch and the options alone. Copies are cheap, and any thread may call a sampler.
 class CorpusSampler {
  public:
   /// Throws InputError for an option that is out of range.
@@ -54,6 +39,10 @@ class CorpusSampler {
  private:
   template <class Batch>
   friend class Loader;
+  friend class detail::SpeechSource;
+
+  /// Batches each epoch whole, as BatchSampler would batch the utterances that the corpus keeps.
+  static CorpusSampler whole(const Corpus& corpus, const SamplerOptions& batching);
 
   std::shared_ptr<const detail::Mixture> mixture_;
   std::shared_ptr<const detail::AnySampler> sampler_;

@@ -1,7 +1,8 @@
 // Walks an epoch's data without a model.
 #pragma once
 
-#include <map>
+#include <algorithm>
+#include <iterator>
 #include <set>
 
 #include "etude/core/detail/batch_info.hpp"
@@ -14,17 +15,17 @@ namespace etude {
 struct DryRun {
   /// The batches that could be built.
   std::int64_t batches = 0;
-  /// The utterances in them.
+  /// The utterances in those batches.
   std::int64_t utterances = 0;
   /// Their frames.
   std::int64_t frames = 0;
-  /// The same with the padding.
+  /// Their frames with the padding.
   std::int64_t padded_frames = 0;
   /// How many shapes the batches' first tensors have.
   std::int64_t shapes = 0;
-  /// What the filters and the sampler have left out.
+  /// The utterances that the filters and the sampler have left out.
   std::vector<Reject> rejects{};
-  /// What could not be read.
+  /// The utterances that could not be read.
   std::vector<Reject> unreadable{};
   /// How long the walk took.
   double seconds = 0;
@@ -45,6 +46,8 @@ DryRun dry_run(const Source& loader, std::uint64_t seed = 0, const ProgressCallb
   if constexpr (requires { loader.unreadable(); }) {
     found.unreadable = loader.unreadable();
   }
+  std::set<std::string> known;
+  std::ranges::transform(found.unreadable, std::inserter(known, known.end()), &Reject::key);
   std::int64_t batches = 0;
   if constexpr (requires { loader.size_if_known(); }) {
     batches = loader.size_if_known().value_or(0);
@@ -54,7 +57,8 @@ DryRun dry_run(const Source& loader, std::uint64_t seed = 0, const ProgressCallb
   ProgressTask task(on_progress, "reading the data", "batches");
   std::set<std::vector<std::int64_t>> shapes;
   for (auto stream = loader.stream(); const auto loaded = stream.next_loaded();) {
-    found.unreadable.insert(found.unreadable.end(), loaded->unreadable.begin(), loaded->unreadable.end());
+    std::ranges::copy_if(loaded->unreadable, std::back_inserter(found.unreadable),
+                         [&](const Reject& reject) { return !known.contains(reject.key); });
     task.advance(1, batches);
     if (loaded->batch) {
       const detail::BatchInfo info = detail::info_of(*loaded->batch);

@@ -15,36 +15,25 @@
 #include <vector>
 
 #include "etude/core/batch.hpp"
-#include "etude/data/batch_stream.hpp"
 #include "etude/data/corpus_sampler.hpp"
+#include "etude/data/detail/batch_iterator.hpp"
 #include "etude/data/detail/order/any_sampler.hpp"
 #include "etude/data/detail/ordered_pool.hpp"
 #include "etude/data/sampler.hpp"
 
 namespace etude {
 
-/// The options of Loader.
-struct LoaderOptions {
-  /// Threads that build batches; with 0 the caller's thread does. The batches are the same either way.
-  std::int64_t num_workers = 0;
-  /// How many batches each worker may be ahead.
-  std::int64_t prefetch_factor = 2;
-  /// When the batches are bound for a GPU, pin their tensors on the workers. A batch type of the user's own takes
-  /// part by having `Batch pin_memory() const`.
-  bool pin_memory = true;
-};
-
-/// What a loader's function throws for an utterance that it cannot read. The loader then builds the batch without it,
-/// and the trainer decides by `max_unreadable` whether to go on.
+/// A loader's function throws this for an utterance that it cannot read. The loader then builds the batch without
+/// that utterance, and the trainer decides by `max_unreadable` whether to go on.
 class UnreadableUtterance : public InputError {
  public:
-  /// `index` is its place in the data set.
+  /// `index` is the utterance's place in the data set.
   UnreadableUtterance(std::size_t index, std::string key, const std::string& why)
       : InputError(why), index_(index), key_(std::move(key)) {}
 
-  /// Its place in the data set.
+  /// The utterance's place in the data set.
   std::size_t index() const { return index_; }
-  /// What reports call it.
+  /// The utterance's name in reports.
   const std::string& key() const { return key_; }
 
  private:
@@ -52,19 +41,8 @@ class UnreadableUtterance : public InputError {
   std::string key_;
 };
 
-namespace detail {
-
-inline LoaderOptions check(const LoaderOptions& o) {
-  require_option(o.num_workers >= 0 && o.num_workers <= 1024, "num_workers", o.num_workers, "from 0 to 1024");
-  require_option(o.prefetch_factor >= 1 && o.prefetch_factor <= 1024, "prefetch_factor", o.prefetch_factor,
-                 "from 1 to 1024");
-  return o;
-}
-
-}  // namespace detail
-
-/// A range of batches, each built by `make(indices, rng)`. With workers, `make` runs on several threads at once. It
-/// must take all its randomness from `rng`, which follows from the seed, the epoch and the batch's place alone.
+/// A range of batches, each built by `make(indices, rng)`. With workers, `make` runs on several threads at once.
+/// `make` must take all its randomness from `rng`, which follows from the seed, the epoch and the batch's place alone.
 template <class Batch>
 class Loader {
  public:
@@ -73,17 +51,32 @@ class Loader {
 
   /// Batches a manifest, or any list of lengths. Throws InputError for a bad option.
   Loader(BatchSampler sampler, Make make, const LoaderOptions& options = {})
-      : sampler_(std::make_shared<const detail::ListedSampler>(std::move(sampler))),
+      : options_(detail::check(options)),
+        sampler_(std::make_shared<const detail::ListedSampler>(std::move(sampler))),
         make_(std::move(make)),
-        options_(detail::check(options)),
         batches_(sampler_->batches(key_)) {}
 
   /// Batches indexed corpora. In `make`, `sampler[index]` gives each utterance. Throws InputError for a bad option.
   Loader(const CorpusSampler& sampler, Make make, const LoaderOptions& options = {})
-      : sampler_(sampler.sampler_),
+      : options_(detail::check(options)),
+        sampler_(sampler.sampler_),
         make_(std::move(make)),
-        options_(detail::check(options)),
         batches_(sampler_->batches(key_)) {}
+
+  /// For SpeechDataset. `reopen` gives the loader that a stored run had, if that is another than `loader`.
+  Loader(detail::Internal /*unused*/, Loader loader, std::function<std::optional<Loader>(const Facts&)> reopen)
+      : Loader(std::move(loader)) {
+    reopen_ = std::move(reopen);
+  }
+
+  /// Takes up the order of batches that a stored run had, by that run's fingerprint. The trainer calls it on a resume.
+  void restore_order(const Facts& saved) const {
+    if (const std::optional<Loader> stored = reopen_ ? reopen_(saved) : std::nullopt) {
+      sampler_ = stored->sampler_;
+      make_ = stored->make_;
+      batches_ = sampler_->batches(key_);
+    }
+  }
 
   /// Chooses the order and the randomness of the passes that follow. The trainer calls it.
   void set_seed(std::uint64_t seed) const { plan({seed, key_.epoch, key_.batches_per_update}); }
@@ -97,9 +90,9 @@ class Loader {
 
   /// The number of batches in the present epoch.
   std::size_t size() const { return batches_->size(); }
-  /// Whether every epoch is empty. Unlike `size`, this does not plan one.
+  /// Whether every epoch is empty. Unlike `size`, this does not plan an epoch.
   bool has_no_batches() const { return sampler_->size().utterances == 0; }
-  /// How much data it has. The size of a batch is the mean of the present epoch's first thousand.
+  /// How much data the loader has. The size of a batch is the mean of the present epoch's first thousand.
   DataSize data_size() const {
     DataSize found = sampler_->size();
     const std::size_t count = std::min<std::size_t>(size(), 1000);
@@ -111,7 +104,7 @@ class Loader {
   }
   /// The utterances that are in no batch.
   const std::vector<Reject>& rejects() const { return sampler_->rejects(); }
-  /// What a corpus's index has found unreadable. The trainer counts these against `max_unreadable` when it starts.
+  /// The utterances that are known to be unreadable. The trainer counts them against `max_unreadable` at its start.
   std::vector<Reject> unreadable() const { return sampler_->unreadable(); }
   /// What the batches depend on.
   Facts fingerprint() const { return sampler_->fingerprint(key_.batches_per_update); }
@@ -123,8 +116,8 @@ class Loader {
     const std::int64_t left = std::max<std::int64_t>(0, std::ssize(*batches_) - first);
     const bool pin = options_.pin_memory && device.is_cuda();
     const bool built_ahead = options_.num_workers > 0;  // otherwise `make` may write each batch over the last
-    const auto build = [=, make = make_, sampler = sampler_, batches = batches_, key = key_](std::size_t turn) {
-      const std::int64_t index = first + (static_cast<std::int64_t>(turn) * stride);
+    const auto build = [=, make = make_, sampler = sampler_, batches = batches_, key = key_](std::size_t step) {
+      const std::int64_t index = first + (static_cast<std::int64_t>(step) * stride);
       Indices indices = batches->at(index);
       auto loaded = load(make, *sampler, indices,
                          Rng(detail::derive_seed(key.seed, detail::Draw::augmentation, key.epoch, index)));
@@ -135,14 +128,26 @@ class Loader {
       }
       return loaded;
     };
-    const std::int64_t count = (left + stride - 1) / stride;
-    const auto pool = std::make_shared<detail::OrderedPool<Loaded<Batch>>>(
-        count, build, options_.num_workers, options_.num_workers * options_.prefetch_factor);
-    return BatchStream<Batch>([=, read_ahead = batches_->read_ahead(stride)] {
-      if (const auto turn = static_cast<std::int64_t>(pool->taken()); read_ahead && turn < count) {
-        read_ahead(first + (turn * stride));
+    const std::size_t count = (left + stride - 1) / stride;
+    const std::size_t ahead = std::max<std::int64_t>(1, options_.num_workers * options_.prefetch_factor);
+    const auto pool = std::make_shared<detail::OrderedPool<Loaded<Batch>>>(options_.num_workers);
+    const auto top_up = [=, shared = std::make_shared<decltype(build)>(build)] {
+      while (pool->pending() < std::min(ahead, count - pool->taken())) {
+        pool->submit([shared, step = pool->taken() + pool->pending()] { return (*shared)(step); });
       }
-      return pool->next();
+    };
+    top_up();
+    return BatchStream<Batch>([=, read_ahead = batches_->read_ahead(stride)] {
+      std::optional<Loaded<Batch>> loaded;
+      if (pool->taken() < count) {
+        if (read_ahead) {
+          read_ahead(first + (pool->taken() * stride));
+        }
+        top_up();  // in case the last batch has thrown
+        loaded.emplace(pool->take());
+        top_up();
+      }
+      return loaded;
     });
   }
 
@@ -192,10 +197,11 @@ class Loader {
     return batch;
   }
 
-  std::shared_ptr<const detail::AnySampler> sampler_;
-  Make make_;
   LoaderOptions options_;
+  std::function<std::optional<Loader>(const Facts&)> reopen_;
   // A const loader has to reshuffle too.
+  mutable std::shared_ptr<const detail::AnySampler> sampler_;
+  mutable Make make_;
   mutable detail::EpochKey key_;
   mutable std::shared_ptr<const detail::EpochBatches> batches_;
 };

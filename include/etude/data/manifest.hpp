@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "etude/core/report.hpp"
+#include "etude/core/state.hpp"
 
 namespace etude {
 
@@ -26,7 +27,7 @@ enum class SourceKind : std::uint8_t {
 
 /// One recording and its transcript, under FunASR's field names.
 struct Utterance {
-  /// What reports call it.
+  /// The utterance's name in reports.
   std::string key{};
   /// The path of the audio.
   std::string source{};
@@ -38,7 +39,7 @@ struct Utterance {
   std::int64_t target_len = 0;
   /// False where the manifest gives no transcript, as opposed to an empty one.
   bool has_target = true;
-  /// The manifest, or the shard, that it came from.
+  /// The manifest, or the shard, that the utterance came from.
   std::shared_ptr<const std::string> file{};
   /// Its line there, or its number in the shard, from 1.
   std::int64_t line = 0;
@@ -76,6 +77,10 @@ struct Utterance {
   /// A relative `source` is looked for in the working folder and beside the manifest, in its toolkit's order.
   std::filesystem::path audio_path() const;
 
+  /// For etude's readers: whether the utterance is nearly all of a small member of an archive, and so is best read in
+  /// one call.
+  bool is_read_whole(detail::Internal) const;
+
   /// "train.jsonl:12", or the key, to start a message with.
   std::string where() const { return file ? detail::concat(*file, ":", line) : "utterance '" + key + "'"; }
 };
@@ -92,18 +97,21 @@ struct LengthLimits {
   std::int64_t max_target_length = std::numeric_limits<std::int64_t>::max();
   /// The most that source and target may add up to.
   std::int64_t max_token_length = std::numeric_limits<std::int64_t>::max();
+
+  /// For etude's filters: each reason for leaving an utterance out, with a test of `source_len` and `target_len`.
+  std::vector<std::pair<std::string, std::function<bool(std::int64_t, std::int64_t)>>> tests(detail::Internal) const;
 };
 
 /// A data set. Its rejects travel through the sampler and the loader to the trainer, which reports them.
 struct Manifest {
-  /// Those that are kept, in the manifest's order.
+  /// The utterances that are kept, in the manifest's order.
   std::vector<Utterance> utterances{};
-  /// Those that were left out.
+  /// The utterances that were left out.
   std::vector<Reject> rejects{};
 
   /// The number of utterances that are kept.
   std::size_t size() const { return utterances.size(); }
-  /// One of them. The place is not checked.
+  /// One utterance. The place is not checked.
   const Utterance& operator[](std::size_t index) const { return utterances[index]; }
 
   /// Leaves out each utterance for which `unfit` is true, and records `reason`.
@@ -118,27 +126,10 @@ struct Manifest {
     });
   }
 
-  /// Leaves out what is outside the limits.
+  /// Leaves out the utterances that are outside the limits.
   void limit_lengths(const LengthLimits& limits);
 };
 
-namespace detail {
-
-/// Whether the utterance is all, or nearly all, of a small member of an archive, which is then best read in one call.
-inline bool is_read_whole(const Utterance& u) {
-  constexpr double bytes_per_second = 48000 * 2 * 2;  // more than most speech takes
-  const bool from_start = u.start == 0 && u.first_frame == 0;
-  return u.bytes > 0 && u.bytes <= (std::uint64_t{64} << 20U) && from_start &&
-         (!u.duration || static_cast<double>(u.bytes) < (*u.duration + 0.1) * bytes_per_second);
-}
-
-/// Is given an utterance's `source_len` and `target_len`.
-using LengthTest = std::function<bool(std::int64_t, std::int64_t)>;
-
-/// Each reason for which the limits leave an utterance out, with its test.
-std::vector<std::pair<std::string, LengthTest>> tests_of(const LengthLimits& limits);
-
-}  // namespace detail
 }  // namespace etude
 
 #ifndef ETUDE_COMPILED

@@ -3,8 +3,6 @@
 
 #include <torch/types.h>
 
-#include <algorithm>
-#include <cstddef>
 #include <cstdint>
 #include <vector>
 

@@ -3,9 +3,7 @@
 
 #include <filesystem>
 
-#include "etude/data/manifest.hpp"
-#include "etude/data/manifest_builder.hpp"
-#include "etude/formats/audio_header.hpp"
+#include "etude/data/corpus_options.hpp"
 
 namespace etude {
 

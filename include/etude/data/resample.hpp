@@ -1,11 +1,7 @@
 // Changes a signal's sample rate, or its speed.
 #pragma once
 
-#include <algorithm>
-#include <cmath>
 #include <cstdint>
-#include <numbers>
-#include <numeric>
 #include <vector>
 
 #include "etude/core/random.hpp"

@@ -13,24 +13,26 @@ class SlicedLoader {
   /// Opens a slice by its number, from 0.
   using Open = std::function<Loader<Batch>(std::int64_t)>;
 
-  /// Opens each slice once, so that a bad one is found now. Throws InputError if `slices` is below 1.
+  /// Opens each slice once, so that a bad slice is found now. Throws InputError if `slices` is below 1.
   SlicedLoader(std::int64_t slices, Open open) : slices_(slices), open_(std::move(open)) {
     detail::require_option(slices >= 1, "data_split_num", slices, "at least 1");
     for (std::int64_t slice = 0; slice < slices; ++slice) {
       Loader<Batch> loader = open_(slice);
-      rejects_.insert(rejects_.end(), loader.rejects().begin(), loader.rejects().end());
-      std::ranges::copy(loader.unreadable(), std::back_inserter(unreadable_));
-      empty_ = empty_ && loader.has_no_batches();
-      for (const auto& [name, value] : loader.fingerprint()) {
-        fingerprint_[(name == "utterances" || name.starts_with("corpus")) && slices > 1
-                         ? detail::concat(name, " in slice ", slice)
-                         : name] = value;
-      }
+      add(loader, slice);
       if (slices == 1) {
         only_.emplace(std::move(loader));
       } else {
-        data_size_ = slice == 0 ? loader.data_size() : data_size_ + loader.data_size();
+        totals_.size = slice == 0 ? loader.data_size() : totals_.size + loader.data_size();
       }
+    }
+  }
+
+  /// As Loader has it. With several slices it has no effect.
+  void restore_order(const Facts& saved) const {
+    if (only_) {
+      only_->restore_order(saved);
+      totals_ = {};
+      add(*only_, 0);
     }
   }
 
@@ -51,20 +53,20 @@ class SlicedLoader {
     }
   }
   /// The utterances of all slices that are in no batch.
-  const std::vector<Reject>& rejects() const { return rejects_; }
-  /// What their indexes have found unreadable.
-  const std::vector<Reject>& unreadable() const { return unreadable_; }
+  const std::vector<Reject>& rejects() const { return totals_.rejects; }
+  /// The utterances of all slices that are known to be unreadable.
+  const std::vector<Reject>& unreadable() const { return totals_.unreadable; }
   /// How much data all slices have.
-  DataSize data_size() const { return only_ ? only_->data_size() : data_size_; }
+  DataSize data_size() const { return only_ ? only_->data_size() : totals_.size; }
   /// Whether every slice is empty.
-  bool has_no_batches() const { return empty_; }
+  bool has_no_batches() const { return totals_.empty; }
   /// What the batches depend on.
-  const Facts& fingerprint() const { return fingerprint_; }
+  const Facts& fingerprint() const { return totals_.fingerprint; }
   /// As Loader has it. With several slices it has no effect.
   void set_batches_per_update(std::int64_t count) const {
     if (only_) {
       only_->set_batches_per_update(count);
-      fingerprint_ = only_->fingerprint();
+      totals_.fingerprint = only_->fingerprint();
     }
   }
 
@@ -73,7 +75,8 @@ class SlicedLoader {
     return only_ ? std::optional<std::int64_t>(only_->size()) : std::nullopt;
   }
 
-  /// Batches are numbered across the slices, so windows and ranks go on across their borders. This must outlive it.
+  /// Batches are numbered across the slices, so windows and ranks go on across their borders. The loader must
+  /// outlive the stream.
   BatchStream<Batch> stream(std::int64_t first = 0, std::int64_t stride = 1, at::Device device = at::kCPU) const {
     return only_ ? only_->stream(first, stride, device)
                  : BatchStream<Batch>(Pass{this, seed_, epoch_, first, stride, device});
@@ -85,6 +88,24 @@ class SlicedLoader {
   std::default_sentinel_t end() const { return {}; }
 
  private:
+  struct Totals {
+    std::vector<Reject> rejects{};
+    std::vector<Reject> unreadable{};
+    bool empty = true;
+    DataSize size{};
+    Facts fingerprint{};
+  };
+
+  void add(const Loader<Batch>& loader, std::int64_t slice) const {
+    std::ranges::copy(loader.rejects(), std::back_inserter(totals_.rejects));
+    std::ranges::copy(loader.unreadable(), std::back_inserter(totals_.unreadable));
+    totals_.empty = totals_.empty && loader.has_no_batches();
+    for (const auto& [name, value] : loader.fingerprint()) {
+      const bool differs = (name == "utterances" || name.starts_with("corpus")) && slices_ > 1;
+      totals_.fingerprint[differs ? detail::concat(name, " in slice ", slice) : name] = value;
+    }
+  }
+
   struct Pass {
     const SlicedLoader* owner;
     std::uint64_t seed;
@@ -117,11 +138,7 @@ class SlicedLoader {
   std::int64_t slices_;
   Open open_;
   std::optional<Loader<Batch>> only_;
-  std::vector<Reject> rejects_;
-  std::vector<Reject> unreadable_;
-  bool empty_ = true;
-  DataSize data_size_;
-  mutable Facts fingerprint_;
+  mutable Totals totals_;
   mutable std::uint64_t seed_ = 0;
   mutable std::int64_t epoch_ = 0;
 };

@@ -1,68 +1,79 @@
 // Manifests, shards or stored features as a loader of SpeechBatch. It needs libsndfile.
 #pragma once
 
-#include <cstddef>
 #include <filesystem>
-#include <functional>
-#include <limits>
 #include <memory>
 #include <vector>
 
-#include "etude/data/sliced_loader.hpp"
-#include "etude/data/speech_batch.hpp"
-#include "etude/speech/audio.hpp"
-#include "etude/speech/cmvn.hpp"
-#include "etude/speech/dataset_options.hpp"
-#include "etude/speech/frontend.hpp"
+#include "etude/speech/detail/speech_source.hpp"
 
 namespace etude {
 
-namespace detail {
-class Recordings;
+/// One utterance's features, from its audio or from its stored features. Throws an InputError that names the manifest's
+/// line if they cannot be read.
+inline at::Tensor compute_features(const Utterance& utterance, const Frontend& frontend, Rng& rng) {
+  return detail::naming_line(utterance, [&] {
+    return utterance.kind == SourceKind::audio ? frontend.forward(read_audio(utterance, frontend.sample_rate()), rng)
+                                               : frontend.from_features(read_features(utterance));
+  });
 }
 
-/// One utterance's features, from its audio or from those that are stored. Throws an InputError that names the
-/// manifest's line if they cannot be read.
-inline at::Tensor compute_features(const Utterance& utterance, const Frontend& frontend, Rng& rng);
-
-/// The utterances of a corpus or a mixture, with their front end. It must outlive its loaders. Each rank makes its own.
+/// The utterances of a corpus or a mixture, with their front end. Each rank makes its own data set.
 ///
-/// One plain manifest that is no larger than `index_above_mb` is held in memory, and all its recordings are read now,
-/// so that a bad one is found before training and the lengths are the audio's own. Anything else is opened as a Corpus.
+/// Every recording is read before training, so that a bad recording is found then and the lengths are the audio's own.
+/// The result is kept beside an index file, so only the first start pays for it.
 class SpeechDataset {
  public:
-  /// `path` is anything that Corpus opens. Throws InputError as that does, and for more than `max_unreadable` bad
-  /// recordings of a manifest that is held in memory.
+  /// `path` is anything that Corpus opens. Throws InputError as Corpus does, and for more than `max_unreadable` bad
+  /// recordings.
   SpeechDataset(const std::filesystem::path& path, std::shared_ptr<const Frontend> frontend,
-                SpeechDatasetOptions options = {});
-  /// The same for a mixture.
+                SpeechDatasetOptions options = {})
+      : SpeechDataset(std::vector<CorpusSpec>{CorpusSpec{path}}, std::move(frontend), std::move(options)) {}
+
+  /// The data set of a mixture.
   SpeechDataset(const std::vector<CorpusSpec>& corpora, std::shared_ptr<const Frontend> frontend,
-                SpeechDatasetOptions options = {});
+                SpeechDatasetOptions options = {}) {
+    detail::require_option(frontend != nullptr, "the front end", "null", "a Frontend, such as an Fbank");
+    detail::require_option(options.data.data_split_num >= 1, "data_split_num", options.data.data_split_num,
+                           "at least 1");
+    detail::check(options.data.loader);
+    const auto order = detail::SpeechSource::default_order(corpora, options.data);
+    source_ = std::make_shared<const detail::SpeechSource>(corpora, std::move(frontend), std::move(options), order);
+  }
 
-  /// The indexed corpora, without filters; none for a manifest that is held in memory.
-  const std::vector<WeightedCorpus>& corpora() const;
+  /// The corpora, or the slices of a manifest, without filters and with the lengths that their manifests state.
+  const std::vector<WeightedCorpus>& corpora() const { return source_->corpora(); }
 
-  /// Calls `visit` with each utterance; of an indexed corpus, with `at_most` that are evenly spaced.
-  void for_each(const std::function<void(const Utterance&)>& visit,
-                std::size_t at_most = std::numeric_limits<std::size_t>::max()) const;
+  /// Calls `visit` with each utterance of those corpora.
+  void for_each(const std::function<void(const Utterance&)>& visit) const {
+    for (const WeightedCorpus& one : corpora()) {
+      one.corpus.for_each(visit);
+    }
+  }
 
-  /// The mean and the standard deviation of the features. For indexed corpora, each call reads a sample of 2,000
-  /// utterances. Throws InputError if none can be read.
-  Cmvn cmvn() const;
+  /// The mean and the standard deviation of the features: of all utterances of an index in memory, and otherwise of a
+  /// sample of 2,000. Throws InputError if no utterance can be read.
+  Cmvn cmvn() const { return source_->cmvn(); }
 
-  /// What is doubtful about the recordings, and each corpus's share of a mixture.
-  std::vector<Notice> notices() const;
+  /// Warnings about the recordings, and each corpus's share of a mixture.
+  std::vector<Notice> notices() const { return source_->notices(); }
 
-  /// Filtered, shuffled and augmented. Throws InputError for a transcript that the pipeline refuses.
-  SlicedLoader<SpeechBatch> for_training(const SpeechPipeline& pipeline) const;
+  /// The utterances, filtered, shuffled and augmented. Throws InputError for a transcript that the pipeline refuses.
+  SlicedLoader<SpeechBatch> for_training(const SpeechPipeline& pipeline) const {
+    detail::check(pipeline);
+    return source_->for_training(pipeline);
+  }
 
-  /// Every utterance once, as it is.
-  Loader<SpeechBatch> for_validation(SpeechPipeline pipeline) const;
+  /// Every utterance once, without augmentation.
+  Loader<SpeechBatch> for_validation(SpeechPipeline pipeline) const {
+    detail::check(pipeline);
+    pipeline.augment = {};
+    pipeline.spec_augment.reset();
+    return source_->for_validation(pipeline);
+  }
 
  private:
-  std::shared_ptr<const detail::Recordings> recordings_;
+  std::shared_ptr<const detail::SpeechSource> source_;
 };
 
 }  // namespace etude
-
-#include "etude/speech/detail/dataset_impl.hpp"

@@ -17,12 +17,11 @@ namespace etude {
 struct SpeechDatasetOptions {
   /// The filters, the sampler, the workers, the slices, the speed perturbation, and the index and epochs of corpora.
   DataOptions data{};
-  /// So much of the features is kept in memory; the rest are computed again each epoch.
+  /// So much of the features is kept in memory; the other features are computed again each epoch.
   double feature_cache_gb = 4;
   /// How many recordings may be unreadable. Give the trainer the same number.
   std::int64_t max_unreadable = 0;
-  /// Whether filters and batch sizes count the front end's frames. By default they count 10 ms, as manifests do,
-  /// and with an index they always do.
+  /// Whether filters and batch sizes count the front end's frames. By default they count 10 ms, as manifests do.
   bool count_frontend_frames = false;
 };
 
@@ -30,7 +29,7 @@ struct SpeechDatasetOptions {
 struct SpeechPipeline {
   /// An utterance's targets.
   std::function<TokenIds(const Utterance&)> encode{};
-  /// What they are padded with.
+  /// The id that pads the targets.
   std::int64_t pad_id = -1;
   /// Applied to each utterance's features, before any augmentation.
   std::function<at::Tensor(const at::Tensor&)> normalize{};
@@ -42,8 +41,8 @@ struct SpeechPipeline {
   std::optional<SpecAugment> spec_augment{};
   /// Frames are padded to a multiple of this.
   std::int64_t pad_multiple = 1;
-  /// With a name, which must change whenever `encode` or `min_frames` does, what they reject of an indexed corpus is
-  /// kept beside its index. Without one, each start reads all transcripts if there is a `min_frames`.
+  /// With a name, which must change whenever `encode` or `min_frames` does, the counts of tokens and frames are kept
+  /// beside an index file. Without a name, each start encodes all transcripts.
   std::string name{};
 };
 

@@ -2,12 +2,9 @@
 #pragma once
 
 #include <algorithm>
-#include <string>
-#include <utility>
-#include <vector>
 
 #include "etude/data/corpus.hpp"
-#include "etude/data/detail/index/index_builder.hpp"
+#include "etude/data/detail/forms/corpus_files.hpp"
 #include "etude/data/detail/index/index_location.hpp"
 #include "etude/data/detail/index/shared_file.hpp"
 #include "etude/data/read_manifest.hpp"
@@ -34,9 +31,9 @@ inline std::shared_ptr<const IndexFile> open_index(const std::filesystem::path& 
            (summary.unreadable.empty() || summary.has_measured_any_format || !options.seconds_of);
   };
   const auto make = [&](const std::filesystem::path& path) {
-    IndexBuilder(corpus, CorpusFiles(corpus, options.use_features), options, path).build();
+    CorpusFiles(corpus, options.use_features).write_index(corpus, options, path);
   };
-  // A slip in the path should leave no folder for an index behind.
+  // A mistyped path should leave no folder for an index behind.
   if (std::error_code code;
       !std::filesystem::exists(corpus, code) && expand_pattern(corpus).front() == corpus.string()) {
     throw InputError("cannot open " + corpus.string() + ": No such file or directory; check the path");
@@ -59,29 +56,6 @@ inline bool names_stored_data(const std::filesystem::path& path) {
   }
 }
 
-/// The places of the utterances that are `unfit`, as `put_number` writes them.
-inline std::string find_unfit(const IndexFile& index, const std::function<bool(const Utterance&)>& unfit,
-                              const CorpusOptions& options) {
-  const std::size_t size = index.table().size();
-  ProgressTask task(options.on_progress, "filtering the transcripts");
-  std::string all;
-  OrderedJobs<std::string> jobs(options.num_workers, [&](const std::string& places) { all += places; });
-  for (std::size_t first = 0; first < size; first += kRecordBlock) {
-    task.update(static_cast<std::int64_t>(first), static_cast<double>(first) / static_cast<double>(size));
-    jobs.submit([&, first] {
-      std::string places;
-      index.read(first, std::min(size, first + kRecordBlock), [&](std::size_t place, const Utterance& utterance) {
-        if (unfit(utterance)) {
-          put_number(places, place);
-        }
-      });
-      return places;
-    });
-  }
-  jobs.finish();
-  return all;
-}
-
 }  // namespace detail
 
 ETUDE_INLINE Corpus::Corpus(const std::filesystem::path& path, CorpusOptions options)
@@ -91,21 +65,41 @@ ETUDE_INLINE Corpus::Corpus(const std::filesystem::path& path, CorpusOptions opt
       left_out_(index_->table().size()),
       rejects_(index_->summary().rejects) {}
 
+ETUDE_INLINE Corpus::Corpus(const Manifest& manifest, std::filesystem::path path)
+    : path_(std::move(path)),
+      index_(std::make_shared<const detail::IndexFile>(manifest)),
+      left_out_(manifest.size()),
+      rejects_(index_->summary().rejects) {}
+
+ETUDE_INLINE std::int64_t Corpus::source_len(std::size_t index) const {
+  return source_lens_ ? source_lens_.get()[index] : index_->table()[index].source_len;
+}
+
+ETUDE_INLINE std::int64_t Corpus::target_len(std::size_t index) const {
+  return target_lens_ ? target_lens_.get()[index] : index_->table()[index].target_len;
+}
+
+ETUDE_INLINE Utterance Corpus::with_lengths(std::size_t index, Utterance utterance) const {
+  utterance.source_len = source_len(index);
+  utterance.target_len = target_len(index);
+  return utterance;
+}
+
 ETUDE_INLINE const std::filesystem::path& Corpus::index_path() const { return index_->path(); }
 
 ETUDE_INLINE const std::vector<Reject>& Corpus::unreadable() const { return index_->summary().unreadable; }
 
 ETUDE_INLINE Utterance Corpus::operator[](std::size_t index) const {
   detail::require_option(index < size(), "an utterance's place", index, "below the corpus's size");
-  return index_->at(index);
+  return with_lengths(index, index_->at(index));
 }
 
 ETUDE_INLINE double Corpus::hours() const {
   std::uint64_t frames = 0;
   for (std::size_t i = 0; i < size(); ++i) {
-    frames += left_out_[i] ? 0 : index_->table()[i].source_len;
+    frames += left_out_[i] ? 0 : source_len(i);
   }
-  return static_cast<double>(frames) / 360000;
+  return static_cast<double>(frames) / frames_per_hour_;
 }
 
 ETUDE_INLINE void Corpus::for_each(const std::function<void(const Utterance&)>& visit, std::size_t at_most) const {
@@ -114,9 +108,9 @@ ETUDE_INLINE void Corpus::for_each(const std::function<void(const Utterance&)>& 
   ProgressTask task(options_.on_progress, "reading " + path_.filename().string());
   for (std::size_t done = 0; done < count; done += block) {
     const std::size_t first = done * size() / count;
-    index_->read(first, std::min(size(), first + block), [&](std::size_t index, const Utterance& utterance) {
+    index_->read(first, std::min(size(), first + block), [&](std::size_t index, Utterance utterance) {
       if (!left_out_[index]) {
-        visit(utterance);
+        visit(with_lengths(index, std::move(utterance)));
       }
     });
     task.advance(static_cast<std::int64_t>(std::min(block, count - done)), static_cast<std::int64_t>(count));
@@ -128,47 +122,75 @@ ETUDE_INLINE void Corpus::leave_out(const std::string& reason, const std::functi
   for (std::size_t i = 0; i < size(); ++i) {
     if (!left_out_[i] && unfit(i)) {
       left_out_[i] = true;
-      list.add(reason, [&] { return index_->at(i).key; });
+      if (!faults_.contains(i)) {  // an unreadable utterance is reported as such
+        list.add(reason, [&] { return index_->at(i).key; });
+      }
     }
   }
 }
 
 ETUDE_INLINE void Corpus::reject_by_length(const std::string& reason,
                                            const std::function<bool(std::int64_t, std::int64_t)>& unfit) {
-  leave_out(reason, [&unfit, table = index_->table()](std::size_t i) {
-    return unfit(table[i].source_len, table[i].target_len);
-  });
+  leave_out(reason, [&](std::size_t i) { return unfit(source_len(i), target_len(i)); });
 }
 
 ETUDE_INLINE void Corpus::limit_lengths(const LengthLimits& limits) {
-  for (const auto& [reason, unfit] : detail::tests_of(limits)) {
+  for (const auto& [reason, unfit] : limits.tests({})) {
     reject_by_length(reason, unfit);
   }
 }
 
 ETUDE_INLINE void Corpus::reject_if(const std::string& reason, const std::function<bool(const Utterance&)>& unfit,
                                     const std::string& cache_name) {
-  const auto find = [&] { return detail::find_unfit(*index_, unfit, options_); };
-  const std::string places = cache_name.empty() ? find() : cached("reject_if " + cache_name, find);
-  std::vector<bool> found(size());
-  for (detail::RecordReader in(places); !in.at_end();) {
-    found.at(in.number()) = true;
-  }
-  leave_out(reason, [&](std::size_t i) { return static_cast<bool>(found[i]); });
+  const Column found = column("filtering the transcripts", unfit, cache_name.empty() ? "" : "reject_if " + cache_name);
+  leave_out(reason, [&](std::size_t i) { return found.get()[i] != 0; });
+}
+
+ETUDE_INLINE Corpus::Column Corpus::column(const std::string& task,
+                                           const std::function<std::uint32_t(const Utterance&)>& measure,
+                                           const std::string& cache_name) const {
+  const auto measure_all = [&] {
+    std::string all;
+    ProgressTask progress(options_.on_progress, task);
+    const auto append = [&](const std::string& numbers) {
+      all += numbers;
+      progress.advance(std::ssize(numbers) / 4, static_cast<std::int64_t>(size()));
+    };
+    const std::size_t block = std::clamp<std::size_t>(size() / 64, 1, detail::kRecordBlock);
+    detail::OrderedPool<std::string> pool(options_.num_workers);
+    for (std::size_t first = 0; first < size(); first += block) {
+      const auto measure_block = [this, &measure, block, first] {
+        std::string numbers;
+        index_->read(first, std::min(size(), first + block), [&](std::size_t index, Utterance utterance) {
+          numbers += detail::little_endian(measure(with_lengths(index, std::move(utterance))));
+        });
+        return numbers;
+      };
+      pool.submit(measure_block, append);
+    }
+    pool.drain(append);
+    return all;
+  };
+  return std::reinterpret_pointer_cast<std::uint32_t>(
+      mapped(cache_name.empty() ? "" : "column " + cache_name, measure_all).first);
 }
 
 ETUDE_INLINE std::string Corpus::cached(const std::string& name, const std::function<std::string()>& make) const {
+  const auto [text, bytes] = mapped(name, make);
+  return {text.get(), bytes};
+}
+
+ETUDE_INLINE std::pair<std::shared_ptr<char>, std::size_t> Corpus::mapped(
+    const std::string& name, const std::function<std::string()>& make) const {
   // The file is a checksum of the index's id and the text, and then the text.
-  const auto checksum_of = [&](const std::string& text) {
-    return detail::Checksum().add(index_->id()).add(text).text();
-  };
-  std::string text;
+  const auto checksum_of = [&](std::string_view text) { return detail::Checksum().add(index_->id()).add(text).text(); };
+  std::pair<std::shared_ptr<char>, std::size_t> text;
   const auto try_open = [&](const std::filesystem::path& path) {
     try {
       const detail::InputFile file(path);
       const std::string checksum = file.read(0, 16, "its checksum");
-      text = file.read(checksum.size(), file.size() - checksum.size(), "its text");
-      return checksum == checksum_of(text);
+      text = {detail::map_file(file, checksum.size(), PROT_READ | PROT_WRITE), file.size() - checksum.size()};
+      return checksum == checksum_of({text.first.get(), text.second});
     } catch (const InputError&) {
       return false;
     }
@@ -177,10 +199,15 @@ ETUDE_INLINE std::string Corpus::cached(const std::string& name, const std::func
     const std::string made = make();
     detail::File(path, O_WRONLY | O_CREAT | O_EXCL).write(checksum_of(made) + made);
   };
-  const std::string file_name = index_path().stem().string() + "." + detail::Checksum().add(name).text() + ".cache";
-  const detail::SharedFile file(detail::index_folders(detail::corpus_path(path_), options_), file_name,
-                                options_.on_progress);
-  return file.open_or_make(try_open, write) ? text : make();
+  if (!name.empty() && !index_path().empty()) {
+    const std::string file_name = index_path().stem().string() + "." + detail::Checksum().add(name).text() + ".cache";
+    if (detail::SharedFile(detail::index_folders(detail::corpus_path(path_), options_), file_name, options_.on_progress)
+            .open_or_make(try_open, write)) {
+      return text;
+    }
+  }
+  const auto made = std::make_shared<std::string>(make());
+  return {{made, made->data()}, made->size()};
 }
 
 ETUDE_INLINE bool needs_index(const std::filesystem::path& path, double manifest_mb) {
@@ -191,18 +218,15 @@ ETUDE_INLINE bool needs_index(const std::filesystem::path& path, double manifest
     return false;  // a pipe can only be read once, and read_manifest says what is wrong with a missing file
   }
   const detail::CorpusFiles found(path);
-  double bytes = 0;
-  for (const detail::CorpusFile& file : found.files) {
-    if (file.form != detail::CorpusForm::manifest || detail::is_kaldi_file(file.path, "feats.scp")) {
-      return true;
-    }
-    bytes += static_cast<double>(std::filesystem::file_size(file.path)) * (file.path.extension() == ".gz" ? 10 : 1);
-  }
-  if (found.has_pattern || bytes > manifest_mb * 1e6) {
+  if (!found.are_plain()) {
     return true;
   }
-  return std::ranges::any_of(found.files,
-                             [](const detail::CorpusFile& file) { return detail::names_stored_data(file.path); });
+  double bytes = 0;
+  for (const detail::CorpusFile& file : found.files()) {
+    bytes += static_cast<double>(std::filesystem::file_size(file.path)) * (file.path.extension() == ".gz" ? 10 : 1);
+  }
+  return bytes > manifest_mb * 1e6 ||
+         std::ranges::any_of(found.files(), detail::names_stored_data, &detail::CorpusFile::path);
 }
 
 }  // namespace etude

@@ -2,12 +2,9 @@
 #pragma once
 
 #include <algorithm>
-#include <set>
-#include <utility>
-#include <vector>
 
 #include "etude/data/corpus_sampler.hpp"
-#include "etude/data/detail/order/corpus_epochs.hpp"
+#include "etude/data/detail/order/mixture_sampler.hpp"
 
 namespace etude {
 
@@ -19,6 +16,22 @@ ETUDE_INLINE CorpusSampler::CorpusSampler(std::vector<WeightedCorpus> corpora, c
     : mixture_(std::make_shared<const detail::Mixture>(std::move(corpora), batching, options)),
       sampler_(std::make_shared<const detail::MixtureSampler>(mixture_)) {}
 
+ETUDE_INLINE CorpusSampler CorpusSampler::whole(const Corpus& corpus, const SamplerOptions& batching) {
+  const detail::MixtureMember all{corpus};
+  Indices places;
+  for (std::size_t place = 0; place < corpus.size(); ++place) {
+    if (all.keeps(place)) {
+      places.push_back(place);
+    }
+  }
+  Manifest kept;
+  corpus.for_each([&](const Utterance& utterance) { kept.utterances.push_back(utterance); });
+  CorpusSampler sampler(corpus, batching);
+  sampler.sampler_ = std::make_shared<const detail::WholeEpochSampler>(sampler.mixture_, BatchSampler(kept, batching),
+                                                                       std::move(places));
+  return sampler;
+}
+
 ETUDE_INLINE Utterance CorpusSampler::operator[](std::size_t index) const { return mixture_->at(index); }
 
 ETUDE_INLINE const std::vector<std::string>& CorpusSampler::names() const { return mixture_->names(); }
@@ -28,7 +41,7 @@ ETUDE_INLINE const std::vector<double>& CorpusSampler::shares() const { return m
 ETUDE_INLINE std::int64_t CorpusSampler::padded_length(const Indices& batch) const {
   std::int64_t longest = 0;
   for (const std::size_t index : batch) {
-    longest = std::max(longest, mixture_->length_of(mixture_->entry(index)));
+    longest = std::max(longest, mixture_->length_of(index));
   }
   return mixture_->packer().padded_length(longest, std::ssize(batch));
 }
@@ -38,8 +51,7 @@ ETUDE_INLINE EpochPlan CorpusSampler::plan(std::uint64_t seed, std::int64_t epoc
   detail::EpochCounter counter;
   for (std::size_t i = 0, size = batches->size(); i < size; ++i) {
     const Indices batch = batches->at(i);
-    counter.add(batch, padded_length(batch),
-                [this](std::size_t index) { return mixture_->length_of(mixture_->entry(index)); });
+    counter.add(batch, padded_length(batch), [this](std::size_t index) { return mixture_->length_of(index); });
   }
   return counter.plan;
 }

@@ -1,11 +1,6 @@
 // The definitions for etude/data/dry_run.hpp.
 #pragma once
 
-#include <map>
-#include <set>
-
-#include "etude/core/detail/batch_info.hpp"
-#include "etude/core/detail/stopwatch.hpp"
 #include "etude/core/version.hpp"
 #include "etude/data/dry_run.hpp"
 

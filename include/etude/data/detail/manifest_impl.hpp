@@ -1,16 +1,6 @@
 // The definitions for etude/data/manifest.hpp.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-#include <filesystem>
-#include <limits>
-#include <memory>
-#include <optional>
-#include <string>
-#include <utility>
-#include <vector>
-
 #include "etude/data/manifest.hpp"
 
 namespace etude {
@@ -28,13 +18,23 @@ ETUDE_INLINE std::filesystem::path Utterance::audio_path() const {
   return std::filesystem::exists(beside, code) ? beside : std::filesystem::path(source);
 }
 
+ETUDE_INLINE bool Utterance::is_read_whole(detail::Internal /*unused*/) const {
+  constexpr double bytes_per_second = 48000 * 2 * 2;  // more than most speech takes
+  const bool from_start = start == 0 && first_frame == 0;
+  return bytes > 0 && bytes <= (std::uint64_t{64} << 20U) && from_start &&
+         (!duration || static_cast<double>(bytes) < (*duration + 0.1) * bytes_per_second);
+}
+
 ETUDE_INLINE void Manifest::limit_lengths(const LengthLimits& limits) {
-  for (const auto& test : detail::tests_of(limits)) {
+  for (const auto& test : limits.tests({})) {
     reject_if(test.first, [&](const Utterance& u) { return test.second(u.source_len, u.target_len); });
   }
 }
 
-ETUDE_INLINE std::vector<std::pair<std::string, detail::LengthTest>> detail::tests_of(const LengthLimits& limits) {
+ETUDE_INLINE std::vector<std::pair<std::string, std::function<bool(std::int64_t, std::int64_t)>>> LengthLimits::tests(
+    detail::Internal /*unused*/) const {
+  using detail::concat;
+  const LengthLimits limits = *this;
   return {{concat("shorter than min_source_length ", limits.min_source_length),
            [=](std::int64_t source, std::int64_t) { return source < limits.min_source_length; }},
           {concat("longer than max_source_length ", limits.max_source_length),

@@ -1,107 +1,98 @@
-// Makes items 0, 1, 2, ... on worker threads, and hands them over in that order.
+// Runs jobs on worker threads, and hands their results over in the order in which the jobs were submitted.
 #pragma once
 
 #include <condition_variable>
 #include <cstddef>
-#include <exception>
+#include <deque>
 #include <functional>
-#include <map>
+#include <future>
 #include <mutex>
-#include <optional>
 #include <thread>
 #include <utility>
 #include <vector>
 
 namespace etude::detail {
 
-/// With no workers, `next` makes each item itself. An item's exception is thrown when its turn comes.
-template <class Item>
+/// One thread submits and takes. A job's exception is thrown when its result is taken. With no workers, a job runs at
+/// that time too. The destructor waits for the running jobs, and drops the others.
+template <class Result>
 class OrderedPool {
  public:
-  OrderedPool(std::size_t count, std::function<Item(std::size_t)> make, std::size_t workers, std::size_t ahead)
-      : count_(count), make_(std::move(make)), ahead_(ahead) {
-    try {
-      for (std::size_t i = 0; i < workers; ++i) {
-        workers_.emplace_back([this] { work(); });
-      }
-    } catch (...) {
-      close();
-      throw;
-    }
-  }
+  using Consumer = std::function<void(Result)>;
+
+  explicit OrderedPool(std::size_t workers) : max_workers_(workers) {}
   OrderedPool(const OrderedPool&) = delete;
   OrderedPool& operator=(const OrderedPool&) = delete;
-  ~OrderedPool() { close(); }
 
-  /// How many items have been handed over.
-  std::size_t taken() const { return taken_; }
-
-  /// The next item, or nothing after the last.
-  std::optional<Item> next() {
-    if (taken_ == count_) {
-      return std::nullopt;
-    }
-    if (workers_.empty()) {
-      return make_(taken_++);
-    }
-    std::unique_lock lock(mutex_);
-    made_one_.wait(lock, [&] { return made_.contains(taken_); });
-    Made made = std::move(made_.extract(taken_++).mapped());
-    lock.unlock();
-    has_room_.notify_one();
-    if (made.failure) {
-      std::rethrow_exception(made.failure);
-    }
-    return std::move(made.item);
-  }
-
- private:
-  struct Made {
-    std::optional<Item> item;
-    std::exception_ptr failure;
-  };
-
-  void work() {
-    std::unique_lock lock(mutex_);
-    while (true) {
-      has_room_.wait(lock, [&] { return closed_ || started_ == count_ || started_ < taken_ + ahead_; });
-      if (closed_ || started_ == count_) {
-        return;
-      }
-      const std::size_t index = started_++;
-      lock.unlock();
-      Made made;
-      try {
-        made.item.emplace(make_(index));
-      } catch (...) {
-        made.failure = std::current_exception();
-      }
-      lock.lock();
-      made_.emplace(index, std::move(made));
-      made_one_.notify_one();
-    }
-  }
-
-  void close() {
+  ~OrderedPool() {
     {
       const std::scoped_lock lock(mutex_);
       closed_ = true;
     }
-    has_room_.notify_all();
+    has_work_.notify_all();
     for (std::thread& worker : workers_) {
       worker.join();
     }
   }
 
-  std::size_t count_;
-  std::function<Item(std::size_t)> make_;
-  std::size_t ahead_;
-  std::mutex mutex_;
-  std::condition_variable made_one_;
-  std::condition_variable has_room_;
-  std::map<std::size_t, Made> made_;
-  std::size_t started_ = 0;
+  /// The number of results that have not been taken.
+  std::size_t pending() const { return results_.size(); }
+  std::size_t taken() const { return taken_; }
+
+  void submit(std::function<Result()> job) {
+    if (max_workers_ == 0) {
+      results_.push_back(std::async(std::launch::deferred, std::move(job)));
+      return;
+    }
+    if (workers_.size() < max_workers_) {
+      workers_.emplace_back([this] { work(); });
+    }
+    const std::scoped_lock lock(mutex_);
+    results_.push_back(queue_.emplace_back(std::move(job)).get_future());
+    has_work_.notify_one();
+  }
+
+  /// Waits for the oldest result.
+  Result take() {
+    std::future<Result> oldest = std::move(results_.front());
+    results_.pop_front();
+    ++taken_;
+    return oldest.get();
+  }
+
+  /// Submits a job, and consumes results until no more are pending than there are workers.
+  void submit(std::function<Result()> job, const Consumer& consume) {
+    submit(std::move(job));
+    drain(consume, max_workers_);
+  }
+
+  void drain(const Consumer& consume, std::size_t keep = 0) {
+    while (pending() > keep) {
+      consume(take());
+    }
+  }
+
+ private:
+  void work() {
+    while (true) {
+      std::unique_lock lock(mutex_);
+      has_work_.wait(lock, [&] { return closed_ || !queue_.empty(); });
+      if (closed_) {
+        return;
+      }
+      std::packaged_task<Result()> job = std::move(queue_.front());
+      queue_.pop_front();
+      lock.unlock();
+      job();
+    }
+  }
+
+  std::size_t max_workers_;
+  std::deque<std::future<Result>> results_;
   std::size_t taken_ = 0;
+  std::mutex mutex_;
+  std::condition_variable has_work_;
+  std::deque<std::packaged_task<Result()>> queue_;
   bool closed_ = false;
   std::vector<std::thread> workers_;
 };

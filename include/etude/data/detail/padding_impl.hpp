@@ -2,9 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cstddef>
-#include <cstdint>
-#include <vector>
 
 #include "etude/data/padding.hpp"
 
@@ -16,7 +13,7 @@ inline bool is_plain_memory(const at::Tensor& tensor) {
   return tensor.is_cpu() && tensor.is_contiguous() && !tensor.requires_grad() && !tensor.is_conj() && !tensor.is_neg();
 }
 
-/// It writes each byte once, on this thread alone: LibTorch's copies would start a team of threads for each worker.
+/// Writes each byte once, on this thread alone: LibTorch's copies would start a team of threads for each worker.
 inline at::Tensor stack_with_zeros(const std::vector<at::Tensor>& sequences, at::IntArrayRef shape) {
   at::Tensor stacked = at::empty(shape, sequences.front().options());
   const std::size_t row_bytes = stacked.nbytes() / sequences.size();

@@ -3,10 +3,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdint>
 #include <numbers>
 #include <numeric>
-#include <vector>
 
 #include "etude/data/resample.hpp"
 

@@ -2,16 +2,7 @@
 #pragma once
 
 #include <algorithm>
-#include <cstddef>
-#include <cstdint>
-#include <limits>
-#include <map>
-#include <set>
-#include <string>
-#include <utility>
-#include <vector>
 
-#include "etude/core/detail/checksum.hpp"
 #include "etude/core/detail/data_checksums.hpp"
 #include "etude/data/sampler.hpp"
 

@@ -78,7 +78,7 @@ inline std::vector<float> read_audio(const Utterance& utterance, int rate) {
   if (utterance.kind != SourceKind::audio) {
     throw InputError(utterance.where() + " has features, and no audio: read it with read_features");
   }
-  const detail::SoundFile sound(utterance, detail::is_read_whole(utterance));
+  const detail::SoundFile sound(utterance, utterance.is_read_whole({}));
   const SF_INFO& info = sound.info();
   constexpr const char* cut_short = "it ends before its header says; copy it again, or take it out of the manifest";
   if (sound.is_cut_short()) {

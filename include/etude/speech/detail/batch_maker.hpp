@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "etude/data/corpus_sampler.hpp"
 #include "etude/data/resample.hpp"
 #include "etude/data/speech_batch.hpp"
 #include "etude/speech/dataset_options.hpp"
@@ -36,20 +37,18 @@ inline Padded pad_targets(const std::vector<at::Tensor>& targets, std::int64_t p
   return padded;
 }
 
-/// Workers call it from several threads at once.
+/// Workers call the maker from several threads at once.
 struct SpeechBatchMaker {
   SpeechPipeline pipeline;
   std::vector<double> speeds;
   double pad_value;
   /// Whether an utterance may have a few frames less than the length that it was admitted by.
-  bool lengths_are_stated;
-  std::function<Utterance(std::size_t)> utterance_at;
+  bool may_fall_short;
+  CorpusSampler sampler;
   /// Is given the index, the utterance and a speed.
   std::function<at::Tensor(std::size_t, const Utterance&, double, Rng&)> features_of;
-  /// With `num_shapes`: the most frames that a batch's shape stands for.
-  std::function<std::int64_t(const Indices&)> shape_frames{};
-  /// A mixture's.
-  std::vector<std::string> corpus_names{};
+  /// With `num_shapes`: the most frames that a shape's length stands for.
+  std::function<std::int64_t(std::int64_t)> frames_for{};
 
   SpeechBatch operator()(const Indices& indices, Rng& rng) const {
     SpeechBatch batch;
@@ -57,24 +56,24 @@ struct SpeechBatchMaker {
     std::vector<at::Tensor> text;
     const double stretch = draw_stretch(pipeline.augment, rng);
     for (const std::size_t index : indices) {
-      const Utterance utterance = utterance_at(index);
+      const Utterance utterance = sampler[index];
       const TokenIds ids = targets_of(pipeline, utterance);
       const double speed = draw_speed(speeds, rng);
       const at::Tensor features = features_of(index, utterance, speed, rng);
       speech.push_back(augment(pipeline.normalize ? pipeline.normalize(features) : features, stretch,
                                pipeline.min_frames ? pipeline.min_frames(ids) : 1, pipeline.augment, rng,
-                               /*may_lengthen=*/speed > 1 || lengths_are_stated));
+                               /*may_lengthen=*/speed > 1 || may_fall_short));
       text.push_back(torch::tensor(ids, at::kLong));
       batch.keys.push_back(utterance.key);
-      if (!corpus_names.empty()) {
-        batch.corpora.push_back(corpus_names[utterance.corpus]);
+      if (sampler.names().size() > 1) {
+        batch.corpora.push_back(sampler.names()[utterance.corpus]);
       }
     }
     std::int64_t multiple = pipeline.pad_multiple;
-    if (shape_frames) {  // with room for the longest stretch, so that stretching adds no shapes
+    if (frames_for) {  // with room for the longest stretch, so that stretching adds no shapes
       const double longest_stretch =
           (1 + pipeline.augment.time_stretch) / (speeds.empty() ? 1 : std::ranges::min(speeds));
-      const double longest = static_cast<double>(shape_frames(indices)) * longest_stretch;
+      const double longest = static_cast<double>(frames_for(sampler.padded_length(indices))) * longest_stretch;
       multiple *= std::llround(std::ceil(longest / static_cast<double>(multiple)));
     }
     batch.speech = pad(speech, pad_value, multiple);

@@ -1,60 +1,63 @@
-// A manifest's features: checked before training, and kept in memory as far as there is room.
+// Computes utterances' features, and keeps them in memory as far as there is room.
 #pragma once
 
-#include <cstdint>
 #include <memory>
-#include <string>
+#include <mutex>
 #include <unordered_map>
 #include <utility>
 #include <vector>
 
-#include "etude/speech/detail/recordings.hpp"
+#include "etude/data/features.hpp"
+#include "etude/data/loader.hpp"
+#include "etude/data/resample.hpp"
+#include "etude/speech/audio.hpp"
+#include "etude/speech/frontend.hpp"
 
 namespace etude::detail {
 
+/// Calls `read`, and starts the message of any InputError with the manifest's line.
+template <class Read>
+auto naming_line(const Utterance& utterance, const Read& read) {
+  try {
+    return read();
+  } catch (const InputError& error) {
+    throw InputError((utterance.file ? utterance.where() + ": " : "") + error.what());
+  }
+}
+
+/// Workers call the cache from several threads at once. What the cache holds never changes a result.
 class FeatureCache {
  public:
-  FeatureCache(std::shared_ptr<const Frontend> frontend, double bytes) : frontend_(std::move(frontend)), room_(bytes) {}
-
-  const Frontend& frontend() const { return *frontend_; }
-
-  /// Reads every recording, so that a bad one is found now. It lets `allowed` of them pass, and counts that down.
-  void fill(const Manifest& manifest, std::int64_t workers, std::int64_t& allowed, ProgressTask& task) {
-    const auto compute = [&](const Indices& one, Rng& rng) {
-      Entry entry{.samples = read(one[0], manifest[one[0]])};
-      entry.features = frontend_->forward(entry.samples, rng);
-      return entry;
-    };
-    const Loader loader(BatchSampler(manifest, {.batch_size = 1, .sort_size = 0, .shuffle = false}), compute,
-                        {.num_workers = workers});
-    auto stream = loader.stream();
-    for (const Utterance& utterance : manifest.utterances) {
-      auto loaded = stream.next_loaded().value();
-      task.advance(1, std::ssize(manifest.utterances));
-      if (loaded.batch) {
-        add(utterance, std::move(*loaded.batch));
-        continue;
-      }
-      statistics_.note_fault(loaded.unreadable.front().reason);
-      if (--allowed < 0) {
-        throw InputError(loaded.unreadable.front().reason +
-                         ". To train without a few such, raise train_conf.max_unreadable");
-      }
-    }
+  /// A cache of under a tenth of the data's `hours` would take memory and save next to nothing, so it stays empty.
+  FeatureCache(std::shared_ptr<const Frontend> frontend, double bytes, double hours) : frontend_(std::move(frontend)) {
+    const std::int64_t rate = frontend_->sample_rate();
+    const std::int64_t values =
+        frontend_->is_random() ? rate : std::min(rate, frontend_->num_frames(rate) * frontend_->output_size());
+    room_ = 10 * bytes >= hours * 3600 * static_cast<double>(values * sizeof(float)) ? bytes : 0;
   }
 
-  /// Not to be written to: it may be the cached tensor.
-  at::Tensor get(std::size_t index, const Utterance& utterance, double speed, Rng& rng) const {
-    const auto found = entries_.find(name_of(utterance));
-    const Entry* entry = found != entries_.end() ? &found->second : nullptr;
-    if (entry != nullptr && entry->features.defined() && speed == 1) {
-      return entry->features;
+  /// `slot` is the utterance's number in the data set, and `index` its number in the loader. The result may be the
+  /// cached tensor, so it must not be written to.
+  at::Tensor get(std::size_t slot, std::size_t index, const Utterance& utterance, double speed, Rng& rng) const {
+    if (utterance.kind != SourceKind::audio && speed != 1) {
+      throw InputError(utterance.where() +
+                       " has stored features, whose speed cannot be changed: turn speed_perturb off");
     }
-    const bool has_samples = entry != nullptr && !entry->features.defined();
-    return frontend_->forward(change_speed(has_samples ? entry->samples : read(index, utterance), speed), rng);
+    const Entry* cached = find(slot);
+    if (cached != nullptr && cached->features.defined() && speed == 1) {
+      return cached->features;
+    }
+    Entry entry = cached != nullptr && !cached->features.defined() ? *cached : read(index, utterance);
+    const at::Tensor features = utterance.kind == SourceKind::audio
+                                    ? frontend_->forward(change_speed(entry.samples, speed), rng)
+                                    : naming_line(utterance, [&] { return frontend_->from_features(entry.features); });
+    const bool keeps_samples =
+        utterance.kind == SourceKind::audio && (frontend_->is_random() || features.numel() > std::ssize(entry.samples));
+    if (cached == nullptr && (keeps_samples || speed == 1)) {
+      add(slot, keeps_samples ? std::move(entry) : Entry{.features = features});
+    }
+    return features;
   }
-
-  Cmvn cmvn() const { return statistics_.cmvn(); }
 
  private:
   /// The cache keeps the features, or the samples where the features are random or larger.
@@ -63,27 +66,38 @@ class FeatureCache {
     at::Tensor features{};
   };
 
-  static std::string name_of(const Utterance& utterance) { return utterance.where() + " " + utterance.key; }
-
-  std::vector<float> read(std::size_t index, const Utterance& utterance) const {
-    return or_unreadable(index, utterance, [&] { return read_audio(utterance, frontend_->sample_rate()); });
+  Entry read(std::size_t index, const Utterance& utterance) const {
+    try {
+      return naming_line(utterance, [&] {
+        return utterance.kind == SourceKind::audio ? Entry{.samples = read_audio(utterance, frontend_->sample_rate())}
+                                                   : Entry{.features = read_features(utterance)};
+      });
+    } catch (const InputError& error) {
+      throw UnreadableUtterance(index, utterance.key, error.what());
+    }
   }
 
-  void add(const Utterance& utterance, Entry entry) {
-    statistics_.add(entry.features);
-    const bool keep_samples = frontend_->is_random() || entry.features.numel() > std::ssize(entry.samples);
-    room_ -= static_cast<double>(keep_samples ? entry.samples.size() * sizeof(float) : entry.features.nbytes());
-    if (room_ >= 0) {
+  /// An entry is never changed or removed, so the pointer stays good.
+  const Entry* find(std::size_t slot) const {
+    const std::scoped_lock lock(mutex_);
+    const auto found = entries_.find(slot);
+    return found != entries_.end() ? &found->second : nullptr;
+  }
+
+  void add(std::size_t slot, Entry entry) const {
+    const std::size_t bytes = entry.features.defined() ? entry.features.nbytes() : entry.samples.size() * sizeof(float);
+    const std::scoped_lock lock(mutex_);
+    if (room_ >= static_cast<double>(bytes)) {
+      room_ -= static_cast<double>(bytes);
       entry.samples.shrink_to_fit();
-      entries_[name_of(utterance)] =
-          keep_samples ? Entry{.samples = std::move(entry.samples)} : Entry{.features = entry.features};
+      entries_.try_emplace(slot, std::move(entry));
     }
   }
 
   std::shared_ptr<const Frontend> frontend_;
-  double room_;
-  std::unordered_map<std::string, Entry> entries_;
-  FeatureStatistics statistics_;
+  mutable std::mutex mutex_;
+  mutable double room_;
+  mutable std::unordered_map<std::size_t, Entry> entries_;
 };
 
 }  // namespace etude::detail

@@ -3,8 +3,8 @@
 
 #include <nlohmann/json.hpp>
 
-#include "etude/core/detail/ordered_jobs.hpp"
-#include "etude/data/manifest_builder.hpp"
+#include "etude/data/detail/forms/manifest_builder.hpp"
+#include "etude/data/detail/ordered_pool.hpp"
 #include "etude/formats/detail/strict_json.hpp"
 
 namespace etude::detail {
@@ -122,14 +122,15 @@ class JsonRows {
     }
   }
 
-  /// The same, with the lines parsed on threads. The rows are still visited here, and in order.
+  /// Parses the lines on worker threads. The calling thread still visits the rows, in order.
   void read_lines(std::int64_t workers) {
     constexpr std::size_t job_bytes = std::size_t{1} << 18U;
-    OrderedJobs<std::vector<JsonRow>> jobs(workers, [this](std::vector<JsonRow> rows) {
+    const auto visit_all = [this](std::vector<JsonRow> rows) {
       for (JsonRow& row : rows) {
         visit_(std::move(row));
       }
-    });
+    };
+    OrderedPool<std::vector<JsonRow>> pool(workers);
     for (bool more = true; more;) {
       std::vector<std::pair<std::string, std::int64_t>> lines;
       std::string line;
@@ -139,16 +140,17 @@ class JsonRows {
           lines.emplace_back(line, reader_.number());
         }
       }
-      jobs.submit([this, lines = std::move(lines)] {
+      auto parse_all = [this, lines = std::move(lines)] {
         std::vector<JsonRow> rows;
         rows.reserve(lines.size());
         for (const auto& [text, number] : lines) {
           rows.push_back(parse(text, number));
         }
         return rows;
-      });
+      };
+      pool.submit(std::move(parse_all), visit_all);
     }
-    jobs.finish();
+    pool.drain(visit_all);
   }
 
   void read_list() {

@@ -4,7 +4,7 @@
 #include <list>
 #include <unordered_map>
 
-#include "etude/data/manifest_builder.hpp"
+#include "etude/data/detail/forms/manifest_builder.hpp"
 
 namespace etude::detail {
 

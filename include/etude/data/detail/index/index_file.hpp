@@ -1,7 +1,5 @@
-// An index that is open for reading.
+// An index that is open for reading: a file, or an index that lives in memory.
 #pragma once
-
-#include <sys/mman.h>
 
 #include <algorithm>
 #include <cstdint>
@@ -11,8 +9,9 @@
 #include <string>
 #include <vector>
 
-#include "etude/data/detail/index/index_format.hpp"
-#include "etude/data/detail/index/stamps.hpp"
+#include "etude/data/detail/index/encoded_part.hpp"
+#include "etude/data/detail/index/mapped_file.hpp"
+#include "etude/data/detail/index/reject_list.hpp"
 
 namespace etude::detail {
 
@@ -22,7 +21,7 @@ struct IndexSummary {
   Stamps stamps{};
   std::vector<Reject> rejects{};
   std::vector<Reject> unreadable{};
-  /// A checksum of the keys, the lengths and the transcripts, and of where the parts begin. It has no paths.
+  /// A checksum of the keys, the lengths and the transcripts, and of where the parts begin, but of no path.
   std::string content{};
   bool has_shards = false;
   /// Whether `CorpusOptions::seconds_of` was given. If not, some of the unreadable may be readable with it.
@@ -79,15 +78,15 @@ struct IndexSummary {
 class IndexFile {
  public:
   /// Throws InputError for a file that is missing, damaged or of another version.
-  explicit IndexFile(const std::filesystem::path& path) : file_(path) {
-    expect(file_.size() >= sizeof(IndexTrailer));
-    const std::uint64_t end = file_.size() - sizeof(IndexTrailer);
-    file_.read_into(&trailer_, end, sizeof(IndexTrailer));
+  explicit IndexFile(const std::filesystem::path& path) : path_(path), file_(std::make_unique<InputFile>(path)) {
+    expect(file_->size() >= sizeof(IndexTrailer));
+    const std::uint64_t end = file_->size() - sizeof(IndexTrailer);
+    file_->read_into(&trailer_, end, sizeof(IndexTrailer));
     expect(std::ranges::equal(trailer_.magic, kIndexMagic) && trailer_.version == kIndexVersion &&
            trailer_.table_offset % sizeof(IndexEntry) == 0 && trailer_.table_offset <= end &&
            trailer_.utterances <= (end - trailer_.table_offset) / sizeof(IndexEntry));
-    map_from(trailer_.table_offset);
-    const std::string_view checked(mapped_.get() + (trailer_.table_offset - mapped_from_), end - trailer_.table_offset);
+    mapped_ = map_file(*file_, trailer_.table_offset, PROT_READ);
+    const std::string_view checked(mapped_.get(), end - trailer_.table_offset);
     expect(Checksum().add(checked).text() == id());
     table_ = {reinterpret_cast<const IndexEntry*>(checked.data()), trailer_.utterances};
     RecordReader in(checked.substr(table_.size_bytes()));
@@ -97,8 +96,34 @@ class IndexFile {
            std::ranges::is_sorted(parts, {}, &IndexPart::first));
   }
 
-  const std::filesystem::path& path() const { return file_.path(); }
-  /// It differs for any two indexes that differ.
+  /// An index in memory, with the manifest's lengths as they are.
+  explicit IndexFile(const Manifest& manifest) {
+    Checksum content;
+    for (auto next = manifest.utterances.begin(); next != manifest.utterances.end();) {
+      EncodedPart encoded;
+      do {
+        encoded.add(*next++);
+      } while (next != manifest.utterances.end() && next->file == encoded.part.file &&
+               encoded.entries.size() < kManifestPartSize);
+      summary_.parts.push_back({entries_.size(), encoded.part.file, encoded.part.source});
+      for (const IndexEntry& entry : encoded.entries) {
+        entries_.push_back({records_.size() + entry.record_offset, entry.source_len, entry.target_len});
+      }
+      records_ += encoded.records;
+      content.add(encoded.content.text());
+    }
+    RejectList rejects(summary_.rejects);
+    for (const Reject& reject : manifest.rejects) {
+      rejects.add(reject.reason, [&] { return reject.key; });
+    }
+    summary_.content = content.text();
+    trailer_.table_offset = records_.size();
+    table_ = entries_;
+  }
+
+  /// Empty for an index in memory.
+  const std::filesystem::path& path() const { return path_; }
+  /// A checksum that differs for any two index files that differ.
   std::string id() const { return {trailer_.checksum.begin(), trailer_.checksum.end()}; }
   const IndexSummary& summary() const { return summary_; }
   std::span<const IndexEntry> table() const { return table_; }
@@ -113,7 +138,7 @@ class IndexFile {
     const std::uint64_t from = table_[first].record_offset;
     const std::uint64_t to = end < table_.size() ? table_[end].record_offset : trailer_.table_offset;
     expect(from <= to && to <= trailer_.table_offset);
-    const std::string records = file_.read(from, to - from, "a record");
+    const std::string records = file_ ? file_->read(from, to - from, "a record") : records_.substr(from, to - from);
     RecordReader in(records);
     for (std::size_t index = first; index < end; ++index) {
       const auto after = std::ranges::upper_bound(summary_.parts, index, {}, &IndexPart::first);
@@ -130,32 +155,20 @@ class IndexFile {
   }
 
  private:
-  struct Unmap {
-    std::size_t bytes;
-    void operator()(char* start) const { ::munmap(start, bytes); }
-  };
-
   void expect(bool ok) const {
     if (!ok) {
-      file_.fail("the index is damaged: remove it, and it is made again");
+      throw Damaged(path_.string() + ": the index is damaged: remove it, and it is made again");
     }
   }
 
-  void map_from(std::uint64_t offset) {
-    mapped_from_ = offset - (offset % ::sysconf(_SC_PAGESIZE));
-    const std::size_t bytes = file_.size() - mapped_from_;
-    void* start = ::mmap(nullptr, bytes, PROT_READ, MAP_SHARED, file_.descriptor(), static_cast<off_t>(mapped_from_));
-    if (start == MAP_FAILED) {
-      throw Error(concat("cannot map ", path().string(), " into memory: ", std::generic_category().message(errno),
-                         "; set index_dir to a folder on another file system"));
-    }
-    mapped_ = {static_cast<char*>(start), Unmap{bytes}};
-  }
+  std::filesystem::path path_;
+  std::unique_ptr<InputFile> file_;
+  std::shared_ptr<char> mapped_;
+  // An index in memory has these two in place of the file.
+  std::string records_;
+  std::vector<IndexEntry> entries_;
 
-  InputFile file_;
   IndexTrailer trailer_;
-  std::unique_ptr<char, Unmap> mapped_{nullptr, Unmap{0}};
-  std::uint64_t mapped_from_ = 0;
   std::span<const IndexEntry> table_;
   IndexSummary summary_;
 };

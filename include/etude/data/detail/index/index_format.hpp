@@ -12,11 +12,11 @@
 
 namespace etude::detail {
 
-/// It is in the file's name too, so that each version makes and keeps its own.
+/// The version is in the file's name too, so that each version makes and keeps its own index.
 inline constexpr std::uint64_t kIndexVersion = 1;
 inline constexpr std::string_view kIndexMagic = "etudeidx";
 
-/// The file is the records, the table, a summary, and this.
+/// The file is the records, the table, a summary, and this trailer.
 struct IndexTrailer {
   std::uint64_t table_offset = 0;
   std::uint64_t utterances = 0;
@@ -36,7 +36,7 @@ struct IndexEntry {
 /// Utterances in a row that are from one shard, or from one manifest.
 struct IndexPart {
   std::uint64_t first = 0;
-  /// Their `file`, and the `source` of the first, of which the others store only what differs.
+  /// The utterances' `file`, and the first utterance's `source`. The others store only how their sources differ.
   std::shared_ptr<const std::string> file{};
   std::string source{};
 };
@@ -90,7 +90,8 @@ inline void put_record(std::string& out, const Utterance& u, const IndexPart& pa
   put_number(out, record_checksum(std::string_view(out).substr(start)));
 }
 
-/// Reads what `put_number` and `put_text` wrote. Past the end it gives zeros and empty texts, and is no longer `good`.
+/// Reads what `put_number` and `put_text` wrote. Past the end the reader gives zeros and empty texts, and is no longer
+/// `good`.
 class RecordReader {
  public:
   explicit RecordReader(std::string_view bytes) : rest_(bytes) {}

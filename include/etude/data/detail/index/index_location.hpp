@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "etude/data/detail/forms/corpus_files.hpp"
 #include "etude/data/detail/index/index_format.hpp"
+#include "etude/data/detail/index/stamps.hpp"
 
 namespace etude::detail {
 

@@ -16,53 +16,6 @@
 
 namespace etude::detail {
 
-/// What an utterance must not share with another: its key, and if that is only a default, its audio too.
-inline std::string identity_of(const Utterance& u, const std::string& source) {
-  if (u.has_key) {
-    return u.key;
-  }
-  return source + "\n" + little_endian(u.offset) + little_endian(u.start) + little_endian(u.duration.value_or(0));
-}
-
-/// One part as it will be written, with what was found wrong in its source.
-struct EncodedPart {
-  IndexPart part{};
-  std::string records{};
-  /// Their offsets count from this part's first record.
-  std::vector<IndexEntry> entries{};
-  std::vector<std::size_t> identities{};
-  Checksum content{};
-  bool is_shard = false;
-  std::vector<Reject> rejects{};
-  std::vector<Reject> unreadable{};
-  /// Files that were looked into, and that the rows alone do not vouch for.
-  Stamps stamps{};
-
-  void add(const Utterance& u) {
-    if (entries.empty()) {
-      part = {.file = u.file, .source = u.source};
-    }
-    const auto stored = [](std::int64_t length) {
-      return static_cast<std::uint32_t>(std::min<std::int64_t>(length, std::numeric_limits<std::uint32_t>::max()));
-    };
-    entries.push_back({records.size(), stored(u.source_len), stored(u.target_len)});
-    put_record(records, u, part);
-    identities.push_back(std::hash<std::string>()(identity_of(u, u.source)));
-    content.add(std::string_view(u.key).substr(u.has_key ? 0 : u.key.rfind('/') + 1));
-    content.add(little_endian(u.source_len)).add(little_endian(u.target_len)).add(u.target);
-  }
-
-  std::vector<Utterance> utterances() const {
-    std::vector<Utterance> all;
-    all.reserve(entries.size());
-    RecordReader in(records);
-    for (const IndexEntry& entry : entries) {
-      all.push_back(in.utterance(entry, part));
-    }
-    return all;
-  }
-};
-
 class IndexWriter {
  public:
   static constexpr std::size_t kMaxUnreadable = 100000;

@@ -7,8 +7,8 @@
 #include <string>
 #include <utility>
 
-#include "etude/data/detail/index/index_writer.hpp"
-#include "etude/data/manifest_builder.hpp"
+#include "etude/data/detail/forms/manifest_builder.hpp"
+#include "etude/data/detail/index/encoded_part.hpp"
 #include "etude/formats/detail/kaldi_archive.hpp"
 
 namespace etude::detail {
@@ -65,7 +65,7 @@ class PartEncoder {
   EncodedPart finish() { return std::move(encoded_); }
 
  private:
-  /// Kaldi's "first:last", with both included. Lhotse's rows then count from that first.
+  /// Kaldi's "first:last", with both included. Lhotse's rows then count from the range's first row.
   static void select_rows(Utterance& utterance, const std::string& range) {
     const std::vector<std::string> parts = split(range, ',');
     const std::vector<std::string> ends = split(parts.front(), ':');

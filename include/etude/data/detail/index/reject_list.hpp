@@ -11,12 +11,12 @@
 
 namespace etude::detail {
 
-/// Names the first 1,000 for each reason. The last of those counts the rest.
+/// Names the first 1,000 rejects for each reason. The last named reject also counts the rest.
 class RejectList {
  public:
   explicit RejectList(std::vector<Reject>& list) : list_(list) {}
 
-  /// `key` is only called for one that is named.
+  /// `key` is only called for a reject that is named.
   void add(const std::string& reason, const std::function<std::string()>& key) {
     constexpr std::int64_t most_named = 1000;
     Listed& listed = by_reason_[reason];

@@ -18,8 +18,8 @@
 
 namespace etude::detail {
 
-/// The lock only saves work. Where a file system has none, or one for each machine, each maker writes a file of its own
-/// and renames it, and all those files are equal.
+/// The lock only saves work. Where a file system has no locks, or only local locks, each process writes a file of its
+/// own and renames it, and all those files are equal.
 class SharedFile {
  public:
   /// Opens the file at a path, and says whether it is whole and current.
@@ -30,7 +30,7 @@ class SharedFile {
   SharedFile(std::vector<std::filesystem::path> folders, std::string name, ProgressCallback on_progress)
       : folders_(std::move(folders)), name_(std::move(name)), on_progress_(std::move(on_progress)) {}
 
-  /// Gives false if what it has made was out of date at once.
+  /// Gives false if the file was out of date as soon as it had been made.
   bool open_or_make(const TryOpen& try_open, const Make& make) const {
     for (const std::filesystem::path& folder : folders_) {
       if (try_open(folder / name_)) {
@@ -90,7 +90,8 @@ class SharedFile {
     }
   }
 
-  /// What a maker that was killed has left. A live one writes to its file more often than this.
+  /// Removes the temporary files of processes that were killed while they made the file. A live process writes to its
+  /// file more than once an hour.
   void remove_leftovers(const std::filesystem::path& folder) const {
     const auto limit = std::filesystem::file_time_type::clock::now() - std::chrono::hours(1);
     std::error_code code;

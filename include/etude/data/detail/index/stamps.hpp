@@ -29,14 +29,14 @@ inline std::vector<std::string> shard_names_in(const std::filesystem::path& fold
   return names;
 }
 
-/// A file's size and time, or a checksum of a folder's shards' names; empty for what is missing or may not be read.
+/// A file's size and time, or a checksum of a folder's shards' names; empty for a missing or forbidden path.
 inline std::string stamp_of(const std::filesystem::path& path) {
-  struct stat facts{};
-  if (::stat(path.c_str(), &facts) != 0 || ::access(path.c_str(), R_OK) != 0) {
+  struct stat status{};
+  if (::stat(path.c_str(), &status) != 0 || ::access(path.c_str(), R_OK) != 0) {
     return "";
   }
-  if (!S_ISDIR(facts.st_mode)) {
-    return concat(facts.st_size, " ", facts.st_mtim.tv_sec, " ", facts.st_mtim.tv_nsec);
+  if (!S_ISDIR(status.st_mode)) {
+    return concat(status.st_size, " ", status.st_mtim.tv_sec, " ", status.st_mtim.tv_nsec);
   }
   Checksum names;
   for (const std::string& name : shard_names_in(path)) {

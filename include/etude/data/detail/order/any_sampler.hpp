@@ -15,7 +15,10 @@
 
 namespace etude::detail {
 
-/// One epoch's batches. Any thread may call it.
+/// The entry of a fingerprint by which a run on measured lengths is told from a run on the index's stated lengths.
+inline constexpr const char* kMeasuredLengths = "measured lengths";
+
+/// One epoch's batches, for any thread.
 class EpochBatches {
  public:
   virtual ~EpochBatches() = default;
@@ -23,9 +26,17 @@ class EpochBatches {
   virtual std::size_t size() const = 0;
   virtual Indices at(std::size_t batch) const = 0;
 
-  /// For a pass that takes every `stride`th batch: a function to call with each one's number, just before it is needed.
-  /// It may be empty.
+  /// For a pass that takes every `stride`th batch: a function to call with each batch's number, just before the batch
+  /// is needed. The function may be empty.
   virtual std::function<void(std::size_t)> read_ahead(std::size_t /*stride*/) const { return {}; }
+};
+
+struct ListedBatches final : EpochBatches {
+  explicit ListedBatches(std::vector<Indices> all) : batches(std::move(all)) {}
+  std::size_t size() const override { return batches.size(); }
+  Indices at(std::size_t batch) const override { return batches[batch]; }
+
+  std::vector<Indices> batches;
 };
 
 struct EpochKey {
@@ -58,21 +69,13 @@ class ListedSampler final : public AnySampler {
   explicit ListedSampler(BatchSampler sampler) : sampler_(std::move(sampler)) {}
 
   std::shared_ptr<const EpochBatches> batches(const EpochKey& key) const override {
-    return std::make_shared<const Listed>(sampler_.batches(key.seed, key.epoch));
+    return std::make_shared<const ListedBatches>(sampler_.batches(key.seed, key.epoch));
   }
   DataSize size() const override { return {sampler_.size(), sampler_.hours()}; }
   const std::vector<Reject>& rejects() const override { return sampler_.rejects(); }
   Facts fingerprint(std::int64_t /*batches_per_update*/) const override { return sampler_.fingerprint(); }
 
  private:
-  struct Listed final : EpochBatches {
-    explicit Listed(std::vector<Indices> all) : batches(std::move(all)) {}
-    std::size_t size() const override { return batches.size(); }
-    Indices at(std::size_t batch) const override { return batches[batch]; }
-
-    std::vector<Indices> batches;
-  };
-
   BatchSampler sampler_;
 };
 

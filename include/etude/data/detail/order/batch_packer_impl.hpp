@@ -1,31 +1,13 @@
-// The definitions of BatchPacker, which etude/data/sampler.hpp declares.
+// The definitions for etude/data/detail/order/batch_packer.hpp.
 #pragma once
 
 #include <algorithm>
 #include <array>
-#include <cstdint>
-#include <map>
-#include <utility>
-#include <vector>
 
+#include "etude/data/detail/order/batch_packer.hpp"
 #include "etude/data/detail/order/shapes.hpp"
-#include "etude/data/sampler.hpp"
 
 namespace etude::detail {
-
-ETUDE_INLINE SamplerOptions check(const SamplerOptions& o) {
-  require_option(o.batch_size >= 1, "batch_size", o.batch_size, "at least 1");
-  require_option(o.sort_size >= 0, "sort_size", o.sort_size, "0 or more");
-  require_option(o.batch_size_sample_max >= 0, "batch_size_sample_max", o.batch_size_sample_max, "0 or more");
-  require_option(o.num_shapes >= 0 && o.num_shapes <= 256, "num_shapes", o.num_shapes, "from 0 to 256");
-  require_option(o.num_shapes == 0 || o.batch_type != BatchType::token, "num_shapes", o.num_shapes,
-                 "0 for batches by token");
-  require_option(o.length_jitter >= 0 && o.length_jitter < 1, "length_jitter", o.length_jitter,
-                 "at least 0 and below 1");
-  require_option(o.length_jitter == 0 || (o.sort_size > 0 && o.num_shapes == 0), "length_jitter", o.length_jitter,
-                 "0 unless utterances are sorted, which needs a sort_size and no num_shapes");
-  return o;
-}
 
 ETUDE_INLINE void BatchPacker::choose_shapes(const std::map<std::int64_t, std::int64_t>& histogram) {
   for (std::int64_t length : best_lengths(histogram, options_.num_shapes)) {
@@ -78,7 +60,7 @@ ETUDE_INLINE Facts BatchPacker::fingerprint() const {
   return facts;
 }
 
-/// What does not fill a batch of one shape goes into the next longer one, so only the last batch is short.
+/// Items that do not fill a batch of their shape go into the next longer shape, so only the last batch is short.
 ETUDE_INLINE std::vector<Indices> BatchPacker::pack_by_shape(const Indices& order,
                                                              const std::vector<std::int64_t>& lengths) const {
   std::vector<Indices> members(shapes_.size());

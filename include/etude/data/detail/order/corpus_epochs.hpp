@@ -28,11 +28,11 @@ struct SharedPlan {
 
   std::mutex mutex;
   WindowPlanner planner;
-  /// With epochs in updates: a window that an epoch has reached, from which a later one can count on.
+  /// With epochs in updates: a window that an epoch has reached, from which a later epoch can count on.
   WindowStart reached;
 };
 
-/// It keeps where each window starts, and only the batches of the last few that were asked for. Windows are counted
+/// Keeps where each window starts, but the batches of only the last few windows. Windows are counted
 /// when they are first needed, which reads nothing but the index's table.
 class CorpusEpoch final : public EpochBatches, public std::enable_shared_from_this<CorpusEpoch> {
  public:
@@ -67,7 +67,7 @@ class CorpusEpoch final : public EpochBatches, public std::enable_shared_from_th
                              [](const MixtureMember& one) { return one.index().summary().has_shards; })) {
       return {};
     }
-    // It stays a window ahead of the batch that is asked for.
+    // Reading stays a window ahead of the batch that is asked for.
     return [self = shared_from_this(), stride, ahead = std::make_shared<ReadAhead>(mixture_), next = std::size_t{0},
             due = std::size_t{0}](std::size_t batch) mutable {
       if (batch < due || next >= self->size()) {
@@ -132,61 +132,8 @@ class CorpusEpoch final : public EpochBatches, public std::enable_shared_from_th
   std::uint64_t first_batch_ = 0;  // 0 unless epochs are in updates
   mutable std::optional<std::size_t> size_;
   mutable std::vector<WindowStart> windows_;
-  mutable std::optional<WindowStart> next_;  // the first that has not been counted
+  mutable std::optional<WindowStart> next_;  // the first window that has not been counted
   mutable std::map<std::size_t, std::vector<Indices>> recent_;
-};
-
-class MixtureSampler final : public AnySampler {
- public:
-  explicit MixtureSampler(std::shared_ptr<const Mixture> mixture) : mixture_(std::move(mixture)) {}
-
-  std::shared_ptr<const EpochBatches> batches(const EpochKey& key) const override {
-    const std::scoped_lock lock(mutex_);
-    if (!plan_ || plan_->planner.seed() != key.seed) {
-      plan_ = std::make_shared<SharedPlan>(mixture_, key.seed);
-    }
-    return std::make_shared<const CorpusEpoch>(mixture_, plan_, key);
-  }
-
-  DataSize size() const override {
-    return {mixture_->utterances(), static_cast<double>(mixture_->frames()) / Mixture::kFramesPerHour};
-  }
-  const std::vector<Reject>& rejects() const override { return mixture_->rejects(); }
-  Facts fingerprint(std::int64_t batches_per_update) const override {
-    return mixture_->fingerprint(batches_per_update);
-  }
-
-  std::vector<Reject> unreadable() const override {
-    std::vector<Reject> all;
-    for (const MixtureMember& member : mixture_->members()) {
-      std::ranges::copy(member.corpus.unreadable(), std::back_inserter(all));
-    }
-    std::map<std::string, int> counts;  // the trainer counts each key once
-    for (Reject& reject : all) {
-      const int count = ++counts[reject.key];
-      reject.key += count > 1 ? concat(" (", count, ")") : "";
-    }
-    return all;
-  }
-
-  std::string unique_key(std::size_t index, const std::string& key) const override {
-    return mixture_->members().size() == 1 && mixture_->at(index).has_key ? key
-                                                                          : concat(key, " (utterance ", index + 1, ")");
-  }
-
-  std::map<std::string, double> hours_by_corpus(const Indices& batch) const override {
-    std::map<std::string, double> hours;
-    for (std::size_t i = 0; i < batch.size() && mixture_->members().size() > 1; ++i) {
-      hours[mixture_->names()[mixture_->member_of(batch[i])]] +=
-          mixture_->entry(batch[i]).source_len / Mixture::kFramesPerHour;
-    }
-    return hours;
-  }
-
- private:
-  std::shared_ptr<const Mixture> mixture_;
-  mutable std::mutex mutex_;
-  mutable std::shared_ptr<SharedPlan> plan_;
 };
 
 }  // namespace etude::detail

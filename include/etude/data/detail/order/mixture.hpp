@@ -12,34 +12,30 @@
 #include <utility>
 #include <vector>
 
-#include "etude/data/corpus_sampler.hpp"
+#include "etude/data/corpus.hpp"
 #include "etude/data/detail/index/index_file.hpp"
+#include "etude/data/detail/order/any_sampler.hpp"
 
 namespace etude::detail {
 
-struct CorpusAccess {
-  static const IndexFile& index(const Corpus& corpus) { return *corpus.index_; }
-  static const std::vector<bool>& left_out(const Corpus& corpus) { return corpus.left_out_; }
-};
-
 struct MixtureMember {
   Corpus corpus;
-  /// The sampler's index of its first utterance.
+  /// The sampler's index of the corpus's first utterance.
   std::size_t base = 0;
-  /// The frames of the utterances that are kept, and a checksum of which those are.
+  /// The frames of the utterances that are kept, and a checksum of the places that are left out.
   std::uint64_t frames = 0;
   std::string kept{};
-  std::uint32_t longest = 0;
+  std::int64_t longest = 0;
 
-  const IndexFile& index() const { return CorpusAccess::index(corpus); }
-  bool keeps(std::size_t place) const { return !CorpusAccess::left_out(corpus)[place]; }
+  const IndexFile& index() const { return *corpus.index_; }
+  bool keeps(std::size_t place) const { return !corpus.left_out_[place]; }
+  std::int64_t source_len(std::size_t place) const { return corpus.source_len(place); }
+  const std::map<std::size_t, Reject>& faults() const { return corpus.faults_; }
 };
 
-/// It does not change once it is built.
+/// A mixture does not change once it is built.
 class Mixture {
  public:
-  static constexpr double kFramesPerHour = 360000;
-
   Mixture(std::vector<WeightedCorpus> corpora, const SamplerOptions& batching, const EpochOptions& options)
       : packer_(batching), options_(check(options)) {
     require_option(!corpora.empty(), "the list of corpora", "empty", "one or more");
@@ -61,23 +57,25 @@ class Mixture {
   const std::vector<std::string>& names() const { return names_; }
   const std::vector<double>& shares() const { return shares_; }
   const std::vector<Reject>& rejects() const { return rejects_; }
-  /// Of all corpora.
+  /// The frames that are kept, in all corpora.
   std::uint64_t frames() const { return frames_; }
   std::int64_t utterances() const { return utterances_; }
+  double frames_per_hour() const { return members_.front().corpus.frames_per_hour_; }
 
   /// The corpus that one of the sampler's indices is in.
   std::size_t member_of(std::size_t index) const {
     return std::ranges::upper_bound(members_, index, {}, &MixtureMember::base) - members_.begin() - 1;
   }
 
-  const IndexEntry& entry(std::size_t index) const {
-    const MixtureMember& member = members_[member_of(index)];
-    require_option(index - member.base < member.corpus.size(), "an utterance's index", index, "one from a batch");
-    return member.index().table()[index - member.base];
+  /// What an utterance counts for in a batch.
+  std::int64_t length_of(const MixtureMember& member, std::size_t place) const {
+    return packer_.length_of(member.corpus.source_len(place), member.corpus.target_len(place));
   }
 
-  std::int64_t length_of(const IndexEntry& entry) const {
-    return packer_.length_of(entry.source_len, entry.target_len);
+  std::int64_t length_of(std::size_t index) const {
+    const MixtureMember& member = members_[member_of(index)];
+    require_option(index - member.base < member.corpus.size(), "an utterance's index", index, "one from a batch");
+    return length_of(member, index - member.base);
   }
 
   Utterance at(std::size_t index) const {
@@ -87,7 +85,7 @@ class Mixture {
     return utterance;
   }
 
-  /// It has no paths and no names, so a corpus may move.
+  /// The fingerprint has no paths and no names, so a corpus may move.
   Facts fingerprint(std::int64_t batches_per_update) const {
     Facts facts = packer_.fingerprint();
     for (std::size_t i = 0; i < members_.size(); ++i) {
@@ -98,6 +96,9 @@ class Mixture {
       if (member.index().summary().has_shards) {
         facts["open_shards"] = concat(options_.open_shards);
       }
+    }
+    if (members_.front().corpus.source_lens_) {
+      facts[kMeasuredLengths] = measured_.text();
     }
     facts["shuffle_buffer"] = concat(options_.shuffle_buffer);
     if (options_.epoch_hours > 0) {
@@ -133,17 +134,23 @@ class Mixture {
     const std::size_t base = members_.empty() ? 0 : members_.back().base + members_.back().corpus.size();
     MixtureMember& member = members_.emplace_back(MixtureMember{std::move(corpus), base});
     Checksum left_out;
-    const std::span<const IndexEntry> table = member.index().table();
-    for (std::size_t i = 0; i < table.size(); ++i) {
+    for (std::size_t i = 0; i < member.corpus.size(); ++i) {
       if (!member.keeps(i)) {
         left_out.add(little_endian(i));
         continue;
       }
       ++utterances_;
-      member.frames += table[i].source_len;
-      member.longest = std::max(member.longest, table[i].source_len);
+      member.frames += member.source_len(i);
+      member.longest = std::max(member.longest, member.source_len(i));
       if (packer_.options().num_shapes > 0) {
-        ++histogram[length_of(table[i])];
+        ++histogram[length_of(member, i)];
+      }
+    }
+    // The transcripts' lengths change the order only where they count towards a batch's size.
+    const bool by_token = packer_.options().batch_type == BatchType::token;
+    for (const Corpus::Column& column : {member.corpus.source_lens_, by_token ? member.corpus.target_lens_ : nullptr}) {
+      if (column) {
+        measured_.add({reinterpret_cast<const char*>(column.get()), member.corpus.size() * sizeof(std::uint32_t)});
       }
     }
     member.kept = "filters " + left_out.text();
@@ -170,11 +177,11 @@ class Mixture {
     std::ranges::for_each(shares_, [sum](double& share) { share /= sum; });
   }
 
-  /// An epoch has an utterance for sure if some corpus's share of it is no less than that corpus's longest.
+  /// An epoch is sure to have an utterance if some corpus's share is no less than that corpus's longest utterance.
   void require_filled_epochs() const {
     double least = std::numeric_limits<double>::infinity();
     for (std::size_t i = 0; i < members_.size(); ++i) {
-      least = std::min(least, members_[i].longest / kFramesPerHour / shares_[i]);
+      least = std::min(least, static_cast<double>(members_[i].longest) / frames_per_hour() / shares_[i]);
     }
     require_option(options_.epoch_hours == 0 || options_.epoch_hours >= least, "epoch_hours", options_.epoch_hours,
                    concat("at least ", least, ", or some epochs would be empty"));
@@ -188,6 +195,7 @@ class Mixture {
   std::vector<Reject> rejects_;
   std::uint64_t frames_ = 0;
   std::int64_t utterances_ = 0;
+  Checksum measured_;
 };
 
 }  // namespace etude::detail

@@ -15,8 +15,8 @@
 
 namespace etude::detail {
 
-/// Batches by length take a window's members in no order. With this, the storage still sees them in order, and the
-/// workers find them in the page cache.
+/// Batches by length take a window's members in no order. With read-ahead, the storage still sees them in order, and
+/// the workers find them in the page cache.
 class ReadAhead {
  public:
   explicit ReadAhead(std::shared_ptr<const Mixture> mixture) : mixture_(std::move(mixture)) {}
@@ -24,7 +24,7 @@ class ReadAhead {
   ReadAhead& operator=(const ReadAhead&) = delete;
   ~ReadAhead() { cancelled_ = true; }
 
-  /// Starts on these utterances, after those of the last call.
+  /// Starts on these utterances, once the last request has been served.
   void request(Indices indices) {
     if (running_.valid()) {
       running_.wait();
@@ -33,7 +33,7 @@ class ReadAhead {
   }
 
  private:
-  /// So that what was read ahead is not pushed out of the cache before its turn.
+  /// A limit, so that the bytes that were read ahead are not evicted before their turn.
   static constexpr std::uint64_t kMostBytes = std::uint64_t{1} << 30U;
   /// The kernel cuts a larger request short.
   static constexpr std::uint64_t kPiece = std::uint64_t{128} << 10U;
@@ -45,7 +45,7 @@ class ReadAhead {
     for (std::size_t i = 0; i < indices.size() && bytes < kMostBytes && !cancelled_; ++i) {
       try {
         const Utterance utterance = mixture_->at(indices[i]);
-        if (!is_read_whole(utterance)) {
+        if (!utterance.is_read_whole({})) {
           continue;
         }
         if (!shard || shard->path() != utterance.source) {
@@ -57,7 +57,7 @@ class ReadAhead {
         }
         bytes += utterance.bytes;
       } catch (const Error&) {
-        shard.reset();  // the worker that needs it meets the same fault, and reports it
+        shard.reset();  // the worker that needs the utterance meets the same fault, and reports it
       }
     }
   }

@@ -15,8 +15,8 @@
 namespace etude::detail {
 
 /// Each corpus is an endless stream of passes. A round takes each corpus's share of an epoch's hours from its stream,
-/// and is one epoch unless those are counted in updates. It is split into windows, each with an equal part of each
-/// corpus's stretch. A window is batched alone.
+/// and is one epoch unless epochs are counted in updates. A round is split into windows, each with an equal part of
+/// each corpus's stretch. A window is batched alone.
 struct WindowId {
   std::int64_t round = 0;
   std::uint64_t window = 0;
@@ -55,7 +55,7 @@ class WindowPlanner {
       });
       // In a loop of their own, these reads from all over the table overlap.
       for (std::size_t i = first; i < members.size(); ++i) {
-        lengths.push_back(mixture_->length_of(member.index().table()[members[i] - member.base]));
+        lengths.push_back(mixture_->length_of(member, members[i] - member.base));
       }
     }
     Indices items(members.size());
@@ -78,8 +78,8 @@ class WindowPlanner {
   struct Stream {
     /// The passes that were used last.
     std::map<std::uint64_t, PassOrder> orders{};
-    /// The place that was found last, from which the next search can go on: the frames before it, and those before the
-    /// utterance that it follows.
+    /// The place that was found last, from which the next search can go on: the frames before that place, and the
+    /// frames before the previous utterance.
     std::uint64_t place = 0;
     std::uint64_t frames = 0;
     std::uint64_t frames_before_last = 0;
@@ -90,7 +90,7 @@ class WindowPlanner {
       return found->second;
     }
     const EpochOptions& options = mixture_->options();
-    const double frames = options.epoch_hours > 0 ? options.epoch_hours * Mixture::kFramesPerHour
+    const double frames = options.epoch_hours > 0 ? options.epoch_hours * mixture_->frames_per_hour()
                                                   : static_cast<double>(mixture_->frames());
     Round made;
     std::uint64_t count = 0;
@@ -126,7 +126,7 @@ class WindowPlanner {
         return false;
       }
       stream.frames_before_last = stream.frames;
-      stream.frames += member.keeps(place) ? member.index().table()[place].source_len : 0;
+      stream.frames += member.keeps(place) ? member.source_len(place) : 0;
       ++stream.place;
       return true;
     });

@@ -1,4 +1,4 @@
-// The utterances of a shard that has its own transcripts: WeNet's or WebDataset's.
+// Shards that have their own transcripts: WeNet's and WebDataset's.
 #pragma once
 
 #include <algorithm>
@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "etude/data/detail/index/part_encoder.hpp"
+#include "etude/data/detail/forms/shard_listing.hpp"
 #include "etude/formats/detail/strict_json.hpp"
 
 namespace etude::detail {
@@ -26,7 +26,7 @@ struct TarSample {
   std::string key{};
   std::vector<const TarMember*> members{};
 
-  /// The one that is named `<key>.<extension>`, or else the only one with that extension.
+  /// The member that is named `<key>.<extension>`, or else the only member with that extension.
   const TarMember* with_extension(const std::string& extension) const {
     std::vector<const TarMember*> found = members;
     std::erase_if(found, [&](const TarMember* member) { return extension_of(member->name) != extension; });
@@ -109,7 +109,7 @@ class TarSampleReader {
   TarSampleReader(const std::filesystem::path& path, const CorpusOptions& options, PartEncoder& part)
       : file_(path), name_(std::make_shared<const std::string>(path.string())), options_(options), part_(part) {}
 
-  /// In a shard that is cut short, the last sample may lack a member for that reason, and is then passed over.
+  /// In a shard that is cut short, the last sample may lack a member for that reason, and is then skipped.
   void read(const TarListing& listing) {
     const std::vector<TarSample> samples = samples_of(listing.members);
     for (std::size_t i = 0; i < samples.size(); ++i) {
@@ -187,6 +187,39 @@ class TarSampleReader {
   std::shared_ptr<const std::string> name_;
   const CorpusOptions& options_;
   PartEncoder& part_;
+};
+
+class TarForm final : public CorpusForm {
+ public:
+  using CorpusForm::CorpusForm;
+
+  Paths files_in(const std::filesystem::path& folder) override { return paths_in(folder, has_tar_name); }
+
+  bool claim_tar(const std::filesystem::path& path) override {
+    found_.add_shard({this, path});
+    return true;
+  }
+
+  void read(const CorpusFile& file, IndexBuilder& builder) override {
+    builder.submit([&file, &options = builder.options()] { return part_of(file.path, options); });
+  }
+
+ private:
+  static EncodedPart part_of(const std::filesystem::path& path, const CorpusOptions& options) {
+    PartEncoder part(options, /*is_shard=*/true);
+    const TarListing listing = list_shard(path, options);
+    if (!listing.members.empty()) {
+      TarSampleReader(path, options, part).read(listing);
+    }
+    if (!listing.fault.empty()) {
+      note_bad_shard(part, path, listing.fault);
+    }
+    EncodedPart encoded = part.finish();
+    if (encoded.entries.empty() && encoded.unreadable.empty()) {
+      encoded.unreadable.push_back({path, "it has no recording and no .npy member; take it out of the list"});
+    }
+    return encoded;
+  }
 };
 
 }  // namespace etude::detail

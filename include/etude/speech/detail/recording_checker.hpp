@@ -1,0 +1,155 @@
+// Reads each recording before training, to find the bad recordings and the true lengths.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "etude/speech/dataset_options.hpp"
+#include "etude/speech/detail/feature_cache.hpp"
+
+namespace etude::detail {
+
+/// Whether so many frames of 10 ms are more than the front end takes, at the slowest speed.
+inline bool is_too_long(std::int64_t source_len, const Frontend& frontend, const std::vector<double>& speeds) {
+  const double most = static_cast<double>(frontend.max_samples()) * (speeds.empty() ? 1 : std::ranges::min(speeds));
+  return static_cast<double>(source_len * frontend.sample_rate()) / 100 > most;
+}
+
+class RecordingChecker {
+ public:
+  RecordingChecker(const Frontend& frontend, const SpeechDatasetOptions& options)
+      : frontend_(frontend), options_(options) {}
+
+  /// Gives the corpus its recordings' own lengths, and marks the unreadable recordings. An index file keeps the lengths
+  /// of the sound recordings. The others have a length of 0 there, and are read at each start, as they may be mended.
+  void check(Corpus& corpus) {
+    const auto length_if_sound = [this](const Utterance& utterance) -> std::uint32_t {
+      const Finding found = examine(utterance);
+      return found.fault.empty() && found.shortfall.empty() ? found.length : 0;
+    };
+    const Corpus::Column lengths =
+        corpus.column("checking the recordings of " + corpus.path().filename().string(), length_if_sound, cache_name());
+    const auto record = [&](const std::pair<std::size_t, Finding>& result) {
+      const auto& [place, found] = result;
+      lengths.get()[place] = found.length;
+      if (!found.fault.empty()) {
+        corpus.faults_[place] = {corpus[place].key, found.fault};
+        count_unreadable(found.fault);
+      } else if (!found.shortfall.empty()) {
+        short_.push_back(found.shortfall);
+      }
+    };
+    for (const Reject& reject : corpus.unreadable()) {
+      count_unreadable(concat("'", reject.key, "' is unreadable: ", reject.reason));
+    }
+    OrderedPool<std::pair<std::size_t, Finding>> pool(options_.data.loader.num_workers);
+    for (std::size_t place = 0; place < corpus.size(); ++place) {
+      if (lengths.get()[place] == 0) {
+        pool.submit([this, &corpus, place] { return std::pair(place, examine(corpus[place])); }, record);
+      }
+    }
+    pool.drain(record);
+    corpus.source_lens_ = lengths;
+    if (options_.count_frontend_frames) {
+      corpus.frames_per_hour_ = static_cast<double>(frontend_.num_frames(std::int64_t{3600} * frontend_.sample_rate()));
+    } else if (frontend_.max_samples() < std::numeric_limits<std::int64_t>::max()) {
+      find_long(corpus);
+    }
+  }
+
+  /// The warnings about all corpora that have been checked. `name` is the data set's.
+  std::vector<Notice> warnings(const std::string& name) const {
+    std::vector<Notice> all;
+    const auto warn = [&](const std::vector<std::string>& cases, const char* problem, const char* fix) {
+      if (!cases.empty()) {
+        all.push_back({.kind = NoticeKind::warning,
+                       .message = concat(name, ": ", cases.size(), " of the recordings are ", problem, ": ",
+                                         list_of(cases, kNamed), ". ", fix)});
+      }
+    };
+    warn(short_, "shorter than the manifest says, so they may lack a part of what their transcripts have",
+         "Copy them again, or correct the manifest's lengths");
+    warn(long_, "longer than the model takes, so training leaves them out and validation cuts them",
+         "Split them into shorter utterances");
+    return all;
+  }
+
+ private:
+  static constexpr std::size_t kNamed = 5;
+
+  struct Finding {
+    std::int64_t length;
+    /// Why the recording cannot be read; empty if it can.
+    std::string fault{};
+    /// Set if the recording is well short of the manifest's length.
+    std::string shortfall{};
+  };
+
+  Finding examine(const Utterance& utterance) const {
+    // Until the header has been read, the length is one that suffices for the transcript.
+    Finding found{utterance.source_len > 0 ? utterance.source_len : 1 + (8 * std::ssize(utterance.target))};
+    at::Tensor stored;
+    try {
+      if (utterance.kind == SourceKind::audio) {
+        naming_line(utterance, [&] { examine_audio(utterance, found); });
+      } else {
+        stored = naming_line(utterance, [&] { return read_features(utterance); });
+      }
+    } catch (const InputError& error) {
+      found.fault = error.what();
+    }
+    if (stored.defined()) {  // features of another width are a fault of the settings, and so end the run
+      const at::Tensor features = naming_line(utterance, [&] { return frontend_.from_features(stored); });
+      found.length = options_.count_frontend_frames ? features.size(0) : found.length;
+    }
+    found.length = std::min<std::int64_t>(found.length, std::numeric_limits<std::uint32_t>::max());
+    return found;
+  }
+
+  void examine_audio(const Utterance& utterance, Finding& found) const {
+    const std::int64_t samples = count_samples(utterance, frontend_.sample_rate());
+    const std::int64_t length = samples * 100 / frontend_.sample_rate();
+    found.length = options_.count_frontend_frames ? frontend_.num_frames(samples) : std::max<std::int64_t>(length, 1);
+    if (utterance.source_len > length + std::max<std::int64_t>(length / 50, utterance.rounded_duration ? 50 : 10)) {
+      found.shortfall = concat(utterance.source, " (", length * 10, " ms of ", utterance.source_len * 10, ", at ",
+                               utterance.where(), ")");
+    }
+    // Any bytes are valid 16-bit samples, so the header and the size of such a WAV file vouch for all of it.
+    const SoundFile sound(utterance, /*load=*/false);
+    if (sound.info().format != (SF_FORMAT_WAV | SF_FORMAT_PCM_16) || sound.is_cut_short()) {
+      read_audio(utterance, sound.info().samplerate);
+    }
+  }
+
+  /// The name changes with all that a length depends on.
+  std::string cache_name() const {
+    const int rate = frontend_.sample_rate();
+    Checksum frames;
+    for (int samples = rate; options_.count_frontend_frames && samples < 2 * rate; ++samples) {
+      frames.add(little_endian(frontend_.num_frames(samples)));
+    }
+    return concat("lengths ", rate, " ", frontend_.output_size(), " ", frames.text());
+  }
+
+  void count_unreadable(const std::string& fault) {
+    if (++unreadable_ > options_.max_unreadable) {
+      throw InputError(fault + ". To train without a few such, raise train_conf.max_unreadable");
+    }
+  }
+
+  void find_long(const Corpus& corpus) {
+    for (std::size_t place = 0; place < corpus.size(); ++place) {
+      if (is_too_long(corpus.source_len(place), frontend_, {}) && !corpus.faults_.contains(place)) {
+        long_.push_back(long_.size() < kNamed ? corpus[place].where() : "");
+      }
+    }
+  }
+
+  const Frontend& frontend_;
+  const SpeechDatasetOptions& options_;
+  std::int64_t unreadable_ = 0;
+  std::vector<std::string> short_;
+  std::vector<std::string> long_;
+};
+
+}  // namespace etude::detail
