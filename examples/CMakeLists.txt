@@ -19,7 +19,7 @@ configure_file(wandb/follow.py "${PROJECT_BINARY_DIR}/share/etude/follow.py" COP
 
 if(TARGET SndFile::sndfile)
   etude_add_program(etude-asr example_base asr/main.cpp asr/decode.cpp asr/index.cpp asr/inspect.cpp asr/prepare.cpp
-    asr/report.cpp asr/train.cpp asr/train_exported.cpp)
+    asr/report.cpp asr/train.cpp)
   target_link_libraries(etude-asr PRIVATE SndFile::sndfile utf8proc::utf8proc)
   if(TARGET SentencePiece::sentencepiece)
     target_link_libraries(etude-asr PRIVATE SentencePiece::sentencepiece)

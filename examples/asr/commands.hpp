@@ -8,8 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "asr/beam_search.hpp"
-#include "etude/config/section.hpp"
+#include "asr/own/beam_search.hpp"
 #include "etude/data/corpus_options.hpp"
 
 namespace asr {
@@ -36,8 +35,6 @@ struct TrainArguments {
   std::vector<std::string> command{};
 };
 int train(const TrainArguments& arguments);
-/// What `train` does with a config that has `exported_model`.
-int train_exported(const TrainArguments& arguments, const etude::Config& config);
 
 struct DecodeArguments {
   std::filesystem::path model_dir{};
@@ -45,7 +42,7 @@ struct DecodeArguments {
   std::vector<std::string> inputs{};
   bool json = false;
   std::size_t show = std::numeric_limits<std::size_t>::max();
-  /// In place of the one that the folder's config names.
+  /// The .pt2 file, in place of the file that the folder's config names.
   std::filesystem::path exported_model{};
   SearchOptions search{};
   /// For inputs that need an index.

@@ -6,12 +6,12 @@
 #include <iostream>
 #include <set>
 
-#include "asr/alphabet.hpp"
-#include "asr/beam_search.hpp"
 #include "asr/commands.hpp"
 #include "asr/corpora.hpp"
 #include "asr/exported/processor.hpp"
-#include "asr/trained_with.hpp"
+#include "asr/own/alphabet.hpp"
+#include "asr/own/beam_search.hpp"
+#include "asr/own/trained_with.hpp"
 #include "etude/checkpoint/pretrained.hpp"
 #include "etude/core/world.hpp"
 #include "etude/data/manifest.hpp"
@@ -167,7 +167,7 @@ void decode_own(const DecodeArguments& arguments) {
 }
 
 /// The config of the weights, if they are an exported model's. Weights that were set aside have a numbered config, and
-/// the files that it names. The others have the folder's own copies of those.
+/// the files that it names. Other weights have the folder's own copies of those files.
 std::optional<etude::Config> exported_config(const DecodeArguments& arguments) {
   const fs::path numbered = arguments.model_dir / ("config.yaml" + weights_path(arguments).extension().string());
   const fs::path path = fs::exists(numbered) ? numbered : arguments.model_dir / "config.yaml";

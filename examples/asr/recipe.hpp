@@ -1,48 +1,86 @@
-// A config for the program's own model, read whole before any work starts.
+// What a training config says, whatever the model.
 #pragma once
 
-#include <optional>
+#include <algorithm>
+#include <filesystem>
+#include <limits>
 #include <string>
+#include <utility>
 #include <vector>
 
-#include "asr/base_recipe.hpp"
-#include "asr/settings.hpp"
-#include "etude/speech/augment.hpp"
+#include "asr/corpora.hpp"
+#include "etude/config/training_config.hpp"
+#include "etude/speech/dataset.hpp"
 
 namespace asr {
 
-struct Recipe : BaseRecipe {
-  /// `ranks` is as in ProgramFacts.
-  Recipe(const etude::Config& config, std::filesystem::path config_file, int ranks)
-      : BaseRecipe(config, {.ranking = {"loss"}, .ranks = ranks}, /*default_pad_multiple=*/16),
-        architecture(rest),
-        augment(etude::options_from<etude::AugmentOptions>(rest.section("specaug_conf"))),
-        file(std::move(config_file)) {
-    rest.has("exported_model");
-    rest.ignore({"model"});
-    rest.read("recompute", architecture.model.recompute);
-    rest.read("graphed", architecture.model.graphed);
-    dataset_rest.finish();
-    rest.finish();
-  }
+inline etude::ProgramFacts with_corpora(etude::ProgramFacts program) {
+  program.reads_corpora = true;
+  return program;
+}
 
-  /// Says that the model is not the one that the config names, if it names one.
-  std::optional<etude::Notice> model_warning() const {
-    if (!resolved.contains("model") || resolved.at("model").is_null()) {
-      return std::nullopt;
+struct Recipe : etude::TrainingConfig {
+  Recipe(etude::Config config, const etude::ProgramFacts& program, std::int64_t default_pad_multiple)
+      : TrainingConfig(std::move(config), with_corpora(program)), pad_multiple(default_pad_multiple) {
+    if (train_corpora.empty()) {
+      rest.require<std::filesystem::path>("train_data_set_list");
     }
-    return etude::Notice{
-        .kind = etude::NoticeKind::warning,
-        .message = "the config names the model " + resolved.at("model").dump() +
-                   ", which etude-asr does not have: this run trains its own Conformer in that "
-                   "one's place, and FunASR cannot load the weights. To train that model, run `etude-export funasr " +
-                   file.string() + " model.pt2` and add ++exported_model=model.pt2. Otherwise remove `model`"};
+    data.corpus = with_readers(data.corpus);
+    dataset_rest.read_within("pad_multiple", pad_multiple, 1, 4096);
+    dataset_rest.read_within("feature_cache_gb", feature_cache_gb, 0.0, 1e6);
+    // A config for one of FunASR's models may have keys that only FunASR reads. Those keys are listed, not refused.
+    if (rest.has("model")) {
+      rest.tolerate_unknown();
+      dataset_rest.tolerate_unknown();
+    }
+    checkpoints.handle_signals = true;
+    console.command_for = [input = valid_data_set_list.value_or("AUDIO.wav"),
+                           whole = checkpoints.export_excludes.empty()](const std::filesystem::path& weights) {
+      // A file that lacks a part cannot be decoded with, but the folder's latest checkpoint can.
+      return std::vector<std::string>{"etude-asr",   "decode",
+                                      "--model-dir", weights.parent_path(),
+                                      "--weights",   whole ? weights.filename() : weights.parent_path(),
+                                      input};
+    };
+    if (wandb.follower.empty()) {
+      wandb.follower = std::filesystem::read_symlink("/proc/self/exe").parent_path() / "../share/etude/follow.py";
+    }
   }
 
-  Architecture architecture;
-  etude::AugmentOptions augment;
-  /// Where the config was read from.
-  std::filesystem::path file;
+  /// A dry run goes on past any number of unreadable recordings, to list them.
+  etude::SpeechDatasetOptions dataset_options(bool training) const {
+    etude::SpeechDatasetOptions options{
+        .data = data,
+        .feature_cache_gb = feature_cache_gb,
+        .max_unreadable = no_forward_run ? std::numeric_limits<std::int64_t>::max() : fit.max_unreadable};
+    if (!training) {
+      options.data.data_split_num = 1;
+      options.data.epochs = {};
+    }
+    return options;
+  }
+
+  /// The config to save: without secrets, and without the keys that had no effect, since any such key may be a secret
+  /// too. `kept` are dotted keys that only the model's own loader reads. Call it once all keys have been read.
+  nlohmann::json effective_config(const std::vector<std::string>& kept = {}) const {
+    std::vector<std::string> ignored = rest.ignored_keys();
+    std::erase_if(ignored, [&](const std::string& key) { return std::ranges::count(kept, key) > 0; });
+    nlohmann::json config = resolved;
+    erase_keys(config, "", ignored);
+    return config;
+  }
+
+  /// Fewer distinct shapes let LibTorch reuse its convolution plans.
+  std::int64_t pad_multiple;
+  double feature_cache_gb = 4;
+
+ private:
+  static void erase_keys(nlohmann::json& section, const std::string& prefix, const std::vector<std::string>& keys) {
+    for (auto item = section.begin(); section.is_object() && item != section.end();) {
+      erase_keys(*item, prefix + item.key() + ".", keys);
+      item = std::ranges::count(keys, prefix + item.key()) > 0 ? section.erase(item) : std::next(item);
+    }
+  }
 };
 
 }  // namespace asr

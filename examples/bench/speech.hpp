@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "asr/model.hpp"
+#include "asr/own/model.hpp"
 
 namespace bench {
 

@@ -1,6 +1,6 @@
 // docs/config-keys.md has the keys that the readers ask for, with their defaults.
 #include "asr/exported/recipe.hpp"
-#include "asr/recipe.hpp"
+#include "asr/own/recipe.hpp"
 #include "etude/config/yaml.hpp"
 #include "support/exported.hpp"
 
@@ -68,7 +68,7 @@ KeyDefaults keys_asked_for(const std::string& setting) {
     if (setting == kExportedSetting) {
       read_for_funasr(config);
     } else {
-      refusal_of([&] { asr::Recipe(config, "a.yaml", 0); });
+      refusal_of([&] { asr::OwnRecipe(config, "a.yaml", 0); });
     }
     for (const auto& [key, value] : *config.asked_keys) {
       if (value == "required" && key.starts_with("scheduler_conf.")) {

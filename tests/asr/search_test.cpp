@@ -1,5 +1,5 @@
 // The language model and the beam search of `etude-asr decode --lm`.
-#include "asr/beam_search.hpp"
+#include "asr/own/beam_search.hpp"
 #include "support/testing.hpp"
 
 namespace testing {

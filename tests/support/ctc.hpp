@@ -1,7 +1,7 @@
 // The example's Conformer at a tiny size, and random speech for it.
 #pragma once
 
-#include "asr/model.hpp"
+#include "asr/own/model.hpp"
 #include "etude/speech/augment.hpp"
 #include "support/testing.hpp"
 

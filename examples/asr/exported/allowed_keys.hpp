@@ -5,7 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <string>
 
-#include "asr/folder_files.hpp"
+#include "asr/run_folder.hpp"
 
 namespace asr {
 
@@ -31,7 +31,7 @@ inline const Keys kInheritedKeys{
     "optim", "optim_conf", "optimizers", "scheduler", "scheduler_conf", "seed", "freeze_param", "lora_only",
     "lora_bias", "ignore_init_mismatch", "recompute", "graphed"};
 
-/// The keys that it inherits in `train_conf`. ESPnet's trainer has them at the top.
+/// The keys that a run inherits in `train_conf`. ESPnet's trainer has them at the top.
 inline const Keys kInheritedTrainKeys{
     // The updates.
     "max_epoch", "max_update", "accum_grad", "grad_clip", "grad_clip_type", "grad_noise", "use_bf16", "use_fp16",
@@ -41,7 +41,7 @@ inline const Keys kInheritedTrainKeys{
     "early_stopping_patience", "early_stopping_criterion", "val_scheduler_criterion", "best_model_criterion",
     "avg_keep_nbest_models_type", "keep_nbest_models", "avg_nbest_model", "nbest_averaging_interval"};
 
-/// The keys that it inherits in `dataset_conf`.
+/// The keys that a run inherits in `dataset_conf`.
 inline const Keys kInheritedDatasetKeys{
     // The batches.
     "batch_sampler", "batch_type", "batch_size", "batch_size_sample_max", "sort_size", "shuffle", "length_jitter",

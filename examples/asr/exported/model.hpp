@@ -32,7 +32,7 @@ struct ExportedModel {
     metadata.read("stats", stats);
     read_recipe(metadata.section("recipe"));
     for (const auto& [file_name, bytes] : module->files()) {
-      // These are written into the output folder.
+      // These files are written into the output folder.
       if (file_name.empty() || file_name.starts_with('.') || file_name.find('/') != std::string::npos ||
           file_name.starts_with("model.pt")) {
         throw etude::InputError(path.string() + " has a file that cannot be named '" + file_name +
@@ -73,8 +73,8 @@ struct ExportedModel {
     return output;
   }
 
-  /// With a CTC head, it adds the error rates of greedy decoding. A model that also has a decoder would do better with
-  /// that, so they have other names there.
+  /// With a CTC head, the step adds the error rates of greedy decoding. A model that also has a decoder would do better
+  /// with the decoder, so its rates have other names.
   etude::StepOutput validation_step(const etude::SpeechBatch& batch, const etude::Tokenizer& tokenizer) const {
     etude::StepOutput output = step(batch);
     if (!has_ctc()) {
@@ -118,7 +118,7 @@ struct ExportedModel {
   nlohmann::json config = nlohmann::json::object();
   /// The dotted keys that the export has left out of that config, since FunASR reads none of them.
   std::vector<std::string> unread_keys;
-  /// That of the pretrained FunASR model, if the export was made from one.
+  /// The folder of the pretrained FunASR model, if the export was made from such a model.
   std::filesystem::path folder;
   std::vector<std::string> stats;
   std::int64_t min_batch = 2;
@@ -131,7 +131,7 @@ struct ExportedModel {
   etude::TokenIds suffix_ids;
   /// The packed file for each dotted key of FunASR's config.
   std::map<std::string, std::string> packed_names;
-  /// The file that Python loads, and each tensor's name there. With no names, it has all under their own.
+  /// The file that Python loads, and each tensor's name there. With no names, each tensor keeps its own name.
   std::string weights_file = "model.pt";
   std::map<std::string, std::string> weight_names;
 
@@ -168,7 +168,7 @@ struct ExportedModel {
                                 {"adapter_model.safetensors", "adapter_model.safetensors"}});
   }
 
-  /// A graph that has not been checked on one utterance gets it twice, which leaves every mean as it is.
+  /// A graph that has not been checked on one utterance gets that utterance twice, which leaves every mean as it is.
   std::int64_t copies_of(const etude::Padded& speech) const {
     return speech.sizes.size() == 1 && min_batch > 1 ? 2 : 1;
   }

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "asr/exported/model.hpp"
-#include "asr/folder_files.hpp"
+#include "asr/run_folder.hpp"
 #include "etude/speech/char_tokenizer.hpp"
 #include "etude/speech/feature_extractors.hpp"
 #include "etude/speech/hf_tokenizer.hpp"
@@ -53,14 +53,14 @@ class Processor {
   const std::shared_ptr<const etude::Frontend>& frontend() const { return frontend_; }
   const etude::Tokenizer& tokenizer() const { return *tokenizer_; }
 
-  /// The files that they were made from, under their names in a model's folder.
+  /// The files that the front end and the tokenizer were made from, under their names in a model's folder.
   const Files& files() const { return files_; }
   /// The same names in the place of FunASR's keys: `{"frontend_conf": {"cmvn_file": "am.mvn"}}`.
   const nlohmann::json& file_keys() const { return file_keys_; }
 
  private:
-  /// The file that a key names. The copy in the export serves where the config names none, or where it names what the
-  /// export did and this machine lacks that.
+  /// The file that a key names. The copy in the export serves where the config names no file, or where the config
+  /// names the export's original file and this machine lacks that file.
   std::optional<etude::ModelFile> file_at(etude::Section& section, const std::string& key, const std::string& name,
                                           const ExportedModel& model) {
     const std::string dotted = section.path_of(key);

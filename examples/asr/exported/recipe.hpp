@@ -6,9 +6,9 @@
 #include <utility>
 #include <vector>
 
-#include "asr/base_recipe.hpp"
 #include "asr/exported/allowed_keys.hpp"
 #include "asr/exported/processor.hpp"
+#include "asr/recipe.hpp"
 
 namespace asr {
 
@@ -61,15 +61,14 @@ inline etude::Config without_unread_keys(etude::Config config, const ExportedMod
   return config;
 }
 
-class ExportedRecipe : public BaseRecipe {
+class ExportedRecipe : public Recipe {
  public:
   /// `ranks` is as in ProgramFacts.
   ExportedRecipe(const etude::Config& config, const ExportedModel& model, int ranks)
-      : BaseRecipe(
-            without_unread_keys(over_own_config(config, model), model),
-            {.ranking = model.has_stat("acc") ? etude::Criterion{"acc", etude::Better::higher} : etude::Criterion{},
-             .ranks = ranks},
-            /*default_pad_multiple=*/1),
+      : Recipe(without_unread_keys(over_own_config(config, model), model),
+               {.ranking = model.has_stat("acc") ? etude::Criterion{"acc", etude::Better::higher} : etude::Criterion{},
+                .ranks = ranks},
+               /*default_pad_multiple=*/1),
         processor(rest, model),
         recompute(submodules_at("recompute")),
         graphed(submodules_at("graphed")) {

@@ -28,7 +28,7 @@ struct Curve {
   std::vector<ChartPoint> points;
 };
 
-/// Okabe and Ito's, which people who are colour-blind can tell apart.
+/// Okabe and Ito's colours, which people who are colour-blind can tell apart.
 inline const char* colour_of(std::size_t run) {
   constexpr std::array colours{"#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#777777"};
   return colours.at(run % colours.size());
@@ -52,7 +52,7 @@ inline std::vector<ChartPoint> thinned(const std::vector<ChartPoint>& points) {
 
 class ChartAxis {
  public:
-  /// It is logarithmic if that is allowed, and the values are positive and far apart.
+  /// The axis is logarithmic if that is allowed, and the values are positive and far apart.
   ChartAxis(double low, double high, bool may_be_logarithmic)
       : logarithmic_(may_be_logarithmic && low > 0 && high > 20 * low) {
     low_ = logarithmic_ ? std::log10(low) : std::min(0.0, low);

@@ -15,7 +15,7 @@
 namespace asr {
 
 struct LoggedNotice {
-  /// The last update that was reported before it.
+  /// The last update that was reported before the notice.
   double after = 0;
   std::string kind{};
   std::string message{};
@@ -47,7 +47,7 @@ struct RunLog {
     checkpoints = etude::list_checkpoints(dir);
   }
 
-  /// Training's are by interval, or by epoch where the run has logged less often than that.
+  /// Training's reports are by interval, or by epoch where the run has logged less often than that.
   std::vector<ChartPoint> training(const std::string& field) const {
     const std::vector<ChartPoint> by_interval = points_in(intervals, field);
     const std::vector<ChartPoint> by_epoch = points_in(epochs, field);
@@ -61,7 +61,7 @@ struct RunLog {
   }
 
   std::string name;
-  /// Something else than an object while the run has not ended.
+  /// Not an object while the run has not ended.
   nlohmann::json summary;
   double updates = 0;
   Fields intervals;

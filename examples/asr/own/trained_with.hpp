@@ -6,16 +6,20 @@
 #include <nlohmann/json.hpp>
 #include <string>
 
-#include "asr/settings.hpp"
+#include "asr/own/settings.hpp"
+#include "etude/checkpoint/inspect.hpp"
 #include "etude/config/yaml.hpp"
 
 namespace asr {
 
-/// Whatever the folder's files say now, a checkpoint has these in its own state. Weights that were set aside have a
+/// Whatever the folder's files say now, a checkpoint has all three in its own state. Weights that were set aside have a
 /// number, and so have their copies of the files.
 class TrainedWith {
  public:
-  /// `weights` is a run's folder, a checkpoint or a file. `dir` is the run's folder; by default, that of the weights.
+  /// The name under which a checkpoint keeps them.
+  static constexpr const char* kStateName = "etude-asr";
+
+  /// `weights` is a run's folder, a checkpoint or a file. `dir` is the run's folder; by default, the weights' folder.
   explicit TrainedWith(const std::filesystem::path& weights, std::filesystem::path dir = {}) : dir_(std::move(dir)) {
     std::error_code code;
     const std::filesystem::path path = std::filesystem::weakly_canonical(weights, code);
@@ -24,16 +28,15 @@ class TrainedWith {
     if (std::filesystem::exists(dir_ / ("tokens.json" + weights.extension().string()), code)) {
       suffix_ = weights.extension();
     }
-    const nlohmann::json state = json_in(folder / "state.json");
-    if (const nlohmann::json::json_pointer own("/extras/etude-asr"); state.is_object() && state.contains(own)) {
-      state_ = state.at(own);
+    if (const auto saved = etude::read_checkpoint_state(folder); saved && saved->states.contains(kStateName)) {
+      state_ = saved->states.at(kStateName);
     }
     tokens_file_ = state_.is_null() ? dir_ / ("tokens.json" + suffix_) : folder / "state.json";
   }
 
   const std::filesystem::path& tokens_file() const { return tokens_file_; }
 
-  /// Something else than a list if they are not known.
+  /// Not a list if the tokens are not known.
   nlohmann::json tokens() const { return state_.is_null() ? json_in(tokens_file_) : state_.at("tokens"); }
 
   DataProfile profile() const {

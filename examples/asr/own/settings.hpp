@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "asr/model.hpp"
+#include "asr/own/model.hpp"
 #include "etude/config/options.hpp"
 #include "etude/formats/files.hpp"
 #include "etude/speech/cmvn.hpp"

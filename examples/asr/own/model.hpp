@@ -10,8 +10,8 @@
 #include <utility>
 #include <vector>
 
-#include "asr/conformer.hpp"
-#include "asr/transducer.hpp"
+#include "asr/own/conformer.hpp"
+#include "asr/own/transducer.hpp"
 #include "etude/core/step_output.hpp"
 #include "etude/data/speech_batch.hpp"
 #include "etude/loss/ctc.hpp"
@@ -34,7 +34,7 @@ struct ModelOptions {
   /// Added to the first bias of CTC's blank. Without it, the space may take the blank's part early on, and training
   /// then needs many epochs to find the alignment.
   double blank_bias = 0;
-  /// With these, the transducer decodes, and CTC only helps to train.
+  /// With these options, the transducer decodes, and CTC only helps to train.
   std::optional<TransducerOptions> transducer{};
 };
 
@@ -105,7 +105,7 @@ class AsrModelImpl : public torch::nn::Module {
   /// The likeliest token at each step, as text.
   std::vector<std::string> transcribe(const etude::Padded& speech) { return greedy(encode(speech).second, speech); }
 
-  /// CTC's, as [batch, frames, classes].
+  /// CTC's logits, as [batch, frames, classes].
   torch::Tensor logits(const etude::Padded& speech) { return head_(encode(speech).second); }
 
  private:
@@ -140,8 +140,8 @@ class AsrModelImpl : public torch::nn::Module {
     return frames;
   }
 
-  /// The mean over utterances. Validation keeps those that are too short to spell, for the error rates, and takes no
-  /// loss from them.
+  /// The mean over utterances. Validation keeps the utterances that are too short to spell, for the error rates, and
+  /// takes no loss from them.
   torch::Tensor ctc(const torch::Tensor& states, const etude::SpeechBatch& batch) const {
     return etude::linear_ctc_loss(states, head_->weight, head_->bias, batch.text.values, frames_of(batch.speech),
                                   batch.text.sizes, {.zero_infinity = !is_training()}) /

@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "asr/language_model.hpp"
+#include "asr/own/language_model.hpp"
 
 namespace asr {
 
@@ -75,7 +75,7 @@ class BeamSearch {
     return next;
   }
 
-  /// They are scaled so that the best has a total of 1, which keeps the others within a double's range.
+  /// The scores are scaled so that the best has a total of 1, which keeps the others within a double's range.
   Beam best_of(Beam beam) const {
     std::erase_if(beam, [](const auto& entry) { return !(entry.second.total() > 0); });
     std::vector<std::pair<std::vector<std::int64_t>, Paths>> ranked(beam.begin(), beam.end());

@@ -13,12 +13,12 @@
 namespace asr {
 
 struct TransducerOptions {
-  /// The tokens that the predictor sees. This and the next are `transducer_conf`.
+  /// The tokens that the predictor sees. This field and the next are `transducer_conf`.
   std::int64_t context_size = 4;
   std::int64_t joiner_size = 256;
-  /// The pruned loss's band; with 0, the loss is exact. This and the rest are in `model_conf`.
+  /// The pruned loss's band; with 0, the loss is exact. This field and the rest are in `model_conf`.
   std::int64_t prune_range = 5;
-  /// What the loss of the pruned loss's first pass is multiplied by.
+  /// The factor on the loss of the pruned loss's first pass.
   double simple_loss_weight = 0.5;
   double lm_scale = 0.25;
   /// The share of the loss that is CTC's, which helps the encoder to find the alignment.

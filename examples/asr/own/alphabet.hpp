@@ -50,7 +50,7 @@ class Alphabet {
     }
   }
 
-  /// All that it has counted, to keep beside an index.
+  /// All the counts, to keep beside an index.
   std::string saved() const {
     const std::vector<std::uint8_t> bytes =
         nlohmann::json::to_cbor({counts_, as_written_, controls_.count, controls_.shown});
@@ -67,7 +67,7 @@ class Alphabet {
                  controls_.count > 0 ? controls_.shown : parts.at(3).get<std::string>()};
   }
 
-  /// Those of the normalised transcripts, or of the transcripts as they were written.
+  /// The tokens of the normalised transcripts, or of the transcripts as they were written.
   etude::AlphabetTokenizer tokens(bool as_written) const {
     std::set<std::string> normal;
     for (const auto& [character, count] : counts_) {
@@ -86,7 +86,7 @@ class Alphabet {
            " of the transcripts: " + controls_.shown;
   }
 
-  /// About the characters that a model with these tokens cannot write.
+  /// A warning about the characters that a model with these tokens cannot write.
   std::optional<std::string> unknown_warning(const etude::AlphabetTokenizer& tokens) const {
     std::multimap<std::int64_t, std::string, std::greater<>> unknown;
     std::int64_t lacking = 0;

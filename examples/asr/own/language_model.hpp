@@ -52,7 +52,7 @@ class NgramModel {
   struct Context {
     std::map<std::int64_t, double> counts;
     double total = 0;
-    /// By the token before it.
+    /// The longer contexts, by the token that comes before this context.
     std::map<std::int64_t, std::int64_t> longer;
   };
 

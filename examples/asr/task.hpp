@@ -1,0 +1,65 @@
+// What `etude-asr train` needs of a kind of model. train.cpp has the pipeline that calls it.
+#pragma once
+
+#include <etude/etude.hpp>
+#include <memory>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "asr/commands.hpp"
+#include "asr/recipe.hpp"
+#include "asr/run_folder.hpp"
+
+namespace asr {
+
+struct Loaders {
+  etude::SlicedLoader<etude::SpeechBatch> train;
+  std::optional<etude::Loader<etude::SpeechBatch>> valid;
+};
+
+/// The pipeline calls these members in their order.
+class Task {
+ public:
+  virtual ~Task() = default;
+
+  virtual Recipe& recipe() = 0;
+  /// A warning that matters enough to be told before the data is read, and again at the end.
+  virtual std::optional<etude::Notice> caveat() const { return std::nullopt; }
+
+  virtual etude::SpeechDataset open(const std::vector<etude::CorpusSpec>& corpora, bool training) const = 0;
+  /// Settles all that follows from the training data and from the checkpoint, and gives the way from utterances to a
+  /// batch. The task must outlive the result.
+  virtual etude::SpeechPipeline prepare(const etude::SpeechDataset& train,
+                                        const std::optional<etude::CheckpointState>& resumed) = 0;
+  /// Adds warnings about a data set's transcripts.
+  virtual void review(const etude::SpeechDataset& dataset, bool training,
+                      std::vector<etude::Notice>& notices) const = 0;
+
+  /// Called for each `init_param`, unless the run resumes.
+  virtual etude::Notice load_weights(const etude::PretrainedOptions& options) = 0;
+  /// `notices` are for the run to tell when it begins.
+  virtual etude::Summary fit(const etude::World& world, const Loaders& data, std::vector<etude::Notice> notices) = 0;
+};
+
+/// The trainer that a recipe describes, for any model.
+template <class Model, class Folder>
+etude::Summary run_trainer(const Model& model, Recipe& recipe, const etude::World& world, const Loaders& data,
+                           Folder folder) {
+  etude::Trainer trainer{model,
+                         etude::AnyOptimizer(std::ref(recipe.optimizer)),
+                         etude::AnyScheduler(std::ref(recipe.scheduler)),
+                         recipe.parallel.policy_for(world),
+                         recipe.amp,
+                         recipe.kernels,
+                         etude::CheckpointPolicy{recipe.checkpoints},
+                         etude::JsonReporter{{.dir = recipe.output_dir}},
+                         etude::ConsoleReporter{recipe.console},
+                         etude::TensorBoardReporter{recipe.tensorboard},
+                         etude::Profiler{recipe.profiler},
+                         std::move(folder),
+                         etude::WandbReporter{recipe.wandb}};
+  return data.valid ? trainer.fit(data.train, *data.valid, recipe.fit) : trainer.fit(data.train, recipe.fit);
+}
+
+}  // namespace asr
