@@ -1,6 +1,7 @@
 """The etude-export command."""
 
 import argparse
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -74,7 +75,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     overrides = [argument.lstrip("+") for argument in rest]
     for argument, override in zip(rest, overrides, strict=True):
         if override.startswith("-") or override.find("=") < 1:
-            name = argument.partition("=")[0] or "="  # the value may be a secret
+            name = re.split(r"[=:\s]", argument)[0] or "="  # the value may be a secret
             parser.error(f"'{name}' is neither an option of {options.family} nor of the form ++key=value")
     try:
         if options.output.suffix != ".pt2":  # so that arguments in the wrong order overwrite nothing

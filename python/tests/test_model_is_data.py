@@ -1,6 +1,7 @@
 """A model's folder or config runs nothing, and its secrets stay out of the export."""
 
 import json
+import re
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -171,9 +172,16 @@ def test_an_export_has_the_model_and_its_training_and_no_secret(tmp_path: Path) 
 def test_a_message_quotes_no_secret(tmp_path: Path, capsys: pytest.CaptureFixture[str]) -> None:
     arguments = ["funasr", str(tiny_models.write_funasr_config("transformer", tmp_path)), str(tmp_path / "out.pt2")]
     assert main([*arguments, f"++train_conf={{wandb_token: {SECRET}"]) == 1
-    with pytest.raises(SystemExit):
-        main([*arguments, f"--wandb_token={SECRET}"])
+    for mistyped in ("--wandb_token=", "++train_conf.wandb_token:", "++wandb_token "):
+        with pytest.raises(SystemExit):
+            main([*arguments, mistyped + SECRET])
     assert SECRET not in capsys.readouterr().err
+
+
+def test_etude_asr_inherits_the_classes_that_the_export_builds() -> None:
+    header = (Path(__file__).parents[2] / "examples/asr/exported/allowed_keys.hpp").read_text()
+    listed = re.findall(r'"(\w+)"', header.partition("kPlainClasses{")[2].partition("}")[0])
+    assert set(listed) == {name for part in ("model", *funasr._PARTS) for name in funasr.plain_classes(part)}
 
 
 def test_a_hugging_face_folder_passes_on_no_secret_and_names_no_kernel(tmp_path: Path) -> None:

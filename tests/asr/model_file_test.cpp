@@ -1,4 +1,5 @@
 // What etude-asr takes from an exported file, and what it keeps out of a run's folder.
+#include "asr/exported/hugging_face.hpp"
 #include "etude/config/yaml.hpp"
 #include "support/exported.hpp"
 #include "support/saving.hpp"
@@ -14,9 +15,9 @@ struct AuthoredModel {
   explicit AuthoredModel(const TempDir& folder) : dir(folder), data(write_tones(folder, "train", 4)) {
     copy.raw["extra/files/tokens.txt"] = "<blank>\na\né\n語\n<unk>\n";
     json& recipe = copy.parsed.at("extra/etude.json")["recipe"];
-    recipe = json::parse(R"({"family": "funasr", "model": "Tiny", "vocab_size": 5, "input_size": 20,
+    recipe = json::parse(R"({"family": "funasr", "model": "Conformer", "vocab_size": 5, "input_size": 20,
         "files": {"tokenizer_conf.token_list": "tokens.txt"},
-        "config": {"model": "Tiny", "model_conf": {"lsm_weight": 0.1}, "frontend": "WavFrontend",
+        "config": {"model": "Conformer", "model_conf": {"lsm_weight": 0.1}, "frontend": "WavFrontend",
                    "frontend_conf": {"n_mels": 20, "dither": 0, "upsacle_samples": false}, "tokenizer": "CharTokenizer",
                    "tokenizer_conf": {"token_list": "/absent/tokens.txt", "split_with_space": true},
                    "optim": "sgd", "optim_conf": {"lr": 0.1}, "scheduler": "constant",
@@ -88,6 +89,29 @@ TEST_CASE("a run inherits the training from an exported file, but no program, ac
              ContainsSubstring("has a ${...} in optim_conf") && !ContainsSubstring(kHush));
 }
 
+TEST_CASE("a run inherits no class that FunASR would run code for") {
+  const TempDir dir;
+  for (const char* place : {"/model", "/config/encoder", "/config/model_conf/decoder"}) {
+    CAPTURE(place);
+    AuthoredModel model(dir);
+    model.copy.parsed.at("extra/etude.json")["recipe"][json::json_pointer(place)] = "Emotion2vec";
+    CHECK_THAT(model.train("exp", {}, 2), ContainsSubstring("\"Emotion2vec\"") && ContainsSubstring("is no class"));
+  }
+  CHECK(!fs::exists(dir / "exp"));
+}
+
+TEST_CASE("a packed config of Hugging Face's loses its code and its secrets, or is refused") {
+  const TempDir dir;
+  AuthoredModel model(dir);
+  model.copy.parsed.at("extra/etude.json")["recipe"]["family"] = "wav2vec2";
+  const auto written = [&](const std::string& note) {
+    model.copy.raw["extra/files/config.json"] = R"({"auto_map": {}, "hf_token": "a", "note": )" + note + "}";
+    return json::parse(asr::hugging_face_files(asr::ExportedModel(model.copy.write())).at("config.json"));
+  };
+  CHECK(written("1") == json{{"note", 1}});
+  CHECK_THAT(refusal_of([&] { written("NaN"); }), ContainsSubstring("config.json that is not a JSON object"));
+}
+
 TEST_CASE("a run saves only the keys that etude or FunASR reads, less their secrets") {
   const TempDir dir;
   const AuthoredModel model(dir);
@@ -110,7 +134,7 @@ TEST_CASE("a run does not save a text of the model's sections that its export ha
   const TempDir dir;
   AuthoredModel model(dir);
   model.copy.parsed.at("extra/etude.json")["recipe"]["unread_keys"] = {"model_conf.hf_key", "train_conf.max_epoch"};
-  model.train("exp", {"++model=Tiny", "++model_conf.lsm_weight=0.1", std::string("++model_conf.hf_key=") + kHush,
+  model.train("exp", {"++model=Conformer", "++model_conf.lsm_weight=0.1", std::string("++model_conf.hf_key=") + kHush,
                       "++frontend=WavFrontend", "++frontend_conf.n_mels=20", "++tokenizer=CharTokenizer",
                       "++dataset_conf.batch_size=4", "++train_conf.max_epoch=2"});
   check_no_file_has(dir / "exp", kHush);

@@ -111,6 +111,28 @@ TEST_CASE("under the policy, LibTorch's operators give the same values, dtypes a
   }
 }
 
+TEST_CASE("under the policy, a bias that is added in place is rounded first, and a batch's matmul needs no mm") {
+  const EachProduct products;
+  const Tensor bias = torch::full({8}, 1 + 0x1p-9);  // which is 1 in bf16
+  const auto add = [&](bool enabled) {
+    const etude::KernelScope scope(enabled);
+    const etude::Autocast autocast(torch::kCPU, at::kBFloat16);
+    return torch::full({1, 1, 8}, -1, at::kBFloat16).add_(bias)[0][0][0].item<double>();
+  };
+  CHECK(add(false) == 0x1p-9);
+  CHECK(add(true) == 0);
+  if (!products.tiles) {
+    WARN("without oneDNN's tiles, the interception of products and convolutions is not tested");
+    return;
+  }
+  const Tensor x = torch::randn({3, 21, 50});
+  const Tensor weight = torch::randn({50, 70});
+  const etude::KernelScope on;
+  const CalledOperators called;
+  CHECK(x.matmul(weight).dim() == 3);
+  CHECK(!CalledOperators::names.contains("aten::mm"));
+}
+
 TEST_CASE("under the policy, what LibTorch allows still works, and what it refuses is still refused") {
   const EachProduct products;
   const Tensor weight = torch::randn({64, 64}).requires_grad_();

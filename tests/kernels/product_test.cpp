@@ -48,5 +48,14 @@ TEST_CASE("a product in fp32 keeps the digits that bf16 lacks, and one in bf16 r
   }
 }
 
+TEST_CASE("a processor without 16-bit instructions multiplies rounded operands in fp32") {
+  const at::ScalarType dtype = GENERATE(at::kBFloat16, at::kHalf);
+  const Tensor x = Draws(1).values({40, 40}).to(dtype).to(at::kFloat);
+  const Tensor product = torch::empty({40, 40});
+  etude::detail::kernels::multiply_with_aten(product, x, x, {dtype});
+  // A product that ran in 16 bits has its result rounded to them.
+  CHECK(product.equal(product.to(dtype).to(at::kFloat)) != etude::detail::kernels::lacks_instructions_for(dtype));
+}
+
 }  // namespace
 }  // namespace testing

@@ -1,5 +1,5 @@
 // What a run takes from an exported file's config. The file is data, so it chooses only what is listed here: never a
-// program, an account, a reporter, a mirror, a device or a path.
+// program, an account, a reporter, a mirror, a device or a place to write to.
 #pragma once
 
 #include <nlohmann/json.hpp>
@@ -49,6 +49,39 @@ inline const Keys kInheritedDatasetKeys{
     // The utterances.
     "index_ds", "min_source_length", "max_source_length", "min_target_length", "max_target_length", "max_token_length",
     "preprocessor_speech", "preprocessor_speech_conf", "preprocessor_text", "preprocessor_text_conf"};
+
+/// The classes that `etude-export` builds. FunASR's other classes download models, or evaluate their options as Python.
+inline const Keys kPlainClasses{
+    // Models.
+    "Branchformer", "Conformer", "EBranchformer", "Paraformer", "SANM", "SenseVoiceSmall", "Transformer",
+    // Encoders.
+    "BranchformerEncoder", "ChunkConformerEncoder", "ConformerEncoder", "EBranchformerEncoder", "SANMEncoder",
+    "SANMEncoderChunkOpt", "SANMEncoderChunkOptExport", "SANMEncoderExport", "SenseVoiceEncoderSmall",
+    "TransformerEncoder",
+    // Decoders.
+    "DynamicConvolution2DTransformerDecoder", "DynamicConvolutionTransformerDecoder", "FsmnDecoder",
+    "FsmnDecoderSCAMAOpt", "LightweightConvolution2DTransformerDecoder", "LightweightConvolutionTransformerDecoder",
+    "ParaformerDecoderSAN", "ParaformerDecoderSANExport", "ParaformerSANDecoder", "ParaformerSANMDecoder",
+    "ParaformerSANMDecoderExport", "ParaformerSANMDecoderOnlineExport", "ParaformerSANMDecoder_v2_community",
+    "TransformerDecoder",
+    // Other parts.
+    "CifPredictor", "CifPredictorV2", "CifPredictorV2Export", "CifPredictorV3", "CifPredictorV3Export", "PifPredictor",
+    "GlobalMVN", "UtteranceMVN", "SpecAug", "SpecAugLFR", "WavFrontend", "WavFrontendOnline", "wav_frontend",
+    "CharTokenizer", "SentencepiecesTokenizer"};
+
+/// Refuses an inherited config with any other class, since FunASR builds those classes when it loads the run's folder.
+inline void require_plain_classes(const nlohmann::json& config, const std::string& file) {
+  for (const nlohmann::json& section : {config, config.value("model_conf", nlohmann::json())}) {
+    for (const char* part :
+         {"model", "encoder", "decoder", "predictor", "normalize", "specaug", "frontend", "tokenizer"}) {
+      const nlohmann::json name = section.is_object() ? section.value(part, nlohmann::json()) : nullptr;
+      if (!name.is_null() && !(name.is_string() && std::ranges::count(kPlainClasses, name.get<std::string>()) > 0)) {
+        throw etude::InputError(file + " has " + name.dump() + " as its " + part +
+                                ", which is no class that etude-export builds: export the model yourself");
+      }
+    }
+  }
+}
 
 /// The part of an exported FunASR config that a run inherits.
 inline nlohmann::json inherited_config(const nlohmann::json& exported) {

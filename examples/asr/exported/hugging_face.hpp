@@ -20,12 +20,17 @@ inline Files hugging_face_files(const ExportedModel& model) {
     std::string& bytes = files[name] = model.module->files().at(name);
     if (name.ends_with("config.json")) {
       const auto settings = nlohmann::json::parse(bytes, nullptr, /*allow_exceptions=*/false);
-      nlohmann::json clean = settings.is_object() ? etude::without_secrets(settings) : nlohmann::json::object();
+      if (!settings.is_object()) {  // Python may read more, such as NaN, so the file could not be vouched for
+        throw etude::InputError(
+            model.path.string() + " has a " + name +
+            " that is not a JSON object: correct that file in the model's folder, and export the model again");
+      }
+      nlohmann::json clean = etude::without_secrets(settings);
       // With these keys, from_pretrained would fetch code and run it.
       for (const char* key : {"attn_implementation", "_attn_implementation", "quantization_config", "auto_map"}) {
         clean.erase(key);
       }
-      if (settings.is_object() && clean != settings) {
+      if (clean != settings) {
         bytes = clean.dump(2);
       }
     }

@@ -32,6 +32,8 @@ inline etude::Config over_own_config(etude::Config config, const ExportedModel& 
                               ": export that model, or remove the key");
     }
     nlohmann::json values = inherited_config(model.config);
+    values["model"] = model.name;
+    require_plain_classes(values, model.path.string());
     for (const auto& item : values.items()) {
       // A reference would let the file read the user's keys.
       if (item.value().dump().find("${") != std::string::npos) {

@@ -38,17 +38,24 @@ _PLAIN_MODULES = (
 _SENSE_VOICE_TAGS = 4  # language, emotion, event and style
 
 
+def plain_classes(part: str) -> list[str]:
+    """The names of the classes that the command builds for the model, or for one of its parts."""
+    known = getattr(tables, f"{part}_classes", {})
+    if part == "model":
+        losses = (Paraformer.forward, SenseVoiceSmall.forward, Transformer.forward)
+        return sorted(name for name, kind in known.items() if getattr(kind, "forward", None) in losses)
+    return sorted(name for name, kind in known.items() if f"{kind.__module__}.".startswith(_PLAIN_MODULES))
+
+
 def _refuse_unknown_classes(config: Config) -> None:
-    losses = (Paraformer.forward, SenseVoiceSmall.forward, Transformer.forward)
-    covered = sorted(name for name, kind in tables.model_classes.items() if getattr(kind, "forward", None) in losses)
+    covered = plain_classes("model")
     if config["model"] not in covered:
         raise ExportError(
             f"model is {config['model']}, and the command covers {', '.join(covered)}. For another, build it in Python "
             "and call etude_export.export."
         )
     for part in _PARTS:
-        known = getattr(tables, f"{part}_classes", {})
-        plain = sorted(name for name, kind in known.items() if f"{kind.__module__}.".startswith(_PLAIN_MODULES))
+        known, plain = getattr(tables, f"{part}_classes", {}), plain_classes(part)
         name = config.get(part, (config["model_conf"] or {}).get(part))  # the model's constructor gets either
         if name is not None and str(name) not in known:
             raise ExportError(f"{part} is {name}, which FunASR lacks. Choose from {', '.join(plain)}.")

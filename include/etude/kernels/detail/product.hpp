@@ -36,17 +36,28 @@ struct ProductOptions {
   at::Tensor bias{};
 };
 
+/// Without instructions for a 16-bit dtype, ATen's products in it take many times as long as in fp32.
+inline bool lacks_instructions_for([[maybe_unused]] at::ScalarType dtype) {
+#ifdef __x86_64__
+  return dtype == at::kHalf ? !kHasBfloat16 || __builtin_cpu_is("amd") : dtype == at::kBFloat16 && !kHasBfloat16;
+#else
+  return false;
+#endif
+}
+
 inline void multiply_with_aten(const at::Tensor& c, const at::Tensor& a, const at::Tensor& b,
                                const ProductOptions& options) {
-  const at::Tensor left = a.to(options.dtype);
-  const at::Tensor right = b.to(options.dtype);
-  at::Tensor result = c.scalar_type() == options.dtype ? c : at::empty(c.sizes(), left.options());
+  const at::ScalarType working = c.is_cpu() && lacks_instructions_for(options.dtype) ? at::kFloat : options.dtype;
+  const auto rounded = [&](const at::Tensor& x) { return x.to(options.dtype).to(working); };
+  const at::Tensor left = rounded(a);
+  const at::Tensor right = rounded(b);
+  at::Tensor result = c.scalar_type() == working ? c : at::empty(c.sizes(), left.options());
   if (c.dim() == 3) {
     at::bmm_out(result, left, right);
   } else if (options.accumulate && result.is_same(c)) {
     c.addmm_(left, right);
   } else if (options.bias.defined()) {
-    at::addmm_out(result, options.bias.to(options.dtype), left, right);
+    at::addmm_out(result, rounded(options.bias), left, right);
   } else {
     at::mm_out(result, left, right);
   }
