@@ -8,7 +8,7 @@ target_compile_definitions(test_base PUBLIC "ETUDE_RCLONE=\"${ETUDE_RCLONE}\""
 
 file(GLOB sources CONFIGURE_DEPENDS */*_test.cpp)
 if(NOT TARGET etude-asr)
-  list(FILTER sources EXCLUDE REGEX "/tests/(asr|speech)/")
+  list(FILTER sources EXCLUDE REGEX "/tests/(asr|speech)/|/stored_runs_test")
 endif()
 if(NOT TARGET etude-asr OR NOT TARGET Archive::archive OR NOT TARGET HDF5::hdf5)
   message(WARNING "The tests of indexed corpora are left out: they need libsndfile, libarchive and HDF5")

@@ -103,13 +103,21 @@ nlohmann::json open_corpus(const std::string& variant, const std::filesystem::pa
     return {{"index_mb", static_cast<double>(std::filesystem::file_size(corpus.index_path())) / 1e6},
             {"peak_mb", support::memory_figure("VmHWM") / 1e6}};
   }
+  if (variant == "check") {  // the first start on an index, which reads each recording
+    for (const auto& item : std::filesystem::directory_iterator(etude::Corpus(path).index_path().parent_path())) {
+      if (item.path().extension() == ".cache" &&
+          item.path().filename().string().starts_with(path.filename().string())) {
+        std::filesystem::remove(item.path());
+      }
+    }
+  }
   const etude::World world = etude::World::from_env({.device = torch::kCPU});
   torch::set_num_threads(1);
+  const std::int64_t workers = variant == "check" ? 4 : 1;
   const etude::SpeechDataset dataset(path, std::make_shared<etude::Fbank>(),
-                                     {.data = {.sampler = kCorpusBatching, .loader = {.num_workers = 1}}});
-  const auto loader = dataset.for_training({.encode = [](const etude::Utterance& utterance) {
-    return etude::TokenIds(utterance.target.begin(), utterance.target.end());
-  }});
+                                     {.data = {.sampler = kCorpusBatching, .loader = {.num_workers = workers}}});
+  const auto encode = [](const etude::Utterance& u) { return etude::TokenIds(u.target.begin(), u.target.end()); };
+  const auto loader = dataset.for_training({.encode = encode, .name = "bytes"});
   const std::int64_t batches = loader.size_if_known().value();  // which the trainer asks for
   const std::int64_t passed = variant == "resume" ? batches * 9 / 10 : 0;
   loader.stream(passed + world.rank(), world.size()).next().value();
@@ -131,12 +139,12 @@ nlohmann::ordered_json large_corpora(const Settings& settings) {
   for (const int millions : {1, 10}) {
     const std::filesystem::path path = write_large_manifest(dir.path(), millions, source_of);
     const etude::Corpus indexed(path);
-    for (const std::string variant : {"index", "start", "resume"}) {
+    for (const std::string variant : {"index", "check", "start", "resume"}) {
       // Each round starts its processes anew, and that is part of its time.
       contenders.push_back({c10::str(millions, "M, ", variant), [=] {
                               const support::Stopwatch watch;
                               const Contender ranks = own(settings, variant, {"corpus", variant, path},
-                                                          variant == "index" ? 1 : kCorpusRanks);
+                                                          variant == "index" || variant == "check" ? 1 : kCorpusRanks);
                               nlohmann::json figures = ranks.round();
                               figures["ms"] = 1000 * watch.seconds();
                               return figures;

@@ -65,9 +65,9 @@ const RankProgram kCorpusLayouts("corpus layouts", [](const Rank& rank) {
     const auto model = std::make_shared<FrameNet>();
     SavingRig rig = rank.rig("ddp", json::object(), kind);
     rig.after = preempt_at(rank.job.value("stop", -1));
-    const etude::Summary summary =
-        rig.fit(model, {.max_epoch = 2, .accum_grad = 4 / rank.world.size()},
-                dataset.for_training({.encode = encode, .augment = {.time_stretch = 0.2, .offset = 1}}));
+    const auto loader = dataset.for_training({.encode = encode, .augment = {.time_stretch = 0.2, .offset = 1}});
+    read.clear();  // the filter has counted each transcript's tokens
+    const etude::Summary summary = rig.fit(model, {.max_epoch = 2, .accum_grad = 4 / rank.world.size()}, loader);
     results[kind] = {{"weights", weights_of(model)},
                      {"utterances", summary.utterances},
                      {"read", read},

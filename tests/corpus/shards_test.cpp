@@ -109,7 +109,8 @@ TEST_CASE("unreadable utterances with one key each count") {
                            {"3.wav", wav_bytes(5)},
                            {"3.txt", ""}});
   }
-  const etude::SpeechDataset dataset(dir / "s", std::make_shared<etude::Fbank>(), {.data = {.corpus = all_readers()}});
+  const etude::SpeechDataset dataset(dir / "s", std::make_shared<etude::Fbank>(),
+                                     {.data = {.corpus = all_readers()}, .max_unreadable = 4});
   std::set<std::string> keys;
   for (const etude::Reject& reject : etude::dry_run(dataset.for_training({.encode = [](const etude::Utterance&) {
                                        return etude::TokenIds{};
