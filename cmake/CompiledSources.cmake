@@ -1,12 +1,10 @@
 # Writes the sources of etude::compiled, which only include the definitions, and lists them in etude_sources.
-set(etude_loop_folders amp core optim policy report segment)
-set(etude_ranks_folders exported loss parallel testing)
-set(etude_files_folders checkpoint config data formats)
-set(etude_kernels_folders kernels)
-set(etude_loop_text "#define ETUDE_COMPILING_TRAINER\n#include <etude/trainer.hpp>\n")
+set(etude_training_folders amp checkpoint config core exported optim parallel policy report segment testing)
+set(etude_computing_folders data formats kernels loss)
+set(etude_training_text "#define ETUDE_COMPILING_TRAINER\n#include <etude/trainer.hpp>\n")
 
 set(etude_sources "")
-foreach(part IN ITEMS loop ranks files kernels)
+foreach(part IN ITEMS training computing)
   set(text "// Part of etude::compiled. Compile it with -DETUDE_COMPILED.\n${etude_${part}_text}")
   foreach(folder IN LISTS etude_${part}_folders)
     file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/include"

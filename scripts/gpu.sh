@@ -49,7 +49,7 @@ cd "$root"
 build=build/gpu
 device=${ETUDE_TEST_DEVICE:-cuda}
 cmake -S . -B $build -DCMAKE_BUILD_TYPE=Release "$@"
-cmake --build $build --parallel "$(nproc)" --target all etude-gpu-tests
+cmake --build $build --parallel "$(nproc)" --target all etude-bench etude-gpu-tests
 
 status=0
 "${python[@]}" scripts/gpu/run.py --device "$device" --programs $build/bin --out $build/results || status=$?

@@ -24,7 +24,7 @@ math(EXPR half "${count} / 2 + 2")
 set_target_properties(etude-tests PROPERTIES UNITY_BUILD_BATCH_SIZE ${half})
 add_dependencies(etude-tests etude-quickstart etude-tutorial)
 if(TARGET etude-asr)
-  add_dependencies(etude-tests etude-asr etude-finetune etude-transcribe)
+  add_dependencies(etude-tests etude-asr)
   target_link_libraries(etude-tests PRIVATE SndFile::sndfile utf8proc::utf8proc
     "$<TARGET_NAME_IF_EXISTS:SentencePiece::sentencepiece>" "$<TARGET_NAME_IF_EXISTS:Archive::archive>"
     "$<TARGET_NAME_IF_EXISTS:HDF5::hdf5>")
@@ -37,7 +37,27 @@ etude_add_program(etude-gpu-tests test_base main.cpp ${gpu_sources} parallel/sha
 set_target_properties(etude-gpu-tests PROPERTIES EXCLUDE_FROM_ALL ON UNITY_BUILD_BATCH_SIZE 0 EXPORT_COMPILE_COMMANDS OFF)
 
 include(Catch)
-catch_discover_tests(etude-tests PROPERTIES SKIP_RETURN_CODE 4)
+catch_discover_tests(etude-tests TEST_SPEC "~[torchscript programs]" PROPERTIES SKIP_RETURN_CODE 4)
+
+# These programs are outside the default build, so the tests build them.
+if(TARGET etude-asr)
+  add_test(NAME "the TorchScript programs build"
+    COMMAND "${CMAKE_COMMAND}" --build "${PROJECT_BINARY_DIR}" --target etude-finetune etude-transcribe --parallel 1)
+  set_tests_properties("the TorchScript programs build" PROPERTIES FIXTURES_SETUP torchscript RESOURCE_LOCK build_tree COST 100)
+  catch_discover_tests(etude-tests TEST_SPEC "[torchscript programs]" PROPERTIES FIXTURES_REQUIRED torchscript)
+endif()
+add_library(benchmarks OBJECT EXCLUDE_FROM_ALL)
+get_target_property(bench_sources etude-bench SOURCES)
+get_target_property(bench_libraries etude-bench LINK_LIBRARIES)
+list(TRANSFORM bench_sources PREPEND "${PROJECT_SOURCE_DIR}/examples/")
+target_sources(benchmarks PRIVATE ${bench_sources})
+target_link_libraries(benchmarks PRIVATE ${bench_libraries})
+target_precompile_headers(benchmarks REUSE_FROM etude_base)
+target_compile_definitions(benchmarks PRIVATE "ETUDE_PEERS_SCRIPT=\"\"")
+target_compile_options(benchmarks PRIVATE -fsyntax-only -Wno-unused-command-line-argument)
+set_target_properties(benchmarks PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0 EXPORT_COMPILE_COMMANDS OFF)
+add_test(NAME "the benchmarks compile" COMMAND "${CMAKE_COMMAND}" --build "${PROJECT_BINARY_DIR}" --target benchmarks)
+set_tests_properties("the benchmarks compile" PROPERTIES RESOURCE_LOCK build_tree COST 100)
 
 find_program(ETUDE_PYTHON3 python3)
 if(ETUDE_PYTHON3)

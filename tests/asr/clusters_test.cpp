@@ -4,6 +4,7 @@
 #include "support/python.hpp"
 #include "support/saving.hpp"
 #include "support/tones.hpp"
+#include "support/waiting.hpp"
 
 namespace testing {
 namespace {
@@ -17,9 +18,7 @@ TEST_CASE("a signal while etude-asr is still reading its data ends it with 75") 
   support::Process process(
       tone_training(dir, {"--nproc", ranks, "++valid_data_set_list=" + (dir / "slow.jsonl").string()}));
   int pipe = -1;  // it opens once a rank is reading
-  for (int turn = 0; turn < 6000 && (pipe = ::open((dir / "slow.jsonl").c_str(), O_WRONLY | O_NONBLOCK)) < 0; ++turn) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(10));
-  }
+  await_condition([&] { return (pipe = ::open((dir / "slow.jsonl").c_str(), O_WRONLY | O_NONBLOCK)) >= 0; });
   process.signal(signal);
   CHECK(process.wait() == 75);
   ::close(pipe);

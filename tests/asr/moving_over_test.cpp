@@ -5,6 +5,7 @@
 #include "support/python.hpp"
 #include "support/saving.hpp"
 #include "support/tones.hpp"
+#include "support/waiting.hpp"
 
 namespace testing {
 namespace {
@@ -166,7 +167,9 @@ TEST_CASE("TensorBoard and wandb show a killed and resumed run on two ranks as o
     }
     killed.read_line();
   }
-  std::this_thread::sleep_for(std::chrono::seconds(1));  // its ranks die with it, and let go of the folder
+  // The ranks die with their launcher, and then let go of the folder's lock.
+  await_condition(
+      [&] { return support::Process({"flock", "--nonblock", dir / "exp/checkpoints/.lock", "true"}).wait() == 0; });
   support::Process resumed(command, offline);
   REQUIRE(resumed.wait() == 0);
   CHECK_THAT(resumed.output(), ContainsSubstring("resuming from") && !ContainsSubstring("Weights & Biases"));

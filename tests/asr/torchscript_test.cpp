@@ -8,7 +8,8 @@
 namespace testing {
 namespace {
 
-TEST_CASE("a TorchScript recogniser is fine-tuned, alone and on ranks, and an inference program loads it") {
+TEST_CASE("a TorchScript recogniser is fine-tuned, alone and on ranks, and an inference program loads it",
+          "[torchscript programs]") {
   const TempDir dir;
   torch::manual_seed(0);
   torch::jit::Module model("Recogniser");

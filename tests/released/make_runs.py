@@ -11,7 +11,6 @@ import shutil
 import struct
 import subprocess
 import sys
-import tarfile
 import tempfile
 import wave
 from pathlib import Path
@@ -50,7 +49,9 @@ funasr = tiny_models.FUNASR_CONFIGS["transformer"] | {
 Path("funasr.yaml").write_text(json.dumps(funasr))
 for family in (["funasr", "funasr.yaml", "funasr.pt2"], ["wav2vec2", "hf", "wav2vec2.pt2"]):
     changes = ["++layerdrop=0", "++apply_spec_augment=false"] if family[0] == "wav2vec2" else []
-    subprocess.run([sys.executable, "-m", "etude_export", *family, *changes], check=True, env={"PYTHONPATH": sys.path[0]})
+    subprocess.run(
+        [sys.executable, "-m", "etude_export", *family, *changes], check=True, env={"PYTHONPATH": sys.path[0]}
+    )
 shutil.rmtree("hf")
 
 own = {
@@ -75,5 +76,4 @@ for name, (model, data) in runs.items():
     subprocess.run([*train, "++output_dir=whole"], check=True)
     shutil.move("whole/model.pt", f"{name}.expected.pt")
     shutil.rmtree("whole")
-with tarfile.open(archive, "w:xz") as out:
-    out.add(".", filter=lambda member: member.replace(uname="", gname=""))
+subprocess.run(["tar", "--numeric-owner", "-cJf", archive, "."], check=True)

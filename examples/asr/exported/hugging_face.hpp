@@ -2,7 +2,6 @@
 #pragma once
 
 #include "asr/exported/recipe.hpp"
-#include "etude/formats/safetensors.hpp"
 #include "etude/formats/weights_file.hpp"
 
 namespace asr {
