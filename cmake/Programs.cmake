@@ -12,6 +12,16 @@ add_library(etude_program INTERFACE)
 target_link_libraries(etude_program INTERFACE etude::etude)
 target_compile_options(etude_program INTERFACE -Wall -Wextra "$<$<BOOL:${ETUDE_WERROR}>:-Werror>")
 
+# -O3 would only take longer to compile, and so would -O2 for the code that spends its time inside LibTorch.
+set(etude_optimised "$<$<CONFIG:Release>:-O2>")
+set(etude_lightly_optimised "$<$<CONFIG:Release>:-O1>")
+# The library and etude-asr, which are all that the demo needs, have no precompiled header. They are three units, and
+# making the header first would take longer than it saves them.
+target_link_libraries(etude_compiled PRIVATE etude_program)
+target_compile_options(etude_compiled PRIVATE "${etude_optimised}")
+set_source_files_properties("${PROJECT_BINARY_DIR}/src/training.cpp" PROPERTIES COMPILE_OPTIONS "${etude_lightly_optimised}")
+set_target_properties(etude_compiled PROPERTIES CXX_EXTENSIONS OFF CXX_COMPILER_LAUNCHER "${CMAKE_CXX_COMPILER_LAUNCHER}")
+
 # Defines a library whose precompiled header others reuse. LibTorch's headers take most of the time to compile a file.
 function(etude_add_precompiled name)
   file(CONFIGURE OUTPUT "${CMAKE_CURRENT_BINARY_DIR}/${name}.cpp" CONTENT "")
@@ -19,16 +29,6 @@ function(etude_add_precompiled name)
   target_link_libraries(${name} PUBLIC etude_program)
   target_precompile_headers(${name} PRIVATE <torch/torch.h> <nlohmann/json.hpp> ${ARGN})
 endfunction()
-
-# The library and the examples share one precompiled header. -O3 would only take longer to compile, and so would -O2 for
-# the code that spends its time inside LibTorch.
-etude_add_precompiled(etude_base)
-target_compile_options(etude_base PUBLIC "$<$<CONFIG:Release>:-O2>")
-target_link_libraries(etude_compiled PRIVATE "$<BUILD_INTERFACE:etude_base>")
-target_precompile_headers(etude_compiled REUSE_FROM etude_base)
-set_source_files_properties("${PROJECT_BINARY_DIR}/src/training.cpp" PROPERTIES COMPILE_OPTIONS "$<$<CONFIG:Release>:-O1>")
-set_target_properties(etude_compiled PROPERTIES POSITION_INDEPENDENT_CODE OFF CXX_EXTENSIONS OFF
-  CXX_COMPILER_LAUNCHER "${CMAKE_CXX_COMPILER_LAUNCHER}")
 
 # Defines a program on such a library, from the sources that follow. It is in compiled mode, unless HEADER_ONLY is given.
 function(etude_add_program name precompiled)

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <etude/etude.hpp>
-#include <memory>
 #include <optional>
 #include <utility>
 #include <vector>

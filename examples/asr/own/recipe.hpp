@@ -2,8 +2,6 @@
 #pragma once
 
 #include <optional>
-#include <string>
-#include <vector>
 
 #include "asr/own/settings.hpp"
 #include "asr/recipe.hpp"

@@ -1,7 +1,6 @@
 // What a run's folder says of the run.
 #pragma once
 
-#include <cmath>
 #include <filesystem>
 #include <fstream>
 #include <map>

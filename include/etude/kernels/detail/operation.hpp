@@ -6,7 +6,6 @@
 #include <torch/types.h>
 
 #include <array>
-#include <cstddef>
 #include <cstdint>
 #include <vector>
 

@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <utility>
 
 #include "etude/kernels/detail/arrays.hpp"
 #include "etude/kernels/detail/cpu/tiles.hpp"

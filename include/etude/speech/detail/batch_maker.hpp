@@ -4,8 +4,6 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
-#include <string>
-#include <utility>
 #include <vector>
 
 #include "etude/data/corpus_sampler.hpp"

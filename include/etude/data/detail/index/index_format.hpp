@@ -97,7 +97,6 @@ class RecordReader {
   explicit RecordReader(std::string_view bytes) : rest_(bytes) {}
 
   bool good() const { return good_; }
-  bool at_end() const { return rest_.empty(); }
 
   std::uint64_t number() {
     std::uint64_t value = 0;

@@ -6,10 +6,8 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
-#include <functional>
 #include <future>
 #include <optional>
-#include <vector>
 
 #include "etude/data/detail/order/mixture.hpp"
 
