@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "asr/corpora.hpp"
+#include "etude/checkpoint/inspect.hpp"
 #include "etude/config/training_config.hpp"
 #include "etude/speech/dataset.hpp"
 
@@ -48,11 +49,15 @@ struct Recipe : etude::TrainingConfig {
   }
 
   /// A dry run goes on past any number of unreadable recordings, to list them.
-  etude::SpeechDatasetOptions dataset_options(bool training) const {
+  etude::SpeechDatasetOptions dataset_options(bool training,
+                                              const std::optional<etude::CheckpointState>& resumed) const {
     etude::SpeechDatasetOptions options{
         .data = data,
         .feature_cache_gb = feature_cache_gb,
         .max_unreadable = no_forward_run ? std::numeric_limits<std::int64_t>::max() : fit.max_unreadable};
+    if (resumed) {
+      options.stored_run = training ? resumed->train_data : resumed->valid_data;
+    }
     if (!training) {
       options.data.data_split_num = 1;
       options.data.epochs = {};

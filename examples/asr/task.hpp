@@ -26,7 +26,8 @@ class Task {
   /// A warning that matters enough to be told before the data is read, and again at the end.
   virtual std::optional<etude::Notice> caveat() const { return std::nullopt; }
 
-  virtual etude::SpeechDataset open(const std::vector<etude::CorpusSpec>& corpora, bool training) const = 0;
+  virtual etude::SpeechDataset open(const std::vector<etude::CorpusSpec>& corpora,
+                                    etude::SpeechDatasetOptions options) const = 0;
   /// Settles all that follows from the training data and from the checkpoint, and gives the way from utterances to a
   /// batch. The task must outlive the result.
   virtual etude::SpeechPipeline prepare(const etude::SpeechDataset& train,

@@ -39,7 +39,9 @@ void adapt_to_dry_run(Recipe& recipe) {
     epochs = {.open_shards = epochs.open_shards, .shuffle_buffer = epochs.shuffle_buffer};
     std::ranges::for_each(recipe.train_corpora, [](etude::CorpusSpec& corpus) { corpus.weight.reset(); });
   }
-  recipe.checkpoints.mirror = {};
+  if (!std::exchange(recipe.checkpoints.mirror, {}).remote.empty()) {
+    recipe.checkpoints.resume_from.clear();  // only the mirror may have that checkpoint
+  }
 }
 
 /// Gives the status with which training would end on this data.
@@ -66,9 +68,10 @@ int train_rank(Task& task, const etude::World& world) {
 
   std::optional<etude::SpeechDataset> valid_set;
   if (recipe.valid_data_set_list) {
-    valid_set = task.open({{*recipe.valid_data_set_list}}, /*training=*/false);
+    valid_set = task.open({{*recipe.valid_data_set_list}}, recipe.dataset_options(/*training=*/false, resumed));
   }
-  const etude::SpeechDataset train_set = task.open(recipe.train_corpora, /*training=*/true);
+  const etude::SpeechDataset train_set =
+      task.open(recipe.train_corpora, recipe.dataset_options(/*training=*/true, resumed));
   const etude::SpeechPipeline pipeline = task.prepare(train_set, resumed);
   const Loaders data{train_set.for_training(pipeline),
                      valid_set ? std::optional(valid_set->for_validation(pipeline)) : std::nullopt};

@@ -164,7 +164,9 @@ TEST_CASE("weights that were trained on transcripts as they were written keep th
 
 TEST_CASE("etude-asr warns of letters that training lacks, and of recordings that are shorter than the manifest says") {
   const TempDir dir;
-  CHECK_THAT(output_of(tone_training(dir, {"--dry-run"})),
+  // A dry run does not ask the mirror, which alone may have the checkpoint.
+  CHECK_THAT(output_of(tone_training(dir, {"--dry-run", "++train_conf.resume=000002-update-6",
+                                           "++train_conf.mirror.remote=" + (dir / "mirror").string()})),
              !ContainsSubstring("unknown") && !ContainsSubstring("shorter"));
   const std::string valid = changed_copy(dir, "dev", "valid", [](json& row, std::size_t number) {
     row["target"] = number == 0 ? "AAB" : "a";

@@ -41,6 +41,9 @@ TEST_CASE("an empty folder's resume point is fetched from the mirror") {
   CHECK_THAT(state.notices.at(0).message, ContainsSubstring("fetched the run from"));
   second.run();
   CHECK(path_in(dir / "mirror/checkpoints/000002-update-2") == std::vector<std::int64_t>{1, 2});
+
+  first.saving.resume_from = "000002-update-2";  // which the first folder, being behind, does not have
+  CHECK(etude::find_resume_point(first.saving, world).value().path == dir / "a/checkpoints/000002-update-2");
 }
 
 TEST_CASE("a user's files in a checkpoint outlive its pruning, in the folder and on the mirror") {

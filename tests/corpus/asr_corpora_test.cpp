@@ -73,8 +73,8 @@ TEST_CASE("a run that began with its manifest in memory keeps its order, however
   };
   const std::string truth = weights("whole", {});
   weights("stopped", {"++train_conf.max_update=3"});
-  CHECK(!fs::exists(dir / ".etude-index"));
   CHECK((weights("stopped", {"++dataset_conf.index_above_mb=0.001"}) == truth));
+  CHECK(!fs::exists(dir / ".etude-index"));
   CHECK((weights("new", {"++dataset_conf.index_above_mb=0.001"}) != truth));
   CHECK(fs::exists(dir / ".etude-index"));
 }

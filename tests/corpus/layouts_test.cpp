@@ -138,7 +138,8 @@ TEST_CASE("use_features takes a small corpus's features, though it has audio too
   dir.write("kaldi/wav.scp", "f0 " + dir.write("a.wav", wav_bytes(30)).string() + "\n");
   for (const bool use_features : {false, true}) {
     int stored = 0;
-    etude::SpeechDataset(folder, std::make_shared<etude::Fbank>(), {.data = {.corpus = {.use_features = use_features}}})
+    etude::SpeechDataset(folder, std::make_shared<etude::Fbank>(etude::FbankOptions{.n_mels = 4}),
+                         {.data = {.corpus = {.use_features = use_features}}})
         .for_each([&](const etude::Utterance& utterance) {
           stored += utterance.kind == etude::SourceKind::features ? 1 : 0;
         });

@@ -1,6 +1,6 @@
 // An utterance's fate does not depend on how its corpus is stored.
 #include "support/corpora.hpp"
-#include "support/saving.hpp"
+#include "support/ranks.hpp"
 
 namespace testing {
 namespace {
@@ -137,6 +137,45 @@ TEST_CASE(
     CHECK_THAT(refusal_of([&] { etude::SpeechDataset(specs, std::make_shared<SecondOfFrames>(), options); }),
                ContainsSubstring("raise train_conf.max_unreadable"));
   }
+}
+
+TEST_CASE("stored features are filtered and warned of by their rows, as recordings are by their samples") {
+  const TempDir dir;
+  std::string manifest;
+  for (const int rows : {20, 85, 150}) {
+    std::string header = c10::str("{'descr': '<f4', 'fortran_order': False, 'shape': (", rows, ", 1), }");
+    header.resize(117, ' ');
+    dir.write(c10::str(rows, ".npy"),
+              std::string("\x93NUMPY\1\0\x76\0", 10) + header + "\n" + std::string(4 * rows, '\0'));
+    manifest +=
+        json{{"key", c10::str(rows)}, {"source", c10::str(rows, ".npy")}, {"target", "a"}, {"source_len", 90}}.dump() +
+        "\n";
+  }
+  const etude::SpeechDataset dataset(dir.write("a.jsonl", manifest), std::make_shared<SecondOfFrames>(),
+                                     fate_options(64));
+  CHECK(fates_in(dataset) == Fates{{"20", "trained"}, {"85", "trained"}, {"150", "longer than max_source_length 120"}});
+  CHECK_THAT(dataset.notices().at(0).message, ContainsSubstring("1 of the recordings are shorter"));
+}
+
+TEST_CASE("a slice is read again for each epoch, and is refused if it has changed") {
+  const TempDir dir;
+  const RandomCorpus corpus(dir, 1);
+  const etude::SpeechDataset dataset(dir / "halves.list", std::make_shared<SecondOfFrames>(), fate_options(64, 2));
+  const auto loader = dataset.for_training(letters_pipeline());
+  dir.write("0.jsonl", R"({"key": "u0", "source": "u0.wav", "target": "a"})");
+  CHECK_THAT(refusal_of([&] { loader.stream().next_loaded(); }), ContainsSubstring("has changed during the run"));
+}
+
+TEST_CASE("what cannot be kept in index_dir goes to the user's cache") {
+  const TempDir dir;
+  const etude::Corpus corpus(write_lengths(dir, "a", 3), {.index_dir = dir / "shared"});
+  fs::rename(dir / "shared", dir / "moved");
+  dir.write("shared", "no folder can be made here, even by root");
+  REQUIRE(::setenv("XDG_CACHE_HOME", (dir / "cache").c_str(), 1) == 0);
+  CHECK(corpus.cached("a", [] { return "first"; }) == "first");
+  CHECK(corpus.cached("a", [] { return "second"; }) == "first");
+  ::unsetenv("XDG_CACHE_HOME");
+  CHECK(fs::exists(dir / "cache/etude"));
 }
 
 TEST_CASE("an index keeps the lengths of sound recordings, and a mended recording is found at the next start") {

@@ -23,6 +23,24 @@ TEST_CASE("the runs of commit 544e3c4 resume with their own order of batches, an
   CHECK(gap(weights_in(dir / name / "model.pt"), expected) < 1e-4);
 }
 
+TEST_CASE("a run of commit 544e3c4 is not held to the filters of a new run, and a dry run takes another front end") {
+  const TempDir dir;
+  unpack_stored_runs(dir);
+  const auto train = [&](const std::vector<std::string>& more, int status) {
+    std::vector<std::string> command{"env",   "-C",       dir.path(),         (ETUDE_PROGRAM_DIR "/etude-asr"),
+                                     "train", "--config", "wav2vec2.run.yaml"};
+    command.insert(command.end(), more.begin(), more.end());
+    return output_of(command, status);
+  };
+  // Each transcript has at most 4 words, which is what the index counts, and more tokens than that but for a few.
+  CHECK_THAT(train({"++dataset_conf.max_target_length=4", "++output_dir=new", "--dry-run"}, 0),
+             ContainsSubstring("longer than max_target_length 4"));
+  CHECK_THAT(train({"++dataset_conf.max_target_length=4", "--dry-run"}, 0),
+             ContainsSubstring("training: 16 utterances"));
+  output_of({"env", "-C", dir.path(), (ETUDE_PROGRAM_DIR "/etude-asr"), "train", "--config", "indexed.run.yaml",
+             "--dry-run", "++frontend_conf.n_mels=16"});
+}
+
 TEST_CASE("the indexes of commit 544e3c4 open") {
   const TempDir dir;
   unpack_stored_runs(dir);

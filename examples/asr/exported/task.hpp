@@ -26,8 +26,9 @@ class ExportedTask final : public Task {
 
   Recipe& recipe() override { return recipe_; }
 
-  etude::SpeechDataset open(const std::vector<etude::CorpusSpec>& corpora, bool training) const override {
-    return {corpora, recipe_.processor.frontend(), recipe_.dataset_options(training)};
+  etude::SpeechDataset open(const std::vector<etude::CorpusSpec>& corpora,
+                            etude::SpeechDatasetOptions options) const override {
+    return {corpora, recipe_.processor.frontend(), std::move(options)};
   }
 
   etude::SpeechPipeline prepare(const etude::SpeechDataset& /*train*/,
@@ -50,11 +51,11 @@ class ExportedTask final : public Task {
   void review(const etude::SpeechDataset& dataset, bool /*training*/,
               std::vector<etude::Notice>& notices) const override {
     UnknownTokens total;
-    for (const etude::WeightedCorpus& one : dataset.corpora()) {
-      const UnknownTokens own = nlohmann::json::parse(one.corpus.cached(
-          "unknown tokens of " + tokens_name_, [&] { return json_line(nlohmann::json(count_unknown(one.corpus))); }));
+    dataset.for_each_corpus([&](const etude::Corpus& corpus) {
+      const UnknownTokens own = nlohmann::json::parse(corpus.cached(
+          "unknown tokens of " + tokens_name_, [&] { return json_line(nlohmann::json(count_unknown(corpus))); }));
       total = {total.all + own.all, total.unknown + own.unknown, total.first.empty() ? own.first : total.first};
-    }
+    });
     if (total.unknown > 0) {
       notices.push_back({.kind = etude::NoticeKind::warning,
                          .message = c10::str(total.unknown, " of the transcripts' ", total.all,

@@ -19,8 +19,8 @@ class OwnTask final : public Task {
   Recipe& recipe() override { return recipe_; }
   std::optional<etude::Notice> caveat() const override { return recipe_.model_warning(); }
 
-  etude::SpeechDataset open(const std::vector<etude::CorpusSpec>& corpora, bool training) const override {
-    etude::SpeechDatasetOptions options = recipe_.dataset_options(training);
+  etude::SpeechDataset open(const std::vector<etude::CorpusSpec>& corpora,
+                            etude::SpeechDatasetOptions options) const override {
     options.count_frontend_frames = true;
     return {corpora, std::make_shared<etude::Fbank>(recipe_.architecture.fbank), options};
   }
@@ -39,8 +39,11 @@ class OwnTask final : public Task {
         alphabet_.has_two_forms() &&
         (saved.is_null() ? std::ranges::any_of(recipe_.pretrained, has_written) : saved.at("tokens") == written);
     // A resumed run's weights were trained with the saved statistics, whatever the data or the machine gives now.
-    profile_ = {alphabet_.tokens(as_written),
-                saved.is_null() ? train.cmvn() : etude::Cmvn{saved.at("mean"), saved.at("std")}, as_written};
+    // A dry run has not checked that those statistics fit the front end.
+    profile_ = {
+        alphabet_.tokens(as_written),
+        saved.is_null() || recipe_.no_forward_run ? train.cmvn() : etude::Cmvn{saved.at("mean"), saved.at("std")},
+        as_written};
     torch::manual_seed(recipe_.fit.seed);
     model_ = AsrModel(recipe_.architecture.model, profile_->tokens);
     return {.encode = [this](const etude::Utterance& utterance) { return profile_->encode(utterance.target); },
@@ -58,8 +61,8 @@ class OwnTask final : public Task {
                          .message = "the transcripts are not normalised, since the weights have tokens for their "
                                     "characters as they were written"});
     }
-    const bool is_mixture = training && recipe_.train_corpora.size() > 1;
-    const std::string name = is_mixture ? "the mixture" : dataset.corpora().front().corpus.path().string();
+    const std::string name =
+        (training ? recipe_.train_data_set_list : recipe_.valid_data_set_list).value_or("the mixture");
     const Alphabet alphabet = training ? alphabet_ : alphabet_of(dataset);
     for (const std::optional<std::string>& warning :
          {alphabet.unknown_warning(profile_->tokens),
@@ -109,13 +112,13 @@ class OwnTask final : public Task {
  private:
   static Alphabet alphabet_of(const etude::SpeechDataset& dataset) {
     Alphabet all;
-    for (const etude::WeightedCorpus& one : dataset.corpora()) {
-      all.add_saved(one.corpus.cached("etude-asr's alphabet", [&] {
+    dataset.for_each_corpus([&](const etude::Corpus& corpus) {
+      all.add_saved(corpus.cached("etude-asr's alphabet", [&] {
         Alphabet own;
-        one.corpus.for_each([&](const etude::Utterance& utterance) { own.add(utterance); });
+        corpus.for_each([&](const etude::Utterance& utterance) { own.add(utterance); });
         return own.saved();
       }));
-    }
+    });
     return all;
   }
 

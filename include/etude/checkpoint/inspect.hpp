@@ -11,6 +11,7 @@
 
 #include "etude/checkpoint/options.hpp"
 #include "etude/core/report.hpp"
+#include "etude/core/state.hpp"
 #include "etude/core/world.hpp"
 
 namespace etude {
@@ -50,15 +51,19 @@ struct CheckpointState {
   std::map<std::string, nlohmann::json> states{};
   /// On rank 0, the notices of a fetch from the mirror that `find_resume_point` has made. `fit` does not repeat them.
   std::vector<Notice> notices{};
+  /// The fingerprint that the training data had.
+  Facts train_data{};
+  /// The fingerprint that the validation data had, if that was one set without a name.
+  Facts valid_data{};
 };
 
 /// Reads no tensors. Nothing if the folder is no checkpoint. Throws InputError if the checkpoint's state is damaged.
 std::optional<CheckpointState> read_checkpoint_state(const std::filesystem::path& folder);
 
 /// Collective; only rank 0 looks. The checkpoint that `fit` would go on from with these options, or nothing for a fresh
-/// start. Where `fit` would refuse the folder or `resume_from`, all ranks throw the same error. Tensors are not
-/// verified, so `fit` may yet fall back to an older checkpoint. If there is a mirror and the folder has no checkpoint,
-/// the mirror's run is fetched first; otherwise nothing is written.
+/// start. Where `fit` would refuse the folder or `resume_from`, all ranks throw the same error. `fit` may yet take
+/// another checkpoint of the same run: an older one if the tensors are damaged, or a newer one from the mirror. The
+/// mirror's run is fetched now if the folder has no checkpoint or `resume_from` is set; otherwise nothing is written.
 template <class Lazy = void>  // so that a program that never calls it does not compile the mirror
 std::optional<CheckpointState> find_resume_point(const CheckpointOptions& options, const World& world);
 

@@ -79,6 +79,8 @@ class Corpus {
   friend class detail::RecordingChecker;
   friend class detail::SpeechSource;
 
+  static constexpr double kFramesPerHour = 360000;
+
   /// Points to one number for each utterance.
   using Column = std::shared_ptr<std::uint32_t>;
 
@@ -102,7 +104,7 @@ class Corpus {
   // What a SpeechDataset has measured. These lengths take the place of the index's.
   Column source_lens_;
   Column target_lens_;
-  double frames_per_hour_ = 360000;
+  double frames_per_hour_ = kFramesPerHour;
   /// Utterances whose recordings were found unreadable, by place. They stay in the order, and the loader drops them.
   std::map<std::size_t, Reject> faults_;
 };

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "etude/core/detail/data_checksums.hpp"
 #include "etude/loop/bind/data_source.hpp"
 #include "etude/loop/metrics/rank_zero_logger.hpp"
 #include "etude/loop/resume/packing.hpp"
@@ -112,7 +113,7 @@ inline std::vector<DatasetInfo> all_gather_info(const std::vector<DataSource>& s
   std::vector<DatasetInfo> all;
   all.reserve(sets.size());
   for (const DataSource& set : sets) {
-    all.push_back(all_gather_info(set, "the validation data" + (set.name ? " '" + *set.name + "'" : ""), communicator));
+    all.push_back(all_gather_info(set, kValidationLabel + (set.name ? " '" + *set.name + "'" : ""), communicator));
   }
   return all;
 }
@@ -127,7 +128,7 @@ class Datasets {
       const bool per_rank = train.describe().sharding == DataSharding::per_rank;
       train.set_batches_per_update(accum_grad * (per_rank ? 1 : world.size()));
     }
-    infos_.push_back(all_gather_info(train, "the training data", communicator_));
+    infos_.push_back(all_gather_info(train, kTrainingLabel, communicator_));
     for (DatasetInfo& info : all_gather_info(valid, communicator_)) {
       infos_.push_back(std::move(info));
     }
@@ -171,13 +172,7 @@ class Datasets {
  private:
   /// The fingerprint that this rank's source gave in the stored run; empty if the checkpoint has none.
   Facts saved_fingerprint(const Facts& saved, const DatasetInfo& info) const {
-    const std::string prefix = info.label + "'s ";
-    Facts facts;
-    for (const auto& [key, value] : saved) {
-      if (key.starts_with(prefix)) {
-        facts[key.substr(prefix.size())] = value;
-      }
-    }
+    const Facts facts = fingerprint_under(saved, info.label);
     if (info.sharding != DataSharding::per_rank) {
       return facts.contains(share_key(0)) ? Facts{} : facts;
     }

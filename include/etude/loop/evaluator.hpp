@@ -155,8 +155,7 @@ inline std::vector<Report> evaluate_sets(const Components& components, const std
 }
 
 /// The report that ranking, early stopping and schedulers see: the first set's report, with each named set's metrics
-/// added as
-/// "<name>/<metric>".
+/// added as "<name>/<metric>".
 inline Report combined_report(const std::vector<Report>& sets) {
   Report combined = sets.front();
   combined.name.clear();

@@ -20,8 +20,8 @@ inline at::Tensor compute_features(const Utterance& utterance, const Frontend& f
 
 /// The utterances of a corpus or a mixture, with their front end. Each rank makes its own data set.
 ///
-/// Every recording is read before training, so that a bad recording is found then and the lengths are the audio's own.
-/// The result is kept beside an index file, so only the first start pays for it.
+/// Every recording is checked before training, so that a bad recording is found then and the lengths are the audio's
+/// own. The result is kept beside an index file, so only the first start pays for it.
 class SpeechDataset {
  public:
   /// `path` is anything that Corpus opens. Throws InputError as Corpus does, and for more than `max_unreadable` bad
@@ -37,18 +37,16 @@ class SpeechDataset {
     detail::require_option(options.data.data_split_num >= 1, "data_split_num", options.data.data_split_num,
                            "at least 1");
     detail::check(options.data.loader);
-    const auto order = detail::SpeechSource::default_order(corpora, options.data);
+    const auto order = detail::SpeechSource::order_of(corpora, options.data, options.stored_run);
     source_ = std::make_shared<const detail::SpeechSource>(corpora, std::move(frontend), std::move(options), order);
   }
 
-  /// The corpora, or the slices of a manifest, without filters and with the lengths that their manifests state.
-  const std::vector<WeightedCorpus>& corpora() const { return source_->corpora(); }
+  /// Calls `visit` with each corpus, or each slice of a manifest, without filters and with its stated lengths.
+  void for_each_corpus(const std::function<void(const Corpus&)>& visit) const { source_->for_each_corpus(visit); }
 
   /// Calls `visit` with each utterance of those corpora.
   void for_each(const std::function<void(const Utterance&)>& visit) const {
-    for (const WeightedCorpus& one : corpora()) {
-      one.corpus.for_each(visit);
-    }
+    for_each_corpus([&](const Corpus& corpus) { corpus.for_each(visit); });
   }
 
   /// The mean and the standard deviation of the features: of all utterances of an index in memory, and otherwise of a

@@ -23,6 +23,10 @@ struct SpeechDatasetOptions {
   std::int64_t max_unreadable = 0;
   /// Whether filters and batch sizes count the front end's frames. By default they count 10 ms, as manifests do.
   bool count_frontend_frames = false;
+  /// For a run that resumes: this data's fingerprint in the CheckpointState. The data set then opens in that run's
+  /// order at once. Otherwise it is opened, checked and filtered as for a new run first, and takes that order up in
+  /// `fit`.
+  Facts stored_run{};
 };
 
 /// How utterances become a batch. Only `encode` is needed. Workers call the functions from several threads at once.

@@ -8,6 +8,7 @@
 #include "etude/checkpoint/detail/recovery.hpp"
 #include "etude/checkpoint/detail/shared_folder.hpp"
 #include "etude/checkpoint/inspect.hpp"
+#include "etude/core/detail/data_checksums.hpp"
 #include "etude/core/version.hpp"
 
 namespace etude {
@@ -55,7 +56,11 @@ inline std::vector<CheckpointInfo> describe_checkpoints(const std::filesystem::p
 }
 
 inline CheckpointState state_in(const CheckpointReader& reader) {
-  return {reader.place(), reader.values().at("extras").get<std::map<std::string, nlohmann::json>>()};
+  const Facts data = reader.values().at("identity").at("data");
+  return {.path = reader.place(),
+          .states = reader.values().at("extras"),
+          .train_data = fingerprint_under(data, kTrainingLabel),
+          .valid_data = fingerprint_under(data, kValidationLabel)};
 }
 
 /// Rank 0's part of `find_resume_point`.
@@ -64,7 +69,7 @@ std::optional<CheckpointState> choose_resume_point(const CheckpointOptions& opti
   const Store store(options.dir);
   NewestCheckpoint newest = NewestCheckpoint::find(options, /*verify=*/false);
   NoticeQueue notices;
-  if (!newest.whole && !options.mirror.remote.empty()) {
+  if ((!newest.whole || !options.resume_from.empty()) && !options.mirror.remote.empty()) {
     make_folder(store.root());
     const FolderLock lock(store.root(), random_id());
     newest = Mirror<Lazy>(options, lock, notices).fetch_newest(/*verify=*/false);
@@ -106,7 +111,10 @@ std::optional<CheckpointState> find_resume_point(const CheckpointOptions& option
     try {
       own = detail::choose_resume_point<Lazy>(detail::check(options));
       if (own) {
-        found = {{"path", own->path.string()}, {"states", own->states}};
+        found = {{"path", own->path.string()},
+                 {"states", own->states},
+                 {"train", own->train_data},
+                 {"valid", own->valid_data}};
       }
     } catch (const std::exception& error) {
       found = {{"error", error.what()}, {"bad_input", dynamic_cast<const InputError*>(&error) != nullptr}};
@@ -120,7 +128,7 @@ std::optional<CheckpointState> find_resume_point(const CheckpointOptions& option
     throw Error(found.at("error").get<std::string>());
   }
   if (!own && found.contains("path")) {
-    own = {found.at("path").get<std::string>(), found.at("states").get<std::map<std::string, nlohmann::json>>()};
+    own = {found.at("path").get<std::string>(), found.at("states"), {}, found.at("train"), found.at("valid")};
   }
   return own;
 }

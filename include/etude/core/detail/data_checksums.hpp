@@ -1,4 +1,4 @@
-// The two checksums of a list of utterances whose keys are the paths of their audio.
+// How a run's fingerprint holds its data's.
 #pragma once
 
 #include <string>
@@ -8,8 +8,23 @@
 
 namespace etude::detail {
 
-/// A fingerprint gives them as "(checksum A, without paths B)". B has only the files' names, so the audio may move, and
-/// A is all that some checkpoints have.
+inline constexpr const char* kTrainingLabel = "the training data";
+inline constexpr const char* kValidationLabel = "the validation data";
+
+/// The fingerprint of the source with this label, out of the run's.
+inline Facts fingerprint_under(const Facts& run, const std::string& label) {
+  const std::string prefix = label + "'s ";
+  Facts own;
+  for (const auto& [key, value] : run) {
+    if (key.starts_with(prefix)) {
+      own[key.substr(prefix.size())] = value;
+    }
+  }
+  return own;
+}
+
+/// Utterances whose keys are the paths of their audio have two checksums: "(checksum A, without paths B)". B has only
+/// the files' names, so the audio may move, and A is all that some checkpoints have.
 inline constexpr std::string_view kChecksum = "checksum ";
 inline constexpr std::string_view kWithoutPaths = ", without paths ";
 

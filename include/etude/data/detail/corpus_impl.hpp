@@ -201,8 +201,12 @@ ETUDE_INLINE std::pair<std::shared_ptr<char>, std::size_t> Corpus::mapped(
   };
   if (!name.empty() && !index_path().empty()) {
     const std::string file_name = index_path().stem().string() + "." + detail::Checksum().add(name).text() + ".cache";
-    if (detail::SharedFile(detail::index_folders(detail::corpus_path(path_), options_), file_name, options_.on_progress)
-            .open_or_make(try_open, write)) {
+    // The index may be a shared one, in an `index_dir` that this user cannot write to.
+    std::vector<std::filesystem::path> folders = detail::index_folders(detail::corpus_path(path_), options_);
+    if (!options_.index_dir.empty()) {
+      folders.push_back(detail::index_folders(detail::corpus_path(path_), {}).back());
+    }
+    if (detail::SharedFile(folders, file_name, options_.on_progress).open_or_make(try_open, write)) {
       return text;
     }
   }

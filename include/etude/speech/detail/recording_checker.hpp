@@ -100,20 +100,26 @@ class RecordingChecker {
     }
     if (stored.defined()) {  // features of another width are a fault of the settings, and so end the run
       const at::Tensor features = naming_line(utterance, [&] { return frontend_.from_features(stored); });
-      found.length = options_.count_frontend_frames ? features.size(0) : found.length;
+      // Lhotse's rows are chosen by times, and say how long a frame is. Any other frame counts as 10 ms.
+      const bool has_times = utterance.duration && utterance.num_frames > 0;
+      set_length(utterance, has_times ? utterance.source_len : stored.size(0), features.size(0), found);
     }
     found.length = std::min<std::int64_t>(found.length, std::numeric_limits<std::uint32_t>::max());
     return found;
   }
 
-  void examine_audio(const Utterance& utterance, Finding& found) const {
-    const std::int64_t samples = count_samples(utterance, frontend_.sample_rate());
-    const std::int64_t length = samples * 100 / frontend_.sample_rate();
-    found.length = options_.count_frontend_frames ? frontend_.num_frames(samples) : std::max<std::int64_t>(length, 1);
+  /// `length` counts 10 ms, and `frames` the front end's frames.
+  void set_length(const Utterance& utterance, std::int64_t length, std::int64_t frames, Finding& found) const {
+    found.length = options_.count_frontend_frames ? frames : std::max<std::int64_t>(length, 1);
     if (utterance.source_len > length + std::max<std::int64_t>(length / 50, utterance.rounded_duration ? 50 : 10)) {
       found.shortfall = concat(utterance.source, " (", length * 10, " ms of ", utterance.source_len * 10, ", at ",
                                utterance.where(), ")");
     }
+  }
+
+  void examine_audio(const Utterance& utterance, Finding& found) const {
+    const std::int64_t samples = count_samples(utterance, frontend_.sample_rate());
+    set_length(utterance, samples * 100 / frontend_.sample_rate(), frontend_.num_frames(samples), found);
     // Any bytes are valid 16-bit samples, so the header and the size of such a WAV file vouch for all of it.
     const SoundFile sound(utterance, /*load=*/false);
     if (sound.info().format != (SF_FORMAT_WAV | SF_FORMAT_PCM_16) || sound.is_cut_short()) {

@@ -8,8 +8,8 @@
 
 #include "etude/data/read_manifest.hpp"
 #include "etude/data/sliced_loader.hpp"
-#include "etude/speech/cmvn.hpp"
 #include "etude/speech/detail/batch_maker.hpp"
+#include "etude/speech/detail/feature_statistics.hpp"
 #include "etude/speech/detail/recording_checker.hpp"
 
 namespace etude::detail {
@@ -24,54 +24,68 @@ class SpeechSource : public std::enable_shared_from_this<SpeechSource> {
     stated_windows,  ///< windows by the lengths that the manifests state, which only stored runs have
   };
 
-  static Order default_order(const std::vector<CorpusSpec>& specs, const DataOptions& data) {
+  /// The order of the stored run that had this fingerprint, if the data can have that order; or else the default.
+  static Order order_of(const std::vector<CorpusSpec>& specs, const DataOptions& data, const Facts& saved) {
+    if (saved.contains("corpus 1")) {
+      return saved.contains(kMeasuredLengths) ? Order::windows : Order::stated_windows;
+    }
     // Slices are the other way to hold a large manifest.
-    const bool sliced = data.data_split_num > 1 && data.index_above_mb > 0;
-    return can_be_whole(specs, data, sliced ? kAnySize : data.index_above_mb) ? Order::whole : Order::windows;
+    const bool any_size = saved.contains("utterances") || (data.data_split_num > 1 && data.index_above_mb > 0);
+    const bool whole =
+        specs.size() == 1 && !data.corpus.use_features && data.epochs.epoch_hours == 0 &&
+        data.epochs.epoch_updates == 0 &&
+        !needs_index(specs[0].path, any_size ? std::numeric_limits<double>::infinity() : data.index_above_mb);
+    return whole ? Order::whole : Order::windows;
   }
 
   SpeechSource(std::vector<CorpusSpec> specs, std::shared_ptr<const Frontend> frontend, SpeechDatasetOptions options,
                Order order)
       : specs_(std::move(specs)), frontend_(std::move(frontend)), options_(std::move(options)), order_(order) {
     options_.count_frontend_frames = options_.count_frontend_frames && order != Order::stated_windows;
-    open();
     RecordingChecker checker(*frontend_, options_);
     double hours = 0;
-    for (WeightedCorpus one : corpora_) {
-      one.corpus.options_.num_workers = options_.data.loader.num_workers;
+    for (std::size_t i = 0; i < specs_.size() * slices(); ++i) {
+      first_slots_.push_back(i == 0 ? 0 : first_slots_.back() + corpora_.back().corpus.size());
+      Corpus& corpus = corpora_.emplace_back(open(i)).corpus;
       if (order != Order::stated_windows) {
-        checker.check(one.corpus);
+        checker.check(corpus);
       }
-      hours += one.corpus.hours();
-      first_slots_.push_back(checked_.empty() ? 0 : first_slots_.back() + checked_.back().corpus.size());
-      checked_.push_back(std::move(one));
+      hours += corpus.hours();
+      if (slices() > 1) {
+        corpus.index_.reset();  // only one slice's records are in memory at a time
+      }
     }
     warnings_ = checker.warnings(specs_.size() == 1 ? specs_[0].path.string() : "the mixture");
     cache_.emplace(frontend_, options_.feature_cache_gb * 0x1p30, hours);
   }
 
-  const std::vector<WeightedCorpus>& corpora() const { return corpora_; }
+  void for_each_corpus(const std::function<void(const Corpus&)>& visit) const {
+    for (std::size_t i = 0; i < corpora_.size(); ++i) {
+      visit(with_stated_lengths(member(i)).corpus);
+    }
+  }
 
   Cmvn cmvn() const {
     constexpr double sample_size = 2000;
-    const std::vector<double> shares = is_whole() ? std::vector<double>{} : unfiltered(corpora_).shares();
-    std::vector<std::pair<std::size_t, std::size_t>> sample;  // each utterance's corpus, and its place there
+    std::vector<WeightedCorpus> stated;
+    std::ranges::transform(corpora_, std::back_inserter(stated), with_stated_lengths);
+    const std::vector<double> shares = is_whole() ? std::vector<double>{} : unfiltered(stated).shares();
+    FeatureStatistics statistics(options_.data.loader.num_workers, options_.data.corpus.on_progress);
+    std::int64_t draws = 0;
     for (std::size_t i = 0; i < corpora_.size(); ++i) {
-      const std::size_t size = corpora_[i].corpus.size();
+      const auto corpus = std::make_shared<const Corpus>(member(i).corpus);
+      const std::size_t size = corpus->size();
       const std::size_t count =
           is_whole() ? size : std::min<std::size_t>(size, std::llround(std::ceil(sample_size * shares[i])));
+      draws = is_whole() ? 0 : draws;
       for (std::size_t taken = 0; taken < count; ++taken) {
-        sample.emplace_back(i, taken * size / count);
+        statistics.add([this, corpus, i, place = taken * size / count, draw = draws++] {
+          Rng rng(derive_seed(0, Draw::augmentation, 0, draw));
+          return cache_->get(first_slots_[i] + place, place, (*corpus)[place], 1, rng);
+        });
       }
     }
-    const auto compute = [&](const Indices& one, Rng& rng) {
-      const auto [corpus, place] = sample[one[0]];
-      return cache_->get(first_slots_[corpus] + place, one[0], corpora_[corpus].corpus[place], 1, rng);
-    };
-    return cmvn_of(
-        {BatchSampler(std::vector<std::int64_t>(sample.size()), {.batch_size = 1, .sort_size = 0, .shuffle = false}),
-         compute,
-         {.num_workers = options_.data.loader.num_workers}});
+    return statistics.finish();
   }
 
   std::vector<Notice> notices() const {
@@ -80,10 +94,10 @@ class SpeechSource : public std::enable_shared_from_this<SpeechSource> {
       all.push_back({.message = "data_split_num has no effect, since the corpus is read through an index"});
     }
     if (specs_.size() > 1) {
-      const CorpusSampler sampler = unfiltered(checked_);
-      for (std::size_t i = 0; i < checked_.size(); ++i) {
+      const CorpusSampler sampler = unfiltered(corpora_);
+      for (std::size_t i = 0; i < corpora_.size(); ++i) {
         all.push_back({.message = concat("the corpus '", sampler.names()[i], "' has ", std::setprecision(6),
-                                         checked_[i].corpus.hours(), " hours, and makes about ", std::setprecision(3),
+                                         corpora_[i].corpus.hours(), " hours, and makes about ", std::setprecision(3),
                                          100 * sampler.shares()[i], "% of the mixture")});
       }
     }
@@ -94,8 +108,8 @@ class SpeechSource : public std::enable_shared_from_this<SpeechSource> {
     if (slices() == 1) {
       return {1, [loader = resumable(pipeline, /*training=*/true)](std::int64_t) { return loader; }};
     }
-    return {slices(), [self = shared_from_this(), pipeline, corpora = filtered(pipeline)](std::int64_t slice) {
-              return self->loader({corpora[slice]}, self->first_slots_[slice], pipeline, /*training=*/true);
+    return {slices(), [self = shared_from_this(), pipeline](std::int64_t slice) {
+              return self->loader({self->member(slice)}, self->first_slots_[slice], pipeline, /*training=*/true);
             }};
   }
 
@@ -104,32 +118,44 @@ class SpeechSource : public std::enable_shared_from_this<SpeechSource> {
   }
 
  private:
-  static constexpr double kAnySize = std::numeric_limits<double>::infinity();
-
-  static bool can_be_whole(const std::vector<CorpusSpec>& specs, const DataOptions& data, double manifest_mb) {
-    return specs.size() == 1 && !data.corpus.use_features && data.epochs.epoch_hours == 0 &&
-           data.epochs.epoch_updates == 0 && !needs_index(specs[0].path, manifest_mb);
-  }
-
   bool is_whole() const { return order_ == Order::whole; }
   std::int64_t slices() const { return is_whole() ? options_.data.data_split_num : 1; }
   CorpusSampler unfiltered(const std::vector<WeightedCorpus>& corpora) const {
     return {corpora, {}, options_.data.epochs};
   }
 
-  void open() {
+  /// Opens a corpus of the mixture, or a slice of the manifest.
+  WeightedCorpus open(std::size_t i) const {
     CorpusOptions indexing = options_.data.corpus;
     indexing.seconds_of = indexing.seconds_of ? indexing.seconds_of : etude::seconds_of;
-    for (const CorpusSpec& spec : specs_) {
-      for (std::int64_t slice = 0; slice < slices(); ++slice) {
-        const ManifestOptions reading{
-            .seconds_of = nullptr, .slice = slice, .num_slices = slices(), .on_progress = indexing.on_progress};
-        corpora_.push_back(
-            {is_whole() ? Corpus(read_manifest(spec.path, reading), spec.path) : Corpus(spec.path, indexing), spec.name,
-             spec.weight});
-        corpora_.back().corpus.options_ = indexing;
+    const CorpusSpec& spec = specs_[is_whole() ? 0 : i];
+    const ManifestOptions reading{.seconds_of = nullptr,
+                                  .slice = static_cast<std::int64_t>(i),
+                                  .num_slices = slices(),
+                                  .on_progress = indexing.on_progress};
+    Corpus corpus = is_whole() ? Corpus(read_manifest(spec.path, reading), spec.path) : Corpus(spec.path, indexing);
+    corpus.options_ = indexing;
+    corpus.options_.num_workers = options_.data.loader.num_workers;
+    return {std::move(corpus), spec.name, spec.weight};
+  }
+
+  /// A corpus with its measured lengths. A slice's records are read again.
+  WeightedCorpus member(std::size_t i) const {
+    WeightedCorpus one = corpora_[i];
+    if (!one.corpus.index_) {
+      const Corpus again = open(i).corpus;
+      if (again.size() != one.corpus.size()) {
+        throw InputError("a manifest in " + again.path().string() + " has changed during the run: start the run again");
       }
+      one.corpus.index_ = again.index_;
     }
+    return one;
+  }
+
+  static WeightedCorpus with_stated_lengths(WeightedCorpus one) {
+    one.corpus.source_lens_.reset();
+    one.corpus.frames_per_hour_ = Corpus::kFramesPerHour;
+    return one;
   }
 
   /// The same data in one slice, and in another order.
@@ -139,30 +165,13 @@ class SpeechSource : public std::enable_shared_from_this<SpeechSource> {
     return std::make_shared<const SpeechSource>(specs_, frontend_, options, order);
   }
 
-  /// The order of the run that had this fingerprint, as far as this data can have that order.
-  Order order_of(const Facts& saved) const {
-    if (saved.contains("corpus 1")) {
-      return saved.contains(kMeasuredLengths) ? Order::windows : Order::stated_windows;
-    }
-    const bool becomes_whole =
-        !is_whole() && saved.contains("utterances") && can_be_whole(specs_, options_.data, kAnySize);
-    return becomes_whole ? Order::whole : order_;
-  }
-
   /// A loader that takes up a stored run's order when the trainer resumes that run.
   Loader<SpeechBatch> resumable(const SpeechPipeline& pipeline, bool training) const {
     const auto reopen = [self = shared_from_this(), pipeline, training](const Facts& saved) {
-      std::optional<Loader<SpeechBatch>> stored;
-      if (const Order order = self->order_of(saved); order != self->order_) {
-        stored = self->reopened(order)->resumable(pipeline, training);
-        // A run whose data has changed starts its epoch again, so it can do without the stated lengths.
-        if (order == Order::stated_windows && stored->fingerprint().at("corpus 1") != saved.at("corpus 1")) {
-          stored.reset();
-        }
-      }
-      return stored;
+      const Order order = order_of(self->specs_, self->options_.data, saved);
+      return order == self->order_ ? std::nullopt : std::optional(self->reopened(order)->resumable(pipeline, training));
     };
-    return {Internal{}, loader(training ? filtered(pipeline) : checked_, 0, pipeline, training), reopen};
+    return {Internal{}, loader(corpora_, 0, pipeline, training), reopen};
   }
 
   /// The frames that the front end makes of a `source_len`, with so many times 10 ms more.
@@ -173,34 +182,29 @@ class SpeechSource : public std::enable_shared_from_this<SpeechSource> {
   }
 
   /// The one filter. It decides on an utterance by that utterance alone.
-  std::vector<WeightedCorpus> filtered(const SpeechPipeline& pipeline) const {
+  void filter(Corpus& corpus, const SpeechPipeline& pipeline) const {
     const bool measured = order_ != Order::stated_windows;
     const auto cache_name = [&](const char* what) { return pipeline.name.empty() ? "" : concat(what, pipeline.name); };
     const auto tokens = [&](const Utterance& utterance) { return targets_of(pipeline, utterance).size(); };
     const auto min_frames = [&](const Utterance& utterance) {
       return pipeline.min_frames(targets_of(pipeline, utterance));
     };
-    std::vector<WeightedCorpus> corpora = checked_;
-    for (WeightedCorpus& one : corpora) {
-      Corpus& corpus = one.corpus;
-      if (measured) {
-        corpus.target_lens_ = corpus.column("counting the tokens", tokens, cache_name("tokens of "));
-      }
-      corpus.limit_lengths(options_.data.limits);
-      if (!options_.count_frontend_frames && frontend_->max_samples() < std::numeric_limits<std::int64_t>::max()) {
-        corpus.reject_by_length("longer than the model takes", [&](std::int64_t source_len, std::int64_t) {
-          return is_too_long(source_len, *frontend_, options_.data.speed_perturb);
-        });
-      }
-      if (pipeline.min_frames) {
-        const Corpus::Column fewest =
-            corpus.column("filtering the transcripts", min_frames, cache_name("min_frames of "));
-        corpus.leave_out("too short for its transcript", [&](std::size_t place) {
-          return frames_for(corpus.source_len(place), measured ? 1 : 0) < fewest.get()[place];
-        });
-      }
+    if (measured) {
+      corpus.target_lens_ = corpus.column("counting the tokens", tokens, cache_name("tokens of "));
     }
-    return corpora;
+    corpus.limit_lengths(options_.data.limits);
+    if (!options_.count_frontend_frames && frontend_->max_samples() < std::numeric_limits<std::int64_t>::max()) {
+      corpus.reject_by_length("longer than the model takes", [&](std::int64_t source_len, std::int64_t) {
+        return is_too_long(source_len, *frontend_, options_.data.speed_perturb);
+      });
+    }
+    if (pipeline.min_frames) {
+      const Corpus::Column fewest =
+          corpus.column("filtering the transcripts", min_frames, cache_name("min_frames of "));
+      corpus.leave_out("too short for its transcript", [&](std::size_t place) {
+        return frames_for(corpus.source_len(place), measured ? 1 : 0) < fewest.get()[place];
+      });
+    }
   }
 
   /// `first_slot` is the cache's number for the first utterance of these corpora.
@@ -209,7 +213,11 @@ class SpeechSource : public std::enable_shared_from_this<SpeechSource> {
     const DataOptions& data = options_.data;
     const SamplerOptions batching = training ? data.sampler : data.validation_sampler();
     for (WeightedCorpus& one : corpora) {
-      one.weight = training ? one.weight : std::nullopt;
+      if (training) {
+        filter(one.corpus, pipeline);
+      } else {
+        one.weight.reset();
+      }
     }
     const CorpusSampler sampler = is_whole()
                                       ? CorpusSampler::whole(corpora[0].corpus, batching)
@@ -231,39 +239,12 @@ class SpeechSource : public std::enable_shared_from_this<SpeechSource> {
     return {sampler, make, data.loader};
   }
 
-  /// The statistics of the features that a loader gives, an utterance at a time.
-  Cmvn cmvn_of(const Loader<at::Tensor>& loader) const {
-    std::string first_fault;
-    std::int64_t frames = 0;
-    at::Tensor sums = torch::zeros({}, at::kDouble);  // of the values, and of their squares
-    ProgressTask task(options_.data.corpus.on_progress, "computing the features' statistics");
-    for (auto stream = loader.stream(); const auto loaded = stream.next_loaded(); task.advance(1, std::ssize(loader))) {
-      if (loaded->batch) {
-        const at::Tensor exact = loaded->batch->to(at::kDouble);
-        frames += exact.size(0);
-        sums = sums + torch::stack({exact.sum(0), exact.square().sum(0)});
-      } else if (first_fault.empty()) {
-        first_fault = loaded->unreadable.front().reason;
-      }
-    }
-    if (frames == 0) {
-      throw InputError("no training recording can be read. The first: " + first_fault);
-    }
-    const auto listed = [](const at::Tensor& tensor) {
-      const at::Tensor values = tensor.to(at::kFloat);
-      return std::vector<float>(values.data_ptr<float>(), values.data_ptr<float>() + values.numel());
-    };
-    const at::Tensor mean = sums[0] / frames;
-    return {listed(mean), listed((sums[1] / frames - mean.square()).clamp_min(1e-4).sqrt())};
-  }
-
   std::vector<CorpusSpec> specs_;
   std::shared_ptr<const Frontend> frontend_;
   SpeechDatasetOptions options_;
   Order order_;
-  /// The corpora of a mixture, or the slices of a manifest: as they were opened, and with their measured lengths.
+  /// The corpora of a mixture, or the slices of a manifest, with their measured lengths.
   std::vector<WeightedCorpus> corpora_;
-  std::vector<WeightedCorpus> checked_;
   std::vector<std::size_t> first_slots_;
   std::vector<Notice> warnings_;
   std::optional<FeatureCache> cache_;
