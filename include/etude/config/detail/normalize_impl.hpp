@@ -1,6 +1,7 @@
 // The definitions for etude/config/detail/normalize.hpp, and `interpolate`, which is its first step.
 #pragma once
 
+#include <map>
 #include <string>
 #include <utility>
 
@@ -16,10 +17,7 @@ class Interpolator {
   explicit Interpolator(const Config& config) : config_(config) {}
 
   nlohmann::json resolved(nlohmann::json value, const std::string& path, int depth) {
-    budget_ -= 16 + (value.is_string() ? std::ssize(value.get_ref<std::string&>()) : 0);
-    if (depth > 128 || budget_ < 0) {
-      fail(path, "refers to itself, or grows past 64 MiB: check its ${...}");
-    }
+    spend(16 + (value.is_string() ? std::ssize(value.get_ref<std::string&>()) : 0), path, depth);
     if (value.is_structured()) {
       for (const auto& item : value.items()) {
         item.value() = resolved(std::move(item.value()), concat(path, path.empty() ? "" : ".", item.key()), depth + 1);
@@ -31,6 +29,25 @@ class Interpolator {
  private:
   [[noreturn]] void fail(const std::string& path, const std::string& problem) const {
     throw InputError(concat(origin_of(config_, path), ": ", path, " ", problem));
+  }
+
+  void spend(std::int64_t bytes, const std::string& path, int depth) {
+    budget_ -= bytes;
+    if (depth > 128 || budget_ < 0) {
+      fail(path, "refers to itself, or grows past 64 MiB: check its ${...}");
+    }
+  }
+
+  /// Each key is resolved once, so that references which double at each step reach the limit quickly.
+  nlohmann::json referred_to(const std::string& key, const nlohmann::json& target, int depth) {
+    if (const auto found = known_.find(key); found != known_.end()) {
+      spend(found->second.second, key, depth);
+      return found->second.first;
+    }
+    const std::int64_t before = budget_;
+    nlohmann::json value = resolved(without_secrets(target), key, depth);
+    known_[key] = {value, before - budget_};
+    return value;
   }
 
   /// A value that is one reference keeps the type of the key that it refers to.
@@ -45,7 +62,7 @@ class Interpolator {
         fail(path,
              "refers to ${" + key + "}, which is no key of the config, or is a secret: write the value in its place");
       }
-      nlohmann::json value = resolved(without_secrets(target), key, depth + 1);
+      nlohmann::json value = referred_to(key, target, depth + 1);
       if (key.size() + 3 == text.size()) {
         return value;
       }
@@ -56,6 +73,8 @@ class Interpolator {
   }
 
   const Config& config_;
+  /// The value of each key that has been referred to, and its cost in bytes.
+  std::map<std::string, std::pair<nlohmann::json, std::int64_t>> known_;
   std::int64_t budget_ = std::int64_t{64} << 20U;
 };
 
