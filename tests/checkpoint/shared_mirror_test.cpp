@@ -35,7 +35,7 @@ TEST_CASE("an empty folder's resume point is fetched from the mirror") {
   Trip first{.saving = mirrored(dir / "a", dir / "mirror"), .epochs = 1};
   CHECK(!etude::find_resume_point(first.saving, world));
   first.run();
-  Trip second{.saving = mirrored(dir / "b", dir / "mirror"), .epochs = 2, .id = 2};
+  const Trip second{.saving = mirrored(dir / "b", dir / "mirror"), .epochs = 2, .id = 2};
   const etude::CheckpointState state = etude::find_resume_point(second.saving, world).value();
   CHECK(state.path == dir / "b/checkpoints/000001-update-1");
   CHECK_THAT(state.notices.at(0).message, ContainsSubstring("fetched the run from"));

@@ -75,7 +75,7 @@ inline void require_plain_classes(const nlohmann::json& config, const std::strin
     for (const char* part :
          {"model", "encoder", "decoder", "predictor", "normalize", "specaug", "frontend", "tokenizer"}) {
       const nlohmann::json name = section.is_object() ? section.value(part, nlohmann::json()) : nullptr;
-      if (!name.is_null() && !(name.is_string() && std::ranges::count(kPlainClasses, name.get<std::string>()) > 0)) {
+      if (!name.is_null() && (!name.is_string() || std::ranges::count(kPlainClasses, name.get<std::string>()) == 0)) {
         throw etude::InputError(file + " has " + name.dump() + " as its " + part +
                                 ", which is no class that etude-export builds: export the model yourself");
       }

@@ -79,7 +79,7 @@ struct Utterance {
 
   /// For etude's readers: whether the utterance is nearly all of a small member of an archive, and so is best read in
   /// one call.
-  bool is_read_whole(detail::Internal) const;
+  bool is_read_whole(detail::Internal /*unused*/) const;
 
   /// "train.jsonl:12", or the key, to start a message with.
   std::string where() const { return file ? detail::concat(*file, ":", line) : "utterance '" + key + "'"; }
@@ -99,7 +99,8 @@ struct LengthLimits {
   std::int64_t max_token_length = std::numeric_limits<std::int64_t>::max();
 
   /// For etude's filters: each reason for leaving an utterance out, with a test of `source_len` and `target_len`.
-  std::vector<std::pair<std::string, std::function<bool(std::int64_t, std::int64_t)>>> tests(detail::Internal) const;
+  std::vector<std::pair<std::string, std::function<bool(std::int64_t, std::int64_t)>>> tests(
+      detail::Internal /*unused*/) const;
 };
 
 /// A data set. Its rejects travel through the sampler and the loader to the trainer, which reports them.

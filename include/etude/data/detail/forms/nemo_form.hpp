@@ -37,13 +37,13 @@ class NemoForm final : public CorpusForm {
   }
 
   bool claim_rows(const std::filesystem::path& path, const nlohmann::json& row) override {
-    for (const std::filesystem::path& folder : {path.parent_path(), path.parent_path().parent_path()}) {
-      if (row.contains("shard_id") && found_.has_name(folder, "audio_")) {
-        found_.add_shard({this, path, folder});
-        return true;
-      }
+    const std::filesystem::path beside = path.parent_path();
+    if (!row.contains("shard_id") ||
+        (!found_.has_name(beside, "audio_") && !found_.has_name(beside.parent_path(), "audio_"))) {
+      return false;
     }
-    return false;
+    found_.add_shard({this, path, found_.has_name(beside, "audio_") ? beside : beside.parent_path()});
+    return true;
   }
 
   /// The manifest's rows may be in any order, so they are all read first, and kept in their compact form.
