@@ -66,7 +66,7 @@ inline std::string changes(const nlohmann::json& before, const nlohmann::json& n
     const std::string was = before.value(item.key(), "absent");
     // One writer has 1 where another has 1.0.
     if (const std::string is = now.value(item.key(), "absent"); was != is && !(value_of(was) == value_of(is))) {
-      text << (text.view().empty() ? "" : ", ") << item.key() << " was " << was << " and is " << is;
+      text << (text.tellp() == 0 ? "" : ", ") << item.key() << " was " << was << " and is " << is;
     }
   }
   return text.str();
