@@ -59,10 +59,8 @@ inline std::vector<float> read_mono(const SoundFile& sound, sf_count_t count, st
   return mono;
 }
 
-}  // namespace detail
-
-inline std::int64_t count_samples(const Utterance& utterance, int rate) {
-  const detail::SoundFile sound(utterance, /*load=*/false);
+/// `count_samples`, for a recording that is open.
+inline std::int64_t samples_in(const SoundFile& sound, const Utterance& utterance, int rate) {
   const int own_rate = sound.info().samplerate;
   sf_count_t frames = sound.info().frames;
   // A file that was cut short keeps the length that it had, so that a resumed run has the same batches.
@@ -71,7 +69,13 @@ inline std::int64_t count_samples(const Utterance& utterance, int rate) {
   } else if (!sound.knows_length()) {
     return std::ssize(read_audio(utterance, rate));
   }
-  return ((detail::range_of(utterance, sound, frames).second * rate) + own_rate - 1) / own_rate;
+  return ((range_of(utterance, sound, frames).second * rate) + own_rate - 1) / own_rate;
+}
+
+}  // namespace detail
+
+inline std::int64_t count_samples(const Utterance& utterance, int rate) {
+  return detail::samples_in(detail::SoundFile(utterance, /*load=*/false), utterance, rate);
 }
 
 inline std::vector<float> read_audio(const Utterance& utterance, int rate) {

@@ -118,10 +118,10 @@ class RecordingChecker {
   }
 
   void examine_audio(const Utterance& utterance, Finding& found) const {
-    const std::int64_t samples = count_samples(utterance, frontend_.sample_rate());
+    const SoundFile sound(utterance, /*load=*/false);
+    const std::int64_t samples = samples_in(sound, utterance, frontend_.sample_rate());
     set_length(utterance, samples * 100 / frontend_.sample_rate(), frontend_.num_frames(samples), found);
     // Any bytes are valid 16-bit samples, so the header and the size of such a WAV file vouch for all of it.
-    const SoundFile sound(utterance, /*load=*/false);
     if (sound.info().format != (SF_FORMAT_WAV | SF_FORMAT_PCM_16) || sound.is_cut_short()) {
       read_audio(utterance, sound.info().samplerate);
     }
