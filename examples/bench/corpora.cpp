@@ -151,7 +151,7 @@ nlohmann::ordered_json large_corpora(const Settings& settings) {
                             }});
     }
   }
-  return contest(contenders, std::min(settings.rounds, 3));
+  return contest(contenders, std::min(settings.rounds, 3), /*echo=*/true);
 }
 
 nlohmann::ordered_json shard_reads(const Settings& /*settings*/) {

@@ -193,6 +193,28 @@ TEST_CASE("an index keeps the lengths of sound recordings, and a mended recordin
   CHECK(unreadable() == 3);
 }
 
+TEST_CASE("a start reads only the first of very many short recordings again, unless those have changed") {
+  const TempDir dir;
+  std::string manifest;
+  for (int i = 0; i < 1100; ++i) {
+    manifest +=
+        json{{"key", c10::str(i)}, {"source", i < 1099 ? "a.wav" : "z.wav"}, {"target", "a"}, {"source_len", 60}}
+            .dump() +
+        "\n";
+  }
+  const fs::path path = dir.write("a.jsonl", manifest);
+  const auto warnings = [&] {
+    return etude::SpeechDataset(path, std::make_shared<SecondOfFrames>(), fate_options(0)).notices();
+  };
+  dir.write("a.wav", wav_bytes(20));
+  dir.write("z.wav", wav_bytes(20));
+  CHECK_THAT(warnings().at(0).message, ContainsSubstring(": 1100 of the") && ContainsSubstring("and 1095 more"));
+  dir.write("z.wav", wav_bytes(60));
+  CHECK_THAT(warnings().at(0).message, ContainsSubstring(": 1100 of the"));
+  dir.write("a.wav", wav_bytes(60));
+  CHECK(warnings().empty());
+}
+
 TEST_CASE("a loader takes up the order of a stored run that had another kind of index") {
   const TempDir dir;
   const RandomCorpus corpus(dir, 1);

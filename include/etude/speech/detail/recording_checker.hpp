@@ -1,6 +1,7 @@
 // Reads each recording before training, to find the bad recordings and the true lengths.
 #pragma once
 
+#include <span>
 #include <string>
 #include <vector>
 
@@ -20,36 +21,46 @@ class RecordingChecker {
   RecordingChecker(const Frontend& frontend, const SpeechDatasetOptions& options)
       : frontend_(frontend), options_(options) {}
 
-  /// Gives the corpus its recordings' own lengths, and marks the unreadable recordings. An index file keeps the lengths
-  /// of the sound recordings. The others have a length of 0 there, and are read at each start, as they may be mended.
+  /// Gives the corpus its recordings' own lengths, and marks the unreadable recordings. An index file keeps the
+  /// lengths. Each start reads the unreadable and the first short recordings again, since they may have been mended.
   void check(Corpus& corpus) {
-    const auto length_if_sound = [this](const Utterance& utterance) -> std::uint32_t {
+    const auto coded_length = [this](const Utterance& utterance) -> std::uint32_t {
       const Finding found = examine(utterance);
-      return found.fault.empty() && found.shortfall.empty() ? found.length : 0;
+      return found.fault.empty() ? found.length + (found.shortfall.empty() ? 0 : kShort) : 0;
     };
-    const Corpus::Column lengths =
-        corpus.column("checking the recordings of " + corpus.path().filename().string(), length_if_sound, cache_name());
+    const Corpus::Column column =
+        corpus.column("checking the recordings of " + corpus.path().filename().string(), coded_length, cache_name());
+    const std::span<std::uint32_t> lengths(column.get(), corpus.size());
+    std::int64_t to_read_again = 1000;
     const auto record = [&](const std::pair<std::size_t, Finding>& result) {
       const auto& [place, found] = result;
-      lengths.get()[place] = found.length;
+      if (lengths[place] > kShort && lengths[place] != kShort + found.length) {
+        to_read_again = std::ssize(lengths);  // one short recording has changed, so any other may have too
+      }
+      lengths[place] = found.length;
       if (!found.fault.empty()) {
         corpus.faults_[place] = {corpus[place].key, found.fault};
         count_unreadable(found.fault);
       } else if (!found.shortfall.empty()) {
-        short_.push_back(found.shortfall);
+        short_.add([&] { return found.shortfall; });
       }
     };
     for (const Reject& reject : corpus.unreadable()) {
       count_unreadable(concat("'", reject.key, "' is unreadable: ", reject.reason));
     }
     OrderedPool<std::pair<std::size_t, Finding>> pool(options_.data.loader.num_workers);
-    for (std::size_t place = 0; place < corpus.size(); ++place) {
-      if (lengths.get()[place] == 0) {
+    std::int64_t trusted_short = 0;
+    for (std::size_t place = 0; place < lengths.size(); ++place) {
+      if (lengths[place] == 0 || (lengths[place] >= kShort && to_read_again-- > 0)) {
         pool.submit([this, &corpus, place] { return std::pair(place, examine(corpus[place])); }, record);
+      } else if (lengths[place] >= kShort) {
+        lengths[place] -= kShort;
+        ++trusted_short;
       }
     }
     pool.drain(record);
-    corpus.source_lens_ = lengths;
+    short_.count += trusted_short;
+    corpus.source_lens_ = column;
     if (options_.count_frontend_frames) {
       corpus.frames_per_hour_ = static_cast<double>(frontend_.num_frames(std::int64_t{3600} * frontend_.sample_rate()));
     } else if (frontend_.max_samples() < std::numeric_limits<std::int64_t>::max()) {
@@ -60,11 +71,12 @@ class RecordingChecker {
   /// The warnings about all corpora that have been checked. `name` is the data set's.
   std::vector<Notice> warnings(const std::string& name) const {
     std::vector<Notice> all;
-    const auto warn = [&](const std::vector<std::string>& cases, const char* problem, const char* fix) {
-      if (!cases.empty()) {
-        all.push_back({.kind = NoticeKind::warning,
-                       .message = concat(name, ": ", cases.size(), " of the recordings are ", problem, ": ",
-                                         list_of(cases, kNamed), ". ", fix)});
+    const auto warn = [&](const Cases& cases, const char* problem, const char* fix) {
+      if (const std::int64_t more = cases.count - std::ssize(cases.first); cases.count > 0) {
+        all.push_back(
+            {.kind = NoticeKind::warning,
+             .message = concat(name, ": ", cases.count, " of the recordings are ", problem, ": ", list_of(cases.first),
+                               more > 0 ? concat(" and ", more, " more") : "", ". ", fix)});
       }
     };
     warn(short_, "shorter than the manifest says, so they may lack a part of what their transcripts have",
@@ -75,7 +87,19 @@ class RecordingChecker {
   }
 
  private:
-  static constexpr std::size_t kNamed = 5;
+  /// In the kept lengths, this is added to the length of a short recording, and an unreadable recording has 0.
+  static constexpr std::uint32_t kShort = 1U << 31U;
+
+  struct Cases {
+    std::int64_t count = 0;
+    std::vector<std::string> first{};
+
+    void add(const std::function<std::string()>& describe) {
+      if (++count <= 5) {
+        first.push_back(describe());
+      }
+    }
+  };
 
   struct Finding {
     std::int64_t length;
@@ -104,7 +128,7 @@ class RecordingChecker {
       const bool has_times = utterance.duration && utterance.num_frames > 0;
       set_length(utterance, has_times ? utterance.source_len : stored.size(0), features.size(0), found);
     }
-    found.length = std::min<std::int64_t>(found.length, std::numeric_limits<std::uint32_t>::max());
+    found.length = std::min<std::int64_t>(found.length, kShort - 1);
     return found;
   }
 
@@ -146,7 +170,7 @@ class RecordingChecker {
   void find_long(const Corpus& corpus) {
     for (std::size_t place = 0; place < corpus.size(); ++place) {
       if (is_too_long(corpus.source_len(place), frontend_, {}) && !corpus.faults_.contains(place)) {
-        long_.push_back(long_.size() < kNamed ? corpus[place].where() : "");
+        long_.add([&] { return corpus[place].where(); });
       }
     }
   }
@@ -154,8 +178,8 @@ class RecordingChecker {
   const Frontend& frontend_;
   const SpeechDatasetOptions& options_;
   std::int64_t unreadable_ = 0;
-  std::vector<std::string> short_;
-  std::vector<std::string> long_;
+  Cases short_;
+  Cases long_;
 };
 
 }  // namespace etude::detail
