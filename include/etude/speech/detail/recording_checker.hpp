@@ -33,7 +33,8 @@ class RecordingChecker {
     const std::span<std::uint32_t> lengths(column.get(), corpus.size());
     std::int64_t to_read_again = 1000;
     const auto record = [&](const std::pair<std::size_t, Finding>& result) {
-      const auto& [place, found] = result;
+      const std::size_t place = result.first;
+      const Finding& found = result.second;
       if (lengths[place] > kShort && lengths[place] != kShort + found.length) {
         to_read_again = std::ssize(lengths);  // one short recording has changed, so any other may have too
       }
