@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <iomanip>
 #include <iterator>
 #include <set>
 
@@ -77,10 +78,19 @@ DryRun dry_run(const Source& loader, std::uint64_t seed = 0, const ProgressCallb
 }
 
 /// A few lines for a person to read.
-std::string to_string(const DryRun& found);
+inline std::string to_string(const DryRun& found) {
+  using detail::concat;
+  std::string text = concat(std::setprecision(4), found.utterances, " utterances, ", found.hours(), " hours, ",
+                            found.batches, " batches of ", found.shapes, " shapes, ", std::setprecision(3),
+                            100 * found.padding(), "% padding, ", detail::count_of(found.rejects), " rejected, ",
+                            found.unreadable.size(), " unreadable; loaded in ", found.seconds, " s\n");
+  for (const auto& [reason, group] : detail::group_by_reason(found.rejects)) {
+    text += concat("  ", group.count, " ", reason, ": ", group.listed(), "\n");
+  }
+  for (const Reject& reject : found.unreadable) {
+    text += concat("  ", reject.key, " is unreadable: ", reject.reason, "\n");
+  }
+  return text;
+}
 
 }  // namespace etude
-
-#ifndef ETUDE_COMPILED
-#include "etude/data/detail/dry_run_impl.hpp"
-#endif

@@ -53,15 +53,11 @@ class Loader {
   Loader(BatchSampler sampler, Make make, const LoaderOptions& options = {})
       : options_(detail::check(options)),
         sampler_(std::make_shared<const detail::ListedSampler>(std::move(sampler))),
-        make_(std::move(make)),
-        batches_(sampler_->batches(key_)) {}
+        make_(std::move(make)) {}
 
   /// Batches indexed corpora. In `make`, `sampler[index]` gives each utterance. Throws InputError for a bad option.
   Loader(const CorpusSampler& sampler, Make make, const LoaderOptions& options = {})
-      : options_(detail::check(options)),
-        sampler_(sampler.sampler_),
-        make_(std::move(make)),
-        batches_(sampler_->batches(key_)) {}
+      : options_(detail::check(options)), sampler_(sampler.sampler_), make_(std::move(make)) {}
 
   /// For SpeechDataset. `reopen` gives the loader that a stored run had, if that is another than `loader`.
   Loader(detail::Internal /*unused*/, Loader loader, std::function<std::optional<Loader>(const Facts&)> reopen)
@@ -203,7 +199,7 @@ class Loader {
   mutable std::shared_ptr<const detail::AnySampler> sampler_;
   mutable Make make_;
   mutable detail::EpochKey key_;
-  mutable std::shared_ptr<const detail::EpochBatches> batches_;
+  mutable std::shared_ptr<const detail::EpochBatches> batches_ = sampler_->batches(key_);
 };
 
 /// Deduces the batch's type from what `make` returns.

@@ -38,18 +38,16 @@ class SlicedLoader {
 
   /// Chooses the order and the randomness of the passes that follow. The trainer calls it.
   void set_seed(std::uint64_t seed) const {
+    seed_ = seed;
     if (only_) {
       only_->set_seed(seed);
-    } else {
-      seed_ = seed;
     }
   }
   /// Chooses the epoch, from 0. The trainer calls it.
   void set_epoch(std::int64_t epoch) const {
+    epoch_ = epoch;
     if (only_) {
       only_->set_epoch(epoch);
-    } else {
-      epoch_ = epoch;
     }
   }
   /// The utterances of all slices that are in no batch.

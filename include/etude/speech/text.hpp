@@ -1,6 +1,8 @@
 // Transcripts as words and characters, and error rates over them.
 #pragma once
 
+#include <c10/util/StringUtil.h>
+
 #include <cstddef>
 #include <sstream>
 #include <string>
@@ -23,13 +25,7 @@ inline std::vector<std::string> split_words(const std::string& text) {
 }
 
 /// The words, with one space between each two.
-inline std::string collapse_spaces(const std::string& text) {
-  std::string result;
-  for (const std::string& word : split_words(text)) {
-    result += (result.empty() ? "" : " ") + word;
-  }
-  return result;
-}
+inline std::string collapse_spaces(const std::string& text) { return c10::Join(" ", split_words(text)); }
 
 /// The UTF-8 characters of `collapse_spaces(text)`, spaces included.
 inline std::vector<std::string> split_characters(const std::string& text) {

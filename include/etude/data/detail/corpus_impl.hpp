@@ -38,8 +38,7 @@ inline std::shared_ptr<const IndexFile> open_index(const std::filesystem::path& 
       !std::filesystem::exists(corpus, code) && expand_pattern(corpus).front() == corpus.string()) {
     throw InputError("cannot open " + corpus.string() + ": No such file or directory; check the path");
   }
-  if (!SharedFile(index_folders(corpus, options), index_name(corpus, options), options.on_progress)
-           .open_or_make(try_open, make)) {
+  if (!open_or_make(index_folders(corpus, options), index_name(corpus, options), options.on_progress, try_open, make)) {
     throw InputError(corpus.string() + " has changed while it was being indexed: start again once it has been written");
   }
   return index;
@@ -206,7 +205,7 @@ ETUDE_INLINE std::pair<std::shared_ptr<char>, std::size_t> Corpus::mapped(
     if (!options_.index_dir.empty()) {
       folders.push_back(detail::index_folders(detail::corpus_path(path_), {}).back());
     }
-    if (detail::SharedFile(folders, file_name, options_.on_progress).open_or_make(try_open, write)) {
+    if (detail::open_or_make(folders, file_name, options_.on_progress, try_open, write)) {
       return text;
     }
   }

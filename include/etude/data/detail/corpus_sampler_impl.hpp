@@ -1,8 +1,6 @@
 // The definitions for etude/data/corpus_sampler.hpp.
 #pragma once
 
-#include <algorithm>
-
 #include "etude/data/corpus_sampler.hpp"
 #include "etude/data/detail/order/mixture_sampler.hpp"
 
@@ -39,21 +37,13 @@ ETUDE_INLINE const std::vector<std::string>& CorpusSampler::names() const { retu
 ETUDE_INLINE const std::vector<double>& CorpusSampler::shares() const { return mixture_->shares(); }
 
 ETUDE_INLINE std::int64_t CorpusSampler::padded_length(const Indices& batch) const {
-  std::int64_t longest = 0;
-  for (const std::size_t index : batch) {
-    longest = std::max(longest, mixture_->length_of(index));
-  }
-  return mixture_->packer().padded_length(longest, std::ssize(batch));
+  return mixture_->packer().padded_length(batch, [this](std::size_t index) { return mixture_->length_of(index); });
 }
 
 ETUDE_INLINE EpochPlan CorpusSampler::plan(std::uint64_t seed, std::int64_t epoch) const {
   const auto batches = sampler_->batches({seed, epoch});
-  detail::EpochCounter counter;
-  for (std::size_t i = 0, size = batches->size(); i < size; ++i) {
-    const Indices batch = batches->at(i);
-    counter.add(batch, padded_length(batch), [this](std::size_t index) { return mixture_->length_of(index); });
-  }
-  return counter.plan;
+  const auto length_of = [this](std::size_t index) { return mixture_->length_of(index); };
+  return mixture_->packer().plan(batches->size(), [&](std::size_t i) { return batches->at(i); }, length_of);
 }
 
 }  // namespace etude

@@ -21,9 +21,6 @@ class OrderedPool {
   using Consumer = std::function<void(Result)>;
 
   explicit OrderedPool(std::size_t workers) : max_workers_(workers) {}
-  OrderedPool(const OrderedPool&) = delete;
-  OrderedPool& operator=(const OrderedPool&) = delete;
-
   ~OrderedPool() {
     {
       const std::scoped_lock lock(mutex_);

@@ -45,19 +45,13 @@ ETUDE_INLINE std::vector<Indices> BatchSampler::batches(std::uint64_t seed, std:
 }
 
 ETUDE_INLINE std::int64_t BatchSampler::padded_length(const Indices& batch) const {
-  std::int64_t longest = 0;
-  for (const std::size_t index : batch) {
-    longest = std::max(longest, lengths_.at(index));
-  }
-  return packer_.padded_length(longest, std::ssize(batch));
+  return packer_.padded_length(batch, [this](std::size_t index) { return lengths_.at(index); });
 }
 
 ETUDE_INLINE EpochPlan BatchSampler::plan(std::uint64_t seed, std::int64_t epoch) const {
-  detail::EpochCounter counter;
-  for (const Indices& batch : batches(seed, epoch)) {
-    counter.add(batch, padded_length(batch), [this](std::size_t index) { return lengths_[index]; });
-  }
-  return counter.plan;
+  const std::vector<Indices> all = batches(seed, epoch);
+  const auto length_of = [this](std::size_t index) { return lengths_[index]; };
+  return packer_.plan(all.size(), [&](std::size_t i) { return all[i]; }, length_of);
 }
 
 ETUDE_INLINE Facts BatchSampler::fingerprint() const {

@@ -59,8 +59,7 @@ inline WavData wav_data(const InputFile& file) {
 /// Nothing for another format, or for a header that this cannot follow and libsndfile may.
 inline std::optional<WavData> try_wav_data(const InputFile& file) {
   try {
-    return is_wav(file.read(0, std::min<std::uint64_t>(file.size(), 12), "its header")) ? std::optional(wav_data(file))
-                                                                                        : std::nullopt;
+    return is_wav(file.read_up_to(0, 12)) ? std::optional(wav_data(file)) : std::nullopt;
   } catch (const Damaged&) {
     return std::nullopt;
   }
@@ -68,21 +67,18 @@ inline std::optional<WavData> try_wav_data(const InputFile& file) {
 
 /// Whether an MP3 file's first frame, which follows any ID3 tag, gives the number of frames.
 inline bool has_xing_frame(const InputFile& file) {
-  const auto bytes_at = [&](std::uint64_t place, std::uint64_t count) {
-    return place < file.size() ? file.read(place, std::min(count, file.size() - place), "its header") : "";
-  };
-  const std::string tag = bytes_at(0, 10);
+  const std::string tag = file.read_up_to(0, 10);
   std::uint64_t size = 0;
   for (std::size_t i = 6; tag.starts_with("ID3") && i < tag.size(); ++i) {
     size = (size << 7U) | (static_cast<unsigned char>(tag[i]) & 0x7fU);
   }
-  const std::string frame = bytes_at(size, 96);
+  const std::string frame = file.read_up_to(size, 96);
   return frame.find("Xing") != std::string::npos || frame.find("Info") != std::string::npos;
 }
 
 /// The header's length, and that of the samples.
 inline double sphere_end(const InputFile& file) {
-  const std::string header = file.read(0, std::min<std::uint64_t>(file.size(), 1024), "its header");
+  const std::string header = file.read_up_to(0, 1024);
   const auto number_after = [&](std::string_view label, double otherwise) {
     const std::size_t at = header.find(label);
     return at == std::string::npos ? otherwise
@@ -118,7 +114,7 @@ inline bool has_second_ogg_stream(const InputFile& file) {
   constexpr std::uint64_t header = 27;
   bool begun = false;
   for (std::uint64_t place = 0; place + header <= file.size();) {
-    const std::string page = file.read(place, std::min(header + 255, file.size() - place), "a page");
+    const std::string page = file.read_up_to(place, header + 255);
     if (!page.starts_with("OggS")) {
       break;
     }
@@ -134,7 +130,7 @@ inline bool has_second_ogg_stream(const InputFile& file) {
 
 /// Whether the file is shorter than its container says. libsndfile reads these formats as if they were whole.
 inline bool is_cut_short(const InputFile& file) {
-  std::string start = file.read(0, std::min<std::uint64_t>(file.size(), 24), "its header");
+  std::string start = file.read_up_to(0, 24);
   start.resize(24);
   const auto big_endian = [&](std::size_t at) -> std::uint64_t {
     return __builtin_bswap32(number_at<std::uint32_t>(start, at));

@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdint>
 #include <filesystem>
@@ -84,6 +85,11 @@ class InputFile {
     std::string bytes(count, '\0');
     read_into(bytes.data(), offset, count);
     return bytes;
+  }
+
+  /// Gives fewer bytes, or none, where the file ends before `offset + count`.
+  std::string read_up_to(std::uint64_t offset, std::uint64_t count) const {
+    return offset < size_ ? read(offset, std::min(count, size_ - offset), "it") : "";
   }
 
   void read_into(void* target, std::uint64_t offset, std::uint64_t count) const {

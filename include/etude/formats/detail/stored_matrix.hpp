@@ -51,7 +51,7 @@ inline StoredMatrix checked(const InputFile& file, const StoredMatrix& matrix) {
 }
 
 inline StoredMatrix kaldi_matrix(const InputFile& file, std::uint64_t at) {
-  const std::string head = file.read(at, std::min<std::uint64_t>(22, file.size() - at), "the matrix's header");
+  const std::string head = file.read_up_to(at, 22);
   const std::string type = head.substr(2, head.find(' ') - 2);
   const bool plain = type == "FM" || type == "DM";
   if (!plain && type != "CM" && type != "CM2" && type != "CM3") {

@@ -1,8 +1,6 @@
 // The definitions for etude/formats/weights_file.hpp.
 #pragma once
 
-#include <algorithm>
-
 #include "etude/formats/detail/pt_reader.hpp"
 #include "etude/formats/detail/pt_writer.hpp"
 #include "etude/formats/detail/safetensors.hpp"
@@ -14,12 +12,8 @@ namespace etude {
 
 namespace detail {
 
-inline std::string start_of(const InputFile& file) {
-  return file.read(0, std::min<std::uint64_t>(file.size(), 32), "the start");
-}
-
 inline TensorIndex tensors_in(const InputFile& file) {
-  const std::string start = start_of(file);
+  const std::string start = file.read_up_to(0, 32);
   if (start.starts_with("PK\3\4") || start.find("\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19") < start.size()) {
     return PtReader::index_of(file);
   }
@@ -37,7 +31,7 @@ inline TensorIndex tensors_in(const InputFile& file) {
 ETUDE_INLINE WeightsFile::WeightsFile(const std::filesystem::path& path) : path_(path) {
   const auto file = std::make_shared<const detail::InputFile>(path);
   // A safetensors file starts with a length, whose high bytes are 0.
-  const std::string start = detail::start_of(*file).substr(0, 8);
+  const std::string start = file->read_up_to(0, 8);
   if (start.find('{') != std::string::npos && detail::is_utf8_text(start)) {
     open_shards();
     return;

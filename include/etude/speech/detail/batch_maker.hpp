@@ -10,6 +10,7 @@
 #include "etude/data/resample.hpp"
 #include "etude/data/speech_batch.hpp"
 #include "etude/speech/dataset_options.hpp"
+#include "etude/speech/detail/feature_cache.hpp"
 
 namespace etude::detail {
 
@@ -19,11 +20,7 @@ inline void check(const SpeechPipeline& pipeline) {
 }
 
 inline TokenIds targets_of(const SpeechPipeline& pipeline, const Utterance& utterance) {
-  try {
-    return pipeline.encode(utterance);
-  } catch (const InputError& error) {
-    throw InputError(utterance.where() + ": " + error.what());
-  }
+  return naming_line(utterance, [&] { return pipeline.encode(utterance); });
 }
 
 inline Padded pad_targets(const std::vector<at::Tensor>& targets, std::int64_t pad_id) {

@@ -10,13 +10,13 @@ namespace etude {
 
 namespace detail {
 
-template <class T>
-std::optional<std::array<T, 2>> range_at(Section& section, const std::string& key) {
-  if (!section.has(key)) {
-    return std::nullopt;
+/// `range` is an array of two `T`, which may be optional.
+template <class T, class Range>
+void read_range(Section& section, const std::string& key, Range& range) {
+  if (section.has(key)) {
+    range =
+        section.raw(key).is_array() ? section.get(key, std::array<T, 2>{}) : std::array<T, 2>{0, section.get(key, T{})};
   }
-  return section.raw(key).is_array() ? section.get(key, std::array<T, 2>{})
-                                     : std::array<T, 2>{0, section.get(key, T{})};
 }
 
 template <class T>
@@ -70,16 +70,11 @@ inline void read_options(Section& section, SpecAugmentOptions& options) {
   section.choose("time_warp_mode", options.time_warp_mode,
                  {{"bicubic", WarpMode::bicubic}, {"bilinear", WarpMode::bilinear}});
   section.read("apply_freq_mask", options.apply_freq_mask);
-  options.freq_mask_width_range =
-      detail::range_at<std::int64_t>(section, "freq_mask_width_range").value_or(options.freq_mask_width_range);
+  detail::read_range<std::int64_t>(section, "freq_mask_width_range", options.freq_mask_width_range);
   section.read("num_freq_mask", options.num_freq_mask);
   section.read("apply_time_mask", options.apply_time_mask);
-  if (const auto range = detail::range_at<std::int64_t>(section, "time_mask_width_range")) {
-    options.time_mask_width_range = range;
-  }
-  if (const auto range = detail::range_at<double>(section, "time_mask_width_ratio_range")) {
-    options.time_mask_width_ratio_range = range;
-  }
+  detail::read_range<std::int64_t>(section, "time_mask_width_range", options.time_mask_width_range);
+  detail::read_range<double>(section, "time_mask_width_ratio_range", options.time_mask_width_ratio_range);
   section.read("num_time_mask", options.num_time_mask);
   section.read("lfr_rate", options.lfr_rate);
 }

@@ -72,7 +72,11 @@ class CorpusForm {
   /// Hands the utterances of a claimed file to the builder.
   virtual void read(const CorpusFile& file, IndexBuilder& builder) = 0;
   /// Called after the corpus's last file has been read.
-  virtual void finish() {}
+  void finish() {
+    if (rows_) {
+      rows_->cuts.reject_unused_supervisions();
+    }
+  }
 
  protected:
   /// The paths of the folder's shards, and manifests of shards, whose names pass a test.
@@ -87,6 +91,8 @@ class CorpusForm {
   }
 
   FoundFiles& found_;
+  /// For a form that reads the rows of all its files with one reader.
+  std::unique_ptr<RowReader> rows_;
 };
 
 }  // namespace etude::detail

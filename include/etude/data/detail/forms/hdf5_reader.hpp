@@ -17,20 +17,14 @@ namespace detail {
 /// While it lives, this thread alone uses HDF5, which is seldom built for threads, and HDF5 prints no errors.
 class Hdf5Scope {
  public:
-  Hdf5Scope() : lock_(mutex()) {
+  Hdf5Scope() : lock_(mutex_) {
     H5Eget_auto2(H5E_DEFAULT, &printer_, &printer_data_);
     H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr);
   }
-  Hdf5Scope(const Hdf5Scope&) = delete;
-  Hdf5Scope& operator=(const Hdf5Scope&) = delete;
   ~Hdf5Scope() { H5Eset_auto2(H5E_DEFAULT, printer_, printer_data_); }
 
  private:
-  static std::recursive_mutex& mutex() {
-    static std::recursive_mutex one;
-    return one;
-  }
-
+  static inline std::recursive_mutex mutex_;
   std::scoped_lock<std::recursive_mutex> lock_;
   H5E_auto2_t printer_ = nullptr;
   void* printer_data_ = nullptr;

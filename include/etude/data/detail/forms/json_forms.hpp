@@ -1,6 +1,8 @@
 // The rows of FunASR's, WeNet's and NeMo's manifests.
 #pragma once
 
+#include <c10/util/StringUtil.h>
+
 #include <cstdlib>
 
 #include "etude/data/detail/forms/json_rows.hpp"
@@ -67,15 +69,11 @@ inline Utterance from_wenet(JsonRow& row, const ManifestOptions& options) {
 inline Utterance from_nemo(JsonRow& row, const ManifestOptions& options) {
   if (!row.has("text") && row.has("text_filepath")) {
     const Utterance place = row.complete({.source = row.text("text_filepath")});
-    std::string text;
     try {
-      for (const std::string& line : read_lines(place.audio_path())) {
-        text += line;
-      }
+      row.rest()["text"] = c10::Join("", read_lines(place.audio_path()));
     } catch (const InputError& error) {
       row.fail(error.what());
     }
-    row.rest()["text"] = text;
   }
   Utterance utterance =
       take_basics(row, row.has("audio_filepath") ? "audio_filepath" : "audio_filename",

@@ -114,7 +114,8 @@ class KaldiReader {
     }
   }
 
-  void read() {
+  /// Gives whether there was any utterance.
+  bool read() {
     const KaldiTable& list = segments_.given() ? segments_ : audio_;
     for (const KaldiTable::Entry* entry : list.entries()) {
       Utterance utterance{
@@ -131,6 +132,7 @@ class KaldiReader {
         manifest_.reject({entry->first, concat("in ", *texts_.file(), ", but not in ", *list.file())});
       }
     }
+    return !list.entries().empty();
   }
 
  private:

@@ -63,7 +63,7 @@ struct IndexSink {
   std::function<void(Utterance)> add;
   std::function<void(Reject)> reject;
   /// Is told of each file, there or not, that the result depends on.
-  std::function<void(const std::filesystem::path&)> watch = [](const std::filesystem::path&) {};
+  std::function<void(const std::filesystem::path&)> watch;
   LineReader::OnProgress on_progress{};
 };
 
@@ -77,7 +77,7 @@ class ManifestBuilder {
   const ManifestOptions& options() const { return options_; }
   /// Null unless an index is being made.
   const IndexSink* index() const { return index_; }
-  std::size_t size() const { return size_; }
+
   void reject(Reject reject) {
     if (index_ != nullptr) {
       index_->reject(std::move(reject));
@@ -117,13 +117,12 @@ class ManifestBuilder {
     if (utterance.target_len == 0) {
       utterance.target_len = count_tokens(utterance.target);
     }
-    ++size_;
     if (index_ != nullptr) {
       index_->add(std::move(utterance));
       return;
     }
     manifest_.utterances.push_back(std::move(utterance));
-    if (const auto [other, fresh] = places_.insert(size() - 1); !fresh) {
+    if (const auto [other, fresh] = places_.insert(manifest_.size() - 1); !fresh) {
       tell_apart(*other);
     }
   }
@@ -157,7 +156,7 @@ class ManifestBuilder {
         break;
       }
       added.key = key;
-      const auto [place, fresh] = places_.insert(size() - 1);
+      const auto [place, fresh] = places_.insert(manifest_.size() - 1);
       if (fresh) {
         return;
       }
@@ -215,7 +214,6 @@ class ManifestBuilder {
   const ManifestOptions& options_;
   const IndexSink* index_;
   std::optional<ProgressTask> reading_;
-  std::size_t size_ = 0;
   Manifest manifest_;
   std::unordered_set<std::size_t, ByKey, ByKey> places_{0, ByKey{&manifest_}, ByKey{&manifest_}};
 };

@@ -68,9 +68,7 @@ inline std::vector<std::filesystem::path> read_one(std::filesystem::path path, M
   }
   bool empty = true;
   if (is_scp(path)) {
-    const std::size_t before = manifest.size();
-    KaldiReader(path, manifest).read();
-    empty = manifest.size() == before;
+    empty = !KaldiReader(path, manifest).read();
   } else {
     JsonRows rows(reader, [&](JsonRow row) {
       add_row(std::move(row), manifest, cuts);

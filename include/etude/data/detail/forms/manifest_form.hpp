@@ -31,12 +31,6 @@ class ManifestForm final : public CorpusForm {
     submit(builder);
   }
 
-  void finish() override {
-    if (rows_) {
-      rows_->cuts.reject_unused_supervisions();
-    }
-  }
-
  private:
   void add(Utterance utterance, IndexBuilder& builder) {
     if (utterance.bytes == kInSharShard) {
@@ -60,7 +54,6 @@ class ManifestForm final : public CorpusForm {
     });
   }
 
-  std::unique_ptr<RowReader> rows_;
   std::vector<Utterance> waiting_;
 };
 

@@ -57,12 +57,6 @@ class SharForm final : public CorpusForm {
     });
   }
 
-  void finish() override {
-    if (rows_) {
-      rows_->cuts.reject_unused_supervisions();
-    }
-  }
-
  private:
   /// The content of one file of cuts.
   struct Cuts {
@@ -141,7 +135,6 @@ class SharForm final : public CorpusForm {
     return part.finish();
   }
 
-  std::unique_ptr<RowReader> rows_;
   Cuts current_;
 };
 

@@ -13,8 +13,7 @@ namespace etude::detail {
 /// the middle, and for a compression that no manifest may have.
 inline std::string start_of(const std::filesystem::path& path) {
   constexpr std::uint64_t length = 512;
-  const InputFile file(path);
-  std::string start = file.read(0, std::min(length, file.size()), "its start");
+  std::string start = InputFile(path).read_up_to(0, length);
   const auto refuse = [&](const char* command) {
     // With redirection, the command works whatever the file is called.
     throw InputError(concat(path.string(), " is compressed, so its parts cannot be read alone: unpack it with `",

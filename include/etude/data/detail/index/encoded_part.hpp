@@ -30,7 +30,6 @@ struct EncodedPart {
   std::vector<std::size_t> identities{};
   Checksum content{};
   bool is_shard = false;
-  std::vector<Reject> rejects{};
   std::vector<Reject> unreadable{};
   /// Files that were looked into, and that the rows alone do not vouch for.
   Stamps stamps{};

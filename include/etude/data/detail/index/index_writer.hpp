@@ -34,7 +34,6 @@ class IndexWriter {
   }
 
   void add(EncodedPart encoded) {
-    std::ranges::for_each(encoded.rejects, [this](const Reject& one) { reject(one); });
     std::ranges::move(encoded.unreadable, std::back_inserter(summary_.unreadable));
     summary_.stamps.by_path.merge(encoded.stamps.by_path);
     if (summary_.unreadable.size() > kMaxUnreadable) {

@@ -57,7 +57,6 @@ class PartEncoder {
     }
   }
 
-  void reject(Reject reject) { encoded_.rejects.push_back(std::move(reject)); }
   void note_unreadable(std::string key, std::string why) {
     encoded_.unreadable.push_back({std::move(key), std::move(why)});
   }

@@ -18,94 +18,84 @@
 
 namespace etude::detail {
 
+inline std::filesystem::path writable_folder(const std::vector<std::filesystem::path>& folders) {
+  std::vector<std::string> tried;
+  for (const std::filesystem::path& folder : folders) {
+    std::error_code code;
+    std::filesystem::create_directories(folder, code);
+    if (std::filesystem::is_directory(folder, code) && ::access(folder.c_str(), W_OK) == 0) {
+      return folder;
+    }
+    tried.push_back(folder);
+  }
+  throw InputError("cannot write an index into " + list_of(tried) +
+                   ": set index_dir to a folder that can be written to");
+}
+
+inline void wait_for_lock(const File& lock, const ProgressCallback& on_progress) {
+  ProgressTask task(on_progress, "waiting for another process to index", "seconds");
+  const Stopwatch watch;
+  while (::flock(lock.descriptor(), LOCK_EX | LOCK_NB) != 0 && (errno == EWOULDBLOCK || errno == EINTR)) {
+    task.update(static_cast<std::int64_t>(watch.seconds()));
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  }
+}
+
+/// Removes the temporary files of processes that were killed while they made the file. A live process writes to its
+/// file more than once an hour.
+inline void remove_leftovers(const std::filesystem::path& path) {
+  const auto limit = std::filesystem::file_time_type::clock::now() - std::chrono::hours(1);
+  std::error_code code;
+  for (const auto& item : std::filesystem::directory_iterator(path.parent_path(), code)) {
+    const std::string name = item.path().filename();
+    if (name.starts_with(path.filename().string() + ".") && name.ends_with(".tmp") &&
+        item.last_write_time(code) < limit) {
+      std::filesystem::remove(item.path(), code);
+    }
+  }
+}
+
+/// Looks for the file in each of the folders, and makes it in the first that can be written to. `try_open` says whether
+/// the file is whole and current. Gives false if the file was out of date as soon as it had been made.
+///
 /// The lock only saves work. Where a file system has no locks, or only local locks, each process writes a file of its
 /// own and renames it, and all those files are equal.
-class SharedFile {
- public:
-  /// Opens the file at a path, and says whether it is whole and current.
-  using TryOpen = std::function<bool(const std::filesystem::path&)>;
-  using Make = std::function<void(const std::filesystem::path&)>;
-
-  /// The file is looked for in each of the folders, and made in the first that can be written to.
-  SharedFile(std::vector<std::filesystem::path> folders, std::string name, ProgressCallback on_progress)
-      : folders_(std::move(folders)), name_(std::move(name)), on_progress_(std::move(on_progress)) {}
-
-  /// Gives false if the file was out of date as soon as it had been made.
-  bool open_or_make(const TryOpen& try_open, const Make& make) const {
-    for (const std::filesystem::path& folder : folders_) {
-      if (try_open(folder / name_)) {
-        return true;
-      }
-    }
-    const std::filesystem::path path = writable_folder() / name_;
-    const std::filesystem::path lock_path = path.string() + ".lock";
-    std::error_code code;
-    // Another user's lock file may only be readable.
-    const File lock(lock_path, std::filesystem::exists(lock_path, code) && ::access(lock_path.c_str(), W_OK) != 0
-                                   ? O_RDONLY
-                                   : O_RDWR | O_CREAT);
-    wait_for(lock);
-    if (try_open(path)) {
+inline bool open_or_make(const std::vector<std::filesystem::path>& folders, const std::string& name,
+                         const ProgressCallback& on_progress,
+                         const std::function<bool(const std::filesystem::path&)>& try_open,
+                         const std::function<void(const std::filesystem::path&)>& make) {
+  for (const std::filesystem::path& folder : folders) {
+    if (try_open(folder / name)) {
       return true;
     }
-    remove_leftovers(path.parent_path());
-    std::random_device random;
-    const std::filesystem::path own = concat(path.string(), ".", random(), random(), ".tmp");
-    try {
-      make(own);
-      // On NFS, replacing a file breaks it for a machine that has it open.
-      if (try_open(path)) {
-        remove_path(own);
-        return true;
-      }
-      rename_path(own, path);
-    } catch (...) {
-      remove_tree(own);
-      throw;
-    }
-    return try_open(path);
   }
-
- private:
-  std::filesystem::path writable_folder() const {
-    std::vector<std::string> tried;
-    for (const std::filesystem::path& folder : folders_) {
-      std::error_code code;
-      std::filesystem::create_directories(folder, code);
-      if (std::filesystem::is_directory(folder, code) && ::access(folder.c_str(), W_OK) == 0) {
-        return folder;
-      }
-      tried.push_back(folder);
-    }
-    throw InputError("cannot write an index into " + list_of(tried) +
-                     ": set index_dir to a folder that can be written to");
+  const std::filesystem::path path = writable_folder(folders) / name;
+  const std::filesystem::path lock_path = path.string() + ".lock";
+  std::error_code code;
+  // Another user's lock file may only be readable.
+  const File lock(lock_path, std::filesystem::exists(lock_path, code) && ::access(lock_path.c_str(), W_OK) != 0
+                                 ? O_RDONLY
+                                 : O_RDWR | O_CREAT);
+  wait_for_lock(lock, on_progress);
+  if (try_open(path)) {
+    return true;
   }
-
-  void wait_for(const File& lock) const {
-    ProgressTask task(on_progress_, "waiting for another process to index", "seconds");
-    const Stopwatch watch;
-    while (::flock(lock.descriptor(), LOCK_EX | LOCK_NB) != 0 && (errno == EWOULDBLOCK || errno == EINTR)) {
-      task.update(static_cast<std::int64_t>(watch.seconds()));
-      std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  remove_leftovers(path);
+  std::random_device random;
+  const std::filesystem::path own = concat(path.string(), ".", random(), random(), ".tmp");
+  try {
+    make(own);
+    // On NFS, replacing a file breaks it for a machine that has it open.
+    if (try_open(path)) {
+      remove_path(own);
+      return true;
     }
+    rename_path(own, path);
+  } catch (...) {
+    remove_tree(own);
+    throw;
   }
-
-  /// Removes the temporary files of processes that were killed while they made the file. A live process writes to its
-  /// file more than once an hour.
-  void remove_leftovers(const std::filesystem::path& folder) const {
-    const auto limit = std::filesystem::file_time_type::clock::now() - std::chrono::hours(1);
-    std::error_code code;
-    for (const auto& item : std::filesystem::directory_iterator(folder, code)) {
-      const std::string name = item.path().filename();
-      if (name.starts_with(name_ + ".") && name.ends_with(".tmp") && item.last_write_time(code) < limit) {
-        std::filesystem::remove(item.path(), code);
-      }
-    }
-  }
-
-  std::vector<std::filesystem::path> folders_;
-  std::string name_;
-  ProgressCallback on_progress_;
-};
+  return try_open(path);
+}
 
 }  // namespace etude::detail

@@ -3,7 +3,6 @@
 
 #include <functional>
 #include <map>
-#include <set>
 #include <string>
 #include <utility>
 
@@ -13,26 +12,11 @@
 
 namespace etude::detail {
 
-/// Sums batches up.
-struct EpochCounter {
-  EpochPlan plan{};
-  std::set<std::pair<std::size_t, std::int64_t>> shapes{};
-
-  void add(const Indices& batch, std::int64_t padded_length,
-           const std::function<std::int64_t(std::size_t)>& length_of) {
-    ++plan.batches;
-    plan.utterances += std::ssize(batch);
-    plan.padded_frames += std::ssize(batch) * padded_length;
-    shapes.emplace(batch.size(), padded_length);
-    plan.shapes = std::ssize(shapes);
-    for (const std::size_t index : batch) {
-      plan.frames += length_of(index);
-    }
-  }
-};
-
 class BatchPacker {
  public:
+  using BatchAt = std::function<Indices(std::size_t)>;
+  using LengthOf = std::function<std::int64_t(std::size_t)>;
+
   explicit BatchPacker(const SamplerOptions& options) : options_(check(options)) {}
 
   const SamplerOptions& options() const { return options_; }
@@ -50,7 +34,9 @@ class BatchPacker {
   /// Shuffles the items, packs them, and shuffles the batches. An item is a place in `lengths`.
   std::vector<Indices> pack(Indices items, const std::vector<std::int64_t>& lengths, Rng& rng) const;
 
-  std::int64_t padded_length(std::int64_t longest, std::int64_t count) const;
+  std::int64_t padded_length(const Indices& batch, const LengthOf& length_of) const;
+  /// The sums over `count` batches.
+  EpochPlan plan(std::size_t count, const BatchAt& batch_at, const LengthOf& length_of) const;
 
   /// The options that the batches depend on.
   Facts fingerprint() const;

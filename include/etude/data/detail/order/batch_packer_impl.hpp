@@ -3,11 +3,48 @@
 
 #include <algorithm>
 #include <array>
+#include <limits>
+#include <set>
+#include <vector>
 
 #include "etude/data/detail/order/batch_packer.hpp"
-#include "etude/data/detail/order/shapes.hpp"
-
 namespace etude::detail {
+
+/// At most `count` lengths, in rising order, that leave the least padding. `histogram` counts utterances by length.
+/// They are multiples of 8, which suits subsampling and tensor cores; with very long utterances, of more.
+inline std::vector<std::int64_t> best_lengths(const std::map<std::int64_t, std::int64_t>& histogram,
+                                              std::size_t count) {
+  constexpr std::int64_t most_candidates = 512;
+  const std::int64_t step = 8 * (1 + (histogram.rbegin()->first / (8 * most_candidates)));
+  std::vector<std::int64_t> tops{0};
+  std::vector<double> up_to{0};  // how many utterances fit each top
+  for (const auto& [length, utterances] : histogram) {
+    if (const std::int64_t top = std::max(step, (length + step - 1) / step * step); top != tops.back()) {
+      tops.push_back(top);
+      up_to.push_back(up_to.back());
+    }
+    up_to.back() += static_cast<double>(utterances);
+  }
+  // After round k, best[i] is the cheapest choice of k lengths or fewer that ends with tops[i].
+  struct Choice {
+    double frames = std::numeric_limits<double>::infinity();
+    std::vector<std::int64_t> lengths{};
+  };
+  std::vector<Choice> best(tops.size());
+  best[0].frames = 0;
+  for (std::size_t round = 0; round < count; ++round) {
+    for (std::size_t i = tops.size() - 1; i > 0; --i) {
+      for (std::size_t j = 0; j < i; ++j) {
+        if (const double frames = best[j].frames + ((up_to[i] - up_to[j]) * static_cast<double>(tops[i]));
+            frames < best[i].frames) {
+          best[i] = {frames, best[j].lengths};
+          best[i].lengths.push_back(tops[i]);
+        }
+      }
+    }
+  }
+  return best.back().lengths;
+}
 
 ETUDE_INLINE void BatchPacker::choose_shapes(const std::map<std::int64_t, std::int64_t>& histogram) {
   for (std::int64_t length : best_lengths(histogram, options_.num_shapes)) {
@@ -34,13 +71,35 @@ ETUDE_INLINE std::vector<Indices> BatchPacker::pack(Indices items, const std::ve
   return batches;
 }
 
-ETUDE_INLINE std::int64_t BatchPacker::padded_length(std::int64_t longest, std::int64_t count) const {
+ETUDE_INLINE std::int64_t BatchPacker::padded_length(const Indices& batch, const LengthOf& length_of) const {
+  const std::int64_t count = std::ssize(batch);
+  std::int64_t longest = 0;
+  for (const std::size_t index : batch) {
+    longest = std::max(longest, length_of(index));
+  }
   const auto shape =
       std::ranges::find_if(shapes_, [&](const BatchShape& one) { return one.length >= longest && one.count <= count; });
   if (shape != shapes_.end()) {
     return shape->length;
   }
   return shapes_.empty() ? longest : shapes_.back().length;
+}
+
+ETUDE_INLINE EpochPlan BatchPacker::plan(std::size_t count, const BatchAt& batch_at, const LengthOf& length_of) const {
+  EpochPlan sums{.batches = static_cast<std::int64_t>(count)};
+  std::set<std::pair<std::size_t, std::int64_t>> shapes;
+  for (std::size_t i = 0; i < count; ++i) {
+    const Indices batch = batch_at(i);
+    const std::int64_t padded = padded_length(batch, length_of);
+    sums.utterances += std::ssize(batch);
+    sums.padded_frames += std::ssize(batch) * padded;
+    shapes.emplace(batch.size(), padded);
+    for (const std::size_t index : batch) {
+      sums.frames += length_of(index);
+    }
+  }
+  sums.shapes = std::ssize(shapes);
+  return sums;
 }
 
 ETUDE_INLINE Facts BatchPacker::fingerprint() const {

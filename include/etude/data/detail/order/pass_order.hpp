@@ -46,10 +46,11 @@ class PassOrder {
   PassOrder(const IndexFile& index, std::optional<std::uint64_t> seed, std::int64_t open_shards) {
     if (seed && index.summary().has_shards) {
       shuffle_runs(index, Rng(*seed), open_shards);
-    } else if (seed) {
+      return;
+    }
+    runs_ = {{0, index.table().size()}};
+    if (seed) {
       permutation_.emplace(index.table().size(), *seed);
-    } else {
-      runs_ = {{0, index.table().size()}};
     }
   }
 
@@ -58,11 +59,11 @@ class PassOrder {
   void walk(std::uint64_t from, std::uint64_t to, const Visit& visit) const {
     auto run = std::ranges::upper_bound(runs_, from, {}, &Run::end_place);
     for (std::uint64_t place = from; place < to; ++place) {
-      if (!permutation_ && place == run->end_place) {
+      if (place == run->end_place) {
         ++run;
       }
-      const std::uint64_t start = permutation_ || run == runs_.begin() ? 0 : (run - 1)->end_place;
-      if (!visit(permutation_ ? (*permutation_)(place) : run->first + (place - start))) {
+      const std::uint64_t index = run->first + place - (run == runs_.begin() ? 0 : (run - 1)->end_place);
+      if (!visit(permutation_ ? (*permutation_)(index) : index)) {
         return;
       }
     }

@@ -18,8 +18,6 @@ namespace etude::detail {
 class ReadAhead {
  public:
   explicit ReadAhead(std::shared_ptr<const Mixture> mixture) : mixture_(std::move(mixture)) {}
-  ReadAhead(const ReadAhead&) = delete;
-  ReadAhead& operator=(const ReadAhead&) = delete;
   ~ReadAhead() { cancelled_ = true; }
 
   /// Starts on these utterances, once the last request has been served.
