@@ -71,16 +71,6 @@ std::int64_t decode_epoch(const etude::CorpusSampler& sampler, int first = 0, in
   return all;
 }
 
-/// "rchar" is what this process has asked to read, and "read_bytes" what the storage has given for it.
-double io_figure(const std::string& name) {
-  std::ifstream in("/proc/self/io");
-  std::string key;
-  double value = 0;
-  while (in >> key >> value && key != name + ":") {
-  }
-  return value;
-}
-
 /// Gives the shards' size.
 double drop_from_page_cache(const std::filesystem::path& dir) {
   double bytes = 0;
@@ -158,20 +148,20 @@ nlohmann::ordered_json shard_reads(const Settings& /*settings*/) {
   const etude::testing::TempDir dir;
   const std::vector<std::int64_t> lengths = write_noise_shards(dir / "shards");
   const etude::CorpusSampler sampler(etude::Corpus(dir / "shards", {.list_tar = etude::list_tar}), kCorpusBatching);
-  nlohmann::ordered_json figures{{"rchar", 0}, {"read_bytes", 0}};
+  double asked_for = 0;
+  double from_storage = 0;
   for (int rank = 0; rank < kCorpusRanks; ++rank) {  // each with an empty cache, as on machines of their own
     const double size = drop_from_page_cache(dir / "shards");
-    const std::map<std::string, double> before{{"rchar", io_figure("rchar")}, {"read_bytes", io_figure("read_bytes")}};
+    const double asked_before = support::process_figure("io", "rchar");
+    const double given_before = support::process_figure("io", "read_bytes");
     decode_epoch(sampler, rank, kCorpusRanks);
-    for (const auto& [name, value] : before) {
-      figures[name] = figures[name].get<double>() + ((io_figure(name) - value) / size);
-    }
+    asked_for += (support::process_figure("io", "rchar") - asked_before) / size;
+    from_storage += (support::process_figure("io", "read_bytes") - given_before) / size;
   }
-  return {
-      {"read by 4 ranks, over the size", {{"asked_for", figures["rchar"]}, {"from_storage", figures["read_bytes"]}}},
-      {"padding in percent",
-       {{"shards", 100 * sampler.plan().padding()},
-        {"manifest", 100 * etude::BatchSampler(lengths, kCorpusBatching).plan().padding()}}}};
+  return {{"read by 4 ranks, over the size", {{"asked_for", asked_for}, {"from_storage", from_storage}}},
+          {"padding in percent",
+           {{"shards", 100 * sampler.plan().padding()},
+            {"manifest", 100 * etude::BatchSampler(lengths, kCorpusBatching).plan().padding()}}}};
 }
 
 nlohmann::ordered_json shard_decoding(const Settings& settings) {
@@ -179,13 +169,11 @@ nlohmann::ordered_json shard_decoding(const Settings& settings) {
     throw etude::InputError("shard-decoding needs --python, with webdataset and lhotse");
   }
   const etude::testing::TempDir dir;
-  const std::string script = std::filesystem::path(settings.peers_script).replace_filename("shards.py");
   std::vector<Contender> contenders;
   for (const std::string format : {"wav", "flac"}) {
     for (const std::string toolkit : {"webdataset", "shar"}) {
       const std::filesystem::path folder = dir / c10::str(toolkit, "-", format);
-      const Contender theirs =
-          served(c10::str(toolkit, ", ", format), {settings.python, script, toolkit, format, folder}, 1);
+      const Contender theirs = peer(settings, c10::str(toolkit, ", ", format), {"shards", toolkit, format, folder});
       const etude::Corpus corpus(folder, {.list_tar = etude::list_tar});
       contenders.push_back({"etude on " + theirs.name, [corpus] {
                               const support::Stopwatch watch;

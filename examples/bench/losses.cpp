@@ -167,8 +167,7 @@ nlohmann::ordered_json loss(const Settings& settings, const std::string& name, i
       std::cerr << name << " has no peer, since " << settings.python << " lacks PyPI's torchaudio\n";
     } else {
       etude::save_pt(dir / "inputs.pt", inputs_of(work));
-      const std::string script = std::filesystem::path(settings.peers_script).replace_filename("losses.py");
-      contenders.push_back(served(work.transducer ? "torchaudio" : "PyTorch", {settings.python, script, job}, 1));
+      contenders.push_back(peer(settings, work.transducer ? "torchaudio" : "PyTorch", {"loss", job}));
     }
   }
   if (work.width > 0) {

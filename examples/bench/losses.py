@@ -1,13 +1,12 @@
-"""The peers of etude-bench's losses, as people write them. It answers as peers.py does, and needs no FunASR."""
+"""The peers of etude-bench's losses, as people write them. They need no FunASR."""
 
-import ctypes
 import json
-import re
 import statistics
-import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
+import memory
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -36,10 +35,6 @@ def call(inputs: dict[str, Tensor]) -> float:
     return float(loss.detach())
 
 
-def resident_mb(figure: str) -> float:
-    return 1024e-6 * int(re.findall(figure + r":\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-
 def one_round(inputs: dict[str, Tensor], calls: int) -> dict[str, float]:
     figures = {"loss": call(inputs)}
     time.sleep(0.3)  # the last contender's threads spin for a while
@@ -50,24 +45,17 @@ def one_round(inputs: dict[str, Tensor], calls: int) -> dict[str, float]:
         times.append(1000 * (time.perf_counter() - start))
     figures["ms"] = statistics.median(times)
     if inputs["states"].is_cpu:
-        ctypes.CDLL(None).malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text("5")
-        before = resident_mb("VmRSS")
+        memory.reset_peak()
+        before = memory.resident_mb("VmRSS")
         call(inputs)
-        figures["peak_mb"] = resident_mb("VmHWM") - before
+        figures["peak_mb"] = memory.resident_mb("VmHWM") - before
     return figures
 
 
-def main() -> None:
-    path = Path(sys.argv[1])
+def rounds(path: Path) -> Iterator[dict[str, float]]:
     job = json.loads(path.read_text())
     torch.set_num_threads(job["threads"])
     saved = torch.load(path.with_name("inputs.pt"), weights_only=True, map_location=job["device"])["state_dict"]
     inputs = {name: tensor.requires_grad_(tensor.is_floating_point()) for name, tensor in saved.items()}
-    print(json.dumps({"ready": True}), flush=True)
-    for _ in sys.stdin:
-        print(json.dumps(one_round(inputs, job["calls"])), flush=True)
-
-
-if __name__ == "__main__":
-    main()
+    while True:
+        yield one_round(inputs, job["calls"])

@@ -127,6 +127,20 @@ def recipe_rounds(variant: str, job_file: str) -> Iterator[Figures]:
     return limit.rounds(job) if variant == "limit" else training.rounds(variant, job)
 
 
+def set_up(workload: str, arguments: list[str]) -> Iterator[Figures]:
+    if workload == "loss":
+        import losses
+
+        return losses.rounds(Path(arguments[0]))
+    if workload == "shards":
+        import shards
+
+        toolkit, audio_format, folder = arguments
+        shards.write(toolkit, audio_format, Path(folder))
+        return shards.rounds(toolkit, audio_format, Path(folder))
+    return recipe_rounds(*arguments) if workload == "recipe" else separate_rounds(workload, arguments)
+
+
 def main() -> None:
     logging.disable(logging.INFO)
     workload, *arguments = sys.argv[1:]
@@ -135,7 +149,7 @@ def main() -> None:
 
         prepare(Path(arguments[0]))
         return
-    rounds = recipe_rounds(*arguments) if workload == "recipe" else separate_rounds(workload, arguments)
+    rounds = set_up(workload, arguments)
     print(json.dumps({"ready": True}), flush=True)
     for _ in sys.stdin:
         print(json.dumps(next(rounds)), flush=True)

@@ -34,7 +34,6 @@ nlohmann::ordered_json memory(const Settings& settings) {
   for (const std::string variant : {"ddp", "stage 1", "stage 2", "stage 3"}) {
     const etude::testing::TempDir dir;
     results[variant] = own(settings, variant, {"memory", variant, dir.path()}, 4).round();
-    results[variant].erase("ms");
   }
   return results;
 }

@@ -1,11 +1,6 @@
-"""etude-bench's peers for shards: writes 1,000 recordings with a toolkit, and times its reading of them.
-
-Usage: shards.py webdataset|shar wav|flac FOLDER. It answers each line on its input with one round's figures.
-"""
+"""etude-bench's peers for shards: writes 1,000 recordings with a toolkit, and times its reading of them."""
 
 import io
-import json
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -52,15 +47,8 @@ def read(toolkit: str, audio_format: str, folder: Path) -> int:
     return sum(soundfile.read(io.BytesIO(sample[audio_format]), dtype="float32")[0].size for sample in samples)
 
 
-def main() -> None:
-    toolkit, audio_format, folder = sys.argv[1:]
-    write(toolkit, audio_format, Path(folder))
-    print(json.dumps({"ready": True}), flush=True)
-    for _ in sys.stdin:
+def rounds(toolkit: str, audio_format: str, folder: Path) -> Iterator[dict[str, float]]:
+    while True:
         start = time.perf_counter()
-        samples = read(toolkit, audio_format, Path(folder))
-        print(json.dumps({"ms": 1000 * (time.perf_counter() - start), "samples": samples}), flush=True)
-
-
-if __name__ == "__main__":
-    main()
+        samples = read(toolkit, audio_format, folder)
+        yield {"ms": 1000 * (time.perf_counter() - start), "samples": samples}

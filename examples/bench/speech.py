@@ -8,6 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import memory
 import paraformer
 import torch
 import torch.distributed as dist
@@ -22,9 +23,7 @@ CLIP = 5.0
 
 
 def peak_mb(device: torch.device) -> float:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_reserved() / 1e6
-    return float(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+    return torch.cuda.max_memory_reserved() / 1e6 if device.type == "cuda" else memory.resident_mb("VmHWM")
 
 
 class Work:

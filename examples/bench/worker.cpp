@@ -43,7 +43,7 @@ class RoundTimer {
       torch::cuda::synchronize();
     }
     if (updates == warm_up_) {
-      before_ = traffic();
+      before_ = etude::Communicator(world_).traffic();
       figures_["warm_up_s"] = std::exchange(watch_, {}).seconds();
       return;
     }
@@ -51,28 +51,21 @@ class RoundTimer {
     figures_["ms"] = 1000 * watch_.seconds() / timed;
     const auto gpu = etude::gpu_memory(world_.device());
     figures_["peak_mb"] = (gpu ? static_cast<double>(gpu->peak_reserved) : support::memory_figure("VmHWM")) / 1e6;
-    if (const std::array<double, 3> after = traffic(); world_.size() > 1) {
-      figures_.update({{"mb_sent", (after[0] - before_[0]) / timed / 1e6},
-                       {"collectives", (after[1] - before_[1]) / timed},
-                       {"agreements", (after[2] - before_[2]) / timed}});
+    if (const etude::Communicator::Traffic after = etude::Communicator(world_).traffic(); world_.size() > 1) {
+      figures_.update({{"mb_sent", static_cast<double>(after.bytes - before_.bytes) / timed / 1e6},
+                       {"collectives", static_cast<double>(after.collectives - before_.collectives) / timed},
+                       {"agreements", static_cast<double>(after.exchanges - before_.exchanges) / timed}});
     }
   }
 
   const nlohmann::json& figures() const { return figures_; }
 
  private:
-  /// All that this rank has sent so far, for data and for agreeing.
-  std::array<double, 3> traffic() const {
-    const etude::Communicator::Traffic sent = etude::Communicator(world_).traffic();
-    return {static_cast<double>(sent.bytes), static_cast<double>(sent.collectives),
-            static_cast<double>(sent.exchanges)};
-  }
-
   etude::World world_;
   std::int64_t warm_up_;
   std::int64_t updates_;
   support::Stopwatch watch_;
-  std::array<double, 3> before_{};
+  etude::Communicator::Traffic before_{};
   nlohmann::json figures_;
 };
 
@@ -163,7 +156,7 @@ nlohmann::json measure_memory(const std::string& variant, const fs::path& dir) {
   const auto step = [](torch::nn::Sequential& layers, const torch::Tensor& x) {
     return etude::StepOutput{layers->forward(x).sum()};
   };
-  nlohmann::json figures{{"ms", 0}};
+  nlohmann::json figures = nlohmann::json::object();
   const auto peak = [] {
     const double bytes = support::memory_figure("VmHWM");
     support::reset_peak_memory();

@@ -7,9 +7,10 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import memory
 import torch
 
-from . import batches, compiled, memory, models
+from . import batches, compiled, models
 
 Figures = dict[str, float]
 Loop = Callable[[list[batches.Batch]], None]
@@ -62,7 +63,7 @@ def timed(train: Loop, epoch: list[batches.Batch]) -> Figures:
         train(epoch)
         ms = 1000 * (time.perf_counter() - start) / len(epoch)
         if compiled.compilations() == compilations:
-            return {"ms": ms, "peak_mb": memory.peak_mb()}
+            return {"ms": ms, "peak_mb": memory.resident_mb("VmHWM")}
         print("torch.compile has compiled for a new shape, so its round is run again", file=sys.stderr)
         memory.reset_peak()
 

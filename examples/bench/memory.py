@@ -1,4 +1,4 @@
-"""The peers' memory, set up and measured as in recipes/worker.cpp."""
+"""The peers' memory, set up and measured as in the C++ workers."""
 
 import contextlib
 import ctypes
@@ -27,8 +27,9 @@ def reset_peak() -> None:
     Path("/proc/self/clear_refs").write_text("5")
 
 
-def peak_mb() -> float:
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+def resident_mb(figure: str) -> float:
+    """The figure "VmRSS" is the resident memory now, and "VmHWM" its peak."""
+    return int(Path("/proc/self/status").read_text().split(f"{figure}:")[1].split()[0]) * 1024 / 1e6
 
 
 @contextlib.contextmanager
