@@ -5,9 +5,11 @@
 #include <ATen/core/function_schema.h>
 #include <ATen/core/ivalue.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <iterator>
 #include <memory>
 #include <string>
 #include <utility>
@@ -63,16 +65,19 @@ struct Operand {
     }
     return list;
   }
-
-  void list_slots(std::vector<Slot>& slots) const {
-    if (kind == Kind::slot) {
-      slots.push_back(slot);
-    }
-    for (const Operand& item : items) {
-      item.list_slots(slots);
-    }
-  }
 };
+
+/// The values that these operands read, in order.
+inline std::vector<Slot> slots_in(c10::ArrayRef<Operand> operands) {
+  std::vector<Slot> slots;
+  for (const Operand& operand : operands) {
+    if (operand.kind == Operand::Kind::slot) {
+      slots.push_back(operand.slot);
+    }
+    std::ranges::copy(slots_in(operand.items), std::back_inserter(slots));
+  }
+  return slots;
+}
 
 /// Where one result of a node goes: nowhere, into one slot, or as a list into several.
 struct Result {
@@ -107,13 +112,7 @@ struct Node {
   /// The schema of the node's operator on tensors. It says which operands are written to, or viewed.
   std::shared_ptr<const c10::FunctionSchema> schema{};
 
-  std::vector<Slot> reads() const {
-    std::vector<Slot> slots;
-    for (const Operand& operand : operands) {
-      operand.list_slots(slots);
-    }
-    return slots;
-  }
+  std::vector<Slot> reads() const { return slots_in(operands); }
 
   std::vector<Slot> writes() const {
     std::vector<Slot> slots;
@@ -135,25 +134,18 @@ struct Graph {
 
   /// Call once the nodes are there. Each value is then freed after its last use.
   void find_last_uses() {
-    std::vector<Slot> returned;
-    for (const Operand& output : outputs) {
-      output.list_slots(returned);
-    }
     std::vector<bool> needed(slots);
-    const auto first_seen = [&](const std::vector<Slot>& used, std::vector<Slot>& fresh) {
-      for (const Slot slot : used) {
+    std::ranges::for_each(slots_in(outputs), [&](Slot slot) { needed[slot] = true; });
+    for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
+      node->last_uses.clear();
+      const auto note_use = [&](Slot slot) {
         if (!needed[slot]) {
           needed[slot] = true;
-          fresh.push_back(slot);
+          node->last_uses.push_back(slot);
         }
-      }
-    };
-    std::vector<Slot> kept;
-    first_seen(returned, kept);
-    for (std::size_t i = nodes.size(); i-- > 0;) {
-      nodes[i].last_uses.clear();
-      first_seen(nodes[i].writes(), nodes[i].last_uses);
-      first_seen(nodes[i].reads(), nodes[i].last_uses);
+      };
+      std::ranges::for_each(node->writes(), note_use);
+      std::ranges::for_each(node->reads(), note_use);
     }
   }
 

@@ -59,8 +59,7 @@ class Program {
     if (decomposed_ && at::GradMode::is_enabled()) {
       throw InputError(
           "the exported model has been through run_decompositions, which drops no_grad and detach, so its gradients "
-          "may "
-          "be wrong: save what torch.export.export gives, or run this file only under NoGradGuard");
+          "may be wrong: save what torch.export.export gives, or run this file only under NoGradGuard");
     }
     checker_.check(inputs);
     for (const std::size_t place : constants_) {

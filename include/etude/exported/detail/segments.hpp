@@ -86,12 +86,10 @@ class SegmentPlanner {
 
   Graph rewrite(const Graph& source) const {
     std::vector<std::size_t> last_read(source.slots);
-    std::vector<Slot> returned;
     for (std::size_t i = 0; i < source.nodes.size(); ++i) {
       std::ranges::for_each(source.nodes[i].reads(), [&](Slot slot) { last_read[slot] = i; });
     }
-    std::ranges::for_each(source.outputs, [&](const Operand& output) { output.list_slots(returned); });
-    std::ranges::for_each(returned, [&](Slot slot) { last_read[slot] = source.nodes.size(); });
+    std::ranges::for_each(slots_in(source.outputs), [&](Slot slot) { last_read[slot] = source.nodes.size(); });
 
     Graph graph{.slots = source.slots, .inputs = source.inputs, .outputs = source.outputs};
     for (std::size_t begin = 0; begin < source.nodes.size();) {

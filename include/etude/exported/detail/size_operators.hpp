@@ -5,6 +5,7 @@
 #include <array>
 #include <cmath>
 #include <cstdint>
+#include <functional>
 #include <string_view>
 
 #include "etude/exported/detail/graph.hpp"
@@ -56,41 +57,28 @@ struct SizeOperator {
 inline const SizeOperator* size_operator(std::string_view name) {
   using enum SizeOperator::Gives;
   using Wide = SizeOperator::Wide;
-  constexpr auto both = [](std::string_view own, std::size_t arguments, auto function, SizeOperator::Gives gives) {
-    return SizeOperator{own, arguments, function, function, gives};
+  constexpr auto both = []<class Function>(std::string_view own, std::size_t arguments, SizeOperator::Gives gives,
+                                           Function) {
+    constexpr auto call = []<class T>(T a, T b) { return static_cast<T>(Function{}(a, b)); };
+    return SizeOperator{own, arguments, call, call, gives};
   };
   constexpr auto same = [](Wide a, Wide) { return a; };
   static constexpr std::array all{
-      both(
-          "add", 2, []<class T>(T a, T b) -> T { return a + b; }, number),
-      both(
-          "sub", 2, []<class T>(T a, T b) -> T { return a - b; }, number),
-      both(
-          "mul", 2, []<class T>(T a, T b) -> T { return a * b; }, number),
-      both(
-          "neg", 1, []<class T>(T a, T) -> T { return -a; }, number),
-      both(
-          "pos", 1, []<class T>(T a, T) -> T { return a; }, number),
-      both(
-          "abs", 1, []<class T>(T a, T) -> T { return a < 0 ? -a : a; }, number),
-      both(
-          "sym_max", 2, []<class T>(T a, T b) -> T { return std::max(a, b); }, number),
-      both(
-          "sym_min", 2, []<class T>(T a, T b) -> T { return std::min(a, b); }, number),
-      both(
-          "eq", 2, []<class T>(T a, T b) -> T { return a == b; }, boolean),
-      both(
-          "ne", 2, []<class T>(T a, T b) -> T { return a != b; }, boolean),
-      both(
-          "lt", 2, []<class T>(T a, T b) -> T { return a < b; }, boolean),
-      both(
-          "le", 2, []<class T>(T a, T b) -> T { return a <= b; }, boolean),
-      both(
-          "gt", 2, []<class T>(T a, T b) -> T { return a > b; }, boolean),
-      both(
-          "ge", 2, []<class T>(T a, T b) -> T { return a >= b; }, boolean),
-      both(
-          "sym_not", 1, []<class T>(T a, T) -> T { return a == 0; }, boolean),
+      both("add", 2, number, std::plus{}),
+      both("sub", 2, number, std::minus{}),
+      both("mul", 2, number, std::multiplies{}),
+      both("neg", 1, number, [](auto a, auto) { return -a; }),
+      both("pos", 1, number, [](auto a, auto) { return a; }),
+      both("abs", 1, number, [](auto a, auto) { return a < 0 ? -a : a; }),
+      both("sym_max", 2, number, [](auto a, auto b) { return std::max(a, b); }),
+      both("sym_min", 2, number, [](auto a, auto b) { return std::min(a, b); }),
+      both("eq", 2, boolean, std::equal_to{}),
+      both("ne", 2, boolean, std::not_equal_to{}),
+      both("lt", 2, boolean, std::less{}),
+      both("le", 2, boolean, std::less_equal{}),
+      both("gt", 2, boolean, std::greater{}),
+      both("ge", 2, boolean, std::greater_equal{}),
+      both("sym_not", 1, boolean, [](auto a, auto) { return a == 0; }),
       SizeOperator{"floordiv", 2, SizeOperator::floor_divide,
                    [](double a, double b) {
                      return std::floor(((a - std::fmod(a, b)) / b) + 0.5) - (std::fmod(a, b) * b < 0 ? 1 : 0);

@@ -22,8 +22,7 @@ class CaptureChecker {
  public:
   /// The segment may read `fixed`, and read and write `buffers`.
   CaptureChecker(at::Device device, const Tensors& fixed, const Tensors& buffers) : device_(device) {
-    static const auto* const library = register_with();
-    static_cast<void>(library);
+    [[maybe_unused]] static const auto* const library = register_with();
     for (const at::Tensor& tensor : fixed) {
       fixed_.insert(memory_of(tensor));
     }

@@ -20,10 +20,10 @@ namespace etude::detail {
 class ReplayState {
  public:
   ReplayState(at::Device device, NamedTensors buffers) : device_(device), buffers_(std::move(buffers)) {
-    for (const at::Device place : places()) {
+    for (const at::Device place : device.is_cpu() ? std::vector{device} : std::vector<at::Device>{at::kCPU, device}) {
       at::Generator generator = at::globalContext().defaultGenerator(place);
       const std::scoped_lock lock(generator.mutex());
-      settings_.push_back({generator.get_state(), at::autocast::is_autocast_enabled(place.type()),
+      settings_.push_back({place, generator.get_state(), at::autocast::is_autocast_enabled(place.type()),
                            at::autocast::get_autocast_dtype(place.type())});
     }
     for (const auto& [name, buffer] : buffers_) {
@@ -38,13 +38,12 @@ class ReplayState {
 
   void restore() const {
     kernels::set_mode(kernels_);
-    const std::vector<at::Device> devices = places();
-    for (std::size_t i = 0; i < devices.size(); ++i) {
-      at::Generator generator = at::globalContext().defaultGenerator(devices[i]);
+    for (const Settings& saved : settings_) {
+      at::Generator generator = at::globalContext().defaultGenerator(saved.device);
       const std::scoped_lock lock(generator.mutex());
-      generator.set_state(settings_[i].random);
-      at::autocast::set_autocast_enabled(devices[i].type(), settings_[i].autocast);
-      at::autocast::set_autocast_dtype(devices[i].type(), settings_[i].dtype);
+      generator.set_state(saved.random);
+      at::autocast::set_autocast_enabled(saved.device.type(), saved.autocast);
+      at::autocast::set_autocast_dtype(saved.device.type(), saved.dtype);
     }
     for (std::size_t i = 0; i < buffers_.size(); ++i) {
       const at::Tensor& buffer = buffers_[i].second;
@@ -56,14 +55,11 @@ class ReplayState {
 
  private:
   struct Settings {
+    at::Device device;
     at::Tensor random;
     bool autocast;
     at::ScalarType dtype;
   };
-
-  std::vector<at::Device> places() const {
-    return device_.is_cpu() ? std::vector{device_} : std::vector<at::Device>{at::kCPU, device_};
-  }
 
   at::Device device_;
   NamedTensors buffers_;

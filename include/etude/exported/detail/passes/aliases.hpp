@@ -30,16 +30,12 @@ class Aliases {
         add_nested(graph.nodes[place], place, *nested);
       }
     }
-    for (std::size_t i = 0; i < written_outside.size(); ++i) {
-      const std::size_t inputs = graph.inputs.size();
-      std::vector<Slot> slots;
-      if (i < inputs) {
-        slots.push_back(graph.inputs[i]);
-      } else if (i - inputs < graph.outputs.size()) {
-        graph.outputs[i - inputs].list_slots(slots);
-      }
-      for (const Slot slot : written_outside[i] ? slots : std::vector<Slot>{}) {
-        write(slot, graph.nodes.size());
+    const std::size_t inputs = graph.inputs.size();
+    for (std::size_t i = 0; i < std::min(written_outside.size(), inputs + graph.outputs.size()); ++i) {
+      if (written_outside[i]) {
+        for (const Slot slot : i < inputs ? std::vector{graph.inputs[i]} : slots_in(graph.outputs[i - inputs])) {
+          write(slot, graph.nodes.size());
+        }
       }
     }
   }
@@ -98,9 +94,7 @@ class Aliases {
                                               "cartesian_prod", "to_dense", "conj_physical", "lift"});
     for (std::size_t i = 0; node.schema && i < std::min(node.operands.size(), node.schema->arguments().size()); ++i) {
       const c10::AliasInfo* info = node.schema->arguments()[i].alias_info();
-      std::vector<Slot> slots;
-      node.operands[i].list_slots(slots);
-      for (const Slot slot : info != nullptr || hides_alias ? slots : std::vector<Slot>{}) {
+      for (const Slot slot : info != nullptr || hides_alias ? slots_in(node.operands[i]) : std::vector<Slot>{}) {
         std::ranges::for_each(node.writes(), [&](Slot result) { join(result, slot); });
         if (info != nullptr && info->isWrite()) {
           write(slot, place);
@@ -130,9 +124,7 @@ class Aliases {
       }
     }
     for (std::size_t i = 0; i < std::min(nested.outputs.size(), node.results.size()); ++i) {
-      std::vector<Slot> slots;
-      nested.outputs[i].list_slots(slots);
-      for (const Slot inside : slots) {
+      for (const Slot inside : slots_in(nested.outputs[i])) {
         std::ranges::for_each(node.results[i].slots, [&](Slot here) { connect(inside, here); });
       }
     }

@@ -21,9 +21,7 @@ using Names = std::initializer_list<std::string_view>;
 struct Rewriting {
   Rewriting(Graph& rewritten, const std::vector<bool>& written_outside)
       : graph(rewritten), aliases(graph, written_outside), readers(graph.slots), writers(graph.slots) {
-    std::vector<Slot> returned;
-    std::ranges::for_each(graph.outputs, [&](const Operand& output) { output.list_slots(returned); });
-    std::ranges::for_each(returned, [&](Slot slot) { readers[slot].insert(graph.nodes.size()); });
+    std::ranges::for_each(slots_in(graph.outputs), [&](Slot slot) { readers[slot].insert(graph.nodes.size()); });
     for (std::size_t place = 0; place < graph.nodes.size(); ++place) {
       add(place);
     }
