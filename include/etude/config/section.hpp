@@ -86,12 +86,7 @@ class Section {
   T require(const std::string& key) {
     note_default(key, "required");
     if (!has(key)) {
-      const std::string misspelled = nearest_given(key);
-      if (misspelled.empty()) {
-        fail(key, "is missing: add it");
-      } else {
-        fail(misspelled, "is not a known key: did you mean '" + key + "'?");
-      }
+      refuse_missing(key);
     }
     return get(key, T{});
   }
@@ -167,7 +162,7 @@ class Section {
   void note_default(const std::string& key, const std::string& text) const;
   std::string place_of(std::string path) const;
   std::size_t index_among(const std::string& key, const std::vector<std::string>& names);
-  std::string nearest_given(const std::string& key) const;
+  [[noreturn]] void refuse_missing(const std::string& key) const;
   void expect(bool ok, const std::string& key, const nlohmann::json& given, const std::string& kind) const;
   void convert(const std::string& key, const nlohmann::json& given, bool& value) const;
   static nlohmann::json unquoted(const nlohmann::json& given);

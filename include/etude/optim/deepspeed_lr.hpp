@@ -4,10 +4,10 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
-#include <numbers>
 #include <optional>
 
 #include "etude/core/scheduler.hpp"
+#include "etude/optim/detail/cosine.hpp"
 
 namespace etude {
 
@@ -63,9 +63,9 @@ class DeepSpeedLr {
       return 0;  // whatever warmup_min_ratio is
     }
     if (options_.decay == LrDecay::cosine) {
-      const double fall = (1 + std::cos(std::numbers::pi * std::min(1.0, (count - warmup + 1) / span))) / 2;
+      const double fallen = std::min(1.0, (count - warmup + 1) / span);
       return base * (count < warmup ? std::lerp(options_.warmup_min_ratio, 1.0, rise)
-                                    : std::lerp(options_.cos_min_ratio, 1.0, fall));
+                                    : detail::along_cosine(1, options_.cos_min_ratio, fallen));
     }
     const double after = options_.decay == LrDecay::linear ? std::max(0.0, 1 - ((count - warmup) / span)) : 1;
     return std::lerp(options_.warmup_min_lr, options_.warmup_max_lr.value_or(base), count < warmup ? rise : after);

@@ -64,10 +64,9 @@ class ConsoleReporter {
  private:
   std::size_t width() const;
   static std::optional<double> share_done(const Run& run);
-  void estimate(double share);
   void draw(const Run& run, std::optional<double> share);
   void release_notices();
-  void print(const std::vector<std::string>& lines, const char* colour = nullptr);
+  void print(const std::vector<std::string>& lines, bool warns = false);
 
   ConsoleOptions options_;
   bool bar_ = false;

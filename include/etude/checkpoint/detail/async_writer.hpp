@@ -86,6 +86,13 @@ class AsyncWriter {
     changed_.notify_all();
   }
 
+  /// Throws on rank 0 if the run has lost its folder. Any thread may call it.
+  void require_own_folder() const {
+    if (lock_) {
+      lock_->require_own_folder();
+    }
+  }
+
  private:
   /// An empty file that tells rank 0 not to wait for receipts.
   static constexpr const char* kGivenUp = "given-up";
@@ -217,12 +224,6 @@ class AsyncWriter {
     }
     require_own_folder();
     store_.sweep();
-  }
-
-  void require_own_folder() const {
-    if (lock_) {
-      lock_->require_own_folder();
-    }
   }
 
   template <class Action>

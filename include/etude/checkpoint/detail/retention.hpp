@@ -27,18 +27,16 @@ struct Retention {
 
   /// Up to `count` names, the best first. Of two equals the newer wins, and a score that is not finite never ranks.
   std::vector<std::string> best(const Criterion& criterion, std::int64_t count) const {
-    std::vector<std::pair<double, std::string>> scored;
+    std::vector<std::pair<std::string, double>> scored;
     for (auto entry = entries.rbegin(); entry != entries.rend(); ++entry) {  // NOLINT(modernize-loop-convert)
       if (const auto score = entry->scores.find(criterion.metric);
           score != entry->scores.end() && std::isfinite(score->second)) {
-        scored.emplace_back(criterion.better == Better::lower ? score->second : -score->second, entry->name);
+        scored.emplace_back(entry->name, criterion.better == Better::lower ? score->second : -score->second);
       }
     }
-    std::ranges::stable_sort(scored, {}, &std::pair<double, std::string>::first);
-    std::vector<std::string> names(std::min(count, std::ssize(scored)));
-    for (std::size_t i = 0; i < names.size(); ++i) {
-      names[i] = scored[i].second;
-    }
+    std::ranges::stable_sort(scored, {}, &std::pair<std::string, double>::second);
+    std::vector<std::string> names = names_of(scored);
+    names.resize(std::min(count, std::ssize(names)));
     return names;
   }
 
@@ -56,12 +54,6 @@ struct Retention {
     Retention trial = *this;
     trial.entries.push_back({.scores = scores});
     return trial.best_by_any(options).contains("");
-  }
-
-  /// Adds the latest, and trims.
-  void add(Entry latest, const CheckpointOptions& options) {
-    entries.push_back(std::move(latest));
-    trim(options);
   }
 
   /// Drops the checkpoints that are neither among the best nor among the latest, and gives their names.

@@ -37,8 +37,8 @@ class Store {
 
   static bool is_name(const std::string& name) {
     const std::size_t infix = name.find(kInfix);
-    return infix != std::string::npos && is_number(name.substr(0, infix)) &&
-           is_number(name.substr(infix + kInfix.size()));
+    return infix != std::string::npos && number_after("", name.substr(0, infix)) &&
+           number_after(kInfix, name.substr(infix));
   }
 
   /// The committed checkpoints, oldest first.
@@ -79,7 +79,7 @@ class Store {
   static bool is_own_file(const std::string& name) {
     const std::vector<std::string> parts = split(name, '.');
     return name == "manifest.json" || name == "state.json" ||
-           (parts.size() == 3 && is_number(parts[1]) && parts[2] == "safetensors" &&
+           (parts.size() == 3 && number_after("", parts[1]) && parts[2] == "safetensors" &&
             (parts[0] == "model" || parts[0] == "optimizer" || parts[0] == "average" || parts[0] == "extras"));
   }
 
@@ -123,10 +123,6 @@ class Store {
       }
     }
     remove_path(folder);
-  }
-
-  static bool is_number(std::string_view text) {
-    return !text.empty() && text.size() < 19 && text.find_first_not_of("0123456789") == std::string_view::npos;
   }
 
   /// An entry that is not named like a checkpoint is someone else's, and is left alone.

@@ -132,15 +132,15 @@ ETUDE_INLINE std::size_t Section::index_among(const std::string& key, const std:
   return found - names.begin();
 }
 
-ETUDE_INLINE std::string Section::nearest_given(const std::string& key) const {
+ETUDE_INLINE void Section::refuse_missing(const std::string& key) const {
   if (values_ != nullptr) {
     for (const auto& item : values_->items()) {
-      if (item.key() != key && edit_distance(key, item.key()) <= 2) {
-        return item.key();
+      if (!item.key().empty() && item.key() != key && edit_distance(key, item.key()) <= 2) {
+        fail(item.key(), "is not a known key: did you mean '" + key + "'?");
       }
     }
   }
-  return "";
+  fail(key, "is missing: add it");
 }
 
 ETUDE_INLINE void Section::expect(bool ok, const std::string& key, const nlohmann::json& given,

@@ -88,8 +88,6 @@ class FusedOptimizer {
   }
 
  private:
-  static at::Device device_of(const NamedTensors& parameters);
-
   std::string key(std::size_t index, const std::string& slot) const { return parameters_[index].first + "/" + slot; }
   at::Tensor step_of(std::size_t index) const { return steps_[static_cast<std::int64_t>(index)]; }
 

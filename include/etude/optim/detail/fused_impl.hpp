@@ -50,7 +50,10 @@ ETUDE_INLINE void FusedOptimizer::bind(const NamedTensors& parameters, const Tie
   slots_.assign(parameters.size(), {});
   used_.clear();
   lists_.clear();
-  steps_ = at::zeros({std::ssize(parameters)}, at::device(device_of(parameters)).dtype(at::kFloat));
+  // Frozen parameters stay on the GPU when the optimizer is offloaded.
+  const auto trained = std::ranges::find_if(parameters, [](auto& entry) { return entry.second.requires_grad(); });
+  const at::Device device = (trained != parameters.end() ? *trained : parameters.at(0)).second.device();
+  steps_ = at::zeros({std::ssize(parameters)}, at::device(device).dtype(at::kFloat));
 }
 
 ETUDE_INLINE std::vector<GroupInfo> FusedOptimizer::groups(Internal /*key*/) const {
@@ -104,12 +107,6 @@ ETUDE_INLINE void FusedOptimizer::add_momentum_buffer() {
     slot_names_.emplace_back("momentum_buffer");
     kind_ += " with momentum";
   }
-}
-
-/// Frozen parameters stay on the GPU when the optimizer is offloaded.
-ETUDE_INLINE at::Device FusedOptimizer::device_of(const NamedTensors& parameters) {
-  const auto trained = std::ranges::find_if(parameters, [](auto& entry) { return entry.second.requires_grad(); });
-  return (trained != parameters.end() ? *trained : parameters.at(0)).second.device();
 }
 
 ETUDE_INLINE void FusedOptimizer::allocate(std::size_t index) {

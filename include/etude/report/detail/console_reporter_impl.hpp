@@ -10,12 +10,6 @@
 
 namespace etude {
 
-namespace detail {
-
-inline constexpr const char* kYellow = "\033[33m";
-
-}  // namespace detail
-
 ETUDE_INLINE ConsoleReporter::ConsoleReporter(const ConsoleOptions& options) : options_(options) {
   detail::require_option(options.stream != nullptr, "ConsoleReporter's stream", "null", "a stream");
   bar_ = options.progress_bar.value_or(detail::is_terminal(*options.stream));
@@ -39,14 +33,19 @@ ETUDE_INLINE void ConsoleReporter::on_plan(const RunPlan& plan) {
 
 ETUDE_INLINE void ConsoleReporter::on_update_end(const Run& run) {
   release_notices();
-  const bool first = !first_share_;
-  if (first || since_drawn_.seconds() >= 0.1) {
-    since_drawn_.lap();
-    const std::optional<double> share = share_done(run);
-    estimate(share.value_or(0));
-    if (bar_ && run.world().rank() == 0) {
-      draw(run, share);
-    }
+  if (first_share_ && since_drawn_.seconds() < 0.1) {
+    return;
+  }
+  since_drawn_.lap();
+  const std::optional<double> share = share_done(run);
+  if (const double done = share.value_or(0); !first_share_) {
+    first_share_ = done;
+    since_first_.lap();  // the clock starts after the first update, which pays for warming up
+  } else if (done > *first_share_) {
+    time_left_ = detail::clock_time(since_first_.seconds() * (1 - done) / (done - *first_share_));
+  }
+  if (bar_ && run.world().rank() == 0) {
+    draw(run, share);
   }
 }
 
@@ -77,8 +76,7 @@ ETUDE_INLINE void ConsoleReporter::on_notice(const Notice& notice) {
   }
   const bool warns = notice.kind != NoticeKind::info;
   warnings_ += warns ? 1 : 0;
-  print(detail::wrapped("", (warns ? "warning: " : "") + notice.message, 2, width()),
-        warns ? detail::kYellow : nullptr);
+  print(detail::wrapped("", (warns ? "warning: " : "") + notice.message, 2, width()), warns);
 }
 
 ETUDE_INLINE void ConsoleReporter::on_fit_end(const Run& run) {
@@ -90,7 +88,7 @@ ETUDE_INLINE void ConsoleReporter::on_fit_end(const Run& run) {
 
 ETUDE_INLINE void ConsoleReporter::on_summary(const Summary& summary) {
   if (const std::int64_t count = std::exchange(warnings_, 0); count > 0) {
-    print(detail::wrapped("", detail::counted(count, "warning") + " in all; see above", 2, width()), detail::kYellow);
+    print(detail::wrapped("", detail::counted(count, "warning") + " in all; see above", 2, width()), /*warns=*/true);
   }
   if (summary.status == Status::preempted) {
     print(detail::wrapped("", "the run has been saved: start it again in the same way, and it goes on", 2, width()));
@@ -130,16 +128,6 @@ ETUDE_INLINE std::optional<double> ConsoleReporter::share_done(const Run& run) {
   return share;
 }
 
-// The clock starts after the first update, which pays for warming up.
-ETUDE_INLINE void ConsoleReporter::estimate(double share) {
-  if (!first_share_) {
-    first_share_ = share;
-    since_first_.lap();
-  } else if (share > *first_share_) {
-    time_left_ = detail::clock_time(since_first_.seconds() * (1 - share) / (share - *first_share_));
-  }
-}
-
 ETUDE_INLINE void ConsoleReporter::draw(const Run& run, std::optional<double> share) {
   std::string line = detail::concat("epoch ", run.epoch(), "/", run.options().max_epoch);
   if (share) {
@@ -161,12 +149,12 @@ ETUDE_INLINE void ConsoleReporter::release_notices() {
   }
 }
 
-ETUDE_INLINE void ConsoleReporter::print(const std::vector<std::string>& lines, const char* colour) {
-  const bool coloured = colour != nullptr && detail::has_colour(*options_.stream);
+ETUDE_INLINE void ConsoleReporter::print(const std::vector<std::string>& lines, bool warns) {
+  const bool yellow = warns && detail::has_colour(*options_.stream);
   std::string text = std::exchange(drawn_, false) ? detail::kEraseLine : "";
   for (const std::string& line : lines) {
     const std::string bare = line.substr(0, line.find_last_not_of(' ') + 1);
-    text += coloured ? colour + bare + "\033[0m\n" : bare + "\n";
+    text += yellow ? "\033[33m" + bare + "\033[0m\n" : bare + "\n";
   }
   lines_since_header_ += lines_since_header_ >= 0 ? std::ssize(lines) : 0;
   *options_.stream << text << std::flush;

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstdint>
 #include <iomanip>
+#include <iterator>
 #include <string>
 #include <vector>
 
@@ -67,18 +68,13 @@ inline std::string batch_in_words(const RunPlan& plan) {
   return text;
 }
 
-/// A label, and a text whose further lines are indented.
-inline void add_labelled(std::vector<std::string>& lines, const std::string& label, const std::string& text,
-                         std::size_t width) {
-  constexpr std::size_t indent = 9;
-  for (const std::string& line : wrapped(label + std::string(indent - 1 - label.size(), ' '), text, indent, width)) {
-    lines.push_back(line);
-  }
-}
-
 inline std::vector<std::string> lines_of(const RunPlan& plan, std::size_t width) {
   std::vector<std::string> lines;
-  const auto add = [&](const char* label, const std::string& text) { add_labelled(lines, label, text, width); };
+  const auto add = [&](std::string label, const std::string& text) {
+    constexpr std::size_t indent = 9;
+    label.resize(indent - 1, ' ');
+    std::ranges::move(wrapped(label, text, indent, width), std::back_inserter(lines));
+  };
   add("model", concat(plan.model, ", with ", counted(plan.parameters, "parameter"),
                       plan.trainable < plan.parameters ? "; it trains " + counted(plan.trainable, "parameter") : ""));
   add("data",

@@ -89,10 +89,11 @@ inline NamedTensors train_in_one_process(const testing::TrialOptions& options) {
   return ModuleView(net).parameters();
 }
 
+using TrialFit = std::function<Summary(const TrialRun&)>;
+
 /// One rank's part in a run. The ranks start from different weights, of which rank 0's count.
-inline testing::RankFunction trial_function(const std::function<Summary(const TrialRun&)>& fit,
-                                            const testing::TrialOptions& options, const std::filesystem::path& dir,
-                                            const TrialPlan& plan) {
+inline testing::RankFunction trial_function(const TrialFit& fit, const testing::TrialOptions& options,
+                                            const std::filesystem::path& dir, const TrialPlan& plan) {
   return [=, batches = trial_batches(options)](const World& world) {
     const auto net = std::make_shared<TrialNet>(plan, plan.seed + world.rank());
     if (world.rank() < world.size() - 1) {
@@ -127,8 +128,10 @@ inline testing::RankFunction trial_function(const std::function<Summary(const Tr
 }
 
 /// Rank 0's result, once it is known that all ranks have the same weights.
-inline nlohmann::json agreed_result(const testing::RankFunction& function, const testing::TrialOptions& options) {
-  const std::vector<nlohmann::json> results = testing::run_on_ranks(options.ranks, function, options.seconds);
+inline nlohmann::json agreed_result(const TrialFit& fit, const testing::TrialOptions& options, const TrialPlan& plan,
+                                    const testing::TempDir& dir = {}) {
+  const std::vector<nlohmann::json> results =
+      testing::run_on_ranks(options.ranks, trial_function(fit, options, dir.path(), plan), options.seconds);
   for (std::size_t rank = 0; rank < results.size(); ++rank) {
     testing::check_close(testing::unpack_tensors(results[rank]["weights"]),
                          testing::unpack_tensors(results[0]["weights"]), 0,
@@ -137,9 +140,12 @@ inline nlohmann::json agreed_result(const testing::RankFunction& function, const
   return results[0];
 }
 
-/// Each of the first `count` ranks has to fail with an error that has `text` in it.
-inline void require_errors(const std::vector<testing::RankOutcome>& outcomes, int count, const std::string& text,
-                           const std::string& event) {
+/// In a run with this plan, each of the first `count` ranks has to fail with an error that has `text` in it.
+inline void require_errors(const TrialFit& fit, const testing::TrialOptions& options, const TrialPlan& plan, int count,
+                           const std::string& text, const std::string& event) {
+  const testing::TempDir dir;
+  const auto outcomes =
+      testing::try_on_ranks(options.ranks, trial_function(fit, options, dir.path(), plan), options.seconds);
   for (int rank = 0; rank < count; ++rank) {
     if (const std::string& error = outcomes[rank].error; error.find(text) == std::string::npos) {
       throw testing::CheckFailure(concat("after ", event, ", rank ", rank, " should fail with \"", text, "\", but ",
@@ -153,8 +159,7 @@ inline void require_errors(const std::vector<testing::RankOutcome>& outcomes, in
 namespace testing {
 
 ETUDE_INLINE void Trial::check_equals_one_process() const {
-  const TempDir dir;
-  const nlohmann::json result = detail::agreed_result(detail::trial_function(fit_, options_, dir.path(), {}), options_);
+  const nlohmann::json result = detail::agreed_result(fit_, options_, {});
   // In a fork too, so that this process runs no backward pass.
   const nlohmann::json expected = run_on_ranks(
       1, [&](const World&) { return pack_tensors(detail::train_in_one_process(options_)); }, options_.seconds)[0];
@@ -165,13 +170,11 @@ ETUDE_INLINE void Trial::check_equals_one_process() const {
 ETUDE_INLINE void Trial::check_resumes_exactly() const {
   const std::int64_t stop = options_.stop_after;
   detail::require_option(stop >= 1 && stop < detail::kTrialUpdates, "stop_after", stop, "from 1 to 7");
-  const auto run = [&](const TempDir& dir, const detail::TrialPlan& plan) {
-    return detail::agreed_result(detail::trial_function(fit_, options_, dir.path(), plan), options_);
-  };
-  const nlohmann::json whole = run(TempDir(), {.dropout = 0.25, .ema_decay = 0.5});
+  const nlohmann::json whole = detail::agreed_result(fit_, options_, {.dropout = 0.25, .ema_decay = 0.5});
   const TempDir dir;
-  run(dir, {.dropout = 0.25, .ema_decay = 0.5, .stop_after = stop});
-  const nlohmann::json resumed = run(dir, {.dropout = 0.25, .ema_decay = 0.5, .seed = 100});
+  detail::agreed_result(fit_, options_, {.dropout = 0.25, .ema_decay = 0.5, .stop_after = stop}, dir);
+  const nlohmann::json resumed =
+      detail::agreed_result(fit_, options_, {.dropout = 0.25, .ema_decay = 0.5, .seed = 100}, dir);
   if (const std::int64_t steps = resumed["steps"]; steps != detail::kTrialUpdates - stop) {
     throw CheckFailure(detail::concat("the run was stopped after update ", stop, " of ", detail::kTrialUpdates,
                                       ", but has then made ", steps, " more: it was not resumed from there"));
@@ -186,10 +189,8 @@ ETUDE_INLINE void Trial::check_resumes_exactly() const {
 }
 
 ETUDE_INLINE void Trial::check_skips_nan() const {
-  const TempDir dir;
   const detail::TrialPlan plan{.fault = [](StepOutput& output) { output.loss = output.loss * NAN; }};
-  const nlohmann::json result =
-      detail::agreed_result(detail::trial_function(fit_, options_, dir.path(), plan), options_);
+  const nlohmann::json result = detail::agreed_result(fit_, options_, plan);
   if (const std::int64_t skipped = result["skipped"]; skipped != 1) {
     throw CheckFailure(detail::concat("a NaN in one batch has skipped ", skipped, " updates, instead of 1"));
   }
@@ -199,22 +200,16 @@ ETUDE_INLINE void Trial::check_skips_nan() const {
 }
 
 ETUDE_INLINE void Trial::check_reports_exception() const {
-  const TempDir dir;
   const std::string message = "the trial's own exception";
   const detail::TrialPlan plan{.fault = [&](StepOutput&) { throw std::runtime_error(message); }};
-  const RankFunction function = detail::trial_function(fit_, options_, dir.path(), plan);
-  detail::require_errors(try_on_ranks(options_.ranks, function, options_.seconds), options_.ranks, message,
-                         "an exception on the last rank");
+  detail::require_errors(fit_, options_, plan, options_.ranks, message, "an exception on the last rank");
 }
 
 ETUDE_INLINE void Trial::check_reports_dead_rank() const {
   detail::require_option(options_.ranks >= 2, "ranks", options_.ranks, "at least 2, for one to outlive another");
-  const TempDir dir;
   const int last = options_.ranks - 1;
   const detail::TrialPlan plan{.fault = [](StepOutput&) { std::raise(SIGKILL); }};
-  const RankFunction function = detail::trial_function(fit_, options_, dir.path(), plan);
-  detail::require_errors(try_on_ranks(options_.ranks, function, options_.seconds), last, detail::concat("rank ", last),
-                         "the death of the last rank");
+  detail::require_errors(fit_, options_, plan, last, detail::concat("rank ", last), "the death of the last rank");
 }
 
 ETUDE_INLINE void Trial::check_all() const {

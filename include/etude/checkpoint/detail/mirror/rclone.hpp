@@ -57,7 +57,8 @@ class Rclone {
     }
     constexpr int no_folder = 3;
     if (process.status() != 0 && (process.status() != no_folder || paths.size() > 1)) {
-      const std::vector<std::string> lines = errors.lines();
+      std::vector<std::string> lines = split(errors.text(), '\n');
+      std::erase(lines, "");
       throw Error(concat("rclone ended with status ", *process.status(), lines.empty() ? "" : ": " + lines.back()));
     }
     return process.status() == 0 ? std::optional(output.text()) : std::nullopt;
@@ -73,12 +74,6 @@ class Rclone {
     ~Capture() { ::close(descriptor); }
 
     std::string text() const { return concat(std::ifstream(concat("/proc/self/fd/", descriptor)).rdbuf()); }
-
-    std::vector<std::string> lines() const {
-      std::vector<std::string> all = split(text(), '\n');
-      std::erase(all, "");
-      return all;
-    }
   };
 
   std::string program_;

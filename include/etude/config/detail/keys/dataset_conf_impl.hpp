@@ -105,25 +105,22 @@ ETUDE_INLINE void read_options(Section& section, DataOptions& options) {
   });
 }
 
-inline void read_corpus_options(Section& section, DataOptions& options) {
-  section.read_within("index_above_mb", options.index_above_mb, 0.0, 1e12);
-  section.read("index_dir", options.corpus.index_dir);
-  section.read("use_features", options.corpus.use_features);
-  section.read("temperature", options.epochs.temperature);
-  section.read("epoch_hours", options.epochs.epoch_hours);
-  section.read("epoch_updates", options.epochs.epoch_updates);
-  section.read("open_shards", options.epochs.open_shards);
-  section.read("shuffle_buffer", options.epochs.shuffle_buffer);
-  section.checked([&] { check(options.epochs); });
-}
-
 }  // namespace detail
 
 ETUDE_INLINE void TrainingConfig::read_dataset_conf(bool reads_corpora) {
   detail::read_options(dataset_rest, data);
-  if (reads_corpora) {
-    detail::read_corpus_options(dataset_rest, data);
+  if (!reads_corpora) {
+    return;
   }
+  dataset_rest.read_within("index_above_mb", data.index_above_mb, 0.0, 1e12);
+  dataset_rest.read("index_dir", data.corpus.index_dir);
+  dataset_rest.read("use_features", data.corpus.use_features);
+  dataset_rest.read("temperature", data.epochs.temperature);
+  dataset_rest.read("epoch_hours", data.epochs.epoch_hours);
+  dataset_rest.read("epoch_updates", data.epochs.epoch_updates);
+  dataset_rest.read("open_shards", data.epochs.open_shards);
+  dataset_rest.read("shuffle_buffer", data.epochs.shuffle_buffer);
+  dataset_rest.checked([&] { detail::check(data.epochs); });
 }
 
 }  // namespace etude
