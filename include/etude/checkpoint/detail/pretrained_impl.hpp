@@ -110,9 +110,14 @@ class LoadPlan {
     refuse_untied();
   }
 
-  const LoadReport& report() const { return report_; }
-  /// The model's tensors, by their names in the file.
-  const NamedTensors& copies() const { return copies_; }
+  /// Copies the file's tensors into the model.
+  LoadReport load() const {
+    const at::NoGradGuard no_grad;
+    for (const auto& [name, tensor] : copies_) {
+      tensor.copy_(source_.read(name));
+    }
+    return report_;
+  }
 
  private:
   /// Two names of one tensor, or of the same memory, cannot take two values.
@@ -197,18 +202,12 @@ class LoadPlan {
   LoadReport report_;
   std::map<std::string, std::string> offered_;  // the file's names, by their unwrapped form
   std::set<std::string> unclaimed_;
-  NamedTensors copies_;
+  NamedTensors copies_;             // the model's tensors, by their names in the file
   std::set<const void*> excluded_;  // under any of their names
 };
 
 ETUDE_INLINE LoadReport load_weights(const NamedTensors& model, const PretrainedOptions& options) {
-  const WeightSource source = open_weights(options.path);
-  const LoadPlan plan(model, source, options);
-  const at::NoGradGuard no_grad;
-  for (const auto& [name, tensor] : plan.copies()) {
-    tensor.copy_(source.read(name));
-  }
-  return plan.report();
+  return LoadPlan(model, open_weights(options.path), options).load();
 }
 
 }  // namespace detail
