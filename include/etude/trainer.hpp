@@ -39,9 +39,12 @@ class Trainer {
   Summary fit(Train&& train, Valid&& valid, const FitOptions& options = {}) {
     if constexpr (kUsable && detail::check_training_source<Train>()) {
       scheduler_reset_.before_fit(scheduler_);
-      Summary summary =
-          detail::fit(detail::components_of(model_, optimizer_, scheduler_, policies_),
-                      detail::training_source(model_, train), detail::validation_sources(model_, valid), options);
+      detail::Components components = detail::components_of(model_, optimizer_, scheduler_, policies_);
+      if constexpr (!std::same_as<Valid, detail::NoData>) {
+        components.validate = detail::run_validation;
+      }
+      Summary summary = detail::fit(components, detail::training_source(model_, train),
+                                    detail::validation_sources(model_, valid), options);
       scheduler_reset_.after_fit(scheduler_);
       return summary;
     }

@@ -18,11 +18,11 @@ namespace etude::detail {
 /// Owns the strategy, which has to outlive a failure of the loop, to make the module whole again.
 class CollectiveCall {
  public:
-  CollectiveCall(const World& world, const Hooks& hooks)
-      : communicator_(world),
-        backend_(backend_of(world)),
-        on_failure_(hooks.on_fit_failure),
-        logger_(world, hooks.on_report, hooks.on_notice) {
+  explicit CollectiveCall(const Components& components)
+      : components_(components),
+        communicator_(components.world),
+        backend_(backend_of(components.world)),
+        logger_(components.world, components.hooks) {
     if (backend_ != nullptr) {
       backend_->enter();
     }
@@ -54,13 +54,13 @@ class CollectiveCall {
     }
   }
 
-  Strategy& adopt(std::unique_ptr<Strategy> strategy, const ModuleView& module, const Precision& precision) {
+  Strategy& adopt(std::unique_ptr<Strategy> strategy) {
     strategy_ = std::move(strategy);
     if (!strategy_) {
       throw Error("the parallel policy's make_strategy has returned null: return a Strategy");
     }
     if (strategy_->traits().weights_move) {
-      no_fusion_.emplace(module, precision, communicator_.world().device());
+      no_fusion_.emplace(components_, kScriptFusion);
     }
     return *strategy_;
   }
@@ -96,18 +96,18 @@ class CollectiveCall {
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the first failure is the one to report
     }
     try {
-      on_failure_(failure);
+      components_.hooks.on_fit_failure(failure);
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the same
     }
   }
 
   c10::InferenceMode trainable_{false};  // a host that serves models may call from inside InferenceMode
+  const Components& components_;
   Communicator communicator_;
   CommBackend* backend_;
-  Hook<const std::exception_ptr&> on_failure_;
   RankZeroLogger logger_;
   std::unique_ptr<Strategy> strategy_;
-  std::optional<NoScriptFusion> no_fusion_;
+  std::optional<ScriptSwitchesOff> no_fusion_;
 };
 
 }  // namespace etude::detail

@@ -9,15 +9,15 @@
 
 namespace etude::detail {
 
-ETUDE_INLINE Summary fit(Components components, const DataSource& train, const std::vector<DataSource>& valid,
+ETUDE_INLINE Summary fit(Components& components, const DataSource& train, const std::vector<DataSource>& valid,
                          const FitOptions& options) {
-  CollectiveCall call(components.world, components.hooks);
+  CollectiveCall call(components);
   return call.run([&] { return TrainingLoop(components, call, train, valid, options).run(); });
 }
 
 ETUDE_INLINE Report validate(Components components, const std::vector<DataSource>& valid) {
   require_option(!valid.empty(), "the list of validation sets", "empty", "one or more");
-  CollectiveCall call(components.world, components.hooks);
+  CollectiveCall call(components);
   return call.run([&] {
     const std::vector<DatasetInfo> infos = all_gather_info(valid, Communicator(components.world));
     std::set<std::string> keys;
@@ -34,6 +34,10 @@ ETUDE_INLINE Report validate(Components components, const std::vector<DataSource
     }
     return combined_report(reports);
   });
+}
+
+ETUDE_INLINE void run_validation(Validator& validator, bool scheduled, bool may_stop) {
+  validator.run(scheduled, may_stop);
 }
 
 ETUDE_INLINE StateAccess state_access_of(CheckpointConnector& connector) {

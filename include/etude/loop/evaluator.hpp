@@ -22,16 +22,16 @@ namespace etude::detail {
 /// One pass over one set. It holds the model in evaluation mode, without gradients, while it lives.
 class Evaluator {
  public:
-  Evaluator(const ModuleView& module, const Precision& precision, const World& world, RankZeroLogger& logger,
-            const UnreadableUtterances& unreadable, std::uint64_t seed)
-      : precision_(precision),
-        communicator_(world),
+  Evaluator(const Components& components, RankZeroLogger& logger, const UnreadableUtterances& unreadable,
+            std::uint64_t seed)
+      : precision_(components.precision),
+        communicator_(components.world),
         logger_(logger),
         unreadable_(unreadable),
-        device_(world.device()),
+        device_(components.world.device()),
         seed_(seed),
         torch_(device_, /*deterministic=*/false),
-        mode_(module, /*training=*/false),
+        mode_(components.module, /*training=*/false),
         clock_(device_),
         outputs_(device_) {}
 
@@ -148,7 +148,7 @@ inline std::vector<Report> evaluate_sets(const Components& components, const std
                                          const UnreadableUtterances& unreadable, std::uint64_t seed) {
   std::vector<Report> reports;
   for (std::size_t set = 0; set < sets.size(); ++set) {
-    Evaluator evaluator(components.module, components.precision, components.world, logger, unreadable, seed);
+    Evaluator evaluator(components, logger, unreadable, seed);
     reports.push_back(evaluator.run(sets[set], infos[set], components.hooks.on_progress));
   }
   return reports;

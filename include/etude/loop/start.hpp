@@ -69,8 +69,7 @@ inline Strategy& start_training(Components& components, OptimizerSchedules& sche
   require_trainable(components.module.parameters());
   Strategy& strategy =
       call.adopt(components.make_strategy ? components.make_strategy(components.module)
-                                          : std::make_unique<Strategy>(components.module, components.world),
-                 components.module, components.precision);
+                                          : std::make_unique<Strategy>(components.module, components.world));
   const StrategyTraits traits = strategy.traits();
   if (traits.flat && !components.optimizer.elementwise()) {
     throw InputError(
@@ -105,7 +104,7 @@ inline void start_validation(Components& components, CollectiveCall& call) {
   const c10::DeviceGuard on_device(components.world.device());
   if (auto strategy =
           components.make_validation_strategy ? components.make_validation_strategy(components.module) : nullptr) {
-    call.adopt(std::move(strategy), components.module, components.precision);
+    call.adopt(std::move(strategy));
   } else {
     components.module.to(components.world.device());
   }

@@ -39,30 +39,27 @@ class TrainingLoop {
         mode_(components.module, /*training=*/true),
         clock_(world_.device()),
         unreadable_(options_.max_unreadable, state_.unreadable, logger_),
-        metrics_(state_, options_, world_, logger_, unreadable_, clock_,
-                 {.optimizers = schedules_.size(), .min_loss_scale = components.precision.min_loss_scale}),
+        metrics_(state_, options_, world_, logger_, unreadable_, clock_, schedules_.size(),
+                 components.precision.min_loss_scale),
         control_(logger_, traits_.stop_with_shortest),
         run_(options_, world_, components.module, state_, call_state_, metrics_, control_, logger_),
         ema_(options_.running_average, strategy_.parameters(), state_.progress.updates),
         guard_(components.module, components.set_num_updates, strategy_, ema_, run_, logger_),
-        accumulator_(strategy_, components.precision, world_, guard_.buffers(), clock_, state_.reference_weight,
+        accumulator_(strategy_, components.precision, world_, guard_, unreadable_, clock_, state_.reference_weight,
                      {.accum_grad = options_.accum_grad,
                       .optimizers = schedules_.size(),
                       .needs_closure = components.optimizer.needs_closure(),
                       .graphs = options_.graphs,
-                      .before_batch = [this](const BatchInfo& batch) { unreadable_.require_allowed(batch.unreadable); },
                       .seed = [this](std::int64_t index) { seed(Draw::training, index); },
-                      .tell = [this](const Notice& notice) { logger_.notify_from_rank(notice); },
-                      .after_forward = [this] { guard_.check(ModuleGuard::Editor::model); },
-                      .after_backward = [this] { guard_.accept(); }}),
+                      .tell = [this](const Notice& notice) { logger_.notify_from_rank(notice); }}),
         stepper_(strategy_, components.optimizer, components.precision, guard_.buffers(), clock_, options_,
                  world_.device()),
-        validator_([this] { return evaluate(); }, hooks_, run_, state_, guard_, ema_, metrics_, logger_),
-        connector_(fingerprint_,
-                   {components.module, strategy_, components.optimizer, ema_, components.stateful, world_.rank()},
-                   state_, call_state_, run_, data_, guard_, schedules_, metrics_, logger_) {
+        validator_(components, data_, unreadable_, run_, state_, guard_, ema_, metrics_, logger_),
+        connector_{
+            fingerprint_, {components, strategy_, ema_}, state_, call_state_, run_, data_, guard_, schedules_, metrics_,
+            logger_} {
     if (world_.device().is_cpu()) {  // where a resumed run has to be exact
-      exact_script_.emplace(components.module, components.precision, world_.device());
+      exact_script_.emplace(components, kScriptOptimization);
     }
   }
 
@@ -214,7 +211,7 @@ class TrainingLoop {
           "joined. Return what the module's step gives with its loss unchanged, and give etude::with_term_weights a "
           "function that calls the module's term_weights on the same inputs");
     }
-    const at::Tensor skip = step.skip();
+    const at::Tensor skip = step.skip;
     set_activity(world_, "the callbacks or the loading after update ", metrics_.next_update());
     metrics_.add(std::move(step), std::move(rates));
     if (metrics_.every(options_.log_interval)) {
@@ -252,13 +249,9 @@ class TrainingLoop {
     set_activity(world_, "validation");
     metrics_.all_reduce();
     metrics_.count_time();
-    validator_.run(scheduled, may_update());
+    components_.validate(validator_, scheduled, may_update());
     sync_control();
     metrics_.skip_time();
-  }
-
-  std::vector<Report> evaluate() {
-    return evaluate_sets(components_, data_.valid(), data_.infos().subspan(1), logger_, unreadable_, options_.seed);
   }
 
   void save_if_due(SavePoint point) {
@@ -353,7 +346,7 @@ class TrainingLoop {
   StrategyTraits traits_;
   TrainerState state_;
   CallState call_state_;
-  std::optional<NoScriptOptimization> exact_script_;
+  std::optional<ScriptSwitchesOff> exact_script_;
   TorchState torch_;
   ModeScope mode_;
   PhaseClock clock_;

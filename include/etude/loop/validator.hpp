@@ -3,11 +3,11 @@
 
 #include <algorithm>
 #include <cmath>
-#include <functional>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "etude/loop/datasets.hpp"
 #include "etude/loop/evaluator.hpp"
 #include "etude/loop/guard/module_guard.hpp"
 #include "etude/loop/metrics/metrics_aggregator.hpp"
@@ -16,11 +16,11 @@ namespace etude::detail {
 
 class Validator {
  public:
-  /// `evaluate` is collective, and gives one report for each validation set.
-  Validator(std::function<std::vector<Report>()> evaluate, const Hooks& hooks, Run& run, TrainerState& state,
-            ModuleGuard& guard, WeightEma& ema, MetricsAggregator& metrics, RankZeroLogger& logger)
-      : evaluate_(std::move(evaluate)),
-        hooks_(hooks),
+  Validator(const Components& components, const Datasets& data, const UnreadableUtterances& unreadable, Run& run,
+            TrainerState& state, ModuleGuard& guard, WeightEma& ema, MetricsAggregator& metrics, RankZeroLogger& logger)
+      : components_(components),
+        data_(data),
+        unreadable_(unreadable),
         run_(run),
         state_(state),
         guard_(guard),
@@ -53,12 +53,12 @@ class Validator {
         guard_.all_gather_weights();
       }
       guard_.tell_model_of_updates();
-      const std::string edited_early = guard_.call(hooks_.on_validation_begin);
+      const std::string edited_early = guard_.call(components_.hooks.on_validation_begin);
       score();
       if (scheduled) {
         check_patience(may_stop);
       }
-      const std::string edited_late = guard_.call(hooks_.on_validation_end);
+      const std::string edited_late = guard_.call(components_.hooks.on_validation_end);
       if (averaged) {
         warn_of_lost_edit(std::max(edited_early, edited_late));
       } else {
@@ -86,7 +86,8 @@ class Validator {
 
  private:
   void score() {
-    std::vector<Report> reports = evaluate_();
+    std::vector<Report> reports =
+        evaluate_sets(components_, data_.valid(), data_.infos().subspan(1), logger_, unreadable_, run_.options().seed);
     for (Report& report : reports) {
       report = metrics_.with_position(std::move(report));
     }
@@ -134,8 +135,9 @@ class Validator {
     }
   }
 
-  std::function<std::vector<Report>()> evaluate_;
-  const Hooks& hooks_;
+  const Components& components_;
+  const Datasets& data_;
+  const UnreadableUtterances& unreadable_;
   Run& run_;
   TrainerState& state_;
   ModuleGuard& guard_;

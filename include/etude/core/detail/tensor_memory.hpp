@@ -13,6 +13,11 @@ inline constexpr const char* kNonPersistent = "etude::non_persistent";
 
 inline bool is_persistent(const at::Tensor& buffer) { return buffer.name() != kNonPersistent; }
 
+/// Whether a tensor can be written in place, which an expanded or a sparse tensor cannot.
+inline bool is_dense(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided && tensor.is_non_overlapping_and_dense();
+}
+
 /// The pairs of tensors that have memory in common, as `set_data` can leave them.
 inline std::vector<std::pair<std::string, std::string>> sharing_memory(const NamedTensors& tensors) {
   const auto first_byte = [](const at::Tensor& tensor) { return tensor.storage_offset() * tensor.element_size(); };

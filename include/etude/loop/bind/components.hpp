@@ -17,8 +17,12 @@
 namespace etude::detail {
 
 // Only a program with a checkpoint policy calls this, so no other program compiles the code that saves and resumes.
-class CheckpointConnector;
+struct CheckpointConnector;
 StateAccess state_access_of(CheckpointConnector& connector);
+
+// Likewise, only a program that gives `fit` validation data compiles the code that validates.
+class Validator;
+void run_validation(Validator& validator, bool scheduled, bool may_stop);
 
 /// Runs the model on one batch.
 using Step = c10::function_ref<StepOutput()>;
@@ -39,7 +43,7 @@ struct StatefulPart {
   std::function<void(const State&)> load;
 };
 
-/// Refers to a trainer's members, for the length of one call. Only the entry points and TrainingLoop see all of it.
+/// Refers to a trainer's members, for the length of one call.
 struct Components {
   using MakeStrategy = std::function<std::unique_ptr<Strategy>(const ModuleView&)>;
 
@@ -47,10 +51,11 @@ struct Components {
   AnyOptimizer optimizer;
   AnyScheduler scheduler;
   World world{at::kCPU};
-  /// Each is empty where no policy gives it.
+  /// Each is empty where no policy gives it, and `validate` where `fit` has no validation data.
   MakeStrategy make_strategy{};
   MakeStrategy make_validation_strategy{};
   std::function<std::unique_ptr<Checkpointer>(Run&, CheckpointConnector&)> make_checkpointer{};
+  decltype(&run_validation) validate = nullptr;
   Precision precision{};
   Hooks hooks{};
   std::vector<StatefulPart> stateful{};
@@ -148,7 +153,7 @@ Components components_of(M& model, O& optimizer, S& scheduler, std::tuple<Polici
 }
 
 struct DataSource;
-Summary fit(Components components, const DataSource& train, const std::vector<DataSource>& valid,
+Summary fit(Components& components, const DataSource& train, const std::vector<DataSource>& valid,
             const FitOptions& options);
 Report validate(Components components, const std::vector<DataSource>& valid);
 

@@ -22,7 +22,7 @@
 namespace etude::detail {
 
 /// Stands in for validation data that was not given.
-struct NoData {};
+using NoData = std::tuple<>;
 
 /// What can be known about a source before a batch is drawn from it.
 struct DatasetInfo {
@@ -233,11 +233,9 @@ std::vector<DataSource> validation_sources(M& model, Given& given) {
     std::apply([&](auto&... sets) { (add(sets), ...); }, given);
   } else if constexpr (is_list_of_named<Plain>) {
     std::ranges::for_each(given, add);
-  } else if constexpr (!std::same_as<Plain, NoData>) {
-    if constexpr (check_source<Given>()) {
-      all.push_back(
-          erase_source(model, given, [&model](auto& batch) -> StepOutput { return validation_step(model, batch); }));
-    }
+  } else if constexpr (check_source<Given>()) {
+    all.push_back(
+        erase_source(model, given, [&model](auto& batch) -> StepOutput { return validation_step(model, batch); }));
   }
   return all;
 }

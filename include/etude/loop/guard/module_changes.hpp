@@ -89,10 +89,7 @@ class ModuleChanges {
         switched_[names[i]] = modes[i];
       }
     }
-    nlohmann::json shared = nlohmann::json::array();
-    for (const auto& [first, second] : shared_.empty() ? sharing_memory(weights_) : shared_) {
-      shared.push_back(nlohmann::json::array({first, second}));
-    }
+    const auto shared = shared_.empty() ? sharing_memory(weights_) : shared_;
     return {{"requires_grad", toggled_}, {"shared_memory", shared}, {"training", switched_}};
   }
 

@@ -26,7 +26,6 @@ class ModuleMonitor {
         strategy_(strategy),
         replicas_(replicas),
         ranks_(ranks),
-        weights_move_(strategy.traits().weights_move),
         weights_(module.parameters()),
         registered_(module.all_parameters()),
         buffers_(module.buffers()),
@@ -141,7 +140,8 @@ class ModuleMonitor {
     }
     if (!seen_[index].same_memory(weight)) {
       throw Error(concat("'", name, "' has been given other memory, as by set_data, while its values are in a shard ",
-                         "that would not see that: ", weights_move_ ? "" : "write to it in place, as with copy_, or ",
+                         "that would not see that: ",
+                         strategy_.traits().weights_move ? "" : "write to it in place, as with copy_, or ",
                          "use DdpPolicy"));
     }
   }
@@ -200,7 +200,6 @@ class ModuleMonitor {
   const Strategy& strategy_;
   ReplicaChecker& replicas_;
   int ranks_;
-  bool weights_move_;
   NamedTensors weights_;
   NamedTensors registered_;  // the same parameters, under all their names
   NamedTensors unbound_;     // the parameters that were registered during the run

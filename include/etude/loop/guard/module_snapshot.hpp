@@ -43,7 +43,7 @@ class ModuleSnapshot {
 
  private:
   void keep(const std::string& name, const at::Tensor& tensor) {
-    if (tensor.layout() == at::kStrided && tensor.is_non_overlapping_and_dense()) {
+    if (is_dense(tensor)) {
       values_[name] = tensor.detach().to(at::kCPU, tensor.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
     }
   }

@@ -4,8 +4,10 @@
 #include <torch/csrc/jit/api/function_impl.h>
 #include <torch/csrc/jit/runtime/graph_executor.h>
 
+#include <array>
 #include <set>
-#include <utility>
+#include <span>
+#include <vector>
 
 #include "etude/loop/bind/components.hpp"
 
@@ -24,8 +26,8 @@ TORCH_API void overrideCanFuseOnGPU(bool value);
 namespace etude::detail {
 
 /// A method keeps the execution plan from its first run, one plan for each state of autocast.
-inline void forget_script_plans(const ModuleView& root, const Precision& precision, at::Device device) {
-  const std::optional<torch::jit::Module>& script = root.script({});
+inline void forget_script_plans(const Components& components) {
+  const std::optional<torch::jit::Module>& script = components.module.script({});
   if (!script || !torch::jit::getExecutorMode()) {
     return;
   }
@@ -36,7 +38,7 @@ inline void forget_script_plans(const ModuleView& root, const Precision& precisi
     }
   }
   functions.erase(nullptr);
-  precision.forward(device, [&] {
+  components.precision.forward(components.world.device(), [&] {
     for (torch::jit::GraphFunction* function : functions) {
       function->get_executor().debugFlushCompilationCache();
     }
@@ -44,57 +46,48 @@ inline void forget_script_plans(const ModuleView& root, const Precision& precisi
   });
 }
 
-/// A fused kernel reads a weight by its pointer, so a sharded weight would not be gathered. The switches are the
-/// process's, since a backward pass on a GPU compiles on a thread of its own.
-class NoScriptFusion {
+/// One of the executor's switches.
+struct ScriptSwitch {
+  bool (*get)();
+  void (*set)(bool);
+};
+
+/// Turns some of the executor's switches off for a scope. Plans that were made under other settings are forgotten.
+class ScriptSwitchesOff {
  public:
-  NoScriptFusion(ModuleView module, const Precision& precision, at::Device device)
-      : module_(std::move(module)), precision_(precision), device_(device) {
-    forget_script_plans(module_, precision_, device_);
-    torch::jit::overrideCanFuseOnCPU(false);
-    torch::jit::overrideCanFuseOnGPU(false);
+  ScriptSwitchesOff(const Components& components, std::span<const ScriptSwitch> switches)
+      : components_(components), switches_(switches) {
+    forget_script_plans(components_);
+    for (const ScriptSwitch& each : switches_) {
+      before_.push_back(each.get());
+      each.set(false);
+    }
   }
 
-  NoScriptFusion(const NoScriptFusion&) = delete;
-  NoScriptFusion& operator=(const NoScriptFusion&) = delete;
+  ScriptSwitchesOff(const ScriptSwitchesOff&) = delete;
+  ScriptSwitchesOff& operator=(const ScriptSwitchesOff&) = delete;
 
-  ~NoScriptFusion() {
-    torch::jit::overrideCanFuseOnCPU(fused_on_cpu_);
-    torch::jit::overrideCanFuseOnGPU(fused_on_gpu_);
-    forget_script_plans(module_, precision_, device_);
+  ~ScriptSwitchesOff() {
+    for (std::size_t i = 0; i < switches_.size(); ++i) {
+      switches_[i].set(before_[i]);
+    }
+    forget_script_plans(components_);
   }
 
  private:
-  ModuleView module_;
-  const Precision& precision_;
-  at::Device device_;
-  bool fused_on_cpu_ = torch::jit::canFuseOnCPU();
-  bool fused_on_gpu_ = torch::jit::canFuseOnGPU();
+  const Components& components_;
+  std::span<const ScriptSwitch> switches_;
+  std::vector<bool> before_;
 };
+
+/// A fused kernel reads a weight by its pointer, so a sharded weight would not be gathered. The switches are the
+/// process's, since a backward pass on a GPU compiles on a thread of its own.
+inline constexpr std::array kScriptFusion{ScriptSwitch{torch::jit::canFuseOnCPU, torch::jit::overrideCanFuseOnCPU},
+                                          ScriptSwitch{torch::jit::canFuseOnGPU, torch::jit::overrideCanFuseOnGPU}};
 
 /// The executor runs a method as written at first, and then with other formulas for its gradients, so a resumed run
 /// would round differently from an unbroken run. The switch is this thread's.
-class NoScriptOptimization {
- public:
-  NoScriptOptimization(ModuleView module, const Precision& precision, at::Device device)
-      : module_(std::move(module)), precision_(precision), device_(device) {
-    forget_script_plans(module_, precision_, device_);
-    torch::jit::setGraphExecutorOptimize(false);
-  }
-
-  NoScriptOptimization(const NoScriptOptimization&) = delete;
-  NoScriptOptimization& operator=(const NoScriptOptimization&) = delete;
-
-  ~NoScriptOptimization() {
-    torch::jit::setGraphExecutorOptimize(optimized_);
-    forget_script_plans(module_, precision_, device_);
-  }
-
- private:
-  ModuleView module_;
-  const Precision& precision_;
-  at::Device device_;
-  bool optimized_ = torch::jit::getGraphExecutorOptimize();
-};
+inline constexpr std::array kScriptOptimization{
+    ScriptSwitch{torch::jit::getGraphExecutorOptimize, torch::jit::setGraphExecutorOptimize}};
 
 }  // namespace etude::detail

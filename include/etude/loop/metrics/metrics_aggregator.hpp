@@ -20,24 +20,21 @@
 
 namespace etude::detail {
 
-struct MetricsOptions {
-  std::int64_t optimizers = 1;
-  double min_loss_scale = 1;
-};
-
 /// At most one step is pending: queued on the device, with its outcome unread. A callback may cause that step to be
 /// read on one rank alone, so each rank's sums for an update wait in a queue until the ranks exchange them.
 class MetricsAggregator {
  public:
   MetricsAggregator(TrainerState& state, const FitOptions& fit, const World& world, RankZeroLogger& logger,
-                    const UnreadableUtterances& unreadable, PhaseClock& clock, MetricsOptions options)
+                    const UnreadableUtterances& unreadable, PhaseClock& clock, std::int64_t optimizers,
+                    double min_loss_scale)
       : state_(state),
         fit_(fit),
         world_(world),
         logger_(logger),
         unreadable_(unreadable),
         clock_(clock),
-        options_(options),
+        optimizers_(optimizers),
+        min_loss_scale_(min_loss_scale),
         logged_(world.device()) {}
 
   /// The number that the next update will have, if the pending update is applied.
@@ -69,7 +66,7 @@ class MetricsAggregator {
     const TraceSpan span("etude::verdict");
     PendingStep step = std::move(*pending_);
     pending_.reset();
-    step.outputs().wait(world_);
+    step.outputs.wait(world_);
     state_.loss_scale = step.loss_scale();
     state_.last_update = {.applied = step.applied(),
                           .loss = step.loss(),
@@ -77,8 +74,8 @@ class MetricsAggregator {
                           .rate = state_.rates.empty() ? 0 : state_.rates.front(),
                           .loss_scale = state_.loss_scale.value_or(1)};
     count_time();
-    if (step.reference_weight() > 0) {
-      state_.reference_weight.observe(step.mean_weight(), step.reference_weight(), step.overflowed());
+    if (step.reference_weight > 0) {
+      state_.reference_weight.observe(step.mean_weight(), step.reference_weight, step.overflowed());
     }
     if (step.applied()) {
       count_applied(step);
@@ -183,10 +180,10 @@ class MetricsAggregator {
   void count_applied(const PendingStep& step) {
     ++state_.progress.updates;
     state_.skip_streak = {};
-    if (step.optim_idx() != kAllOptimizers) {
-      state_.idle_updates.resize(options_.optimizers);
+    if (step.optim_idx != kAllOptimizers) {
+      state_.idle_updates.resize(optimizers_);
       std::ranges::for_each(state_.idle_updates, [](std::int64_t& count) { ++count; });
-      --state_.idle_updates[step.optim_idx()];
+      --state_.idle_updates[step.optim_idx];
     }
     add_to_means({.grad_norm = {.sum = step.grad_norm(), .weight = 1}});
     const auto warn_and_leave_out = [&](const std::string& name, const BatchInfo& batch) {
@@ -198,7 +195,7 @@ class MetricsAggregator {
       }
       return false;
     };
-    enqueue({.meter = step.outputs().sum(warn_and_leave_out), .unreadable = step.outputs().unreadable()});
+    enqueue({.meter = step.outputs.sum(warn_and_leave_out), .unreadable = step.outputs.unreadable()});
   }
 
   void count_skipped(const PendingStep& step) {
@@ -207,11 +204,11 @@ class MetricsAggregator {
         concat(step.reason(), state_.loss_scale ? concat(" at loss scale ", *state_.loss_scale) : "", "; epoch ",
                state_.last_epoch);
     enqueue({.skipped = concat("skipped update ", state_.progress.updates + 1, ": ", why),
-             .batches = step.outputs().describe(),
-             .keys = step.outputs().keys(),
-             .unreadable = step.outputs().unreadable()});
-    state_.skip_streak.add(step.overflowed() ? state_.loss_scale : std::nullopt, options_.min_loss_scale);
-    state_.skip_streak.enforce(fit_.max_skipped_in_a_row, why + ", " + step.outputs().describe());
+             .batches = step.outputs.describe(),
+             .keys = step.outputs.keys(),
+             .unreadable = step.outputs.unreadable()});
+    state_.skip_streak.add(step.overflowed() ? state_.loss_scale : std::nullopt, min_loss_scale_);
+    state_.skip_streak.enforce(fit_.max_skipped_in_a_row, why + ", " + step.outputs.describe());
   }
 
   void enqueue(RankSums sums) {
@@ -285,7 +282,8 @@ class MetricsAggregator {
   RankZeroLogger& logger_;
   const UnreadableUtterances& unreadable_;
   PhaseClock& clock_;
-  MetricsOptions options_;
+  std::int64_t optimizers_;
+  double min_loss_scale_;
   Stopwatch watch_;
   DataStallDetector data_stalls_;
   std::optional<PendingStep> pending_;

@@ -15,13 +15,12 @@ namespace etude::detail {
 
 class RankZeroLogger {
  public:
-  RankZeroLogger(const World& world, Hook<const Report&> on_report, Hook<const Notice&> on_notice)
-      : communicator_(world), on_report_(std::move(on_report)), on_notice_(std::move(on_notice)) {}
+  RankZeroLogger(const World& world, const Hooks& hooks) : communicator_(world), hooks_(hooks) {}
 
   /// For figures that cover all ranks.
   void report(const Report& report) const {
     if (communicator_.rank() == 0) {
-      on_report_(report);
+      hooks_.on_report(report);
     }
   }
 
@@ -30,7 +29,7 @@ class RankZeroLogger {
     if (held_ && communicator_.rank() == 0) {
       held_->push_back(notice);
     } else if (communicator_.rank() == 0) {
-      on_notice_(notice);
+      hooks_.on_notice(notice);
     }
   }
 
@@ -75,8 +74,7 @@ class RankZeroLogger {
 
  private:
   Communicator communicator_;
-  Hook<const Report&> on_report_;
-  Hook<const Notice&> on_notice_;
+  const Hooks& hooks_;
   std::optional<std::vector<Notice>> held_;
   nlohmann::json outbox_;
   std::set<std::string> seen_;

@@ -15,14 +15,8 @@ namespace etude::detail {
 /// A tensor that is named after a sharded parameter, and is as long as this rank's slice of it, is such a slice too.
 class ComponentState {
  public:
-  ComponentState(const ModuleView& module, const Strategy& strategy, AnyOptimizer& optimizer, WeightEma& average,
-                 const std::vector<StatefulPart>& stateful, int rank)
-      : module_(module),
-        strategy_(strategy),
-        optimizer_(optimizer),
-        average_(average),
-        stateful_(stateful),
-        rank_(rank) {}
+  ComponentState(Components& components, const Strategy& strategy, WeightEma& average)
+      : components_(components), strategy_(strategy), average_(average), rank_(components.world.rank()) {}
 
   /// The part of the state that this rank has to write.
   RunState capture() {
@@ -32,13 +26,13 @@ class ComponentState {
       return run;
     }
     put(run, "model", model_state());
-    put(run, "optimizer", optimizer_.save_state());
+    put(run, "optimizer", components_.optimizer.save_state());
     put(run, "average", average_.save_state());
     if (rank_ > 0) {
       return run;
     }
     run.values["extras"] = nlohmann::json::object();
-    for (const StatefulPart& extra : stateful_) {
+    for (const StatefulPart& extra : components_.stateful) {
       const State state = extra.save();
       if (!is_empty(state)) {
         run.values["extras"][extra.name] = state.values;
@@ -56,11 +50,11 @@ class ComponentState {
   std::vector<std::string> restore(const SavedState& saved) {
     find_slices();
     const std::string before = kind_of(saved.values().at("optimizer"));
-    if (const std::string now = kind_of(optimizer_.save_state().values); before != now) {
+    if (const std::string now = kind_of(components_.optimizer.save_state().values); before != now) {
       ResumeCheck::refuse_resume(saved, concat("the optimizer was ", before, " and is ", now));
     }
     std::vector<std::string> warnings = restore_extras(saved);
-    optimizer_.load_state(get(saved, "optimizer"));
+    components_.optimizer.load_state(get(saved, "optimizer"));
     restore_model(saved);
     average_.load_state(get(saved, "average"));
     return warnings;
@@ -125,7 +119,7 @@ class ComponentState {
   State model_state() const {
     State state{.values = {{"tied", nlohmann::json::object()}}};
     std::map<const void*, std::string> first_names;
-    for (const auto& [name, tensor] : module_.state_dict()) {
+    for (const auto& [name, tensor] : components_.module.state_dict()) {
       if (const auto [first, is_new] = first_names.emplace(tensor.unsafeGetTensorImpl(), name); is_new) {
         state.tensors[name] = sliced_.contains(name) ? sliced_.at(name).tensor : tensor;
       } else {
@@ -155,7 +149,7 @@ class ComponentState {
     std::vector<std::string> warnings;
     nlohmann::json untaken = saved.values().at("extras");
     const std::map<std::string, Shape> shapes = saved.shapes("extras");
-    for (const StatefulPart& extra : stateful_) {
+    for (const StatefulPart& extra : components_.stateful) {
       if (!untaken.contains(extra.name)) {
         if (rank_ == 0 && !is_empty(extra.save())) {
           warnings.push_back(concat("the checkpoint has no state for '", extra.name, "', which starts afresh"));
@@ -177,11 +171,9 @@ class ComponentState {
     return warnings;
   }
 
-  const ModuleView& module_;
+  Components& components_;
   const Strategy& strategy_;
-  AnyOptimizer& optimizer_;
   WeightEma& average_;
-  const std::vector<StatefulPart>& stateful_;
   int rank_;
   std::map<std::string, TensorShard> sliced_;
 };

@@ -98,9 +98,7 @@ template <class T>
 concept HasFields = requires(T& value) { fields(value, AnyVisit{}); };
 
 template <class T>
-inline constexpr bool is_list_with_fields = false;
-template <HasFields T>
-inline constexpr bool is_list_with_fields<std::vector<T>> = true;
+concept ListWithFields = HasFields<typename T::value_type>;
 
 template <class T>
 nlohmann::json pack(T& value) {
@@ -113,7 +111,7 @@ nlohmann::json pack(T& value) {
     for (auto& [key, item] : value) {
       packed[key] = pack(item);
     }
-  } else if constexpr (is_list_with_fields<T>) {
+  } else if constexpr (ListWithFields<T>) {
     packed = nlohmann::json::array();
     for (auto& item : value) {
       packed.push_back(pack(item));
@@ -142,7 +140,7 @@ void unpack(const nlohmann::json& packed, T& value) {
     for (const auto& item : packed.items()) {
       unpack(item.value(), value[item.key()]);
     }
-  } else if constexpr (is_list_with_fields<T>) {
+  } else if constexpr (ListWithFields<T>) {
     value.clear();
     for (const nlohmann::json& item : packed) {
       unpack(item, value.emplace_back());

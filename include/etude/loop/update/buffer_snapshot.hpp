@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "etude/core/detail/device.hpp"
+#include "etude/core/detail/tensor_memory.hpp"
 #include "etude/core/state.hpp"
 
 namespace etude::detail {
@@ -29,7 +30,7 @@ class BufferSnapshot {
     for (Pack& pack : packs_) {
       for (std::size_t i = 0; i < pack.live.size(); ++i) {
         const auto found = by_name.find(pack.names[i]);
-        if (found != by_name.end() && is_writable(found->second) && found->second.dtype() == pack.live[i].dtype()) {
+        if (found != by_name.end() && is_dense(found->second) && found->second.dtype() == pack.live[i].dtype()) {
           pack.live[i] = found->second;
         }
       }
@@ -110,15 +111,11 @@ class BufferSnapshot {
     FlatBuffer after;
   };
 
-  /// An expanded or sparse buffer is a constant: it cannot be written in place.
-  static bool is_writable(const at::Tensor& buffer) {
-    return buffer.layout() == at::kStrided && buffer.is_non_overlapping_and_dense();
-  }
-
+  /// A buffer that is not dense is a constant, and is left out.
   void make_packs(const NamedTensors& buffers) {
     packs_.clear();
     for (const auto& [name, buffer] : buffers) {
-      if (is_writable(buffer)) {
+      if (is_dense(buffer)) {
         const auto found =
             std::ranges::find(packs_, buffer.dtype(), [](const Pack& other) { return other.live.front().dtype(); });
         Pack& pack = found == packs_.end() ? packs_.emplace_back() : *found;

@@ -13,9 +13,10 @@
 #include "etude/core/detail/cuda/rnn_dropout.hpp"
 #include "etude/core/detail/segment_host.hpp"
 #include "etude/loop/bind/components.hpp"
+#include "etude/loop/guard/module_guard.hpp"
+#include "etude/loop/metrics/unreadable.hpp"
 #include "etude/loop/resume/packing.hpp"
 #include "etude/loop/update/batch_prefetcher.hpp"
-#include "etude/loop/update/buffer_snapshot.hpp"
 #include "etude/loop/update/loss_terms.hpp"
 #include "etude/loop/update/optimizer_schedules.hpp"
 #include "etude/loop/update/pending_step.hpp"
@@ -29,14 +30,9 @@ struct AccumulatorOptions {
   /// Whether the optimizer may ask to run the window's batches again, as L-BFGS does.
   bool needs_closure = false;
   GraphOptions graphs{};
-  /// May refuse a batch before it is run.
-  std::function<void(const BatchInfo&)> before_batch{};
   /// Seeds the generators for the batch at this place in the epoch.
   std::function<void(std::int64_t)> seed{};
   std::function<void(const Notice&)> tell{};
-  /// Called after each forward, where it may throw, and after each backward.
-  std::function<void()> after_forward{};
-  std::function<void()> after_backward{};
 };
 
 /// An update applies the gradient of sum(weight x loss) / sum(weight), whose divisor is known only at the end. So
@@ -44,13 +40,15 @@ struct AccumulatorOptions {
 /// from the start, so they need no reference, and the window's weight is 1.
 class GradientAccumulator {
  public:
-  GradientAccumulator(Strategy& strategy, const Precision& precision, const World& world, BufferSnapshot& buffers,
-                      PhaseClock& clock, ReferenceWeight& reference, AccumulatorOptions options)
+  GradientAccumulator(Strategy& strategy, const Precision& precision, const World& world, ModuleGuard& guard,
+                      const UnreadableUtterances& unreadable, PhaseClock& clock, ReferenceWeight& reference,
+                      AccumulatorOptions options)
       : strategy_(strategy),
         precision_(precision),
         communicator_(world),
         device_(world.device()),
-        buffers_(buffers),
+        guard_(guard),
+        unreadable_(unreadable),
         clock_(clock),
         reference_(reference),
         options_(std::move(options)),
@@ -66,7 +64,7 @@ class GradientAccumulator {
     term_totals_.clear();
     optim_idx_.reset();
     kept_.clear();
-    buffers_.take();
+    guard_.buffers().take();
   }
 
   /// Collective. For a model with loss terms, call it next, with the batches that this rank has for the window.
@@ -79,7 +77,7 @@ class GradientAccumulator {
 
   /// Adds one micro-batch's gradient. Once the window has run out of memory, its other batches are only counted.
   void accumulate(MicroBatch batch, std::int64_t update) {
-    options_.before_batch(batch.info);
+    unreadable_.require_allowed(batch.info.unreadable);
     ++own_.batches;
     if (!own_.cancelled.empty() || batch.info.empty) {
       outputs_.add(std::move(batch.info));
@@ -129,11 +127,11 @@ class GradientAccumulator {
     BatchInfo info = batch.info;
     const ScopedValue noting(BatchInfo::in_forward, &info);
     const StepOutput output = forward(batch);
-    options_.after_forward();
+    guard_.check(ModuleGuard::Editor::model);
     set_activity(communicator_.world(), "backward, in update ", update);
     clock_.enter(&Timing::backward);
     backward(output, batch.info);
-    options_.after_backward();
+    guard_.accept();
     clock_.enter(nullptr);
     outputs_.add(std::move(info), output);
     choose_optimizer(output.optim_idx.value_or(kAllOptimizers), batch.info.index);
@@ -272,7 +270,7 @@ class GradientAccumulator {
 
   AccumulationWindow run_again(const std::vector<MicroBatch>& batches) {
     strategy_.zero_grad();
-    buffers_.restore();  // so that the update counts once in their statistics
+    guard_.buffers().restore();  // so that the update counts once in their statistics
     own_ = {};
     for (const MicroBatch& batch : batches) {
       const at::AutoGradMode with_grad(true);
@@ -298,7 +296,8 @@ class GradientAccumulator {
   const Precision& precision_;
   Communicator communicator_;
   at::Device device_;
-  BufferSnapshot& buffers_;
+  ModuleGuard& guard_;
+  const UnreadableUtterances& unreadable_;
   PhaseClock& clock_;
   ReferenceWeight& reference_;
   AccumulatorOptions options_;

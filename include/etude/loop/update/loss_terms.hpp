@@ -19,12 +19,8 @@ inline TermWeights all_reduce_term_weights(const std::vector<BatchInfo>& window,
     own.push_back(batch.term_weights);
   }
   const std::vector<nlohmann::json> all = communicator.all_gather_object(std::move(own), Topic::batch);
-  std::size_t micro_batches = 0;
-  if (stop_with_shortest) {
-    micro_batches = std::ranges::min_element(all, {}, &nlohmann::json::size)->size();
-  } else {
-    micro_batches = std::ranges::max_element(all, {}, &nlohmann::json::size)->size();
-  }
+  const auto [fewest, most] = std::ranges::minmax_element(all, {}, &nlohmann::json::size);
+  const std::size_t micro_batches = stop_with_shortest ? fewest->size() : most->size();
   // In the order of the batches, so that the sums do not depend on the number of ranks.
   TermWeights totals;
   for (std::size_t batch = 0; batch < micro_batches; ++batch) {

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -46,15 +47,17 @@ class OptimizerStepper {
         buffers_(buffers),
         clock_(clock),
         options_(options),
-        cache_(device, options.gpu_cache_limit) {}
+        device_(device),
+        cache_limit_(options.gpu_cache_limit * gpu_capacity(device)) {}
 
   /// Takes the window's outputs.
   PendingStep begin_step(ReducedWindow& window) {
     clock_.enter(&Timing::optimizer);
-    PendingStep step(std::move(window.outputs), window.optim_idx, strategy_.parameters());
+    PendingStep step{std::move(window.outputs), window.optim_idx, &strategy_.parameters()};
     if (const at::Tensor scale = precision_.loss_scale(); scale.defined()) {
-      step.set_loss_scale(scale);
-      step.set_weight_unit(window.reference_weight, window.sums.batches);
+      step.scale_slot = step.outputs.numbers().add(scale);
+      step.reference_weight = window.reference_weight;
+      step.batches = window.sums.batches;
     }
     return step;
   }
@@ -99,15 +102,14 @@ class OptimizerStepper {
   StepDecision clip(const ScaledGradients& gradients, const ReducedWindow& window, PendingStep& step) const {
     const torch::NoGradGuard no_grad;
     std::vector<at::Tensor> used;
-    std::vector<std::size_t> indices;
     for (std::size_t i = 0; i < gradients.values.size(); ++i) {
       if (const at::Tensor& grad = gradients.values[i]; grad.defined() && (grad.numel() > 0 || strategy_.slice(i))) {
         used.push_back(grad);
-        indices.push_back(i);
+        step.used.push_back(i);
       }
     }
     if (used.empty()) {
-      throw Error(concat("the loss of ", step.outputs().describe(), " gave no parameter of ",
+      throw Error(concat("the loss of ", step.outputs.describe(), " gave no parameter of ",
                          window.optim_idx == kAllOptimizers ? "the model" : concat("optimizer ", window.optim_idx),
                          " a gradient: register the modules that compute it"));
     }
@@ -115,17 +117,21 @@ class OptimizerStepper {
     const at::Tensor norms = strategy_.all_reduce_norms(norms_of(std::move(used), p), p);
     const at::Tensor scaled_norm = at::linalg_vector_norm(norms, p);
     const at::Tensor norm = scaled_norm / gradients.divisor;
-    step.set_results(window.sums.losses, window.sums.weight, norm, norms, std::move(indices));
+    Readback& numbers = step.outputs.numbers();
+    step.losses_slot = numbers.add(window.sums.losses);
+    step.weight_slot = numbers.add(window.sums.weight);
+    step.grad_norm_slot = numbers.add(norm);
+    step.first_norm_slot = numbers.add_all(norms);
 
     at::Tensor divisor = gradients.divisor;
     if (options_.grad_clip > 0 && !optimizer_.needs_closure()) {
       divisor = divisor * ((norm + 1e-6) / options_.grad_clip).clamp_min(1);
     }
     const at::Tensor poison = window.sums.losses * 0;  // NaN if any batch's loss was not finite
-    step.set_skip((norm * poison).isnan().to(at::kFloat));
+    step.skip = (norm * poison).isnan().to(at::kFloat);
     return {.grad_scale = divisor.to(at::kFloat),
             .overflow = (scaled_norm * poison).isnan().logical_and_(window.sums.weight).to(at::kFloat),
-            .skip = step.skip()};
+            .skip = step.skip};
   }
 
   /// Collective. Queues the optimizer's step, which the device skips if it must, and then moves the loss scale.
@@ -145,7 +151,7 @@ class OptimizerStepper {
 
   /// For a window that the host knows to be cancelled or without weight.
   void skip(const ReducedWindow& window, PendingStep& step) {
-    step.cancel(window.sums.cancelled.empty() ? "its weight is zero" : window.sums.cancelled);
+    step.cancelled = window.sums.cancelled.empty() ? "its weight is zero" : window.sums.cancelled;
     buffers_.restore();
   }
 
@@ -153,9 +159,10 @@ class OptimizerStepper {
   void end_step(PendingStep& step) {
     strategy_.zero_grad();
     clock_.enter(nullptr);
-    step.outputs().numbers().send();
-    if (options_.reset_gpu_cache) {
-      cache_.trim();
+    step.outputs.numbers().send();
+    const std::optional<GpuMemory> memory = options_.reset_gpu_cache ? gpu_memory(device_) : std::nullopt;
+    if (memory && static_cast<double>(memory->reserved) > cache_limit_) {
+      empty_gpu_cache(device_);
     }
   }
 
@@ -166,7 +173,8 @@ class OptimizerStepper {
   BufferSnapshot& buffers_;
   PhaseClock& clock_;
   const FitOptions& options_;
-  GpuCache cache_;
+  at::Device device_;
+  double cache_limit_;  // in bytes
 };
 
 }  // namespace etude::detail

@@ -35,8 +35,7 @@ class WeightEma {
     }
     std::map<std::string, Entry> before = std::exchange(buffers_, {});
     for (const auto& [name, buffer] : buffers) {
-      if (buffer.is_floating_point() && buffer.layout() == at::kStrided && buffer.is_non_overlapping_and_dense() &&
-          !buffer.is_inference() && is_persistent(buffer)) {
+      if (buffer.is_floating_point() && is_dense(buffer) && !buffer.is_inference() && is_persistent(buffer)) {
         buffers_[name] = {buffer, before[name].mean};
       }
     }

@@ -101,8 +101,8 @@ ETUDE_INLINE World adopt_group(const c10::intrusive_ptr<c10d::Backend>& group,
                                       .first_serves_store = true,
                                       .hosts_group = group};
   return detail::WorldAccess::make(device, watch.rank, watch.size,
-                                   detail::make_shared_erased<detail::C10dBackend>(detail::BackendSetup{
-                                       .watchdog = watch, .store = own, .device = device, .data = group}));
+                                   detail::make_shared_erased<detail::C10dBackend>(
+                                       detail::BackendSetup{.watchdog = watch, .store = own, .device = device}));
 }
 
 }  // namespace etude

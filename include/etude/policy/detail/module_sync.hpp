@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "etude/core/detail/checksum.hpp"
+#include "etude/core/detail/tensor_memory.hpp"
 #include "etude/core/state.hpp"
 #include "etude/policy/detail/rank_checks.hpp"
 
@@ -37,8 +38,7 @@ inline void broadcast_tensors(const NamedTensors& tensors, int from, const World
     starts.resize(1);
   };
   for (const auto& [name, tensor] : tensors) {
-    if (world.size() > 1 && tensor.layout() == at::kStrided && tensor.is_non_overlapping_and_dense() &&
-        !tensor.is_inference() && tensor.numel() > 0) {
+    if (world.size() > 1 && is_dense(tensor) && !tensor.is_inference() && tensor.numel() > 0) {
       pack.push_back(tensor);
       starts.push_back(starts.back() + static_cast<std::int64_t>((tensor.nbytes() + 15) / 16 * 16));
     }

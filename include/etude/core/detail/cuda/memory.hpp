@@ -1,4 +1,4 @@
-// Page-locked host memory, and a limit on the CUDA allocator's cache. Against a CPU-only LibTorch they do nothing.
+// Page-locked host memory, and the size of a GPU's memory. Against a CPU-only LibTorch they do nothing.
 #pragma once
 
 #include <c10/core/Device.h>
@@ -35,32 +35,17 @@ class Pinning {
   std::shared_ptr<void> registered_;
 };
 
-/// Empties the cache when it has grown past a share of the device's memory.
-class GpuCache {
- public:
-  GpuCache(at::Device device, double share) : device_(device), limit_(share * total_bytes(device)) {}
-
-  void trim() const {
-    if (const auto memory = gpu_memory(device_); memory && static_cast<double>(memory->reserved) > limit_) {
-      empty_gpu_cache(device_);
-    }
-  }
-
- private:
-  static double total_bytes([[maybe_unused]] at::Device device) {
-    std::size_t total = 0;  // NOLINT(misc-const-correctness): written only in a CUDA build
+/// The bytes of a GPU's memory; 0 for any other device.
+inline double gpu_capacity([[maybe_unused]] at::Device device) {
+  std::size_t total = 0;  // NOLINT(misc-const-correctness): written only in a CUDA build
 #if ETUDE_HAS_CUDA
-    if (device.is_cuda()) {
-      const c10::cuda::CUDAGuard guard(device);
-      std::size_t available = 0;
-      C10_CUDA_CHECK(cudaMemGetInfo(&available, &total));
-    }
-#endif
-    return static_cast<double>(total);
+  if (device.is_cuda()) {
+    const c10::cuda::CUDAGuard guard(device);
+    std::size_t available = 0;
+    C10_CUDA_CHECK(cudaMemGetInfo(&available, &total));
   }
-
-  at::Device device_;
-  double limit_;
-};
+#endif
+  return static_cast<double>(total);
+}
 
 }  // namespace etude::detail

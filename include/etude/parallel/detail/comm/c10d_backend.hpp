@@ -27,8 +27,6 @@ struct BackendSetup {
   at::Device device = at::kCPU;
   /// This machine's address for Gloo; if empty, the address of its host name.
   std::string address{};
-  /// The host's own group of all ranks, if it has one.
-  BackendPtr data{};
 };
 
 class C10dBackend final : public CommBackend {
@@ -41,8 +39,8 @@ class C10dBackend final : public CommBackend {
         watchdog_(options.watchdog),
         control_(make_backend("control", options.watchdog.rank, options.watchdog.size, at::kCPU), watchdog_,
                  agreements_) {
-    if (options.data) {
-      groups_[{1, size()}] = ProcessGroup(options.data, watchdog_, transfers_);
+    if (options.watchdog.hosts_group) {
+      groups_[{1, size()}] = ProcessGroup(options.watchdog.hosts_group, watchdog_, transfers_);
     }
   }
 
@@ -129,7 +127,8 @@ class C10dBackend final : public CommBackend {
   void require_intact() const override { watchdog_.require_intact(); }
 
   void flush() override {
-    if (options_.device.is_cuda() || (options_.data && is_nccl(*options_.data))) {
+    if (const BackendPtr& hosts = options_.watchdog.hosts_group;
+        options_.device.is_cuda() || (hosts && is_nccl(*hosts))) {
       watchdog_.flush();
       exchange(Topic::end, "");
     }

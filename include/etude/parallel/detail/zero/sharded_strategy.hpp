@@ -13,7 +13,6 @@
 #include <vector>
 
 #include "etude/core/detail/checksum.hpp"
-#include "etude/core/detail/device.hpp"
 #include "etude/core/detail/gradient_mask.hpp"
 #include "etude/core/detail/tensor_memory.hpp"
 #include "etude/parallel/detail/comm/c10d_backend.hpp"
