@@ -11,6 +11,7 @@
 
 #include "etude/core/detail/utf8.hpp"
 #include "etude/core/edit_distance.hpp"
+#include "etude/speech/detail/unspaced_scripts.hpp"
 
 namespace etude {
 
@@ -37,6 +38,38 @@ inline std::vector<std::string> split_characters(const std::string& text) {
   return characters;
 }
 
+/// The words that WER counts: those of `split_words`, but in a script that is written without spaces, such as Chinese,
+/// Japanese or Thai, each character is a word.
+inline std::vector<std::string> scored_words(const std::string& text) {
+  std::vector<std::string> words;
+  for (const std::string& part : split_words(text)) {
+    bool continues = false;
+    for (std::string_view rest = part; !rest.empty();) {
+      const std::string_view character = detail::take_character(rest).bytes;
+      const bool alone = detail::is_unspaced(character);
+      if (alone || !continues) {
+        words.emplace_back();
+      }
+      words.back() += character;
+      continues = !alone;
+    }
+  }
+  std::erase(words, "\u3000");  // the ideographic space
+  return words;
+}
+
+/// The characters that CER counts. A space counts only between two words of scripts that are written with spaces.
+inline std::vector<std::string> scored_characters(const std::string& text) {
+  std::string joined;
+  bool needs_space = false;
+  for (const std::string& word : scored_words(text)) {
+    const bool spaced = !detail::is_unspaced(word);
+    joined += (spaced && needs_space ? " " : "") + word;
+    needs_space = spaced;
+  }
+  return split_characters(joined);
+}
+
 /// Edit distances, and the lengths of the references that the error rates divide by.
 struct ErrorCounts {
   /// The edit distance in characters.
@@ -50,13 +83,15 @@ struct ErrorCounts {
 
   /// Counts one utterance.
   void add(const std::string& reference, const std::string& hypothesis) {
-    character_errors += edit_distance(split_characters(reference), split_characters(hypothesis));
-    characters += split_characters(reference).size();
-    word_errors += edit_distance(split_words(reference), split_words(hypothesis));
-    words += split_words(reference).size();
+    const std::vector<std::string> true_characters = scored_characters(reference);
+    const std::vector<std::string> true_words = scored_words(reference);
+    character_errors += edit_distance(true_characters, scored_characters(hypothesis));
+    characters += true_characters.size();
+    word_errors += edit_distance(true_words, scored_words(hypothesis));
+    words += true_words.size();
   }
 
-  /// The character error rate, in percent. Spaces count as characters.
+  /// The character error rate, in percent.
   double cer() const { return 100 * static_cast<double>(character_errors) / static_cast<double>(characters); }
   /// The word error rate, in percent.
   double wer() const { return 100 * static_cast<double>(word_errors) / static_cast<double>(words); }
