@@ -53,10 +53,14 @@ class AnyScheduler {
   double rate(double base, std::int64_t step) const { return held_->rate(base, step); }
   /// The optimizer's momentum, or Adam's first beta, for a step; nothing if the schedule leaves the momentum alone.
   std::optional<double> momentum(std::int64_t step) const { return held_->momentum(step); }
+  /// The step at which the warm-up ends, if there is one. A run that ends well before that step warns.
+  std::optional<std::int64_t> peak_step() const { return held_->peak_step(); }
   /// The step at which the rate stops falling, if there is one. A run that goes on well beyond that step warns.
   std::optional<std::int64_t> last_step() const { return held_->last_step(); }
   /// Called at the start of each `fit`, before a checkpoint's state is loaded.
   void restart() { held_->restart(); }
+  /// Called before a run's first update with the number of updates that are planned, if that number is known.
+  void fit_to_run(std::int64_t updates) { held_->fit_to_run(updates); }
   /// For `Cadence::metric`: the validation metric that the scheduler watches.
   std::string metric() const { return held_->metric(); }
   /// For `Cadence::metric`: takes the metric's value, at an epoch's end.
@@ -80,8 +84,10 @@ class AnyScheduler {
     virtual std::vector<AnyScheduler*> members(AnyScheduler& self) = 0;
     virtual std::string metric() = 0;
     virtual void observe(double value) = 0;
+    virtual std::optional<std::int64_t> peak_step() const = 0;
     virtual std::optional<std::int64_t> last_step() const = 0;
     virtual void restart() = 0;
+    virtual void fit_to_run(std::int64_t updates) = 0;
     virtual bool forget_scores() = 0;
     virtual State save_state() const = 0;
     virtual void load_state(const State& state) = 0;
@@ -118,6 +124,12 @@ class AnyScheduler {
         scheduler.observe(value);
       }
     }
+    std::optional<std::int64_t> peak_step() const override {
+      if constexpr (requires { scheduler.peak_step(); }) {
+        return scheduler.peak_step();
+      }
+      return std::nullopt;
+    }
     std::optional<std::int64_t> last_step() const override {
       if constexpr (requires { scheduler.last_step(); }) {
         return scheduler.last_step();
@@ -127,6 +139,11 @@ class AnyScheduler {
     void restart() override {
       if constexpr (requires { scheduler.restart(); }) {
         scheduler.restart();
+      }
+    }
+    void fit_to_run([[maybe_unused]] std::int64_t updates) override {
+      if constexpr (requires { scheduler.fit_to_run(updates); }) {
+        scheduler.fit_to_run(updates);
       }
     }
     bool forget_scores() override {

@@ -86,6 +86,20 @@ inline std::optional<std::int64_t> planned_updates(const Progress& progress, con
   return last;
 }
 
+/// Collective. Tells the schedulers the run's length.
+inline void fit_schedules(const OptimizerSchedules& schedules, const Progress& progress, const FitOptions& options,
+                          const Communicator& communicator, DataSharding sharding) {
+  std::int64_t updates = planned_updates(progress, options, communicator.size()).value_or(0);
+  if (sharding == DataSharding::per_rank) {  // each rank has judged by its own data
+    updates = communicator.broadcast_object(updates, Topic::start);
+  }
+  for (AnyScheduler* scheduler : schedules.schedulers()) {
+    if (updates > 0) {
+      scheduler->fit_to_run(updates);
+    }
+  }
+}
+
 /// "Net" for "speech::NetImpl".
 inline std::string short_class_name(std::string name) {
   name = name.substr(0, name.find('<'));
@@ -127,18 +141,24 @@ inline RunPlan plan_of(const Components& components, const Datasets& data, const
   return plan;
 }
 
-/// A notice of each schedule's last step. The notice is a warning if the run goes on well beyond that step.
+/// A notice of each schedule's last step. It is a warning if the run goes on well beyond that step, and there is
+/// another if the run ends early in the warm-up.
 inline std::vector<Notice> describe_schedules(const OptimizerSchedules& schedules, const Progress& progress,
                                               const FitOptions& options, int ranks) {
   std::vector<Notice> notices;
   for (const AnyScheduler* scheduler : schedules.schedulers()) {
+    const bool by_updates = scheduler->cadence() == Cadence::update;
+    const char* unit = by_updates ? "update " : "epoch ";
+    const std::optional<std::int64_t> last = by_updates ? planned_updates(progress, options, ranks) : options.max_epoch;
+    if (const std::optional<std::int64_t> peak = scheduler->peak_step(); peak && last && *last < *peak / 2) {
+      notices.push_back({.kind = NoticeKind::warning,
+                         .message = concat("the warm-up ends at ", unit, *peak, ", and the run at about ", unit, *last,
+                                           ", so the rate stays far below its peak: lower warmup_steps")});
+    }
     const std::optional<std::int64_t> end = scheduler->last_step();
     if (!end) {
       continue;
     }
-    const bool by_updates = scheduler->cadence() == Cadence::update;
-    const char* unit = by_updates ? "update " : "epoch ";
-    const std::optional<std::int64_t> last = by_updates ? planned_updates(progress, options, ranks) : options.max_epoch;
     Notice& notice = notices.emplace_back(Notice{.message = concat("the schedule ends at ", unit, *end)});
     if (last) {
       notice.message += concat(", and the run at about ", unit, *last);

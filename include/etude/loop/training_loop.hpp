@@ -145,6 +145,9 @@ class TrainingLoop {
     clock_.add_data_wait(watch.seconds());
     const int sources = data_.train_sharding() == DataSharding::per_rank ? world_.size() : 1;
     progress.batches_in_epoch = size ? std::optional(*size * sources) : std::nullopt;
+    if (progress.epochs == 0 && progress.batches == 0) {
+      fit_schedules(schedules_, progress, options_, communicator_, data_.train_sharding());
+    }
     if (!std::exchange(told_of_plan_, true)) {
       if (world_.rank() == 0 && !hooks_.on_plan.empty()) {
         hooks_.on_plan(plan_of(components_, data_, progress, options_, call_state_.resumed));

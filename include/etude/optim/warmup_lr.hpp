@@ -41,6 +41,9 @@ class WarmupLr {
     return base * std::min(share, 1 / std::sqrt(share));
   }
 
+  /// The step at which the warm-up ends.
+  std::optional<std::int64_t> peak_step() const { return options_.warmup_steps; }
+
  private:
   WarmupLrOptions options_;
 };
@@ -80,6 +83,8 @@ class LinearLr {
     return base * std::max(options_.min_lr_ratio, left / span);
   }
 
+  /// The step at which the warm-up ends.
+  std::optional<std::int64_t> peak_step() const { return options_.warmup_steps; }
   /// The step at which the rate stops falling.
   std::optional<std::int64_t> last_step() const { return options_.total_steps; }
 
@@ -109,6 +114,8 @@ class NoamLr {
   static Cadence cadence() { return Cadence::update; }
   /// The rate for step number `step`, from 1, of a group whose own rate is `base`.
   double rate(double base, std::int64_t step) const { return shape_.rate(base / divisor_, step); }
+  /// The step at which the warm-up ends.
+  std::optional<std::int64_t> peak_step() const { return shape_.peak_step(); }
 
  private:
   WarmupLr shape_;

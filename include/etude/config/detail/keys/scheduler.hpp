@@ -2,6 +2,7 @@
 // scheduler.
 #pragma once
 
+#include "etude/config/detail/fitted_lr.hpp"
 #include "etude/config/detail/keys/readers.hpp"
 #include "etude/optim/several.hpp"
 
@@ -22,6 +23,19 @@ BuildScheduler scheduler_builder(const Options& defaults) {
   return [defaults](const Section& section) -> AnyScheduler { return build_part<Part>(section, defaults); };
 }
 
+/// For a schedule whose default warm-up is for a long run. It is fitted to the run, unless the config gives its
+/// lengths.
+template <class Part, class Options>
+BuildScheduler warmup_builder() {
+  return [](Section section) -> AnyScheduler {
+    const bool has_lengths =
+        section.has("warmup_steps") || (std::same_as<Part, LinearLr> && section.has("total_steps"));
+    const bool fitted = section.get("fit_to_run", !has_lengths);
+    AnyScheduler schedule = build_part<Part>(section, Options{});
+    return fitted ? AnyScheduler(FittedLr(std::move(schedule))) : std::move(schedule);
+  };
+}
+
 template <class = void>
 AnyScheduler one_scheduler_from(Section& config, const ScheduleContext& context) {
   const auto constant = [](const Section& section) -> AnyScheduler {
@@ -31,11 +45,11 @@ AnyScheduler one_scheduler_from(Section& config, const ScheduleContext& context)
   const auto refuse_lambda = [&](const Section& /*section*/) -> AnyScheduler {
     config.fail("scheduler", "cannot be 'lambdalr', whose function no config can hold: pass an etude::LambdaLr in C++");
   };
-  BuildScheduler build = scheduler_builder<WarmupLr>(WarmupLrOptions{});
+  BuildScheduler build = warmup_builder<WarmupLr, WarmupLrOptions>();
   config.choose("scheduler", build,
                 {{"warmuplr", build},
-                 {"noamlr", scheduler_builder<NoamLr>(NoamLrOptions{})},
-                 {"custom_lambdalr", scheduler_builder<LinearLr>(LinearLrOptions{})},
+                 {"noamlr", warmup_builder<NoamLr, NoamLrOptions>()},
+                 {"custom_lambdalr", warmup_builder<LinearLr, LinearLrOptions>()},
                  {"tri_stage", scheduler_builder<TriStageLr>(TriStageLrOptions{.max_update = context.max_update})},
                  {"steplr", scheduler_builder<StepLr>(StepLrOptions{})},
                  {"multisteplr", scheduler_builder<MultiStepLr>(MultiStepLrOptions{})},
