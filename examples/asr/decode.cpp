@@ -1,23 +1,16 @@
 // `etude-asr decode`
 #include <algorithm>
 #include <cctype>
-#include <functional>
 #include <iomanip>
 #include <iostream>
 #include <set>
 
 #include "asr/commands.hpp"
 #include "asr/corpora.hpp"
-#include "asr/exported/processor.hpp"
-#include "asr/own/alphabet.hpp"
-#include "asr/own/beam_search.hpp"
-#include "asr/own/trained_with.hpp"
-#include "etude/checkpoint/pretrained.hpp"
-#include "etude/core/world.hpp"
-#include "etude/data/manifest.hpp"
-#include "etude/data/read_manifest.hpp"
+#include "asr/exported/recognizer.hpp"
+#include "asr/own/recognizer.hpp"
+#include "asr/scores.hpp"
 #include "etude/report/printable.hpp"
-#include "etude/speech/dataset.hpp"
 
 namespace asr {
 namespace {
@@ -56,25 +49,52 @@ std::vector<etude::Utterance> read_inputs(const DecodeArguments& arguments) {
   return utterances;
 }
 
+/// A name is looked for in the model's folder first, unless it begins with "./" or "../".
 fs::path weights_path(const DecodeArguments& arguments) {
-  if (!arguments.weights.empty() && fs::exists(arguments.weights)) {
-    return arguments.weights;
+  const fs::path& given = arguments.weights;
+  if (given.empty()) {
+    return arguments.model_dir / "model.pt";
   }
-  return arguments.model_dir / (arguments.weights.empty() ? "model.pt" : arguments.weights);
+  const bool from_here = *given.begin() == "." || *given.begin() == "..";
+  const bool in_folder = !from_here && (fs::exists(arguments.model_dir / given) || !fs::exists(given));
+  return in_folder ? arguments.model_dir / given : given;
 }
 
-void print_json(const std::vector<etude::Utterance>& utterances, const std::vector<std::string>& hypotheses,
-                const etude::ErrorCounts& errors) {
+struct Results {
+  std::vector<std::string> hypotheses{};
+  etude::ErrorCounts errors{};
+  /// Whether the model can write the spaces between the transcripts' words.
+  bool has_words = true;
+};
+
+Results transcribe_all(const Recognizer& model, const std::vector<etude::Utterance>& utterances) {
+  const torch::NoGradGuard no_grad;
+  Results results;
+  for (etude::ProgressTask task(etude::ProgressBar(), "decoding"); const etude::Utterance& utterance : utterances) {
+    const std::string& hypothesis = results.hypotheses.emplace_back(model.transcribe(utterance));
+    if (utterance.has_target) {
+      const std::string reference = model.normalize(utterance.target);
+      results.errors.add(reference, model.normalize(hypothesis));
+      results.has_words = results.has_words && !joins_words(utterance.target, model.normalize);
+    }
+    task.advance(1, std::ssize(utterances));
+  }
+  return results;
+}
+
+void print_json(const std::vector<etude::Utterance>& utterances, const Results& results, const fs::path& weights) {
   nlohmann::json by_key = nlohmann::json::object();
   for (std::size_t i = 0; i < utterances.size(); ++i) {
-    by_key[utterances[i].key] = hypotheses[i];
+    by_key[utterances[i].key] = results.hypotheses[i];
   }
   // With no references the rates are not finite, which JSON writes as null.
-  std::cout << json_line({{"cer", errors.cer()}, {"wer", errors.wer()}, {"hypotheses", by_key}});
+  std::cout << json_line({{"cer", results.errors.cer()},
+                          {"wer", results.has_words ? nlohmann::json(results.errors.wer()) : nullptr},
+                          {"hypotheses", by_key},
+                          {"weights", weights.string()}});
 }
 
-void print_text(const std::vector<etude::Utterance>& utterances, const std::vector<std::string>& hypotheses,
-                const etude::ErrorCounts& errors, std::size_t show) {
+void print_text(const std::vector<etude::Utterance>& utterances, const Results& results, std::size_t show) {
   show = std::min(show, utterances.size());
   for (std::size_t turn = 0; turn < show; ++turn) {
     const std::size_t i = turn * utterances.size() / show;
@@ -82,157 +102,37 @@ void print_text(const std::vector<etude::Utterance>& utterances, const std::vect
     if (utterances[i].has_target) {
       std::cout << "  reference   " << etude::printable(etude::collapse_spaces(utterances[i].target)) << '\n';
     }
-    std::cout << "  hypothesis  " << hypotheses[i] << '\n';
+    std::cout << "  hypothesis  " << etude::printable(results.hypotheses[i]) << '\n';
   }
-  if (errors.characters > 0) {
+  if (const etude::ErrorCounts& errors = results.errors; errors.characters > 0) {
     std::cout << std::fixed << std::setprecision(2) << "CER " << errors.cer() << "% (" << errors.character_errors
-              << " of " << errors.characters << ")  WER " << errors.wer() << "% (" << errors.word_errors << " of "
-              << errors.words << ")\n";
-  }
-}
-
-/// Transcribes and scores. `normalize` brings a transcript to the form that the model writes.
-void transcribe_all(const DecodeArguments& arguments, const std::vector<etude::Utterance>& utterances,
-                    const std::function<std::string(const etude::Utterance&)>& transcribe,
-                    const std::function<std::string(const std::string&)>& normalize) {
-  const torch::NoGradGuard no_grad;
-  std::vector<std::string> hypotheses;
-  etude::ErrorCounts errors;
-  for (etude::ProgressTask task(etude::ProgressBar(), "decoding"); const etude::Utterance& utterance : utterances) {
-    hypotheses.push_back(transcribe(utterance));
-    if (utterance.has_target) {
-      errors.add(normalize(utterance.target), normalize(hypotheses.back()));
+              << " of " << errors.characters << ")";
+    if (results.has_words) {
+      std::cout << "  WER " << errors.wer() << "% (" << errors.word_errors << " of " << errors.words << ")";
     }
-    task.advance(1, std::ssize(utterances));
+    std::cout << '\n';
   }
-  if (arguments.json) {
-    print_json(utterances, hypotheses, errors);
-  } else {
-    print_text(utterances, hypotheses, errors, arguments.show);
-  }
-}
-
-std::optional<BeamSearch> search_of(const DecodeArguments& arguments, const DataProfile& profile) {
-  const SearchOptions& options = arguments.search;
-  if (options.lm.empty()) {
-    return std::nullopt;
-  }
-  NgramModel language(profile.tokens.size(), options.lm_order);
-  etude::CorpusOptions reading = arguments.corpus;
-  reading.on_progress = etude::ProgressBar();
-  for_each_utterance(options.lm, reading,
-                     [&](const etude::Utterance& utterance) { language.add(profile.encode(utterance.target)); });
-  return BeamSearch(std::move(language), options);
-}
-
-void require_greedy(const SearchOptions& options, const std::string& model) {
-  if (!options.lm.empty()) {
-    throw etude::InputError("--lm is for etude-asr's own CTC model, and this is " + model + ": decode without it");
-  }
-}
-
-void decode_own(const DecodeArguments& arguments) {
-  const TrainedWith origin(weights_path(arguments), arguments.model_dir);
-  const Architecture architecture = origin.architecture();
-  const DataProfile profile = origin.profile();
-  const std::vector<etude::Utterance> utterances = read_inputs(arguments);
-  if (architecture.model.transducer) {
-    require_greedy(arguments.search, "a transducer");
-  }
-  const std::optional<BeamSearch> search = search_of(arguments, profile);
-  const torch::Device device = etude::World().device();
-  AsrModel model(architecture.model, profile.tokens);
-  etude::load_pretrained(model, {.path = weights_path(arguments), .strict = true});
-  model->to(device);
-  model->eval();
-
-  Alphabet alphabet;
-  std::ranges::for_each(utterances, [&](const etude::Utterance& utterance) { alphabet.add(utterance); });
-  if (const std::optional<std::string> warning = alphabet.unknown_warning(profile.tokens); warning && !arguments.json) {
-    std::cerr << "warning: " << *warning << '\n';
-  }
-  const etude::Fbank fbank(architecture.fbank);
-  const auto transcribe = [&](const etude::Utterance& utterance) {
-    etude::Rng rng(0);
-    const etude::Padded speech = etude::pad({profile.cmvn(etude::compute_features(utterance, fbank, rng))}, 0, 16);
-    if (!search) {
-      return model->transcribe(speech.to(device)).front();
-    }
-    const torch::Tensor probabilities = model->logits(speech.to(device))[0].to(torch::kCPU, torch::kDouble).softmax(1);
-    const std::size_t count = SubsamplingImpl::frames_after(speech.sizes[0]) * profile.tokens.size();
-    return profile.tokens.decode((*search)({probabilities.data_ptr<double>(), count}));
-  };
-  transcribe_all(arguments, utterances, transcribe,
-                 [](const std::string& text) { return etude::normalize_text(text).text; });
-}
-
-/// The config of the weights, if they are an exported model's. Weights that were set aside have a numbered config, and
-/// the files that it names. Other weights have the folder's own copies of those files.
-std::optional<etude::Config> exported_config(const DecodeArguments& arguments) {
-  const fs::path numbered = arguments.model_dir / ("config.yaml" + weights_path(arguments).extension().string());
-  const fs::path path = fs::exists(numbered) ? numbered : arguments.model_dir / "config.yaml";
-  etude::Config config = fs::exists(path) ? etude::load_yaml(path) : etude::Config{};
-  if (!arguments.exported_model.empty()) {
-    config.values["exported_model"] = arguments.exported_model.string();
-  }
-  if (!etude::Section(config).has("exported_model")) {
-    return std::nullopt;
-  }
-  if (const fs::path list = arguments.model_dir / "configuration.json";
-      fs::exists(list) && path.extension() == ".yaml") {
-    etude::Section names = etude::Section(etude::load_yaml(list)).section("file_path_metas");
-    for (const char* part : {"frontend_conf", "tokenizer_conf"}) {
-      etude::Section section = names.section(part);
-      for (const std::string& key : section.unread()) {
-        config.values[part][key] = (arguments.model_dir / section.require<std::string>(key)).string();
-      }
-    }
-  }
-  return config;
-}
-
-void decode_exported(const DecodeArguments& arguments, const etude::Config& given) {
-  require_greedy(arguments.search, "an exported one");
-  etude::Section config(given);
-  config.tolerate_unknown();
-  const auto path = config.require<fs::path>("exported_model");
-  if (!fs::exists(path)) {
-    throw etude::InputError("there is no " + path.string() +
-                            ", which decoding needs: name the run's file with --exported-model");
-  }
-  ExportedModel model(path);
-  if (!model.has_ctc()) {
-    throw etude::InputError("this " + model.name + " has no CTC head, which etude-asr decodes with: load " +
-                            arguments.model_dir.string() + " in Python, with " +
-                            (model.family == Family::funasr ? "FunASR's AutoModel" : "from_pretrained"));
-  }
-  const Processor processor(config, model);
-  const std::vector<etude::Utterance> utterances = read_inputs(arguments);
-  const torch::Device device = etude::World().device();
-  etude::load_pretrained(model.module, {.path = weights_path(arguments), .strict = true});
-  model.module->to(device);
-  model.module->eval();
-
-  const auto transcribe = [&](const etude::Utterance& utterance) {
-    etude::Rng rng(0);
-    const etude::Padded speech = etude::pad({etude::compute_features(utterance, *processor.frontend(), rng)});
-    try {
-      return model.transcribe(speech.to(device), processor.tokenizer()).front();
-    } catch (const etude::InputError& error) {
-      throw etude::InputError(utterance.where() + ": " + error.what());
-    }
-  };
-  transcribe_all(arguments, utterances, transcribe,
-                 [&](const std::string& text) { return processor.tokenizer().normalize(text); });
 }
 
 }  // namespace
 
 int decode(const DecodeArguments& arguments) {
-  if (const std::optional<etude::Config> config = exported_config(arguments)) {
-    decode_exported(arguments, *config);
+  const fs::path weights = weights_path(arguments);
+  const std::optional<etude::Config> config = exported_config(arguments, weights);
+  const Recognizer model =
+      config ? exported_recognizer(arguments, *config, weights) : own_recognizer(arguments, weights);
+  const std::vector<etude::Utterance> utterances = read_inputs(arguments);
+  if (!arguments.json) {
+    std::cerr << "decoding with " << etude::printable(weights.string()) << '\n';
+    if (const UnknownTokens tokens = model.unknown_in(utterances); tokens.unknown > 0) {
+      std::cerr << "warning: " << etude::printable(tokens.message()) << '\n';
+    }
+  }
+  const Results results = transcribe_all(model, utterances);
+  if (arguments.json) {
+    print_json(utterances, results, weights);
   } else {
-    decode_own(arguments);
+    print_text(utterances, results, arguments.show);
   }
   return 0;
 }

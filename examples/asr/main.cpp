@@ -6,9 +6,9 @@
 #include <string>
 
 #include "asr/commands.hpp"
+#include "asr/console.hpp"
 #include "etude/config/secrets.hpp"
 #include "etude/parallel/launch.hpp"
-#include "etude/report/printable.hpp"
 #include "support/heap.hpp"
 
 namespace {
@@ -16,6 +16,14 @@ namespace {
 void add_corpus_options(CLI::App& command, etude::CorpusOptions& options) {
   command.add_option("--index-dir", options.index_dir, "Where indexes are kept [.etude-index, beside each corpus]");
   command.add_flag("--use-features", options.use_features, "Take stored features where there is audio too");
+}
+
+/// A command's status, if all that the command has printed has arrived.
+int if_printed(int status) {
+  if (!std::cout.flush()) {
+    throw etude::Error("the output could not be written: check where it goes, and the free space there");
+  }
+  return status;
 }
 
 int run(int argc, char** argv) {
@@ -45,7 +53,8 @@ int run(int argc, char** argv) {
   asr::DecodeArguments decoding;
   CLI::App* decode = app.add_subcommand("decode", "Transcribe recordings, and score those that have a transcript");
   decode->add_option("--model-dir", decoding.model_dir, "The output_dir of a training run")->required();
-  decode->add_option("--weights", decoding.weights, "A weights file, or its name in the model's folder [model.pt]");
+  decode->add_option("--weights", decoding.weights,
+                     "A weights file, or its name in the model's folder [the recommended weights]");
   decode->add_option("--exported-model", decoding.exported_model, "The run's .pt2 file, if it has moved");
   decode->add_flag("--json", decoding.json, "Print one JSON object with cer, wer and hypotheses");
   decode->add_option("--show", decoding.show, "Print only this many transcripts, evenly spaced");
@@ -86,21 +95,21 @@ int run(int argc, char** argv) {
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : asr::kBadInput;
+    return app.exit(error) == 0 ? if_printed(0) : asr::kBadInput;
+  }
+  if (*train) {
+    return asr::train(training);  // whose result is in its folder, whatever becomes of the console
   }
   if (*prepare) {
-    return asr::prepare_an4(source, out);
+    return if_printed(asr::prepare_an4(source, out));
   }
   if (*report) {
-    return asr::report(run_dirs, page);
+    return if_printed(asr::report(run_dirs, page));
   }
   if (*index) {
-    return asr::index(indexing);
+    return if_printed(asr::index(indexing));
   }
-  if (*inspect) {
-    return asr::inspect(run_dir, json);
-  }
-  return *train ? asr::train(training) : asr::decode(decoding);
+  return if_printed(*inspect ? asr::inspect(run_dir, json) : asr::decode(decoding));
 }
 
 }  // namespace
@@ -110,11 +119,9 @@ int main(int argc, char** argv) {
   try {
     return run(argc, argv);
   } catch (const std::exception& error) {
-    std::cout.flush();
     const bool about_files = dynamic_cast<const std::filesystem::filesystem_error*>(&error) != nullptr;
     const std::string fix = about_files ? "; check the folder's permissions and free space" : "";
-    const std::string message = etude::printable(etude::message_of(error));
-    std::cerr << "etude-asr: " + message + fix + "\n";  // in one piece, beside other ranks
+    asr::print_error(etude::message_of(error) + fix);
     return dynamic_cast<const etude::InputError*>(&error) != nullptr ? asr::kBadInput : asr::kFailed;
   }
 }

@@ -29,6 +29,7 @@ struct Recipe : etude::TrainingConfig {
     data.corpus = with_readers(data.corpus);
     dataset_rest.read_within("pad_multiple", pad_multiple, 1, 4096);
     dataset_rest.read_within("feature_cache_gb", feature_cache_gb, 0.0, 1e6);
+    dataset_rest.read_within("max_unknown_share", max_unknown_share, 0.0, 1.0);
     // A config for one of FunASR's models may have keys that only FunASR reads. Those keys are listed, not refused.
     if (rest.has("model")) {
       rest.tolerate_unknown();
@@ -65,6 +66,11 @@ struct Recipe : etude::TrainingConfig {
     return options;
   }
 
+  /// For messages about a data set.
+  std::string data_name(bool training) const {
+    return (training ? train_data_set_list : valid_data_set_list).value_or("the mixture");
+  }
+
   /// The config to save: without secrets, and without the keys that had no effect, since any such key may be a secret
   /// too. `kept` are dotted keys that only the model's own loader reads. Call it once all keys have been read.
   nlohmann::json effective_config(const std::vector<std::string>& kept = {}) const {
@@ -78,6 +84,8 @@ struct Recipe : etude::TrainingConfig {
   /// Fewer distinct shapes let LibTorch reuse its convolution plans.
   std::int64_t pad_multiple;
   double feature_cache_gb = 4;
+  /// The share of the training transcripts' tokens that may be unknown to the model.
+  double max_unknown_share = 0.1;
 
  private:
   static void erase_keys(nlohmann::json& section, const std::string& prefix, const std::vector<std::string>& keys) {

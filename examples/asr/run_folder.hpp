@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "asr/starting_weights.hpp"
 #include "etude/config/secrets.hpp"
 #include "etude/core/run.hpp"
 #include "etude/formats/files.hpp"
@@ -22,8 +23,9 @@ using Keys = std::vector<std::string>;
 /// The content of each file, by its name.
 using Files = std::map<std::string, std::string>;
 
-/// Gives a file that is about to get another `text` a number, unless the trainer has set a copy aside with weights.
-inline void keep_copy(const std::filesystem::path& path, const std::string& text) {
+/// Renames a file that is about to get another `text`, with `mark` and a number after its name. A file of that name and
+/// content, such as the trainer sets aside with weights, serves as the copy.
+inline void keep_copy(const std::filesystem::path& path, const std::string& text, const std::string& mark = ".") {
   const auto content = [](const std::filesystem::path& file) {
     return std::string(std::istreambuf_iterator<char>(std::ifstream(file, std::ios::binary).rdbuf()), {});
   };
@@ -32,7 +34,7 @@ inline void keep_copy(const std::filesystem::path& path, const std::string& text
   }
   std::filesystem::path copy;
   for (int number = 1; copy.empty() || (std::filesystem::exists(copy) && content(copy) != content(path)); ++number) {
-    copy = path.string() + "." + std::to_string(number);
+    copy = path.string() + mark + std::to_string(number);
   }
   std::filesystem::rename(path, copy);
 }
@@ -72,6 +74,14 @@ inline std::string changes(const nlohmann::json& before, const nlohmann::json& n
   return text.str();
 }
 
+/// What the pipeline has found before the trainer starts.
+struct Opening {
+  /// Told when the run begins.
+  std::vector<etude::Notice> notices{};
+  /// The weights that the config names, which a resume cannot change.
+  StartingWeights weights{};
+};
+
 /// What a run keeps beside its weights, and what a resume must find unchanged.
 struct FolderContent {
   std::filesystem::path dir{};
@@ -86,9 +96,7 @@ struct FolderContent {
   Keys ignored_keys{};
   /// The `init_param` by which another run would start from this run's weights.
   std::filesystem::path weights{};
-  /// Told when the run begins, and when it ends.
-  std::vector<etude::Notice> notices{};
-  std::optional<etude::Notice> last_notice{};
+  Opening opening{};
 };
 
 /// A callback that writes the files once the trainer has accepted the run. On a resume it checks the settings that the
@@ -108,23 +116,20 @@ class RunFolder {
       keep_copy(content_.dir / name, "");
     }
     for (const auto& [name, text] : content_.files) {
-      if (!run.resumed()) {
-        keep_copy(content_.dir / name, text);
-      }
+      // A plain number would tie a resume's copy to weights that were set aside.
+      keep_copy(content_.dir / name, text, run.resumed() ? ".old" : ".");
       etude::save_text(content_.dir / name, text);
     }
-    for (const etude::Notice& notice : content_.notices) {
+    for (const etude::Notice& notice : content_.opening.notices) {
       run.tell(notice);
     }
   }
 
-  void on_fit_end(etude::Run& run) const {
-    if (content_.last_notice && run.world().rank() == 0) {
-      run.tell(*content_.last_notice);
-    }
+  etude::State save_state() const {
+    etude::State state{.values = content_.state};
+    state.values["start"] = content_.opening.weights;
+    return state;
   }
-
-  etude::State save_state() const { return {.values = content_.state}; }
 
   void load_state(const etude::State& saved) {
     const auto changes_in = [&](const std::string& key) {
@@ -135,12 +140,15 @@ class RunFolder {
         saved.values.at("tokens") != content_.state.at("tokens")) {
       problem = "the transcripts have other characters";
     }
+    const StartingWeights began_with = saved.values.value("start", content_.opening.weights);
+    content_.opening.weights.require_same(began_with, content_.dir);
+    content_.opening.weights = began_with;
     if (!problem.empty()) {
       throw etude::InputError("cannot resume in " + content_.dir.string() + ": " + problem +
                               ". Undo that, or train into a new folder with ++init_param=" + content_.weights.string());
     }
     if (const std::string changed = changes_in("training"); !changed.empty()) {
-      content_.notices.push_back(
+      content_.opening.notices.push_back(
           {.kind = etude::NoticeKind::warning, .message = "changed since the checkpoint: " + changed});
     }
   }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "asr/commands.hpp"
+#include "asr/preflight.hpp"
 #include "asr/recipe.hpp"
 #include "asr/run_folder.hpp"
 
@@ -23,8 +24,8 @@ class Task {
   virtual ~Task() = default;
 
   virtual Recipe& recipe() = 0;
-  /// A warning that matters enough to be told before the data is read, and again at the end.
-  virtual std::optional<etude::Notice> caveat() const { return std::nullopt; }
+  /// Throws if the config may only go on with a stored run. Such a run gets a warning.
+  virtual std::optional<etude::Notice> caveat(bool /*resumes*/) const { return std::nullopt; }
 
   virtual etude::SpeechDataset open(const std::vector<etude::CorpusSpec>& corpora,
                                     etude::SpeechDatasetOptions options) const = 0;
@@ -32,14 +33,16 @@ class Task {
   /// batch. The task must outlive the result.
   virtual etude::SpeechPipeline prepare(const etude::SpeechDataset& train,
                                         const std::optional<etude::CheckpointState>& resumed) = 0;
-  /// Adds warnings about a data set's transcripts.
-  virtual void review(const etude::SpeechDataset& dataset, bool training,
-                      std::vector<etude::Notice>& notices) const = 0;
+  /// Counts the unknown tokens of a data set's transcripts, and adds any other warnings about the transcripts.
+  virtual UnknownTokens review(const etude::SpeechDataset& dataset, bool training,
+                               std::vector<etude::Notice>& notices) = 0;
 
+  /// A checksum of the trained weights that the model has before any `init_param`; nothing if its weights are random.
+  virtual std::optional<std::string> pretrained_weights() const { return std::nullopt; }
   /// Called for each `init_param`, unless the run resumes.
-  virtual etude::Notice load_weights(const etude::PretrainedOptions& options) = 0;
-  /// `notices` are for the run to tell when it begins.
-  virtual etude::Summary fit(const etude::World& world, const Loaders& data, std::vector<etude::Notice> notices) = 0;
+  virtual etude::LoadReport load_weights(const etude::PretrainedOptions& options) = 0;
+  virtual etude::ModuleView module() const = 0;
+  virtual etude::Summary fit(const etude::World& world, const Loaders& data, Opening opening) = 0;
 };
 
 /// The trainer that a recipe describes, for any model.

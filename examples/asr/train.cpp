@@ -60,10 +60,37 @@ int dry_run(const Recipe& recipe, const Loaders& data, const std::vector<etude::
   return found.batches == 0 || unreadable > recipe.fit.max_unreadable ? kBadInput : 0;
 }
 
-int train_rank(Task& task, const etude::World& world) {
+/// Loads each `init_param` unless the run resumes, and gives what the config names.
+StartingWeights load_weights(Task& task, bool resumes, std::vector<etude::Notice>& notices) {
+  const std::vector<etude::PretrainedOptions>& files = task.recipe().pretrained;
+  const std::optional<std::string> pretrained = task.pretrained_weights();
+  StartingWeights weights{.exported = pretrained.value_or("")};
+  std::vector<etude::LoadReport> reports;
+  for (const etude::PretrainedOptions& file : files) {
+    weights.add(file);
+    if (!resumes) {
+      notices.push_back(reports.emplace_back(task.load_weights(file)).notice());
+    }
+  }
+  if (!pretrained && !reports.empty() && !files.front().ignore_init_mismatch) {
+    check_loaded(reports, task.module());
+  }
+  return weights;
+}
+
+struct Prepared {
+  Loaders data;
+  Opening opening;
+};
+
+/// Opens the data, loads the weights, and checks both. A stored run goes on with any share of unknown tokens.
+Prepared prepare(Task& task, const etude::World& world) {
   Recipe& recipe = task.recipe();
   const std::optional<etude::CheckpointState> resumed = etude::find_resume_point(recipe.checkpoints, world);
   std::vector<etude::Notice> notices = resumed ? resumed->notices : std::vector<etude::Notice>{};
+  if (const std::optional<etude::Notice> caveat = task.caveat(resumed.has_value())) {
+    notices.push_back(*caveat);
+  }
   std::ranges::copy(recipe.notices(), std::back_inserter(notices));
 
   std::optional<etude::SpeechDataset> valid_set;
@@ -73,24 +100,59 @@ int train_rank(Task& task, const etude::World& world) {
   const etude::SpeechDataset train_set =
       task.open(recipe.train_corpora, recipe.dataset_options(/*training=*/true, resumed));
   const etude::SpeechPipeline pipeline = task.prepare(train_set, resumed);
-  const Loaders data{train_set.for_training(pipeline),
-                     valid_set ? std::optional(valid_set->for_validation(pipeline)) : std::nullopt};
-  const auto review = [&](const etude::SpeechDataset& dataset, bool training) {
-    task.review(dataset, training, notices);
+  Loaders data{train_set.for_training(pipeline),
+               valid_set ? std::optional(valid_set->for_validation(pipeline)) : std::nullopt};
+  const auto review = [&](const etude::SpeechDataset& dataset, bool training, double limit) {
+    check_tokens(recipe.data_name(training), task.review(dataset, training, notices), resumed ? 1 : limit, notices);
     std::ranges::copy(dataset.notices(), std::back_inserter(notices));
   };
-  review(train_set, /*training=*/true);
+  review(train_set, /*training=*/true, recipe.max_unknown_share);
   if (valid_set) {
-    review(*valid_set, /*training=*/false);
+    // Here an unknown token only counts as an error, until the scores can no longer rank the checkpoints.
+    review(*valid_set, /*training=*/false, std::max(recipe.max_unknown_share, 0.5));
   }
-  if (recipe.no_forward_run) {
-    return world.rank() == 0 ? dry_run(recipe, data, notices) : 0;
-  }
+  StartingWeights weights = load_weights(task, resumed.has_value(), notices);
+  return {std::move(data), {std::move(notices), std::move(weights)}};
+}
 
-  for (std::size_t i = 0; i < recipe.pretrained.size() && !resumed; ++i) {
-    notices.push_back(task.load_weights(recipe.pretrained[i]));
+/// Collective. Runs `work`, and gives whether any rank has refused its input there. Each refusal is printed once.
+bool is_refused(const etude::World& world, const std::function<void()>& work) {
+  std::string refusal;
+  try {
+    work();
+  } catch (const etude::InputError& error) {
+    refusal = etude::printable(error.what());
   }
-  return task.fit(world, data, std::move(notices)).status == etude::Status::preempted ? kPreempted : 0;
+  std::vector<nlohmann::json> all;
+  const etude::Communicator ranks(world);
+  try {
+    all = ranks.all_gather_object(nlohmann::json::parse(json_line(refusal)));
+  } catch (const etude::Error&) {
+    if (!refusal.empty()) {
+      throw etude::InputError(refusal);  // another rank has gone
+    }
+    throw;
+  }
+  if (!refusal.empty() && std::ranges::find(all, all[world.rank()]) - all.begin() == world.rank()) {
+    print_error(refusal);
+  }
+  ranks.barrier();  // a launcher may end all ranks as soon as one has left
+  return std::ranges::count(all, "") < world.size();
+}
+
+int train_rank(Task& task, const etude::World& world) {
+  std::optional<Prepared> prepared;
+  if (is_refused(world, [&] { prepared.emplace(prepare(task, world)); })) {
+    return kBadInput;
+  }
+  if (task.recipe().no_forward_run) {
+    return world.rank() == 0 ? dry_run(task.recipe(), prepared->data, prepared->opening.notices) : 0;
+  }
+  etude::Summary summary;
+  if (is_refused(world, [&] { summary = task.fit(world, prepared->data, std::move(prepared->opening)); })) {
+    return kBadInput;
+  }
+  return summary.status == etude::Status::preempted ? kPreempted : 0;
 }
 
 }  // namespace
@@ -113,9 +175,6 @@ int train(const TrainArguments& arguments) {
   recipe.backend.apply(world.device());
   if (world.rank() == 0) {
     recipe.data.corpus.on_progress = etude::ProgressBar();
-    if (const std::optional<etude::Notice> caveat = task->caveat()) {
-      etude::ConsoleReporter().on_notice(*caveat);
-    }
   }
   return train_rank(*task, world);
 }

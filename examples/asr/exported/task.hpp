@@ -48,27 +48,24 @@ class ExportedTask final : public Task {
             .name = tokens_name_};
   }
 
-  void review(const etude::SpeechDataset& dataset, bool /*training*/,
-              std::vector<etude::Notice>& notices) const override {
+  UnknownTokens review(const etude::SpeechDataset& dataset, bool /*training*/,
+                       std::vector<etude::Notice>& /*notices*/) override {
     UnknownTokens total;
     dataset.for_each_corpus([&](const etude::Corpus& corpus) {
       const UnknownTokens own = nlohmann::json::parse(corpus.cached(
-          "unknown tokens of " + tokens_name_, [&] { return json_line(nlohmann::json(count_unknown(corpus))); }));
-      total = {total.all + own.all, total.unknown + own.unknown, total.first.empty() ? own.first : total.first};
+          "the unknown tokens of " + tokens_name_, [&] { return json_line(nlohmann::json(count_unknown(corpus))); }));
+      total = {total.all + own.all, total.unknown + own.unknown, total.unknown > 0 ? total.examples : own.examples};
     });
-    if (total.unknown > 0) {
-      notices.push_back({.kind = etude::NoticeKind::warning,
-                         .message = c10::str(total.unknown, " of the transcripts' ", total.all,
-                                             " tokens are unknown to the tokenizer, the ", "first at ", total.first,
-                                             ". Write the transcripts in its case and punctuation")});
-    }
+    return total;
   }
 
-  etude::Notice load_weights(const etude::PretrainedOptions& options) override {
-    return etude::load_pretrained(model_.module, options).notice();
+  etude::LoadReport load_weights(const etude::PretrainedOptions& options) override {
+    return etude::load_pretrained(model_.module, options);
   }
 
-  etude::Summary fit(const etude::World& world, const Loaders& data, std::vector<etude::Notice> notices) override {
+  etude::ModuleView module() const override { return etude::ModuleView(model_.module); }
+
+  etude::Summary fit(const etude::World& world, const Loaders& data, Opening opening) override {
     if (model_.lacks_terms() && recipe_.fit.accum_grad * world.size() > 1) {
       const std::string problem = model_.path.string() +
                                   " lacks the terms of its loss, so an update differs from one on its batches joined. "
@@ -77,10 +74,10 @@ class ExportedTask final : public Task {
       if (!resumes_) {
         throw etude::InputError(problem);
       }
-      notices.push_back({.kind = etude::NoticeKind::warning, .message = problem});
+      opening.notices.push_back({.kind = etude::NoticeKind::warning, .message = problem});
     }
-    notices.push_back({.message = "the model is the " + model_.name + " in " + model_.path.string()});
-    content_.notices = std::move(notices);
+    opening.notices.push_back({.message = "the model is the " + model_.name + " in " + model_.path.string()});
+    content_.opening = std::move(opening);
     const auto step = [this](etude::ExportedModule&, const etude::SpeechBatch& batch) { return model_.step(batch); };
     const auto validation_step = [this](etude::ExportedModule&, const etude::SpeechBatch& batch) {
       return model_.validation_step(batch, recipe_.processor.tokenizer());
@@ -96,14 +93,6 @@ class ExportedTask final : public Task {
   }
 
  private:
-  struct UnknownTokens {
-    std::int64_t all = 0;
-    std::int64_t unknown = 0;
-    /// The place of the first transcript that has an unknown token.
-    std::string first{};
-    NLOHMANN_DEFINE_TYPE_INTRUSIVE(UnknownTokens, all, unknown, first)
-  };
-
   static std::filesystem::path path_in(etude::Config config) {
     etude::interpolate(config);
     return etude::Section(config).require<std::filesystem::path>("exported_model");
@@ -157,7 +146,9 @@ class ExportedTask final : public Task {
       const etude::TokenIds ids = tokenizer.encode(utterance.target);
       found.all += std::ssize(ids);
       found.unknown += std::ranges::count(ids, tokenizer.unknown_id().value_or(-1));
-      found.first = found.first.empty() && found.unknown > 0 ? utterance.where() : found.first;
+      if (found.examples.empty() && found.unknown > 0) {
+        found.examples = "the first is at " + utterance.where();
+      }
     });
     return found;
   }

@@ -11,26 +11,13 @@
 #include <string>
 #include <vector>
 
+#include "asr/preflight.hpp"
 #include "etude/data/manifest.hpp"
 #include "etude/speech/alphabet_tokenizer.hpp"
 #include "etude/speech/text.hpp"
 #include "etude/speech/unicode.hpp"
 
 namespace asr {
-
-/// Counts cases of one kind, and keeps the first few to show.
-struct Cases {
-  std::int64_t count = 0;
-  std::string shown{};
-
-  void add(const std::string& text) {
-    if (++count <= 5) {
-      shown += (count > 1 ? ", " : "") + text;
-    } else if (count == 6) {
-      shown += ", ...";
-    }
-  }
-};
 
 class Alphabet {
  public:
@@ -86,28 +73,23 @@ class Alphabet {
            " of the transcripts: " + controls_.shown;
   }
 
-  /// A warning about the characters that a model with these tokens cannot write.
-  std::optional<std::string> unknown_warning(const etude::AlphabetTokenizer& tokens) const {
-    std::multimap<std::int64_t, std::string, std::greater<>> unknown;
-    std::int64_t lacking = 0;
-    std::int64_t all = 0;
+  /// The characters that a model with these tokens cannot write.
+  UnknownTokens unknown_to(const etude::AlphabetTokenizer& tokens) const {
+    std::multimap<std::int64_t, std::string, std::greater<>> by_count;
+    UnknownTokens found;
     for (const auto& [character, count] : counts_) {
-      all += count;
+      found.all += count;
       if (!tokens.has(character) && !writes_in_parts(tokens, character)) {
-        lacking += count;
-        unknown.emplace(count, character);
+        found.unknown += count;
+        by_count.emplace(count, character);
       }
     }
     Cases cases;
-    for (const auto& [count, character] : unknown) {
+    for (const auto& [count, character] : by_count) {
       cases.add("'" + character + "' (" + std::to_string(count) + ")");
     }
-    if (unknown.empty()) {
-      return std::nullopt;
-    }
-    return std::to_string(lacking) + " of the transcripts' " + std::to_string(all) +
-           " characters are unknown, since no training transcript has them, and spoil the scores: " + cases.shown +
-           ". Write all transcripts in the same case, and with the same punctuation";
+    found.examples = cases.shown;
+    return found;
   }
 
  private:

@@ -24,17 +24,20 @@ struct OwnRecipe : Recipe {
     rest.finish();
   }
 
-  /// If the config names a model, a warning that this run trains another.
-  std::optional<etude::Notice> model_warning() const {
+  /// Refuses a config that names a model, since the run would train another. A stored run that began so gets a warning.
+  std::optional<etude::Notice> check_model_key(bool resumes) const {
     if (!resolved.contains("model") || resolved.at("model").is_null()) {
       return std::nullopt;
     }
+    const std::string problem = "the config names the model " + resolved.at("model").dump() +
+                                ", which etude-asr trains only from an export: run `etude-export funasr " +
+                                file.string() + " model.pt2`, and add ++exported_model=model.pt2";
+    if (!resumes) {
+      throw etude::InputError(problem + ". To train etude-asr's own Conformer, remove `model`");
+    }
     return etude::Notice{
         .kind = etude::NoticeKind::warning,
-        .message = "the config names the model " + resolved.at("model").dump() +
-                   ", which etude-asr does not have: this run trains its own Conformer in that "
-                   "one's place, and FunASR cannot load the weights. To train that model, run `etude-export funasr " +
-                   file.string() + " model.pt2` and add ++exported_model=model.pt2. Otherwise remove `model`"};
+        .message = problem + ". This run goes on with etude-asr's own Conformer, which FunASR cannot load"};
   }
 
   Architecture architecture;

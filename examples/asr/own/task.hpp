@@ -17,7 +17,7 @@ class OwnTask final : public Task {
   OwnTask(const etude::Config& config, const std::filesystem::path& file, int ranks) : recipe_(config, file, ranks) {}
 
   Recipe& recipe() override { return recipe_; }
-  std::optional<etude::Notice> caveat() const override { return recipe_.model_warning(); }
+  std::optional<etude::Notice> caveat(bool resumes) const override { return recipe_.check_model_key(resumes); }
 
   etude::SpeechDataset open(const std::vector<etude::CorpusSpec>& corpora,
                             etude::SpeechDatasetOptions options) const override {
@@ -55,27 +55,23 @@ class OwnTask final : public Task {
             .name = as_written ? "etude-asr, as written" : "etude-asr"};
   }
 
-  void review(const etude::SpeechDataset& dataset, bool training, std::vector<etude::Notice>& notices) const override {
+  UnknownTokens review(const etude::SpeechDataset& dataset, bool training,
+                       std::vector<etude::Notice>& notices) override {
     if (training && profile_->as_written) {
       notices.push_back({.kind = etude::NoticeKind::warning,
                          .message = "the transcripts are not normalised, since the weights have tokens for their "
                                     "characters as they were written"});
     }
-    const std::string name =
-        (training ? recipe_.train_data_set_list : recipe_.valid_data_set_list).value_or("the mixture");
     const Alphabet alphabet = training ? alphabet_ : alphabet_of(dataset);
-    for (const std::optional<std::string>& warning :
-         {alphabet.unknown_warning(profile_->tokens),
-          profile_->as_written ? std::nullopt : alphabet.controls_warning()}) {
-      if (warning) {
-        notices.push_back({.kind = etude::NoticeKind::warning, .message = name + ": " + *warning});
-      }
+    if (const std::optional<std::string> warning = alphabet.controls_warning(); warning && !profile_->as_written) {
+      notices.push_back({.kind = etude::NoticeKind::warning, .message = recipe_.data_name(training) + ": " + *warning});
     }
+    return alphabet.unknown_to(profile_->tokens);
   }
 
   /// A head that was trained on another alphabet of the same size would fit, and give other letters.
-  etude::Notice load_weights(const etude::PretrainedOptions& options) override {
-    const etude::LoadReport report = etude::load_pretrained(model_, options);
+  etude::LoadReport load_weights(const etude::PretrainedOptions& options) override {
+    etude::LoadReport report = etude::load_pretrained(model_, options);
     const TrainedWith origin(report.path);
     const nlohmann::json theirs = origin.tokens();
     if (std::ranges::count(report.loaded, "head.weight") > 0 && theirs.is_array() &&
@@ -84,10 +80,12 @@ class OwnTask final : public Task {
                               origin.tokens_file().string() +
                               " shows: start with a new output layer, by ++excludes=head");
     }
-    return report.notice();
+    return report;
   }
 
-  etude::Summary fit(const etude::World& world, const Loaders& data, std::vector<etude::Notice> notices) override {
+  etude::ModuleView module() const override { return etude::ModuleView(model_); }
+
+  etude::Summary fit(const etude::World& world, const Loaders& data, Opening opening) override {
     etude::freeze(model_, recipe_.freeze);
     const nlohmann::json config = recipe_.effective_config();
     FolderContent content{
@@ -103,8 +101,7 @@ class OwnTask final : public Task {
         .meaning_key = "model",
         .ignored_keys = recipe_.rest.ignored_keys(),
         .weights = recipe_.output_dir,
-        .notices = std::move(notices),
-        .last_notice = caveat()};
+        .opening = std::move(opening)};
     content.files["config.yaml"] = etude::to_yaml(config);
     return run_trainer(model_, recipe_, world, data, RunFolder<OwnTask>(std::move(content)));
   }

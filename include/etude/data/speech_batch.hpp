@@ -19,6 +19,8 @@ struct SpeechBatch {
   Padded text{};
   /// With a mixture, the name of each utterance's corpus.
   std::vector<std::string> corpora{};
+  /// Each utterance's transcript as it was written, to score against.
+  std::vector<std::string> transcripts{};
 
   /// The number of utterances.
   std::int64_t size() const { return std::ssize(speech.sizes); }
@@ -33,9 +35,9 @@ struct SpeechBatch {
   }
 
   /// A copy on a device, made without waiting for it.
-  SpeechBatch to(at::Device device) const { return {keys, speech.to(device), text.to(device), corpora}; }
+  SpeechBatch to(at::Device device) const { return {keys, speech.to(device), text.to(device), corpora, transcripts}; }
   /// A copy in pinned memory.
-  SpeechBatch pin_memory() const { return {keys, speech.pin_memory(), text.pin_memory(), corpora}; }
+  SpeechBatch pin_memory() const { return {keys, speech.pin_memory(), text.pin_memory(), corpora, transcripts}; }
 };
 
 }  // namespace etude

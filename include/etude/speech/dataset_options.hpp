@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <limits>
 #include <optional>
 #include <string>
 
@@ -48,6 +49,10 @@ struct SpeechPipeline {
   /// With a name, which must change whenever `encode` or `min_frames` does, the counts of tokens and frames are kept
   /// beside an index file. Without a name, each start encodes all transcripts.
   std::string name{};
+  /// The most frames that the model takes.
+  std::int64_t max_frames = std::numeric_limits<std::int64_t>::max();
+  /// The most targets that the model takes.
+  std::int64_t max_tokens = std::numeric_limits<std::int64_t>::max();
 };
 
 }  // namespace etude

@@ -60,6 +60,7 @@ struct SpeechBatchMaker {
                                /*may_lengthen=*/speed > 1 || may_fall_short));
       text.push_back(torch::tensor(ids, at::kLong));
       batch.keys.push_back(utterance.key);
+      batch.transcripts.push_back(utterance.target);
       if (sampler.names().size() > 1) {
         batch.corpora.push_back(sampler.names()[utterance.corpus]);
       }

@@ -94,7 +94,7 @@ ETUDE_INLINE void read_options(Section& section, PretrainedOptions& options) {
 ETUDE_INLINE std::vector<PretrainedOptions> pretrained_options_from(Section& top) {
   const std::vector<ScopeRule> scope_map = scope_map_of(top);
   const std::vector<std::string> excludes = patterns_of(top, "excludes");
-  const bool ignore_mismatch = top.get("ignore_init_mismatch", true);
+  const bool ignore_mismatch = top.get("ignore_init_mismatch", false);
   std::vector<PretrainedOptions> all;
   for (const std::string& text : top.get("init_param", std::vector<std::string>{})) {
     if (!says_none(text)) {

@@ -1,0 +1,28 @@
+// What `etude-asr decode` needs of a kind of model.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "asr/commands.hpp"
+#include "asr/preflight.hpp"
+#include "asr/scores.hpp"
+#include "etude/data/manifest.hpp"
+
+namespace asr {
+
+/// A trained model. The functions own it.
+struct Recognizer {
+  std::function<std::string(const etude::Utterance&)> transcribe;
+  Normalize normalize;
+  std::function<UnknownTokens(const std::vector<etude::Utterance>&)> unknown_in;
+};
+
+inline void require_greedy(const SearchOptions& options, const std::string& model) {
+  if (!options.lm.empty()) {
+    throw etude::InputError("--lm is for etude-asr's own CTC model, and this is " + model + ": decode without it");
+  }
+}
+
+}  // namespace asr
