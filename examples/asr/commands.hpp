@@ -50,6 +50,15 @@ struct DecodeArguments {
 };
 int decode(const DecodeArguments& arguments);
 
+struct SampleTranscript {
+  std::string key;
+  std::string reference;
+  std::string hypothesis;
+};
+/// Decodes so many utterances of a corpus, evenly spaced, with a run's recommended weights.
+std::vector<SampleTranscript> sample_transcripts(const std::filesystem::path& model_dir, const std::string& corpus,
+                                                 std::size_t count);
+
 struct IndexArguments {
   std::vector<std::string> corpora{};
   etude::CorpusOptions options{};

@@ -60,6 +60,20 @@ fs::path weights_path(const DecodeArguments& arguments) {
   return in_folder ? arguments.model_dir / given : given;
 }
 
+Recognizer recognizer_of(const DecodeArguments& arguments, const fs::path& weights) {
+  const std::optional<etude::Config> config = exported_config(arguments, weights);
+  return config ? exported_recognizer(arguments, *config, weights) : own_recognizer(arguments, weights);
+}
+
+/// Up to `count` places among `size`.
+std::vector<std::size_t> evenly_spaced(std::size_t size, std::size_t count) {
+  std::vector<std::size_t> places(std::min(count, size));
+  for (std::size_t turn = 0; turn < places.size(); ++turn) {
+    places[turn] = turn * size / places.size();
+  }
+  return places;
+}
+
 struct Results {
   std::vector<std::string> hypotheses{};
   etude::ErrorCounts errors{};
@@ -95,9 +109,7 @@ void print_json(const std::vector<etude::Utterance>& utterances, const Results& 
 }
 
 void print_text(const std::vector<etude::Utterance>& utterances, const Results& results, std::size_t show) {
-  show = std::min(show, utterances.size());
-  for (std::size_t turn = 0; turn < show; ++turn) {
-    const std::size_t i = turn * utterances.size() / show;
+  for (const std::size_t i : evenly_spaced(utterances.size(), show)) {
     std::cout << etude::printable(utterances[i].key) << '\n';
     if (utterances[i].has_target) {
       std::cout << "  reference   " << etude::printable(etude::collapse_spaces(utterances[i].target)) << '\n';
@@ -118,9 +130,7 @@ void print_text(const std::vector<etude::Utterance>& utterances, const Results& 
 
 int decode(const DecodeArguments& arguments) {
   const fs::path weights = weights_path(arguments);
-  const std::optional<etude::Config> config = exported_config(arguments, weights);
-  const Recognizer model =
-      config ? exported_recognizer(arguments, *config, weights) : own_recognizer(arguments, weights);
+  const Recognizer model = recognizer_of(arguments, weights);
   const std::vector<etude::Utterance> utterances = read_inputs(arguments);
   if (!arguments.json) {
     std::cerr << "decoding with " << etude::printable(weights.string()) << '\n';
@@ -135,6 +145,19 @@ int decode(const DecodeArguments& arguments) {
     print_text(utterances, results, arguments.show);
   }
   return 0;
+}
+
+std::vector<SampleTranscript> sample_transcripts(const fs::path& model_dir, const std::string& corpus,
+                                                 std::size_t count) {
+  const DecodeArguments arguments{.model_dir = model_dir, .inputs = {corpus}};
+  const Recognizer model = recognizer_of(arguments, weights_path(arguments));
+  const std::vector<etude::Utterance> utterances = read_inputs(arguments);
+  const torch::NoGradGuard no_grad;
+  std::vector<SampleTranscript> samples;
+  for (const std::size_t i : evenly_spaced(utterances.size(), count)) {
+    samples.push_back({utterances[i].key, utterances[i].target, model.transcribe(utterances[i])});
+  }
+  return samples;
 }
 
 }  // namespace asr

@@ -13,8 +13,9 @@ int index(const IndexArguments& arguments) {
   int status = 0;
   for (const std::string& path : arguments.corpora) {
     const etude::Corpus corpus(path, options);
-    std::cout << path << ": " << corpus.size() << " utterances, " << corpus.hours() << " hours, "
-              << corpus.unreadable().size() << " unreadable\n  the index is " << corpus.index_path().string() << '\n';
+    std::cout << etude::printable(c10::str(path, ": ", corpus.size(), " utterances, ", corpus.hours(), " hours, ",
+                                           corpus.unreadable().size(), " unreadable\n  the index is ",
+                                           corpus.index_path().string(), "\n"));
     for (const etude::Reject& reject : corpus.unreadable()) {
       print_lines(reject.key + " is unreadable: " + reject.reason);
       status = kBadInput;

@@ -7,6 +7,7 @@
 #include <sstream>
 
 #include "asr/commands.hpp"
+#include "etude/report/printable.hpp"
 
 namespace asr {
 namespace {
@@ -45,7 +46,7 @@ int inspect(const std::filesystem::path& dir, bool json) {
                     {"bytes", info.bytes},
                     {"scores", info.scores},
                     {"best_by", info.best_by}});
-    std::cout << (json ? "" : line_of(info) + "\n");
+    std::cout << (json ? "" : etude::printable(line_of(info)) + "\n");
   }
   std::cout << (json ? json_line(list) : "");
   return std::ranges::all_of(all, [](const auto& info) { return info.problem.empty(); }) ? 0 : kFailed;

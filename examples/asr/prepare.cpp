@@ -8,6 +8,7 @@
 #include "asr/commands.hpp"
 #include "etude/formats/files.hpp"
 #include "etude/formats/text_file.hpp"
+#include "etude/report/printable.hpp"
 #include "etude/speech/audio.hpp"
 #include "etude/speech/text.hpp"
 
@@ -89,7 +90,7 @@ void write_manifest(const fs::path& path, std::span<const std::string> lines) {
     text += line;
   }
   etude::save_text(path, text);
-  std::cout << path.string() << ": " << lines.size() << " utterances\n";
+  std::cout << etude::printable(path.string()) << ": " << lines.size() << " utterances\n";
 }
 
 }  // namespace

@@ -5,7 +5,9 @@
 
 #include "asr/commands.hpp"
 #include "asr/report/run_log.hpp"
+#include "asr/run_folder.hpp"
 #include "etude/formats/files.hpp"
+#include "etude/report/printable.hpp"
 
 namespace asr {
 namespace {
@@ -70,7 +72,7 @@ std::string best_of(const RunLog& run, const std::string& metric) {
 
 std::string overview_of(const std::vector<RunLog>& runs) {
   std::vector<std::vector<std::string>> rows{
-      {"Run", "Status", "Updates", "Skipped", "Minutes", "Warnings", "Best validation loss"}};
+      {"Run", "Status", "Weights to use", "Updates", "Skipped", "Minutes", "Warnings", "Best validation loss"}};
   const std::set<std::string> rates = rates_in(runs);
   for (const std::string& rate : rates) {
     rows[0].push_back("Best " + escaped(rate));
@@ -82,14 +84,53 @@ std::string overview_of(const std::vector<RunLog>& runs) {
                  ? figure(run.summary.at(field).get<double>() / unit)
                  : otherwise;
     };
-    const bool ended = run.summary.contains("status") && run.summary.at("status").is_string();
-    rows.push_back({name_with_colour(runs, i),
-                    ended ? escaped(run.summary.at("status").get<std::string>()) : "running or failed",
+    const std::string weights = std::filesystem::exists(run.weights) ? run.weights.filename() : "none";
+    rows.push_back({name_with_colour(runs, i), escaped(run.status()), escaped(weights),
                     total("updates", 1, figure(run.updates)), total("skipped_updates", 1, ""), total("seconds", 60, ""),
                     std::to_string(run.notices.size()), best_of(run, "loss")});
     for (const std::string& rate : rates) {
       rows.back().push_back(best_of(run, rate));
     }
+  }
+  return html_table(rows);
+}
+
+/// The keys of the saved configs in which the runs differ.
+std::string settings_of(const std::vector<RunLog>& runs) {
+  std::vector<etude::Facts> settings;
+  std::set<std::string> keys;
+  std::vector<std::vector<std::string>> rows{{"Key"}};
+  for (std::size_t i = 0; i < runs.size(); ++i) {
+    rows[0].push_back(name_with_colour(runs, i));
+    for (const auto& [key, value] : settings.emplace_back(values_of(runs[i].config, {"/"}))) {
+      keys.insert(key);
+    }
+  }
+  keys.erase("output_dir");
+  for (const std::string& key : keys) {
+    std::vector<std::string> row{escaped(key)};
+    for (const etude::Facts& run : settings) {
+      row.push_back(run.contains(key) ? "<div class=text>" + escaped(run.at(key)) + "</div>" : "not set");
+    }
+    if (std::count(row.begin() + 1, row.end(), row[1]) < std::ssize(runs)) {
+      rows.push_back(row);
+    }
+  }
+  return rows.size() > 1 ? "<h2>Settings that differ</h2>\n" + html_table(rows) : "";
+}
+
+std::string samples_of(const RunLog& run) {
+  const nlohmann::json corpus = run.config.value("valid_data_set_list", nlohmann::json());
+  if (!corpus.is_string()) {
+    return "<p>None, since the run names no validation set.</p>\n";
+  }
+  std::vector<std::vector<std::string>> rows{{"Utterance", "Reference", "Hypothesis"}};
+  try {
+    for (const SampleTranscript& sample : sample_transcripts(run.name, corpus, 5)) {
+      rows.push_back({escaped(sample.key), escaped(sample.reference), escaped(sample.hypothesis)});
+    }
+  } catch (const etude::InputError& error) {  // the folder may have been copied without its data
+    return "<p class=text>None: " + escaped(error.what()) + "</p>\n";
   }
   return html_table(rows);
 }
@@ -164,15 +205,17 @@ std::string warnings_of(const RunLog& run) {
 
 int report(const std::vector<std::string>& dirs, const std::filesystem::path& output) {
   const std::vector<RunLog> runs(dirs.begin(), dirs.end());
-  std::string html = kPageStart + overview_of(runs) + charts_of(runs);
-  for (const auto& [title, section_of] : {std::pair{"Kept checkpoints", &checkpoints_of}, {"Warnings", &warnings_of}}) {
+  std::string html = kPageStart + overview_of(runs) + settings_of(runs) + charts_of(runs);
+  for (const auto& [title, section_of] : {std::pair{"Sample transcripts", &samples_of},
+                                          {"Kept checkpoints", &checkpoints_of},
+                                          {"Warnings", &warnings_of}}) {
     html += std::string("<h2>") + title + "</h2>\n";
     for (std::size_t i = 0; i < runs.size(); ++i) {
       html += "<h3>" + name_with_colour(runs, i) + "</h3>\n" + section_of(runs[i]);
     }
   }
   etude::save_text(output, html + "</html>\n");
-  std::cout << "wrote " << output.string() << '\n';
+  std::cout << "wrote " << etude::printable(output.string()) << '\n';
   return 0;
 }
 

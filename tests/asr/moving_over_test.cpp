@@ -67,31 +67,35 @@ TEST_CASE("the same utterances train identical weights in each form of manifest"
   CHECK_THAT(sliced, ContainsSubstring("80 utterances"));
 }
 
-TEST_CASE("etude-asr takes a config for one of FunASR's models, and walks its data in a dry run") {
+TEST_CASE("etude-asr takes FunASR's keys about the data, and walks the data in a dry run") {
   const TempDir dir;
   std::vector<std::string> command = tone_training(
-      dir, {"++model=Conformer", "++model_conf.lsm_weight=0.1", "++decoder_conf.num_blocks=6",
-            "++encoder2_conf.num_blocks=6", "++dataset_conf.buffer_size=9",
-            "++dataset_conf.batch_sampler=EspnetStyleBatchSampler", "++dataset_conf.max_source_length=70",
-            "++dataset_conf.num_shapes=2", "++dataset_conf.preprocessor_speech=SpeechPreprocessSpeedPerturb",
+      dir, {"++dataset_conf.buffer_size=9", "++dataset_conf.batch_sampler=EspnetStyleBatchSampler",
+            "++dataset_conf.max_source_length=70", "++dataset_conf.num_shapes=2",
+            "++dataset_conf.preprocessor_speech=SpeechPreprocessSpeedPerturb",
             "++dataset_conf.preprocessor_speech_conf.speed_perturb=[0.9, 1.1]", "++train_conf.max_epoch=1",
             "++graphed=true", "++profile={first_update: 2, updates: 1}", "--dry-run"});
   CHECK_THAT(output_of(command),
              ContainsSubstring("training: 20 utterances") && ContainsSubstring("20 longer than max_source_length 70") &&
-                 ContainsSubstring("validation: 7 utterances") && ContainsSubstring("decoder_conf") &&
-                 ContainsSubstring("dataset_conf.buffer_size"));
+                 ContainsSubstring("validation: 7 utterances") && ContainsSubstring("dataset_conf.buffer_size"));
   CHECK(!fs::exists(dir / "exp"));
   command.pop_back();
-  const std::string output = output_of(command);
-  const std::string warning = R"(warning: the config names the model "Conformer")";
-  CHECK(output.starts_with(warning));
-  CHECK_THAT(output, ContainsSubstring("`etude-export funasr " + command[3] + " model.pt2`"));
-  CHECK(output.find(warning, output.find("\nvalid ")) != std::string::npos);
-  CHECK_THAT(read_file(dir / "exp/config.yaml"),
-             ContainsSubstring("encoder_conf") && !ContainsSubstring("Conformer") && !ContainsSubstring("lsm_weight"));
-  CHECK_THAT(output_of({command[0], "train", "--config", dir / "exp/config.yaml"}), ContainsSubstring("resuming from"));
+  output_of(command);
   CHECK(fs::exists(dir / "exp/trace.json"));
-  output_of({command[0], "decode", "--model-dir", dir / "exp", dir / "dev.jsonl"});
+  CHECK_THAT(output_of({command[0], "train", "--config", dir / "exp/config.yaml"}), ContainsSubstring("resuming from"));
+}
+
+TEST_CASE("a config for one of FunASR's models is refused without an export, unless a stored run began with it") {
+  const TempDir dir;
+  std::vector<std::string> command = tone_training(dir, {"++train_conf.max_update=1", "++model=Paraformer",
+                                                         "++model_conf.lsm_weight=0.1", "++decoder_conf.num_blocks=6"});
+  const std::string export_command = "`etude-export funasr " + command[3] + " model.pt2`";
+  CHECK_THAT(output_of(command, 2), ContainsSubstring(export_command));
+  CHECK(!fs::exists(dir / "exp"));
+  output_of(tone_training(dir, {"++train_conf.max_update=1"}));
+  CHECK_THAT(output_of(command), ContainsSubstring(R"(warning: the config names the model "Paraformer")") &&
+                                     ContainsSubstring(export_command) && ContainsSubstring("decoder_conf"));
+  CHECK_THAT(read_file(dir / "exp/config.yaml"), !ContainsSubstring("Paraformer") && !ContainsSubstring("lsm_weight"));
   command.emplace_back("++encoder_conf.num_block=2");
   CHECK_THAT(output_of(command, 2), ContainsSubstring("did you mean 'num_blocks'?"));
 }
@@ -151,16 +155,19 @@ TEST_CASE("a branch from an earlier checkpoint, or into a new folder, is a new r
   CHECK(id_after(3, "exp", early) == branch);
 }
 
-TEST_CASE("TensorBoard and wandb show a killed and resumed run on two ranks as one", "[peer]") {
+TEST_CASE("TensorBoard and wandb show a killed and resumed run on two ranks as one, and no secret gets out", "[peer]") {
   require_python("tensorboard wandb");
   const TempDir dir;
   const std::string token = "0123456789abcdef0123456789abcdef01234567";
-  const std::vector<std::string> command =
+  std::vector<std::string> command =
       tone_training(dir, {"--nproc", "2", "++train_conf.max_epoch=30", "++train_conf.log_interval=1",
                           "++train_conf.use_wandb=true", "++train_conf.wandb_log_model=true",
                           "++train_conf.wandb_python=" + python(), "++train_conf.wandb_token=" + token});
-  const std::vector<std::string> offline{"WANDB_MODE=offline", "WANDB_ERROR_REPORTING=false",
-                                         "HOME=" + dir.path().string()};
+  const TempDir elsewhere;
+  command[3] = elsewhere.write("tones.yaml", read_file(command[3]) + "HF_TOKEN: " + token + "\n");
+  const std::vector<std::string> offline{
+      "WANDB_MODE=offline", "WANDB_ERROR_REPORTING=false",    "HOME=" + dir.path().string(),
+      "HF_TOKEN=" + token,  "AWS_SECRET_ACCESS_KEY=" + token, "RCLONE_S3_SECRET_ACCESS_KEY=" + token};
   {
     support::Process killed(command, offline);
     while (!killed.read_line().value().starts_with("train     9 ")) {
@@ -170,9 +177,15 @@ TEST_CASE("TensorBoard and wandb show a killed and resumed run on two ranks as o
   // The ranks die with their launcher, and then let go of the folder's lock.
   await_condition(
       [&] { return support::Process({"flock", "--nonblock", dir / "exp/checkpoints/.lock", "true"}).wait() == 0; });
+  if (const std::string rclone = fs::path(ETUDE_RCLONE); !rclone.ends_with("NOTFOUND")) {
+    command.insert(command.end(),
+                   {"++train_conf.mirror.remote=" + (dir / "mirror").string(), "++train_conf.mirror.rclone=" + rclone});
+  }
   support::Process resumed(command, offline);
   REQUIRE(resumed.wait() == 0);
-  CHECK_THAT(resumed.output(), ContainsSubstring("resuming from") && !ContainsSubstring("Weights & Biases"));
+  CHECK_THAT(resumed.output(),
+             ContainsSubstring("resuming from") && !ContainsSubstring("Weights & Biases") && !ContainsSubstring(token));
+  output_of({command[0], "report", dir / "exp", "-o", dir / "report.html"});
 
   const nlohmann::json found = run_peer("dashboards.py", "tensorboard wandb", {dir / "exp"});
   std::map<std::string, nlohmann::json> logged;

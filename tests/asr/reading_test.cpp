@@ -173,7 +173,7 @@ TEST_CASE("etude-asr warns of letters that training lacks, and of recordings tha
     row["source_len"] = number == 3 ? 120 : 64;
   });
   CHECK_THAT(output_of(tone_training(dir, {valid, "++train_conf.max_epoch=1"})),
-             ContainsSubstring("dev.jsonl: 3 of the transcripts' 9 characters are unknown") &&
+             ContainsSubstring("dev.jsonl: 3 of the transcripts' 9 tokens are unknown") &&
                  ContainsSubstring("'A' (2), 'B' (1)") &&
                  ContainsSubstring("1 of the recordings are shorter than the manifest says") &&
                  ContainsSubstring("(800 ms of 1200, at "));

@@ -21,8 +21,9 @@ TEST_CASE("a report has several runs' curves, checkpoints and warnings, and thei
   const std::string page = read_file(dir / "page.html");
   for (const char* part :
        {"Training loss", "Validation cer", "Validation wer", "Learning rate", "Utterances per second",
-        "<td>finished</td>", "<td>running or failed</td><td>20000</td>", "12.5 at update 5", "<td>000002-update-",
-        "&#60;script&#62;alert(1)", "&#60;img src=x&#62;<br>語", "&#60;live&#62;, &#39;&#62;&#60;b&#62;"}) {
+        "<td>finished</td>", "<td>running or killed</td><td>none</td><td>20000</td>", "12.5 at update 5",
+        "<td>000002-update-", "&#60;script&#62;alert(1)", "&#60;img src=x&#62;<br>語",
+        "&#60;live&#62;, &#39;&#62;&#60;b&#62;"}) {
     CHECK_THAT(page, ContainsSubstring(part));
   }
   for (const char* part : {"<script", "<img", "<live", "//", "nan", "inf "}) {
@@ -33,6 +34,23 @@ TEST_CASE("a report has several runs' curves, checkpoints and warnings, and thei
   CHECK_THAT(output_of({program, "report", dir / "audio"}, 2), ContainsSubstring("has no metrics.jsonl"));
   dir.write("<live>/metrics.jsonl", "\n[1]\n");
   CHECK_THAT(output_of({program, "report", live}, 2), ContainsSubstring("metrics.jsonl:2: "));
+}
+
+TEST_CASE("a report has the weights to use, the settings that differ, sample transcripts, and a failure") {
+  const TempDir dir;
+  output_of(tone_training(dir, {"++train_conf.max_epoch=1", "++train_conf.avg_nbest_model=0"}));
+  output_of(tone_training(dir, {"++optim_conf.lr=1e30", "++output_dir=" + (dir / "wild").string()}), 1);
+  const fs::path old = dir.write("old/metrics.jsonl", "").parent_path();
+  dir.write("old/summary.json", R"({"status": "finished", "valid": {"loss": null}})");
+  output_of({(ETUDE_PROGRAM_DIR "/etude-asr"), "report", dir / "exp", dir / "wild", old, "-o", dir / "page.html"});
+  const std::string page = read_file(dir / "page.html");
+  const std::string reference = read_rows(dir / "dev.jsonl").at(0).at("target");
+  for (const std::string& part : std::vector<std::string>{
+           "<td>finished</td><td>model.pt.best</td>", "<td>failed</td><td>none</td>", "<td>diverged</td>",
+           "<td>optim_conf.lr</td><td><div class=text>0.01</div>", "<td>dev0</td><td>" + reference + "</td>"}) {
+    CHECK_THAT(page, ContainsSubstring(part));
+  }
+  CHECK_THAT(page, !ContainsSubstring("<td>output_dir"));
 }
 
 TEST_CASE("a dry run's lines fit, and neither they nor an error pass on a manifest's control characters") {

@@ -153,7 +153,7 @@ TEST_CASE("a run's plan has its data in hours and its effective batch") {
   etude::Trainer{std::make_shared<Dial>(), etude::Sgd{}, etude::ConstantLr{}, on_cpu(),
                  etude::ConsoleReporter{{.stream = &out}}}
       .fit(loader, {.accum_grad = 3, .max_update = 1});
-  CHECK_THAT(out.str(), ContainsSubstring("data     0.2 hours in 120 utterances; no validation\n") &&
+  CHECK_THAT(out.str(), ContainsSubstring("data     12 minutes in 120 utterances; no validation\n") &&
                             ContainsSubstring(
                                 "3 batches in an update (1 rank x accum_grad 3): about 30 utterances or 3 minutes\n"));
   CHECK(etude::detail::clock_time(3847) == "1:04:07");
@@ -235,6 +235,32 @@ TEST_CASE("a run that has skipped every update recommends no weights") {
                  etude::ConsoleReporter{{.stream = &out}}}
       .fit(std::vector<Reading>{{.grad = kNan}}, {.max_epoch = 2});
   CHECK_THAT(out.str(), ContainsSubstring("2 skipped so far") && !ContainsSubstring("the weights to use"));
+}
+
+TEST_CASE("a row with the parts of a loss takes one line, and a length of speech has three digits") {
+  const etude::detail::ReportTable table{.width = 100, .has_time_left = true, .phase_times = false};
+  etude::Report report{.span = etude::Span::epoch, .epoch = 1, .metrics = {{"loss", 3}, {"loss_ctc", 2}}, .frames = 8};
+  CHECK_THAT(table.lines_of(report, "").at(0), ContainsSubstring("loss_ctc"));
+  report.metrics.insert({{"acc", 0.5}, {"loss_att", 1}, {"loss_pre", 1}, {"pre_loss_att", 1}});
+  report.padded_frames = 10;
+  REQUIRE(table.lines_of(report, "").size() == 1);
+  CHECK_THAT(table.lines_of(report, "")[0], ContainsSubstring("acc     0.5  padding 20%"));
+  CHECK(etude::detail::length_of_speech(0.2279) == "13.7 minutes");
+  CHECK(etude::detail::length_of_speech(1 / 3600.0) == "1 second");
+  CHECK(etude::detail::length_of_speech(12345.6) == "12346 hours");
+}
+
+TEST_CASE("the closing command gives a shell a path with control characters, and sends the terminal none") {
+  const std::string path = "a\033[2J it's \u009b" + std::string(40, '\a');
+  std::string script;
+  for (const std::string& line : etude::detail::command_lines({"printf", "%s", path, "\u009b"}, 40)) {
+    CHECK(etude::printable(line) == line);
+    CHECK(line.size() <= 40);
+    script += line + "\n";
+  }
+  support::Process shell({"sh", "-c", script});
+  CHECK(shell.wait() == 0);
+  CHECK(shell.output() == path + "\u009b");
 }
 
 TEST_CASE("wide symbols fit a line, and no control character reaches it") {

@@ -10,6 +10,8 @@
 
 #include "asr/report/chart.hpp"
 #include "etude/checkpoint/inspect.hpp"
+#include "etude/config/secrets.hpp"
+#include "etude/config/yaml.hpp"
 
 namespace asr {
 
@@ -44,6 +46,23 @@ struct RunLog {
       }
     }
     checkpoints = etude::list_checkpoints(dir);
+    weights = dir / "model.pt";
+    if (std::filesystem::exists(dir / "config.yaml")) {
+      config = etude::without_secrets(etude::load_yaml(dir / "config.yaml").values);
+    }
+  }
+
+  std::string status() const {
+    if (!notices.empty() && notices.back().kind == "failed") {
+      return "failed";
+    }
+    if (!summary.contains("status") || !summary.at("status").is_string()) {
+      return "running or killed";
+    }
+    // An earlier version's run has "finished" even if its loss was no number, which JSON writes as null.
+    const nlohmann::json::json_pointer loss("/valid/loss");
+    const bool diverged = summary.contains(loss) && summary.at(loss).is_null();
+    return diverged ? "diverged" : summary.at("status").get<std::string>();
   }
 
   /// Training's reports are by interval, or by epoch where the run has logged less often than that.
@@ -69,6 +88,9 @@ struct RunLog {
   std::map<std::string, Fields> validations;
   std::vector<LoggedNotice> notices;
   std::vector<etude::CheckpointInfo> checkpoints;
+  /// The weights to use, which need not exist.
+  std::filesystem::path weights;
+  nlohmann::json config = nlohmann::json::object();
 
  private:
   void add(const nlohmann::json& row) {

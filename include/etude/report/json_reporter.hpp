@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
 #include <filesystem>
 #include <optional>
 #include <string>
@@ -35,6 +36,10 @@ class JsonReporter {
   void on_notice(const Notice& notice) const;
   /// Writes `summary.json`.
   void on_fit_end(const Run& run) const;
+  /// Appends a row of the kind "failed", if the run had begun. A failed run has no `summary.json`.
+  void on_fit_failure(const std::exception_ptr& failure);
+  /// Notes that the run has ended well.
+  void on_summary(const Summary& /*summary*/) { running_ = false; }
 
   /// The log's length, once its rows are on the disk.
   State save_state() const;
@@ -50,6 +55,7 @@ class JsonReporter {
 
   std::filesystem::path dir_;
   std::optional<std::uint64_t> saved_length_;
+  bool running_ = false;
 };
 
 }  // namespace etude

@@ -22,6 +22,7 @@ ETUDE_INLINE void JsonReporter::on_fit_begin(const Run& run) {
     detail::set_aside(dir_ / "summary.json");
   }
   append("");
+  running_ = true;
 }
 
 ETUDE_INLINE void JsonReporter::on_report(const Report& report) const {
@@ -37,6 +38,19 @@ ETUDE_INLINE void JsonReporter::on_notice(const Notice& notice) const {
 ETUDE_INLINE void JsonReporter::on_fit_end(const Run& run) const {
   if (run.world().rank() == 0) {
     save_text(dir_ / "summary.json", detail::json_text(detail::json_of(run.summary()), 2));
+  }
+}
+
+ETUDE_INLINE void JsonReporter::on_fit_failure(const std::exception_ptr& failure) {
+  // A folder that has been removed or replaced is no longer the run's.
+  if (!std::exchange(running_, false) || !std::filesystem::exists(log())) {
+    return;
+  }
+  try {
+    std::rethrow_exception(failure);
+  } catch (const std::exception& error) {
+    detail::remove_path(dir_ / "summary.json");
+    append(detail::json_text({{"kind", "failed"}, {"message", message_of(error)}}));
   }
 }
 

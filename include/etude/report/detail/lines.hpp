@@ -40,11 +40,16 @@ inline std::string counted(std::int64_t count, const std::string& noun) {
   return digits + " " + noun + (count != 1 ? plural : "");
 }
 
+/// "42 seconds", "13.7 minutes" or "960 hours".
 inline std::string length_of_speech(double hours) {
+  const auto in = [](double amount, const char* unit) {
+    const std::string number = amount >= 99.95 ? concat(std::llround(amount)) : concat(std::setprecision(3), amount);
+    return concat(number, " ", unit, number == "1" ? "" : "s");
+  };
   if (hours * 60 < 2) {
-    return figure(hours * 3600) + " seconds";
+    return in(hours * 3600, "second");
   }
-  return hours < 0.1 ? figure(hours * 60) + " minutes" : figure(hours) + " hours";
+  return hours < 2 ? in(hours * 60, "minute") : in(hours, "hour");
 }
 
 inline std::string size_in_words(const DataSize& size) {
@@ -97,6 +102,7 @@ inline std::vector<std::string> lines_of(const RunPlan& plan, std::size_t width)
 }
 
 /// Reports as the rows of a table. A figure that has no column follows with its name, and goes on in further lines.
+/// The parts of the loss, such as "loss_ctc", are left to the logs if the row would take more than one line.
 struct ReportTable {
   std::size_t width;
   /// Whether there is a column for the time left.
@@ -116,7 +122,11 @@ struct ReportTable {
                     report.grad_norm ? figure(*report.grad_norm) : "",
                     figure(static_cast<double>(report.utterances) / std::max(report.seconds, 1e-9)), time_left});
     }
-    return flowed(row(to_string(report.span), cells), named_figures(report), "  ", kNamedFrom, width);
+    const auto lines = [&](bool with_loss_parts) {
+      return flowed(row(to_string(report.span), cells), named_figures(report, with_loss_parts), "  ", kNamedFrom,
+                    width);
+    };
+    return lines(/*with_loss_parts=*/report.only_logged || lines(true).size() == 1);
   }
 
  private:
@@ -133,13 +143,13 @@ struct ReportTable {
     return line;
   }
 
-  std::vector<std::string> named_figures(const Report& report) const {
+  std::vector<std::string> named_figures(const Report& report, bool with_loss_parts) const {
     std::vector<std::string> items{report.name.empty() ? "" : "[" + report.name + "]"};
     const auto add = [&](const std::string& name, double value) {
       items.push_back(name + " " + right_aligned(figure(value), 7));
     };
     for (const auto& [name, value] : report.metrics) {
-      if (name != "loss") {
+      if (name != "loss" && (with_loss_parts || name.find("loss_") == std::string::npos)) {
         add(name, value);
       }
     }
@@ -181,11 +191,23 @@ inline std::string line_of(const Summary& summary) {
                 counted(summary.utterances, "utterance"));
 }
 
+/// A character between single quotes. The shell makes a control character itself, so that no terminal is sent one.
+inline std::string quoted_character(std::string_view character) {
+  if (printable(character) == character) {
+    return character == "'" ? "'\\''" : std::string(character);
+  }
+  std::string escapes;
+  for (const char byte : character) {
+    escapes += concat("\\", &std::oct, static_cast<unsigned>(static_cast<unsigned char>(byte)));
+  }
+  return concat("'\"$(printf '", escapes, "')\"'");
+}
+
 /// A command that a shell can take from these lines.
 inline std::vector<std::string> command_lines(const std::vector<std::string>& words, std::size_t width) {
   std::vector<std::string> lines{" "};
   for (const std::string& given : words) {
-    const bool plain = !given.empty() && std::ranges::all_of(given, [](unsigned char c) {
+    const bool plain = !given.empty() && printable(given) == given && std::ranges::all_of(given, [](unsigned char c) {
       return c >= 0x80 || std::isalnum(c) != 0 ||
              std::string_view("+,-./:=@_").find(static_cast<char>(c)) != std::string_view::npos;
     });
@@ -198,12 +220,13 @@ inline std::vector<std::string> command_lines(const std::vector<std::string>& wo
     const std::string quote = plain ? "" : "'";
     lines.back() += quote;
     for (std::string_view rest = given; !rest.empty();) {
-      const std::string_view character = take_character(rest).bytes;
-      if (columns_of(lines.back()) + (plain ? 4 : 8) > std::max<std::size_t>(width, 16)) {
+      const std::string character = quoted_character(take_character(rest).bytes);
+      if (columns_of(lines.back()) + std::max<std::size_t>(plain ? 4 : 8, columns_of(character) + 2) >
+          std::max<std::size_t>(width, 16)) {
         lines.back() += quote + "\\";
         lines.push_back(quote);
       }
-      lines.back() += character == "'" ? "'\\''" : character;
+      lines.back() += character;
     }
     lines.back() += quote;
   }

@@ -1,0 +1,62 @@
+// Which weights `etude-asr decode` takes, how it scores, and what it prints.
+#include "asr/scores.hpp"
+#include "etude/report/printable.hpp"
+#include "etude/speech/char_tokenizer.hpp"
+#include "support/tones.hpp"
+
+namespace testing {
+namespace {
+
+TEST_CASE("decoding looks in the model's folder first, names its weights, and fails if its output is lost") {
+  const TempDir dir;
+  output_of(tone_training(dir, {"++train_conf.max_update=1"}));
+  dir.write("model.pt", "not weights");
+  const auto decode = [&](const std::string& arguments, int status) {
+    return output_of({"sh", "-c", R"(cd "$1" && "$0" decode --model-dir exp dev.jsonl )" + arguments,
+                      (ETUDE_PROGRAM_DIR "/etude-asr"), dir.path()},
+                     status);
+  };
+  CHECK_THAT(decode("--weights model.pt", 0), ContainsSubstring("decoding with exp/model.pt\n"));
+  CHECK(nlohmann::json::parse(decode("--weights model.pt --json", 0)).at("weights") == "exp/model.pt");
+  CHECK_THAT(decode("--weights ./model.pt", 2), ContainsSubstring("./model.pt"));
+  CHECK_THAT(decode("--json >/dev/full", 1), ContainsSubstring("the output could not be written"));
+}
+
+TEST_CASE("in a script without spaces a character is a word, and spaces do not count") {
+  const auto counts = [](const std::string& reference, const std::string& hypothesis) {
+    etude::ErrorCounts errors;
+    errors.add(reference, hypothesis);
+    return std::vector{errors.character_errors, errors.characters, errors.word_errors, errors.words};
+  };
+  using Counts = std::vector<std::size_t>;
+  CHECK(counts("今天 天气 很 好", "今天天气很好") == Counts{0, 6, 0, 6});
+  CHECK(counts("今天天气很好", "今 天 天 汽 很 好") == Counts{1, 6, 1, 6});
+  CHECK(counts("打开 new york 地图", "打开new yolk地图") == Counts{1, 12, 1, 6});
+  CHECK(counts("これは\u3000ペン", "これはペン") == Counts{0, 5, 0, 5});
+  CHECK(counts("ไป มา", "ไปมา") == Counts{0, 4, 0, 4});
+  CHECK(counts("오늘 날씨", "오늘날씨") == Counts{1, 5, 2, 2});
+}
+
+TEST_CASE("a tokenizer that drops spaces has a WER for Chinese, and none for English") {
+  const etude::CharTokenizer tokenizer({.token_list = {"<blank>", "a", "b", "今", "天", "<unk>"}});
+  const asr::Normalize normalize = [&](const std::string& text) { return tokenizer.normalize(text); };
+  CHECK(asr::joins_words("ab ba", normalize));
+  CHECK(!asr::joins_words("今 天 ab", normalize));
+  CHECK(!asr::joins_words("ab ba", etude::collapse_spaces));
+}
+
+TEST_CASE("no command prints a path's control characters") {
+  const TempDir dir;
+  const std::string program = ETUDE_PROGRAM_DIR "/etude-asr";
+  const fs::path odd = dir / "a\033[2J";
+  std::string output = output_of(
+      tone_training(dir, {"++train_conf.max_update=1", "++output_dir=\"" + (dir / "a\\e[2J").string() + "\""}));
+  fs::copy_file(dir / "dev.jsonl", odd.string() + ".jsonl");
+  output += output_of({program, "index", odd.string() + ".jsonl"});
+  output += output_of({program, "report", odd, "-o", odd.string() + ".html"});
+  output += output_of({program, "decode", "--model-dir", odd, dir / "dev.jsonl"});
+  CHECK(etude::printable(output) == output);
+}
+
+}  // namespace
+}  // namespace testing
