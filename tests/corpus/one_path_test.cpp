@@ -36,7 +36,6 @@ struct RandomCorpus {
       tarred += row.dump() + "\n";
       fates[key] = is_cut ? "unreadable" : fate_of(frames, std::ssize(text));
       short_ones += is_short && !is_cut ? 1 : 0;
-      long_ones += frames > 100 && !is_cut ? 1 : 0;
     }
     dir.write("all.jsonl", halves[0] + halves[1]);
     dir.write("halves.list",
@@ -51,7 +50,7 @@ struct RandomCorpus {
                                         {frames > 120, "longer than max_source_length 120"},
                                         {tokens > 15, "longer than max_target_length 15"},
                                         {frames > 100, "longer than the model takes"},
-                                        {frames + 1 < 4 * tokens, "too short for its transcript"},
+                                        {frames < 4 * tokens, "too short for its transcript"},
                                         {frames > 90, "longer than batch_size 90"}}) {
       if (applies) {
         return fate;
@@ -62,18 +61,6 @@ struct RandomCorpus {
 
   Fates fates;
   int short_ones = 0;
-  int long_ones = 0;
-};
-
-/// A frame for each 10 ms, up to a second.
-struct SecondOfFrames : etude::Frontend {
-  int sample_rate() const override { return 16000; }
-  std::int64_t output_size() const override { return 1; }
-  std::int64_t num_frames(std::int64_t samples) const override { return samples / 160; }
-  std::int64_t max_samples() const override { return 16000; }
-  Tensor forward(std::vector<float> samples, etude::Rng& /*rng*/) const override {
-    return torch::zeros({num_frames(std::ssize(samples)), 1});
-  }
 };
 
 etude::SpeechPipeline letters_pipeline() {
@@ -87,7 +74,9 @@ etude::SpeechDatasetOptions fate_options(double index_above_mb, std::int64_t sli
                    .sampler = {.batch_type = etude::BatchType::length, .batch_size = 90},
                    .data_split_num = slices,
                    .index_above_mb = index_above_mb,
-                   .corpus = all_readers()},
+                   .corpus = all_readers(),
+                   .may_keep_oversized = false,
+                   .max_left_out_share = 1},
           .max_unreadable = 4};
 }
 
@@ -128,11 +117,9 @@ TEST_CASE(
     CHECK(fates_in(dataset) == corpus.fates);
     std::vector<etude::Notice> warnings = dataset.notices();
     std::erase_if(warnings, [](const etude::Notice& notice) { return notice.kind != etude::NoticeKind::warning; });
-    REQUIRE(warnings.size() == 2);
+    REQUIRE(warnings.size() == 1);
     CHECK_THAT(warnings[0].message,
                ContainsSubstring(c10::str(": ", corpus.short_ones, " of the recordings are shorter")));
-    CHECK_THAT(warnings[1].message,
-               ContainsSubstring(c10::str(": ", corpus.long_ones, " of the recordings are longer")));
     options.max_unreadable = 3;
     CHECK_THAT(refusal_of([&] { etude::SpeechDataset(specs, std::make_shared<SecondOfFrames>(), options); }),
                ContainsSubstring("raise train_conf.max_unreadable"));
@@ -143,10 +130,7 @@ TEST_CASE("stored features are filtered and warned of by their rows, as recordin
   const TempDir dir;
   std::string manifest;
   for (const int rows : {20, 85, 150}) {
-    std::string header = c10::str("{'descr': '<f4', 'fortran_order': False, 'shape': (", rows, ", 1), }");
-    header.resize(117, ' ');
-    dir.write(c10::str(rows, ".npy"),
-              std::string("\x93NUMPY\1\0\x76\0", 10) + header + "\n" + std::string(4 * rows, '\0'));
+    dir.write(c10::str(rows, ".npy"), npy_bytes(torch::zeros({rows, 1})));
     manifest +=
         json{{"key", c10::str(rows)}, {"source", c10::str(rows, ".npy")}, {"target", "a"}, {"source_len", 90}}.dump() +
         "\n";
@@ -178,7 +162,7 @@ TEST_CASE("what cannot be kept in index_dir goes to the user's cache") {
   CHECK(fs::exists(dir / "cache/etude"));
 }
 
-TEST_CASE("an index keeps the lengths of sound recordings, and a mended recording is found at the next start") {
+TEST_CASE("a start on an index finds the recordings that have gone, and those that have been mended") {
   const TempDir dir;
   const RandomCorpus corpus(dir, 1);
   const auto open = [&] {
@@ -186,14 +170,14 @@ TEST_CASE("an index keeps the lengths of sound recordings, and a mended recordin
   };
   const auto unreadable = [&] { return open().for_validation(letters_pipeline()).unreadable().size(); };
   REQUIRE(unreadable() == 4);
+  dir.write("u5.wav", wav_bytes(50));
   fs::remove(dir / "u0.wav");
   CHECK(unreadable() == 4);
   dir.write("u0.wav", wav_bytes(50));
-  dir.write("u5.wav", wav_bytes(50));
   CHECK(unreadable() == 3);
 }
 
-TEST_CASE("a start reads only the first of very many short recordings again, unless those have changed") {
+TEST_CASE("a start counts very many short recordings, and finds any one that has been replaced") {
   const TempDir dir;
   std::string manifest;
   for (int i = 0; i < 1100; ++i) {
@@ -210,7 +194,7 @@ TEST_CASE("a start reads only the first of very many short recordings again, unl
   dir.write("z.wav", wav_bytes(20));
   CHECK_THAT(warnings().at(0).message, ContainsSubstring(": 1100 of the") && ContainsSubstring("and 1095 more"));
   dir.write("z.wav", wav_bytes(60));
-  CHECK_THAT(warnings().at(0).message, ContainsSubstring(": 1100 of the"));
+  CHECK_THAT(warnings().at(0).message, ContainsSubstring(": 1099 of the"));
   dir.write("a.wav", wav_bytes(60));
   CHECK(warnings().empty());
 }

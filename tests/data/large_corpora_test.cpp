@@ -93,8 +93,10 @@ TEST_CASE("a dry run reports hours, batches, padding and rejects") {
   const etude::DryRun found = etude::dry_run(loader);
   CHECK(found.hours() == 0.01);
   CHECK_THAT(to_string(found),
-             ContainsSubstring("4 utterances, 0.01 hours, 2 batches of 2 shapes, 5.26% padding, 1 rejected") &&
+             ContainsSubstring("4 utterances, 36 seconds, 2 batches of 2 shapes, 5.26% padding, 1 rejected") &&
                  ContainsSubstring("1 longer than batch_size 2000: 2"));
+  CHECK_THAT(to_string(etude::DryRun{.batches = 1, .utterances = 1, .frames = 82044, .shapes = 1}),
+             ContainsSubstring("1 utterance, 13.7 minutes, 1 batch of 1 shape,"));
 }
 
 }  // namespace

@@ -193,7 +193,7 @@ TEST_CASE("a data set dithers and masks anew each epoch, the same with any cache
   CHECK(!plain.equal(batch_of(cached.for_validation(pipeline), 1).speech.values));
 }
 
-TEST_CASE("a recording that the front end would cut is left out of training, and is warned of") {
+TEST_CASE("a recording that the front end would cut is left out of training and of validation") {
   const TempDir dir;
   const fs::path manifest = write_tones(dir, "train", 3);
   write_audio(dir / "audio/train2.wav", tone(400, 16000, 1.2), 16000);
@@ -204,8 +204,8 @@ TEST_CASE("a recording that the front end would cut is left out of training, and
   REQUIRE(rejects.size() == 1);
   CHECK(rejects[0].key == "train2");
   CHECK_THAT(dataset.notices().at(0).message,
-             ContainsSubstring("longer than the model takes") && ContainsSubstring("train.jsonl:3"));
-  CHECK(dataset.for_validation(pipeline).stream().next().value().speech.sizes == std::vector<std::int64_t>(3, 100));
+             ContainsSubstring("training leaves out 1 of 3 utterances, and 1.2 seconds"));
+  CHECK(dataset.for_validation(pipeline).stream().next().value().keys == std::vector<std::string>{"train0", "train1"});
 }
 
 }  // namespace

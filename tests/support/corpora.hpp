@@ -47,6 +47,27 @@ inline std::string wav_bytes(std::uint32_t frames, std::uint64_t seed = 0) {
   return bytes;
 }
 
+/// A .npy file of a matrix in fp32.
+inline std::string npy_bytes(const Tensor& matrix) {
+  std::string header =
+      c10::str("{'descr': '<f4', 'fortran_order': False, 'shape': (", matrix.size(0), ", ", matrix.size(1), "), }");
+  header.resize(117, ' ');
+  const Tensor rows = matrix.contiguous();
+  return std::string("\x93NUMPY\1\0\x76\0", 10) + header + "\n" +
+         std::string(static_cast<const char*>(rows.const_data_ptr()), rows.nbytes());
+}
+
+/// A frame for each 10 ms, up to a second.
+struct SecondOfFrames : etude::Frontend {
+  int sample_rate() const override { return 16000; }
+  std::int64_t output_size() const override { return 1; }
+  std::int64_t num_frames(std::int64_t samples) const override { return samples / 160; }
+  std::int64_t max_samples() const override { return 16000; }
+  Tensor forward(std::vector<float> samples, etude::Rng& /*rng*/) const override {
+    return torch::zeros({num_frames(std::ssize(samples)), 1});
+  }
+};
+
 /// WeNet's shards with so many utterances each, and their list. The keys are "<name><shard>-<number>".
 inline fs::path write_shards(const TempDir& dir, const std::string& name, const std::vector<int>& sizes,
                              std::int64_t most_frames = 20) {

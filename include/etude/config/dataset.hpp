@@ -10,7 +10,7 @@ namespace etude {
 
 /// How to filter, batch and load the training data.
 struct DataOptions {
-  /// The lengths that training keeps.
+  /// The lengths that training keeps. See also `default_limits`.
   LengthLimits limits{.max_source_length = 2048, .max_target_length = 2048, .max_token_length = 2200};
   /// How utterances are batched.
   SamplerOptions sampler{.sort_size = 0};
@@ -30,6 +30,16 @@ struct DataOptions {
   CorpusOptions corpus{};
   /// For such corpora's mixtures and epochs.
   EpochOptions epochs{};
+  /// A maximum in `limits` that has the same value here is a default, and not the user's choice. A SpeechDataset lifts
+  /// the defaults if they would leave out over 1% of a corpus's hours. Set this to `{}` to have all `limits` obeyed.
+  LengthLimits default_limits =
+      limits.max_source_length == 2048 && limits.max_token_length == 2200 ? limits : LengthLimits{};
+  /// Whether leaving out the utterances that are longer than `batch_size` is such a default too.
+  bool may_keep_oversized = true;
+  /// The share of a training corpus's hours that may be left out because the model cannot take the utterances.
+  double max_left_out_share = 0.2;
+  /// Whether stored features may be mixed with audio, or with other stored features, that is on another scale.
+  bool allow_mixed_scales = false;
 
   /// The sampler for validation: in one order, and leaving nothing out.
   SamplerOptions validation_sampler() const {

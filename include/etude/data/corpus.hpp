@@ -21,7 +21,9 @@ class IndexFile;
 class Mixture;
 class RecordingChecker;
 class SpeechSource;
+class UtteranceFilter;
 struct MixtureMember;
+struct ReleasedFilter;
 }  // namespace detail
 
 /// The utterances of manifests, shards or stored features. The lengths are mapped into memory, so a machine's ranks
@@ -77,20 +79,39 @@ class Corpus {
   friend class detail::Mixture;
   friend struct detail::MixtureMember;
   friend class detail::RecordingChecker;
+  friend struct detail::ReleasedFilter;
   friend class detail::SpeechSource;
+  friend class detail::UtteranceFilter;
 
   static constexpr double kFramesPerHour = 360000;
 
   /// Points to one number for each utterance.
   using Column = std::shared_ptr<std::uint32_t>;
 
+  /// In `extents_`, this is added to the frames of stored features.
+  static constexpr std::uint32_t kStoredFrames = 1U << 31U;
+
+  /// Calls `visit` with every utterance and its place, on several threads.
+  void visit_all(const std::string& task, const std::function<void(std::size_t, const Utterance&)>& visit) const;
   /// Calls `measure` with every utterance, on several threads. With a `cache_name`, the result is kept as by `cached`.
   Column column(const std::string& task, const std::function<std::uint32_t(const Utterance&)>& measure,
                 const std::string& cache_name) const;
-  /// `cached`, without a copy: the text's first byte and its size.
-  std::pair<std::shared_ptr<char>, std::size_t> mapped(const std::string& name,
-                                                       const std::function<std::string()>& make) const;
+  /// `cached`, without a copy: the text's first byte and its size. A kept text that fails `is_current` is made again.
+  std::pair<std::shared_ptr<char>, std::size_t> mapped(
+      const std::string& name, const std::function<std::string()>& make,
+      const std::function<bool(const std::shared_ptr<char>&)>& is_current = {}) const;
   void leave_out(const std::string& reason, const std::function<bool(std::size_t)>& unfit);
+  /// `reason_for` gives a place's reason, or null to keep the utterance.
+  void leave_out(const std::function<const std::string*(std::size_t)>& reason_for);
+
+  /// Follows from the size and the time of an utterance's own file. It is 0 for a member of a shard or an archive,
+  /// which the index watches, and kNoFile for a file that is not there.
+  static std::uint32_t file_stamp(const Utterance& utterance);
+  static constexpr std::uint32_t kNoFile = 1;
+  /// Throws InputError if the utterance's shard or archive has been rewritten since it was indexed.
+  void require_unchanged(const Utterance& utterance) const;
+  /// A checksum of the keys, the stated lengths and the transcripts.
+  const std::string& content() const;
 
   std::int64_t source_len(std::size_t index) const;
   std::int64_t target_len(std::size_t index) const;
@@ -104,6 +125,10 @@ class Corpus {
   // What a SpeechDataset has measured. These lengths take the place of the index's.
   Column source_lens_;
   Column target_lens_;
+  /// A recording's samples at the front end's rate, or kStoredFrames plus the front end's frames.
+  Column extents_;
+  /// Each `file_stamp`, from before the file was measured.
+  Column stamps_;
   double frames_per_hour_ = kFramesPerHour;
   /// Utterances whose recordings were found unreadable, by place. They stay in the order, and the loader drops them.
   std::map<std::size_t, Reject> faults_;

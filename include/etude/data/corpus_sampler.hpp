@@ -23,7 +23,8 @@ class CorpusSampler {
   /// A mixture. Throws InputError also for a corpus of which nothing is left, and for a weight that is not positive.
   CorpusSampler(std::vector<WeightedCorpus> corpora, const SamplerOptions& batching, const EpochOptions& options = {});
 
-  /// The utterance for one of a batch's indices. Its `corpus` is a place in `names()`.
+  /// The utterance for one of a batch's indices. Its `corpus` is a place in `names()`. Throws InputError if the
+  /// utterance's shard or archive has been rewritten since it was indexed.
   Utterance operator[](std::size_t index) const;
 
   /// Each corpus's name.

@@ -6,6 +6,7 @@
 #include <iterator>
 #include <set>
 
+#include "etude/core/detail/amounts.hpp"
 #include "etude/core/detail/batch_info.hpp"
 #include "etude/core/detail/stopwatch.hpp"
 #include "etude/core/task_progress.hpp"
@@ -80,10 +81,12 @@ DryRun dry_run(const Source& loader, std::uint64_t seed = 0, const ProgressCallb
 /// A few lines for a person to read.
 inline std::string to_string(const DryRun& found) {
   using detail::concat;
-  std::string text = concat(std::setprecision(4), found.utterances, " utterances, ", found.hours(), " hours, ",
-                            found.batches, " batches of ", found.shapes, " shapes, ", std::setprecision(3),
-                            100 * found.padding(), "% padding, ", detail::count_of(found.rejects), " rejected, ",
-                            found.unreadable.size(), " unreadable; loaded in ", found.seconds, " s\n");
+  using detail::count_in_words;
+  std::string text =
+      concat(count_in_words(found.utterances, "utterance"), ", ", detail::duration_in_words(found.hours()), ", ",
+             count_in_words(found.batches, "batch"), " of ", count_in_words(found.shapes, "shape"), ", ",
+             std::setprecision(3), 100 * found.padding(), "% padding, ", detail::count_of(found.rejects), " rejected, ",
+             found.unreadable.size(), " unreadable; loaded in ", found.seconds, " s\n");
   for (const auto& [reason, group] : detail::group_by_reason(found.rejects)) {
     text += concat("  ", group.count, " ", reason, ": ", group.listed(), "\n");
   }

@@ -59,9 +59,12 @@ class Loader {
   Loader(const CorpusSampler& sampler, Make make, const LoaderOptions& options = {})
       : options_(detail::check(options)), sampler_(sampler.sampler_), make_(std::move(make)) {}
 
-  /// For SpeechDataset. `reopen` gives the loader that a stored run had, if that is another than `loader`.
-  Loader(detail::Internal /*unused*/, Loader loader, std::function<std::optional<Loader>(const Facts&)> reopen)
+  /// For SpeechDataset. `facts` are added to the fingerprint. `reopen` gives the loader that a stored run had, if that
+  /// is another than `loader`.
+  Loader(detail::Internal /*unused*/, Loader loader, Facts facts,
+         std::function<std::optional<Loader>(const Facts&)> reopen)
       : Loader(std::move(loader)) {
+    facts_ = std::move(facts);
     reopen_ = std::move(reopen);
   }
 
@@ -70,6 +73,7 @@ class Loader {
     if (const std::optional<Loader> stored = reopen_ ? reopen_(saved) : std::nullopt) {
       sampler_ = stored->sampler_;
       make_ = stored->make_;
+      facts_ = stored->facts_;
       batches_ = sampler_->batches(key_);
     }
   }
@@ -103,7 +107,11 @@ class Loader {
   /// The utterances that are known to be unreadable. The trainer counts them against `max_unreadable` at its start.
   std::vector<Reject> unreadable() const { return sampler_->unreadable(); }
   /// What the batches depend on.
-  Facts fingerprint() const { return sampler_->fingerprint(key_.batches_per_update); }
+  Facts fingerprint() const {
+    Facts facts = sampler_->fingerprint(key_.batches_per_update);
+    facts.insert(facts_.begin(), facts_.end());
+    return facts;
+  }
 
   /// A pass over batches `first`, `first + stride`, ..., bound for `device`. The others are not built. Throws
   /// InputError for a stride below 1.
@@ -198,6 +206,7 @@ class Loader {
   // A const loader has to reshuffle too.
   mutable std::shared_ptr<const detail::AnySampler> sampler_;
   mutable Make make_;
+  mutable Facts facts_;
   mutable detail::EpochKey key_;
   mutable std::shared_ptr<const detail::EpochBatches> batches_ = sampler_->batches(key_);
 };

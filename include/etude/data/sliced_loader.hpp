@@ -16,23 +16,20 @@ class SlicedLoader {
   /// Opens each slice once, so that a bad slice is found now. Throws InputError if `slices` is below 1.
   SlicedLoader(std::int64_t slices, Open open) : slices_(slices), open_(std::move(open)) {
     detail::require_option(slices >= 1, "data_split_num", slices, "at least 1");
-    for (std::int64_t slice = 0; slice < slices; ++slice) {
-      Loader<Batch> loader = open_(slice);
-      add(loader, slice);
-      if (slices == 1) {
-        only_.emplace(std::move(loader));
-      } else {
-        totals_.size = slice == 0 ? loader.data_size() : totals_.size + loader.data_size();
-      }
+    if (slices == 1) {
+      only_.emplace(open_(0));
     }
+    sum_up();
   }
 
-  /// As Loader has it. With several slices it has no effect.
+  /// As Loader has it.
   void restore_order(const Facts& saved) const {
     if (only_) {
       only_->restore_order(saved);
-      totals_ = {};
-      add(*only_, 0);
+      sum_up();
+    } else if (saved != totals_.fingerprint) {
+      stored_run_ = saved;
+      sum_up();
     }
   }
 
@@ -94,6 +91,27 @@ class SlicedLoader {
     Facts fingerprint{};
   };
 
+  Loader<Batch> open_slice(std::int64_t slice) const {
+    Loader<Batch> loader = open_(slice);
+    if (!stored_run_.empty()) {
+      loader.restore_order(stored_run_);
+    }
+    return loader;
+  }
+
+  void sum_up() const {
+    totals_ = {};
+    if (only_) {
+      add(*only_, 0);
+      return;
+    }
+    for (std::int64_t slice = 0; slice < slices_; ++slice) {
+      const Loader<Batch> loader = open_slice(slice);
+      add(loader, slice);
+      totals_.size = slice == 0 ? loader.data_size() : totals_.size + loader.data_size();
+    }
+  }
+
   void add(const Loader<Batch>& loader, std::int64_t slice) const {
     std::ranges::copy(loader.rejects(), std::back_inserter(totals_.rejects));
     std::ranges::copy(loader.unreadable(), std::back_inserter(totals_.unreadable));
@@ -122,7 +140,7 @@ class SlicedLoader {
           return std::nullopt;
         }
         next -= size;
-        const Loader<Batch> loader = owner->open_(++slice);
+        const Loader<Batch> loader = owner->open_slice(++slice);
         loader.set_seed(detail::derive_seed(seed, detail::Draw::slice, 0, slice));
         loader.set_epoch(epoch);
         size = static_cast<std::int64_t>(loader.size());
@@ -137,6 +155,7 @@ class SlicedLoader {
   Open open_;
   std::optional<Loader<Batch>> only_;
   mutable Totals totals_;
+  mutable Facts stored_run_;
   mutable std::uint64_t seed_ = 0;
   mutable std::int64_t epoch_ = 0;
 };

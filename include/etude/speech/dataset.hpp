@@ -21,7 +21,7 @@ inline at::Tensor compute_features(const Utterance& utterance, const Frontend& f
 /// The utterances of a corpus or a mixture, with their front end. Each rank makes its own data set.
 ///
 /// Every recording is checked before training, so that a bad recording is found then and the lengths are the audio's
-/// own. The result is kept beside an index file, so only the first start pays for it.
+/// own. The result is kept beside an index file, so a later start reads only the recordings that have changed.
 class SpeechDataset {
  public:
   /// `path` is anything that Corpus opens. Throws InputError as Corpus does, and for more than `max_unreadable` bad
@@ -30,7 +30,7 @@ class SpeechDataset {
                 SpeechDatasetOptions options = {})
       : SpeechDataset(std::vector<CorpusSpec>{CorpusSpec{path}}, std::move(frontend), std::move(options)) {}
 
-  /// The data set of a mixture.
+  /// The data set of a mixture. Throws InputError also if stored features are on another scale than the rest.
   SpeechDataset(const std::vector<CorpusSpec>& corpora, std::shared_ptr<const Frontend> frontend,
                 SpeechDatasetOptions options = {}) {
     detail::require_option(frontend != nullptr, "the front end", "null", "a Frontend, such as an Fbank");
@@ -53,16 +53,22 @@ class SpeechDataset {
   /// sample of 2,000. Throws InputError if no utterance can be read.
   Cmvn cmvn() const { return source_->cmvn(); }
 
-  /// Warnings about the recordings, and each corpus's share of a mixture.
+  /// Warnings about the recordings, what the loaders so far leave out, and each corpus's share of a mixture.
   std::vector<Notice> notices() const { return source_->notices(); }
 
-  /// The utterances, filtered, shuffled and augmented. Throws InputError for a transcript that the pipeline refuses.
+  /// Throws InputError if one of the two data sets has stored features that are on another scale than the other's
+  /// input. Call it on the validation set, with the training set.
+  void require_same_scale(const SpeechDataset& other) const { source_->require_same_scale(*other.source_); }
+
+  /// The utterances, filtered, shuffled and augmented. Throws InputError if the default limits or the model's limits
+  /// would leave out too much.
   SlicedLoader<SpeechBatch> for_training(const SpeechPipeline& pipeline) const {
     detail::check(pipeline);
     return source_->for_training(pipeline);
   }
 
-  /// Every utterance once, without augmentation.
+  /// Once each utterance that the model takes, without augmentation. An utterance of over 120 s is left out unless
+  /// `max_source_length` allows it. Throws InputError if nothing is left.
   Loader<SpeechBatch> for_validation(SpeechPipeline pipeline) const {
     detail::check(pipeline);
     pipeline.augment = {};

@@ -32,13 +32,13 @@ struct SpeechDatasetOptions {
 
 /// How utterances become a batch. Only `encode` is needed. Workers call the functions from several threads at once.
 struct SpeechPipeline {
-  /// An utterance's targets.
+  /// An utterance's targets. An utterance for which it throws InputError is left out, with that error as the reason.
   std::function<TokenIds(const Utterance&)> encode{};
   /// The id that pads the targets.
   std::int64_t pad_id = -1;
   /// Applied to each utterance's features, before any augmentation.
   std::function<at::Tensor(const at::Tensor&)> normalize{};
-  /// The fewest frames in which the model can give these targets. Training rejects an utterance that has fewer.
+  /// The fewest frames in which the model can give these targets. An utterance that has fewer is left out.
   std::function<std::int64_t(const TokenIds&)> min_frames{};
   /// For training: changes each utterance.
   AugmentOptions augment{};
@@ -49,9 +49,9 @@ struct SpeechPipeline {
   /// With a name, which must change whenever `encode` or `min_frames` does, the counts of tokens and frames are kept
   /// beside an index file. Without a name, each start encodes all transcripts.
   std::string name{};
-  /// The most frames that the model takes.
+  /// The most frames that the model takes. An utterance that has more is left out, and no padding goes beyond them.
   std::int64_t max_frames = std::numeric_limits<std::int64_t>::max();
-  /// The most targets that the model takes.
+  /// The most targets that the model takes. An utterance that has more is left out.
   std::int64_t max_tokens = std::numeric_limits<std::int64_t>::max();
 };
 

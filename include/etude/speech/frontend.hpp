@@ -22,7 +22,7 @@ class Frontend {
   virtual std::int64_t output_size() const = 0;
   /// The number of frames that so many samples give.
   virtual std::int64_t num_frames(std::int64_t samples) const = 0;
-  /// A longer recording is cut to this many samples.
+  /// The most samples that the model takes. `forward` cuts a longer recording, and a SpeechDataset leaves it out.
   virtual std::int64_t max_samples() const { return std::numeric_limits<std::int64_t>::max(); }
   /// Whether `forward` draws random numbers, so that its features may not be kept for another epoch.
   virtual bool is_random() const { return false; }
@@ -31,12 +31,18 @@ class Frontend {
   virtual at::Tensor forward(std::vector<float> samples, Rng& rng) const = 0;
 
   /// Applies the steps that follow a filterbank to features that were stored as [frames, values]. Throws InputError
-  /// if the features have the wrong width.
+  /// if the features have the wrong width, or the wrong length for a front end that pads all recordings to one length.
   virtual at::Tensor from_features(const at::Tensor& features) const {
     if (features.size(1) != output_size()) {
       throw InputError(detail::concat("the stored features have ", features.size(1),
                                       " values in a frame, and the front end has ", output_size(),
                                       ": set n_mels to match them"));
+    }
+    if (const std::int64_t frames = num_frames(1); max_samples() < std::numeric_limits<std::int64_t>::max() &&
+                                                   frames == num_frames(max_samples()) && features.size(0) != frames) {
+      throw InputError(detail::concat("the stored features have ", features.size(0),
+                                      " frames, and the front end always ", "gives ", frames,
+                                      ", so they are not this model's: train on the audio"));
     }
     return features;
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstring>
 
 #include "etude/data/corpus.hpp"
 #include "etude/data/detail/forms/corpus_files.hpp"
@@ -117,16 +118,51 @@ ETUDE_INLINE void Corpus::for_each(const std::function<void(const Utterance&)>& 
 }
 
 ETUDE_INLINE void Corpus::leave_out(const std::string& reason, const std::function<bool(std::size_t)>& unfit) {
+  leave_out([&](std::size_t i) { return unfit(i) ? &reason : nullptr; });
+}
+
+ETUDE_INLINE void Corpus::leave_out(const std::function<const std::string*(std::size_t)>& reason_for) {
   detail::RejectList list(rejects_);
   for (std::size_t i = 0; i < size(); ++i) {
-    if (!left_out_[i] && unfit(i)) {
+    if (const std::string* reason = left_out_[i] ? nullptr : reason_for(i)) {
       left_out_[i] = true;
       if (!faults_.contains(i)) {  // an unreadable utterance is reported as such
-        list.add(reason, [&] { return index_->at(i).key; });
+        list.add(*reason, [&] { return index_->at(i).key; });
       }
     }
   }
 }
+
+ETUDE_INLINE std::uint32_t Corpus::file_stamp(const Utterance& utterance) {
+  if (utterance.bytes > 0) {
+    return 0;
+  }
+  try {
+    const std::string stamp = detail::stamp_of(utterance.audio_path());
+    return stamp.empty() ? kNoFile : std::max(kNoFile + 1, detail::record_checksum(stamp));
+  } catch (const InputError&) {
+    return kNoFile;  // reading the utterance will say what is wrong
+  }
+}
+
+ETUDE_INLINE void Corpus::require_unchanged(const Utterance& utterance) const {
+  if (utterance.bytes == 0) {
+    return;
+  }
+  const std::map<std::string, std::string>& stamps = index_->summary().stamps.by_path;
+  const auto indexed =
+      stamps.find(stamps.contains(utterance.source) ? utterance.source : utterance.audio_path().string());
+  if (indexed == stamps.end()) {
+    return;
+  }
+  // A file that has gone makes its utterances unreadable.
+  if (const std::string now = detail::stamp_of(indexed->first); !now.empty() && now != indexed->second) {
+    throw InputError(indexed->first +
+                     " has changed during the run: start the run again, once the file has been written");
+  }
+}
+
+ETUDE_INLINE const std::string& Corpus::content() const { return index_->summary().content; }
 
 ETUDE_INLINE void Corpus::reject_by_length(const std::string& reason,
                                            const std::function<bool(std::int64_t, std::int64_t)>& unfit) {
@@ -145,29 +181,35 @@ ETUDE_INLINE void Corpus::reject_if(const std::string& reason, const std::functi
   leave_out(reason, [&](std::size_t i) { return found.get()[i] != 0; });
 }
 
+ETUDE_INLINE void Corpus::visit_all(const std::string& task,
+                                    const std::function<void(std::size_t, const Utterance&)>& visit) const {
+  ProgressTask progress(options_.on_progress, task);
+  const auto advance = [&](std::size_t count) {
+    progress.advance(static_cast<std::int64_t>(count), static_cast<std::int64_t>(size()));
+  };
+  const std::size_t block = std::clamp<std::size_t>(size() / 64, 1, detail::kRecordBlock);
+  detail::OrderedPool<std::size_t> pool(options_.num_workers);
+  for (std::size_t first = 0; first < size(); first += block) {
+    const auto visit_block = [this, &visit, first, end = std::min(size(), first + block)] {
+      index_->read(first, end, [&](std::size_t index, Utterance utterance) {
+        visit(index, with_lengths(index, std::move(utterance)));
+      });
+      return end - first;
+    };
+    pool.submit(visit_block, advance);
+  }
+  pool.drain(advance);
+}
+
 ETUDE_INLINE Corpus::Column Corpus::column(const std::string& task,
                                            const std::function<std::uint32_t(const Utterance&)>& measure,
                                            const std::string& cache_name) const {
   const auto measure_all = [&] {
-    std::string all;
-    ProgressTask progress(options_.on_progress, task);
-    const auto append = [&](const std::string& numbers) {
-      all += numbers;
-      progress.advance(std::ssize(numbers) / 4, static_cast<std::int64_t>(size()));
-    };
-    const std::size_t block = std::clamp<std::size_t>(size() / 64, 1, detail::kRecordBlock);
-    detail::OrderedPool<std::string> pool(options_.num_workers);
-    for (std::size_t first = 0; first < size(); first += block) {
-      const auto measure_block = [this, &measure, block, first] {
-        std::string numbers;
-        index_->read(first, std::min(size(), first + block), [&](std::size_t index, Utterance utterance) {
-          numbers += detail::little_endian(measure(with_lengths(index, std::move(utterance))));
-        });
-        return numbers;
-      };
-      pool.submit(measure_block, append);
-    }
-    pool.drain(append);
+    std::string all(size() * sizeof(std::uint32_t), '\0');
+    visit_all(task, [&](std::size_t index, const Utterance& utterance) {
+      const std::uint32_t number = measure(utterance);
+      std::memcpy(all.data() + (index * sizeof(number)), &number, sizeof(number));
+    });
     return all;
   };
   return std::reinterpret_pointer_cast<std::uint32_t>(
@@ -180,7 +222,8 @@ ETUDE_INLINE std::string Corpus::cached(const std::string& name, const std::func
 }
 
 ETUDE_INLINE std::pair<std::shared_ptr<char>, std::size_t> Corpus::mapped(
-    const std::string& name, const std::function<std::string()>& make) const {
+    const std::string& name, const std::function<std::string()>& make,
+    const std::function<bool(const std::shared_ptr<char>&)>& is_current) const {
   // The file is a checksum of the index's id and the text, and then the text.
   const auto checksum_of = [&](std::string_view text) { return detail::Checksum().add(index_->id()).add(text).text(); };
   std::pair<std::shared_ptr<char>, std::size_t> text;
@@ -189,10 +232,13 @@ ETUDE_INLINE std::pair<std::shared_ptr<char>, std::size_t> Corpus::mapped(
       const detail::InputFile file(path);
       const std::string checksum = file.read(0, 16, "its checksum");
       text = {detail::map_file(file, checksum.size(), PROT_READ | PROT_WRITE), file.size() - checksum.size()};
-      return checksum == checksum_of({text.first.get(), text.second});
+      if (checksum != checksum_of({text.first.get(), text.second})) {
+        return false;
+      }
     } catch (const InputError&) {
       return false;
     }
+    return !is_current || is_current(text.first);
   };
   const auto write = [&](const std::filesystem::path& path) {
     const std::string made = make();

@@ -30,7 +30,7 @@ ETUDE_INLINE CorpusSampler CorpusSampler::whole(const Corpus& corpus, const Samp
   return sampler;
 }
 
-ETUDE_INLINE Utterance CorpusSampler::operator[](std::size_t index) const { return mixture_->at(index); }
+ETUDE_INLINE Utterance CorpusSampler::operator[](std::size_t index) const { return mixture_->to_read(index); }
 
 ETUDE_INLINE const std::vector<std::string>& CorpusSampler::names() const { return mixture_->names(); }
 

@@ -17,6 +17,7 @@ namespace etude::detail {
 inline void check(const SpeechPipeline& pipeline) {
   require_option(pipeline.encode != nullptr, "the pipeline's encode", "empty", "a function that gives the targets");
   require_option(pipeline.pad_multiple >= 1, "pad_multiple", pipeline.pad_multiple, "at least 1");
+  require_option(pipeline.max_frames >= 1, "max_frames", pipeline.max_frames, "at least 1");
 }
 
 inline TokenIds targets_of(const SpeechPipeline& pipeline, const Utterance& utterance) {
@@ -55,8 +56,10 @@ struct SpeechBatchMaker {
       const TokenIds ids = targets_of(pipeline, utterance);
       const double speed = draw_speed(speeds, rng);
       const at::Tensor features = features_of(index, utterance, speed, rng);
-      speech.push_back(augment(pipeline.normalize ? pipeline.normalize(features) : features, stretch,
-                               pipeline.min_frames ? pipeline.min_frames(ids) : 1, pipeline.augment, rng,
+      const double most_stretch = static_cast<double>(pipeline.max_frames) / static_cast<double>(features.size(0));
+      speech.push_back(augment(pipeline.normalize ? pipeline.normalize(features) : features,
+                               std::min(stretch, most_stretch), pipeline.min_frames ? pipeline.min_frames(ids) : 1,
+                               pipeline.augment, rng,
                                /*may_lengthen=*/speed > 1 || may_fall_short));
       text.push_back(torch::tensor(ids, at::kLong));
       batch.keys.push_back(utterance.key);
@@ -71,6 +74,10 @@ struct SpeechBatchMaker {
           (1 + pipeline.augment.time_stretch) / (speeds.empty() ? 1 : std::ranges::min(speeds));
       const double longest = static_cast<double>(frames_for(sampler.padded_length(indices))) * longest_stretch;
       multiple *= std::llround(std::ceil(longest / static_cast<double>(multiple)));
+    }
+    const std::int64_t frames = std::ranges::max(speech, {}, [](const at::Tensor& one) { return one.size(0); }).size(0);
+    if ((frames + multiple - 1) / multiple * multiple > pipeline.max_frames) {
+      multiple = std::max(frames, pipeline.max_frames);
     }
     batch.speech = pad(speech, pad_value, multiple);
     batch.text = pad_targets(text, pipeline.pad_id);

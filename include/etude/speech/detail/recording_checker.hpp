@@ -1,6 +1,7 @@
 // Reads each recording before training, to find the bad recordings and the true lengths.
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <string>
 #include <vector>
@@ -10,105 +11,116 @@
 
 namespace etude::detail {
 
-/// Whether so many frames of 10 ms are more than the front end takes, at the slowest speed.
-inline bool is_too_long(std::int64_t source_len, const Frontend& frontend, const std::vector<double>& speeds) {
-  const double most = static_cast<double>(frontend.max_samples()) * (speeds.empty() ? 1 : std::ranges::min(speeds));
-  return static_cast<double>(source_len * frontend.sample_rate()) / 100 > most;
-}
-
 class RecordingChecker {
  public:
   RecordingChecker(const Frontend& frontend, const SpeechDatasetOptions& options)
       : frontend_(frontend), options_(options) {}
 
-  /// Gives the corpus its recordings' own lengths, and marks the unreadable recordings. An index file keeps the
-  /// lengths. Each start reads the unreadable and the first short recordings again, since they may have been mended.
+  /// Gives the corpus its recordings' own lengths, and marks the unreadable recordings. Each start reads the unreadable
+  /// and the first short recordings again, for what there is to say about them.
   void check(Corpus& corpus) {
-    const auto coded_length = [this](const Utterance& utterance) -> std::uint32_t {
-      const Finding found = examine(utterance);
-      return found.fault.empty() ? found.length + (found.shortfall.empty() ? 0 : kShort) : 0;
-    };
-    const Corpus::Column column =
-        corpus.column("checking the recordings of " + corpus.path().filename().string(), coded_length, cache_name());
-    const std::span<std::uint32_t> lengths(column.get(), corpus.size());
-    std::int64_t to_read_again = 1000;
+    const std::size_t size = corpus.size();
+    const Corpus::Column columns = measure(corpus);
+    const std::span<std::uint32_t> lengths(columns.get(), size);
+    const std::span<std::uint32_t> extents(columns.get() + size, size);
     const auto record = [&](const std::pair<std::size_t, Finding>& result) {
       const std::size_t place = result.first;
       const Finding& found = result.second;
-      if (lengths[place] > kShort && lengths[place] != kShort + found.length) {
-        to_read_again = std::ssize(lengths);  // one short recording has changed, so any other may have too
-      }
       lengths[place] = found.length;
+      extents[place] = found.extent;
       if (!found.fault.empty()) {
         corpus.faults_[place] = {corpus[place].key, found.fault};
         count_unreadable(found.fault);
       } else if (!found.shortfall.empty()) {
-        short_.add([&] { return found.shortfall; });
+        short_.keys.push_back(found.shortfall);
+        ++short_.count;
       }
     };
     for (const Reject& reject : corpus.unreadable()) {
       count_unreadable(concat("'", reject.key, "' is unreadable: ", reject.reason));
     }
     OrderedPool<std::pair<std::size_t, Finding>> pool(options_.data.loader.num_workers);
-    std::int64_t trusted_short = 0;
-    for (std::size_t place = 0; place < lengths.size(); ++place) {
-      if (lengths[place] == 0 || (lengths[place] >= kShort && to_read_again-- > 0)) {
+    std::int64_t to_describe = 5;
+    for (std::size_t place = 0; place < size; ++place) {
+      if (lengths[place] == 0 || (lengths[place] >= kShort && to_describe-- > 0)) {
         pool.submit([this, &corpus, place] { return std::pair(place, examine(corpus[place])); }, record);
       } else if (lengths[place] >= kShort) {
         lengths[place] -= kShort;
-        ++trusted_short;
+        ++short_.count;
       }
     }
     pool.drain(record);
-    short_.count += trusted_short;
-    corpus.source_lens_ = column;
+    corpus.source_lens_ = columns;
+    corpus.extents_ = Corpus::Column(columns, extents.data());
+    corpus.stamps_ = Corpus::Column(columns, columns.get() + (2 * size));
     if (options_.count_frontend_frames) {
       corpus.frames_per_hour_ = static_cast<double>(frontend_.num_frames(std::int64_t{3600} * frontend_.sample_rate()));
-    } else if (frontend_.max_samples() < std::numeric_limits<std::int64_t>::max()) {
-      find_long(corpus);
     }
   }
 
   /// The warnings about all corpora that have been checked. `name` is the data set's.
   std::vector<Notice> warnings(const std::string& name) const {
-    std::vector<Notice> all;
-    const auto warn = [&](const Cases& cases, const char* problem, const char* fix) {
-      if (const std::int64_t more = cases.count - std::ssize(cases.first); cases.count > 0) {
-        all.push_back(
-            {.kind = NoticeKind::warning,
-             .message = concat(name, ": ", cases.count, " of the recordings are ", problem, ": ", list_of(cases.first),
-                               more > 0 ? concat(" and ", more, " more") : "", ". ", fix)});
-      }
-    };
-    warn(short_, "shorter than the manifest says, so they may lack a part of what their transcripts have",
-         "Copy them again, or correct the manifest's lengths");
-    warn(long_, "longer than the model takes, so training leaves them out and validation cuts them",
-         "Split them into shorter utterances");
-    return all;
+    if (short_.count == 0) {
+      return {};
+    }
+    return {{.kind = NoticeKind::warning,
+             .message = concat(
+                 name, ": ", short_.count,
+                 " of the recordings are shorter than the manifest says, and may lack a part of the transcript: ",
+                 short_.listed(), ". Copy them again, or correct the manifest's lengths")}};
   }
 
  private:
   /// In the kept lengths, this is added to the length of a short recording, and an unreadable recording has 0.
   static constexpr std::uint32_t kShort = 1U << 31U;
 
-  struct Cases {
-    std::int64_t count = 0;
-    std::vector<std::string> first{};
-
-    void add(const std::function<std::string()>& describe) {
-      if (++count <= 5) {
-        first.push_back(describe());
-      }
-    }
-  };
-
   struct Finding {
     std::int64_t length;
+    /// As `Corpus::extents_` has it.
+    std::uint32_t extent = 0;
     /// Why the recording cannot be read; empty if it can.
     std::string fault{};
     /// Set if the recording is well short of the manifest's length.
     std::string shortfall{};
   };
+
+  /// Three columns in a row: the lengths, the extents and the files' stamps. An index file keeps them, so that a later
+  /// start reads only the recordings whose size or time has changed.
+  Corpus::Column measure(const Corpus& corpus) const {
+    const std::size_t size = corpus.size();
+    Corpus::Column stamps;
+    const auto present_stamps = [&] {
+      stamps = stamps ? stamps : corpus.column("looking for changed recordings", Corpus::file_stamp, "");
+      return std::span(stamps.get(), size);
+    };
+    Corpus::Column kept;
+    const auto is_current = [&](const std::shared_ptr<char>& text) {
+      kept = std::reinterpret_pointer_cast<std::uint32_t>(text);
+      const std::span kept_stamps(kept.get() + (2 * size), size);
+      return std::ranges::all_of(kept_stamps, [](std::uint32_t stamp) { return stamp == 0; }) ||
+             std::ranges::equal(kept_stamps, present_stamps());
+    };
+    const auto make = [&] {
+      std::vector<std::uint32_t> all(2 * size);
+      std::ranges::copy(present_stamps(), std::back_inserter(all));
+      const auto fill = [&](std::size_t place, const Utterance& utterance) {
+        if (kept && kept.get()[(2 * size) + place] == all[(2 * size) + place]) {
+          all[place] = kept.get()[place];
+          all[size + place] = kept.get()[size + place];
+        } else if (const Finding found = examine(utterance); found.fault.empty()) {
+          all[place] = found.length + (found.shortfall.empty() ? 0 : kShort);
+          all[size + place] = found.extent;
+        }
+      };
+      corpus.visit_all("checking the recordings of " + corpus.path().filename().string(), fill);
+      return std::string(reinterpret_cast<const char*>(all.data()), all.size() * sizeof(std::uint32_t));
+    };
+    return std::reinterpret_pointer_cast<std::uint32_t>(corpus.mapped(cache_name(), make, is_current).first);
+  }
+
+  static std::uint32_t clamped(std::int64_t extent) {
+    return std::min<std::int64_t>(extent, Corpus::kStoredFrames - 1);
+  }
 
   Finding examine(const Utterance& utterance) const {
     // Until the header has been read, the length is one that suffices for the transcript.
@@ -128,6 +140,7 @@ class RecordingChecker {
       // Lhotse's rows are chosen by times, and say how long a frame is. Any other frame counts as 10 ms.
       const bool has_times = utterance.duration && utterance.num_frames > 0;
       set_length(utterance, has_times ? utterance.source_len : stored.size(0), features.size(0), found);
+      found.extent = Corpus::kStoredFrames + clamped(features.size(0));
     }
     found.length = std::min<std::int64_t>(found.length, kShort - 1);
     return found;
@@ -146,6 +159,7 @@ class RecordingChecker {
     const SoundFile sound(utterance, /*load=*/false);
     const std::int64_t samples = samples_in(sound, utterance, frontend_.sample_rate());
     set_length(utterance, samples * 100 / frontend_.sample_rate(), frontend_.num_frames(samples), found);
+    found.extent = clamped(samples);
     // Any bytes are valid 16-bit samples, so the header and the size of such a WAV file vouch for all of it.
     if (sound.info().format != (SF_FORMAT_WAV | SF_FORMAT_PCM_16) || sound.is_cut_short()) {
       read_audio(utterance, sound.info().samplerate);
@@ -156,10 +170,11 @@ class RecordingChecker {
   std::string cache_name() const {
     const int rate = frontend_.sample_rate();
     Checksum frames;
-    for (int samples = rate; options_.count_frontend_frames && samples < 2 * rate; ++samples) {
+    for (int samples = rate; samples < 2 * rate; ++samples) {
       frames.add(little_endian(frontend_.num_frames(samples)));
     }
-    return concat("lengths ", rate, " ", frontend_.output_size(), " ", frames.text());
+    return concat("lengths, extents and stamps ", rate, " ", frontend_.output_size(), " ",
+                  options_.count_frontend_frames, " ", frames.text());
   }
 
   void count_unreadable(const std::string& fault) {
@@ -168,19 +183,10 @@ class RecordingChecker {
     }
   }
 
-  void find_long(const Corpus& corpus) {
-    for (std::size_t place = 0; place < corpus.size(); ++place) {
-      if (is_too_long(corpus.source_len(place), frontend_, {}) && !corpus.faults_.contains(place)) {
-        long_.add([&] { return corpus[place].where(); });
-      }
-    }
-  }
-
   const Frontend& frontend_;
   const SpeechDatasetOptions& options_;
   std::int64_t unreadable_ = 0;
-  Cases short_;
-  Cases long_;
+  RejectGroup short_;
 };
 
 }  // namespace etude::detail

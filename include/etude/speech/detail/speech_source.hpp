@@ -3,14 +3,19 @@
 
 #include <cmath>
 #include <iomanip>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <vector>
 
 #include "etude/data/read_manifest.hpp"
 #include "etude/data/sliced_loader.hpp"
 #include "etude/speech/detail/batch_maker.hpp"
 #include "etude/speech/detail/feature_statistics.hpp"
+#include "etude/speech/detail/input_scale.hpp"
 #include "etude/speech/detail/recording_checker.hpp"
+#include "etude/speech/detail/released_filter.hpp"
+#include "etude/speech/detail/utterance_filter.hpp"
 
 namespace etude::detail {
 
@@ -51,12 +56,17 @@ class SpeechSource : public std::enable_shared_from_this<SpeechSource> {
         checker.check(corpus);
       }
       hours += corpus.hours();
+      contents_.push_back(corpus.content());
       if (slices() > 1) {
         corpus.index_.reset();  // only one slice's records are in memory at a time
       }
     }
     warnings_ = checker.warnings(specs_.size() == 1 ? specs_[0].path.string() : "the mixture");
     cache_.emplace(frontend_, options_.feature_cache_gb * 0x1p30, hours);
+    if (order != Order::stated_windows) {
+      find_input();
+      require_same_scale(*this);
+    }
   }
 
   void for_each_corpus(const std::function<void(const Corpus&)>& visit) const {
@@ -90,34 +100,60 @@ class SpeechSource : public std::enable_shared_from_this<SpeechSource> {
 
   std::vector<Notice> notices() const {
     std::vector<Notice> all = warnings_;
+    for (const std::scoped_lock lock(mutex_); const auto& [training, own] : filter_notices_) {
+      std::ranges::copy(own, std::back_inserter(all));
+    }
     if (!is_whole() && options_.data.data_split_num > 1) {
       all.push_back({.message = "data_split_num has no effect, since the corpus is read through an index"});
     }
     if (specs_.size() > 1) {
       const CorpusSampler sampler = unfiltered(corpora_);
       for (std::size_t i = 0; i < corpora_.size(); ++i) {
-        all.push_back({.message = concat("the corpus '", sampler.names()[i], "' has ", std::setprecision(6),
-                                         corpora_[i].corpus.hours(), " hours, and makes about ", std::setprecision(3),
-                                         100 * sampler.shares()[i], "% of the mixture")});
+        all.push_back({.message = concat("the corpus '", sampler.names()[i], "' has ",
+                                         duration_in_words(corpora_[i].corpus.hours()), ", and makes about ",
+                                         std::setprecision(3), 100 * sampler.shares()[i], "% of the mixture")});
       }
     }
     return all;
   }
 
-  SlicedLoader<SpeechBatch> for_training(const SpeechPipeline& pipeline) const {
-    if (slices() == 1) {
-      return {1, [loader = resumable(pipeline, /*training=*/true)](std::int64_t) { return loader; }};
+  /// Throws InputError if stored features of one source are on another scale than the input of the other source.
+  void require_same_scale(const SpeechSource& other) const {
+    const bool has_choice = this != &other || corpora_.size() > 1 || (has_audio_ && has_features_);
+    if ((has_features_ || other.has_features_) && has_choice && !options_.data.allow_mixed_scales &&
+        !is_released(options_.stored_run) && !is_released(other.options_.stored_run)) {
+      const std::vector<InputScale> own = scales();
+      require_one_scale(own, this == &other ? own : other.scales());
     }
-    return {slices(), [self = shared_from_this(), pipeline](std::int64_t slice) {
-              return self->loader({self->member(slice)}, self->first_slots_[slice], pipeline, /*training=*/true);
-            }};
+  }
+
+  SlicedLoader<SpeechBatch> for_training(const SpeechPipeline& pipeline) const {
+    const Use use = noted(use_of(pipeline, /*training=*/true, options_.stored_run));
+    return {slices(), [self = shared_from_this(), use](std::int64_t slice) { return self->resumable(use, slice); }};
   }
 
   Loader<SpeechBatch> for_validation(const SpeechPipeline& pipeline) const {
-    return slices() == 1 ? resumable(pipeline, /*training=*/false) : reopened(order_)->for_validation(pipeline);
+    const auto source = slices() == 1 ? shared_from_this() : reopened(order_, options_.stored_run);
+    return source->resumable(noted(source->use_of(pipeline, /*training=*/false, options_.stored_run)), 0);
   }
 
  private:
+  /// The entry of a fingerprint that says whether the data is audio or stored features.
+  static constexpr const char* kInput = "input";
+
+  /// What a loader is for.
+  struct Use {
+    SpeechPipeline pipeline;
+    bool training;
+    /// The fingerprint of the run that is resumed.
+    Facts stored_run;
+    /// Null for a run that release 544e3c4 has stored.
+    std::shared_ptr<const UtteranceFilter> filter{};
+  };
+
+  /// Release 544e3c4 did not record the input.
+  static bool is_released(const Facts& stored_run) { return !stored_run.empty() && !stored_run.contains(kInput); }
+
   bool is_whole() const { return order_ == Order::whole; }
   std::int64_t slices() const { return is_whole() ? options_.data.data_split_num : 1; }
   CorpusSampler unfiltered(const std::vector<WeightedCorpus>& corpora) const {
@@ -144,7 +180,7 @@ class SpeechSource : public std::enable_shared_from_this<SpeechSource> {
     WeightedCorpus one = corpora_[i];
     if (!one.corpus.index_) {
       const Corpus again = open(i).corpus;
-      if (again.size() != one.corpus.size()) {
+      if (again.content() != contents_[i]) {
         throw InputError("a manifest in " + again.path().string() + " has changed during the run: start the run again");
       }
       one.corpus.index_ = again.index_;
@@ -159,82 +195,155 @@ class SpeechSource : public std::enable_shared_from_this<SpeechSource> {
   }
 
   /// The same data in one slice, and in another order.
-  std::shared_ptr<const SpeechSource> reopened(Order order) const {
+  std::shared_ptr<const SpeechSource> reopened(Order order, const Facts& stored_run) const {
     SpeechDatasetOptions options = options_;
+    options.stored_run = stored_run;
     options.data.data_split_num = 1;
     return std::make_shared<const SpeechSource>(specs_, frontend_, options, order);
   }
 
-  /// A loader that takes up a stored run's order when the trainer resumes that run.
-  Loader<SpeechBatch> resumable(const SpeechPipeline& pipeline, bool training) const {
-    const auto reopen = [self = shared_from_this(), pipeline, training](const Facts& saved) {
-      const Order order = order_of(self->specs_, self->options_.data, saved);
-      return order == self->order_ ? std::nullopt : std::optional(self->reopened(order)->resumable(pipeline, training));
-    };
-    return {Internal{}, loader(corpora_, 0, pipeline, training), reopen};
+  static bool is_stored(const Corpus& corpus, std::size_t place) {
+    return corpus.extents_.get()[place] >= Corpus::kStoredFrames;
   }
 
-  /// The frames that the front end makes of a `source_len`, with so many times 10 ms more.
-  std::int64_t frames_for(std::int64_t source_len, std::int64_t margin) const {
-    return options_.count_frontend_frames
-               ? source_len
-               : frontend_->num_frames((source_len + margin) * frontend_->sample_rate() / 100);
-  }
-
-  /// The one filter. It decides on an utterance by that utterance alone.
-  void filter(Corpus& corpus, const SpeechPipeline& pipeline) const {
-    const bool measured = order_ != Order::stated_windows;
-    const auto cache_name = [&](const char* what) { return pipeline.name.empty() ? "" : concat(what, pipeline.name); };
-    const auto tokens = [&](const Utterance& utterance) { return targets_of(pipeline, utterance).size(); };
-    const auto min_frames = [&](const Utterance& utterance) {
-      return pipeline.min_frames(targets_of(pipeline, utterance));
-    };
-    if (measured) {
-      corpus.target_lens_ = corpus.column("counting the tokens", tokens, cache_name("tokens of "));
-    }
-    corpus.limit_lengths(options_.data.limits);
-    if (!options_.count_frontend_frames && frontend_->max_samples() < std::numeric_limits<std::int64_t>::max()) {
-      corpus.reject_by_length("longer than the model takes", [&](std::int64_t source_len, std::int64_t) {
-        return is_too_long(source_len, *frontend_, options_.data.speed_perturb);
-      });
-    }
-    if (pipeline.min_frames) {
-      const Corpus::Column fewest =
-          corpus.column("filtering the transcripts", min_frames, cache_name("min_frames of "));
-      corpus.leave_out("too short for its transcript", [&](std::size_t place) {
-        return frames_for(corpus.source_len(place), measured ? 1 : 0) < fewest.get()[place];
-      });
-    }
-  }
-
-  /// `first_slot` is the cache's number for the first utterance of these corpora.
-  Loader<SpeechBatch> loader(std::vector<WeightedCorpus> corpora, std::size_t first_slot,
-                             const SpeechPipeline& pipeline, bool training) const {
-    const DataOptions& data = options_.data;
-    const SamplerOptions batching = training ? data.sampler : data.validation_sampler();
-    for (WeightedCorpus& one : corpora) {
-      if (training) {
-        filter(one.corpus, pipeline);
-      } else {
-        one.weight.reset();
+  void find_input() {
+    for (const WeightedCorpus& one : corpora_) {
+      for (std::size_t place = 0; place < one.corpus.size(); ++place) {
+        has_features_ = has_features_ || is_stored(one.corpus, place);
+        has_audio_ = has_audio_ || (!is_stored(one.corpus, place) && !one.corpus.faults_.contains(place));
       }
+    }
+  }
+
+  std::string input() const {
+    if (has_features_) {
+      return has_audio_ ? "audio and stored features" : "stored features";
+    }
+    return "audio";
+  }
+
+  /// From some 16 evenly spaced utterances of each kind in each corpus.
+  std::vector<InputScale> scales() const {
+    std::vector<InputScale> all;
+    for (std::size_t i = 0; i < corpora_.size(); ++i) {
+      const Corpus corpus = member(i).corpus;
+      for (const bool stored : {false, true}) {
+        std::vector<at::Tensor> features;
+        for (std::size_t place = 0; place < corpus.size(); ++place) {
+          if (is_stored(corpus, place) == stored && !corpus.faults_.contains(place)) {
+            Rng rng(0);
+            features.push_back(cache_->get(first_slots_[i] + place, place, corpus[place], 1, rng));
+            place += corpus.size() / 16;
+          }
+        }
+        if (!features.empty()) {
+          all.emplace_back(corpus.path().string(), stored, features);
+        }
+      }
+    }
+    return all;
+  }
+
+  Use use_of(const SpeechPipeline& pipeline, bool training, const Facts& stored_run) const {
+    if (is_released(stored_run)) {
+      return {pipeline, training, stored_run};
+    }
+    const auto filter = std::make_shared<UtteranceFilter>(LengthTests{frontend_, options_.data, pipeline}, training);
+    for (std::size_t i = 0; i < corpora_.size(); ++i) {
+      filter->add(member(i).corpus);
+    }
+    filter->decide([this](std::size_t i, std::size_t place) { return member(i).corpus[place].key; });
+    return {pipeline, training, stored_run, filter};
+  }
+
+  /// Keeps the filter's notices for `notices`.
+  Use noted(Use use) const {
+    const std::scoped_lock lock(mutex_);
+    filter_notices_[use.training] = use.filter ? use.filter->notices() : std::vector<Notice>{};
+    return use;
+  }
+
+  /// A loader that takes up a stored run's order and filters when the trainer resumes that run.
+  Loader<SpeechBatch> resumable(const Use& use, std::size_t slice) const {
+    const auto reopen = [self = shared_from_this(), use,
+                         slice](const Facts& saved) -> std::optional<Loader<SpeechBatch>> {
+      const Order order = self->slices() > 1 ? self->order_ : order_of(self->specs_, self->options_.data, saved);
+      if (order == self->order_ && is_released(saved) == !use.filter) {
+        return std::nullopt;
+      }
+      const auto source = order == self->order_ ? self : self->reopened(order, saved);
+      return source->resumable(source->use_of(use.pipeline, use.training, saved), slice);
+    };
+    if (use.filter) {
+      return {Internal{}, loader(use, slice), {{kInput, input()}}, reopen};
+    }
+    return {Internal{}, released_loader(use, slice), {}, reopen};
+  }
+
+  /// The model may have learnt its `min_frames` only since the run began, so the run's fingerprint decides.
+  Loader<SpeechBatch> released_loader(Use use, std::size_t slice) const {
+    Loader<SpeechBatch> filtered = loader(use, slice);
+    if (!use.pipeline.min_frames || has_same_utterances(use.stored_run, filtered.fingerprint())) {
+      return filtered;
+    }
+    use.pipeline.min_frames = nullptr;
+    Loader<SpeechBatch> plain = loader(use, slice);
+    return has_same_utterances(use.stored_run, plain.fingerprint()) ? plain : filtered;
+  }
+
+  ReleasedFilter released_filter() const { return {*frontend_, options_, order_ != Order::stated_windows}; }
+
+  /// `index` is the utterance's number in a loader whose first corpus is number `first`. A recording that has changed
+  /// since it was measured may no longer fit the model.
+  at::Tensor features_of(std::size_t first, std::size_t index, const Utterance& utterance, double speed,
+                         Rng& rng) const {
+    const std::size_t slot = first_slots_[first] + index;
+    const Corpus& corpus = corpora_[first + utterance.corpus].corpus;
+    const std::size_t place = slot - first_slots_[first + utterance.corpus];
+    if (const auto fault = corpus.faults_.find(place); fault != corpus.faults_.end()) {
+      throw UnreadableUtterance(index, utterance.key, fault->second.reason);
+    }
+    at::Tensor features = cache_->get(slot, index, utterance, speed, rng);
+    if (const std::uint32_t stamp = Corpus::file_stamp(utterance);
+        corpus.stamps_ && stamp != Corpus::kNoFile && stamp != corpus.stamps_.get()[place]) {
+      throw UnreadableUtterance(
+          index, utterance.key,
+          concat(utterance.where(), ": ", utterance.source,
+                 " has changed during the run: start the run again, once the file has been written"));
+    }
+    return features;
+  }
+
+  /// The loader of one slice, or of all corpora.
+  Loader<SpeechBatch> loader(const Use& use, std::size_t slice) const {
+    const DataOptions& data = options_.data;
+    const bool training = use.training;
+    SamplerOptions batching = training ? data.sampler : data.validation_sampler();
+    batching.keep_oversized = batching.keep_oversized || (use.filter && use.filter->keeps_oversized());
+    std::vector<WeightedCorpus> corpora = slices() == 1 ? corpora_ : std::vector{member(slice)};
+    for (std::size_t i = 0; i < corpora.size(); ++i) {
+      if (use.filter) {
+        use.filter->apply(slice + i, corpora[i].corpus);
+      } else if (training) {
+        released_filter().apply(corpora[i].corpus, use.pipeline);
+      }
+      corpora[i].weight = training ? corpora[i].weight : std::nullopt;
     }
     const CorpusSampler sampler = is_whole()
                                       ? CorpusSampler::whole(corpora[0].corpus, batching)
                                       : CorpusSampler(corpora, batching, training ? data.epochs : EpochOptions{});
     const auto self = shared_from_this();
-    SpeechBatchMaker make{
-        .pipeline = pipeline,
-        .speeds = training ? data.speed_perturb : std::vector<double>{},
-        .pad_value = data.float_pad_value,
-        .may_fall_short = training && !is_whole(),
-        .sampler = sampler,
-        .features_of = [self, first_slot](std::size_t index, const Utterance& utterance, double speed, Rng& rng) {
-          return self->cache_->get(first_slot + index, index, utterance, speed, rng);
-        }};
+    SpeechBatchMaker make{.pipeline = use.pipeline,
+                          .speeds = training ? data.speed_perturb : std::vector<double>{},
+                          .pad_value = data.float_pad_value,
+                          .may_fall_short = training && !is_whole(),
+                          .sampler = sampler,
+                          .features_of = std::bind_front(&SpeechSource::features_of, self, slice)};
     if (batching.num_shapes > 0) {
       // An index file may have stored features, with a frame for each 10 ms up to the very end.
-      make.frames_for = [self](std::int64_t length) { return self->frames_for(length, self->is_whole() ? 1 : 3); };
+      make.frames_for = [self](std::int64_t length) {
+        return frames_for(*self->frontend_, self->options_, length, self->is_whole() ? 1 : 3);
+      };
     }
     return {sampler, make, data.loader};
   }
@@ -246,7 +355,14 @@ class SpeechSource : public std::enable_shared_from_this<SpeechSource> {
   /// The corpora of a mixture, or the slices of a manifest, with their measured lengths.
   std::vector<WeightedCorpus> corpora_;
   std::vector<std::size_t> first_slots_;
+  /// What each of those held when it was first opened.
+  std::vector<std::string> contents_;
+  bool has_audio_ = false;
+  bool has_features_ = false;
   std::vector<Notice> warnings_;
+  mutable std::mutex mutex_;
+  /// The notices of the last loader for validation, and for training.
+  mutable std::map<bool, std::vector<Notice>> filter_notices_;
   std::optional<FeatureCache> cache_;
 };
 

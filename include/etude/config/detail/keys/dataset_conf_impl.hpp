@@ -76,6 +76,19 @@ inline void read_limits(Section& section, LengthLimits& limits) {
   section.ignore({"min_source_length", "min_target_length", "max_token_length"});
 }
 
+/// The filters that the config does not give are defaults, whatever their values.
+inline void read_defaults(Section& section, DataOptions& options) {
+  options.default_limits = {};
+  for (const auto& [key, limit] : {std::pair{"max_source_length", &LengthLimits::max_source_length},
+                                   {"max_target_length", &LengthLimits::max_target_length},
+                                   {"max_token_length", &LengthLimits::max_token_length}}) {
+    if (!Section(section).has(key)) {
+      options.default_limits.*limit = options.limits.*limit;
+    }
+  }
+  options.may_keep_oversized = !section.has("keep_oversized");
+}
+
 /// Any other preprocessor is left for the caller to read.
 inline void read_speed(Section& section, std::vector<double>& factors) {
   if (Section(section).get<std::string>("preprocessor_speech", "") == "SpeechPreprocessSpeedPerturb") {
@@ -92,6 +105,7 @@ inline void read_speed(Section& section, std::vector<double>& factors) {
 ETUDE_INLINE void read_options(Section& section, DataOptions& options) {
   read_limits(section, options.limits);
   read_sampler(section, options.sampler);
+  read_defaults(section, options);
   read_options(section, options.loader);
   section.read_within("data_split_num", options.data_split_num, 1, 1000000);
   read_speed(section, options.speed_perturb);
@@ -115,6 +129,8 @@ ETUDE_INLINE void TrainingConfig::read_dataset_conf(bool reads_corpora) {
   dataset_rest.read_within("index_above_mb", data.index_above_mb, 0.0, 1e12);
   dataset_rest.read("index_dir", data.corpus.index_dir);
   dataset_rest.read("use_features", data.corpus.use_features);
+  dataset_rest.read_within("max_left_out_share", data.max_left_out_share, 0.0, 1.0);
+  dataset_rest.read("allow_mixed_scales", data.allow_mixed_scales);
   dataset_rest.read("temperature", data.epochs.temperature);
   dataset_rest.read("epoch_hours", data.epochs.epoch_hours);
   dataset_rest.read("epoch_updates", data.epochs.epoch_updates);

@@ -84,6 +84,13 @@ class Mixture {
     return utterance;
   }
 
+  /// As `at`, for an utterance that is about to be read.
+  Utterance to_read(std::size_t index) const {
+    Utterance utterance = at(index);
+    members_[utterance.corpus].corpus.require_unchanged(utterance);
+    return utterance;
+  }
+
   /// The fingerprint has no paths and no names, so a corpus may move.
   Facts fingerprint(std::int64_t batches_per_update) const {
     Facts facts = packer_.fingerprint();

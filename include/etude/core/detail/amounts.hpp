@@ -1,0 +1,31 @@
+// Counts and durations as a person would say them.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <string>
+
+#include "etude/core/detail/text.hpp"
+
+namespace etude::detail {
+
+/// "1 batch", or "12 batches".
+inline std::string count_in_words(std::int64_t count, const std::string& noun) {
+  const char* plural = noun.ends_with("ch") ? "es" : "s";
+  return concat(count, " ", noun, count == 1 ? "" : plural);
+}
+
+/// "3.4 seconds", "13.7 minutes" or "960 hours".
+inline std::string duration_in_words(double hours) {
+  const auto in = [](double value, const char* unit) {
+    const double steps = value < 1 ? 100 : 10;
+    const double rounded = std::round(value * steps) / steps;
+    return concat(value < 100 ? concat(rounded) : concat(std::llround(value)), " ", unit, rounded == 1 ? "" : "s");
+  };
+  if (hours * 60 < 2) {
+    return in(hours * 3600, "second");
+  }
+  return hours < 1 ? in(hours * 60, "minute") : in(hours, "hour");
+}
+
+}  // namespace etude::detail
