@@ -160,8 +160,10 @@ class RecordingChecker {
     const std::int64_t samples = samples_in(sound, utterance, frontend_.sample_rate());
     set_length(utterance, samples * 100 / frontend_.sample_rate(), frontend_.num_frames(samples), found);
     found.extent = clamped(samples);
-    // Any bytes are valid 16-bit samples, so the header and the size of such a WAV file vouch for all of it.
-    if (sound.info().format != (SF_FORMAT_WAV | SF_FORMAT_PCM_16) || sound.is_cut_short()) {
+    // Any bytes are valid 16-bit samples, so the header and the size of such a WAV file vouch for all of it. Several
+    // channels may cancel.
+    if (sound.info().format != (SF_FORMAT_WAV | SF_FORMAT_PCM_16) || sound.info().channels > 1 ||
+        sound.is_cut_short()) {
       read_audio(utterance, sound.info().samplerate);
     }
   }

@@ -128,13 +128,13 @@ class SpeechSource : public std::enable_shared_from_this<SpeechSource> {
   }
 
   SlicedLoader<SpeechBatch> for_training(const SpeechPipeline& pipeline) const {
-    const Use use = noted(use_of(pipeline, /*training=*/true, options_.stored_run));
+    const Use use = noted(use_of(pipeline, /*training=*/true));
     return {slices(), [self = shared_from_this(), use](std::int64_t slice) { return self->resumable(use, slice); }};
   }
 
   Loader<SpeechBatch> for_validation(const SpeechPipeline& pipeline) const {
-    const auto source = slices() == 1 ? shared_from_this() : reopened(order_, options_.stored_run);
-    return source->resumable(noted(source->use_of(pipeline, /*training=*/false, options_.stored_run)), 0);
+    const auto source = slices() == 1 ? shared_from_this() : reopened(order_, options_.stored_run, /*slices=*/1);
+    return source->resumable(noted(source->use_of(pipeline, /*training=*/false)), 0);
   }
 
  private:
@@ -145,10 +145,11 @@ class SpeechSource : public std::enable_shared_from_this<SpeechSource> {
   struct Use {
     SpeechPipeline pipeline;
     bool training;
-    /// The fingerprint of the run that is resumed.
-    Facts stored_run;
     /// Null for a run that release 544e3c4 has stored.
     std::shared_ptr<const UtteranceFilter> filter{};
+    /// The data as a stored run had it, once a resume has asked for that. All slices share it.
+    std::shared_ptr<std::shared_ptr<const SpeechSource>> stored =
+        std::make_shared<std::shared_ptr<const SpeechSource>>();
   };
 
   /// Release 544e3c4 did not record the input.
@@ -194,11 +195,11 @@ class SpeechSource : public std::enable_shared_from_this<SpeechSource> {
     return one;
   }
 
-  /// The same data in one slice, and in another order.
-  std::shared_ptr<const SpeechSource> reopened(Order order, const Facts& stored_run) const {
+  /// The same data in another order, for another run, or in fewer slices.
+  std::shared_ptr<const SpeechSource> reopened(Order order, const Facts& stored_run, std::int64_t slices) const {
     SpeechDatasetOptions options = options_;
     options.stored_run = stored_run;
-    options.data.data_split_num = 1;
+    options.data.data_split_num = slices;
     return std::make_shared<const SpeechSource>(specs_, frontend_, options, order);
   }
 
@@ -244,16 +245,16 @@ class SpeechSource : public std::enable_shared_from_this<SpeechSource> {
     return all;
   }
 
-  Use use_of(const SpeechPipeline& pipeline, bool training, const Facts& stored_run) const {
-    if (is_released(stored_run)) {
-      return {pipeline, training, stored_run};
+  Use use_of(const SpeechPipeline& pipeline, bool training) const {
+    if (is_released(options_.stored_run)) {
+      return {pipeline, training};
     }
     const auto filter = std::make_shared<UtteranceFilter>(LengthTests{frontend_, options_.data, pipeline}, training);
     for (std::size_t i = 0; i < corpora_.size(); ++i) {
       filter->add(member(i).corpus);
     }
     filter->decide([this](std::size_t i, std::size_t place) { return member(i).corpus[place].key; });
-    return {pipeline, training, stored_run, filter};
+    return {pipeline, training, filter};
   }
 
   /// Keeps the filter's notices for `notices`.
@@ -271,8 +272,11 @@ class SpeechSource : public std::enable_shared_from_this<SpeechSource> {
       if (order == self->order_ && is_released(saved) == !use.filter) {
         return std::nullopt;
       }
-      const auto source = order == self->order_ ? self : self->reopened(order, saved);
-      return source->resumable(source->use_of(use.pipeline, use.training, saved), slice);
+      std::shared_ptr<const SpeechSource>& source = *use.stored;
+      if (!source || source->options_.stored_run != saved) {
+        source = self->reopened(order, saved, self->slices());
+      }
+      return source->resumable(source->use_of(use.pipeline, use.training), slice);
     };
     if (use.filter) {
       return {Internal{}, loader(use, slice), {{kInput, input()}}, reopen};
@@ -283,12 +287,12 @@ class SpeechSource : public std::enable_shared_from_this<SpeechSource> {
   /// The model may have learnt its `min_frames` only since the run began, so the run's fingerprint decides.
   Loader<SpeechBatch> released_loader(Use use, std::size_t slice) const {
     Loader<SpeechBatch> filtered = loader(use, slice);
-    if (!use.pipeline.min_frames || has_same_utterances(use.stored_run, filtered.fingerprint())) {
+    if (!use.pipeline.min_frames || has_same_utterances(options_.stored_run, filtered.fingerprint())) {
       return filtered;
     }
     use.pipeline.min_frames = nullptr;
     Loader<SpeechBatch> plain = loader(use, slice);
-    return has_same_utterances(use.stored_run, plain.fingerprint()) ? plain : filtered;
+    return has_same_utterances(options_.stored_run, plain.fingerprint()) ? plain : filtered;
   }
 
   ReleasedFilter released_filter() const { return {*frontend_, options_, order_ != Order::stated_windows}; }
