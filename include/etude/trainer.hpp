@@ -33,7 +33,8 @@ class Trainer {
   /// Collective. Trains, and validates on `valid`: one data source, or several that are `named`. Unless it resumes a
   /// checkpoint, it starts from the model's present weights with a fresh optimizer state and schedule. Throws
   /// InputError if an option, the data or a checkpoint is to blame, and Error if the run cannot go on: another rank has
-  /// failed, too many updates were skipped, or a save keeps failing.
+  /// failed, too many updates were skipped, or a save keeps failing. It also throws Error if the run ends with weights
+  /// that have diverged, or whose values or validation loss are not finite.
   template <class Train, class Valid>
     requires(!std::same_as<std::remove_cvref_t<Valid>, FitOptions>)
   Summary fit(Train&& train, Valid&& valid, const FitOptions& options = {}) {
@@ -42,6 +43,7 @@ class Trainer {
       detail::Components components = detail::components_of(model_, optimizer_, scheduler_, policies_);
       if constexpr (!std::same_as<Valid, detail::NoData>) {
         components.validate = detail::run_validation;
+        components.validate_aside = detail::run_validation_aside;
       }
       Summary summary = detail::fit(components, detail::training_source(model_, train),
                                     detail::validation_sources(model_, valid), options);
@@ -94,7 +96,7 @@ namespace etude::detail {
 
 /// The epoch loop. With several ranks, all take the same steps.
 ETUDE_INLINE Summary TrainingLoop::run() {
-  begin_fit();  // resumes a checkpoint, if there is one
+  begin_fit();  // resumes a checkpoint, if there is one; otherwise validates pretrained weights
   while (has_epochs_left()) {
     BatchPrefetcher batches = begin_epoch();
     while (may_update() && control_.epoch_goes_on()) {
@@ -123,6 +125,7 @@ ETUDE_INLINE Summary TrainingLoop::run() {
 /// One update. On a GPU all of it is only queued: the device decides whether to skip, and the host reads that later.
 ETUDE_INLINE void TrainingLoop::update(BatchPrefetcher& batches) {
   guard_.begin_update(hooks_.on_update_begin);
+  const FrozenStatistics::Scope frozen = frozen_statistics_.hold();  // BatchNorm in frozen parts
 
   // Gradient accumulation: forward and backward on each micro-batch, with the loss scaled under fp16. At an epoch's end
   // a rank may have fewer, or none. Running out of memory (OOM) cancels the window on all ranks.
@@ -155,6 +158,7 @@ ETUDE_INLINE void TrainingLoop::update(BatchPrefetcher& batches) {
     stepper_.skip(window, step);
   }
   stepper_.end_step(step);
+  frozen_statistics_.restore();
 
   // The metrics take the step, the callbacks run, and WeightEma takes the weights into the EMA.
   end_update(window.sums, std::move(step), std::move(schedule.rates));

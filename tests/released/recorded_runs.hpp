@@ -1,4 +1,5 @@
-// Short runs whose losses and weights were recorded with commit 5ecd975. This file uses only that release's names.
+// Short runs whose losses and weights were recorded with commit 5ecd975. The options
+// whose defaults have changed since are set to that release's values.
 #pragma once
 
 #include <etude/etude.hpp>
@@ -83,11 +84,12 @@ inline std::vector<double> train(const etude::World& world, const std::filesyste
   const auto net = std::make_shared<Net>();
   net->narrow = settings.fp16;
   const etude::UnitOptions units{.max_parameters = 36};
-  etude::AnyParallelPolicy parallel = etude::DdpPolicy(world, {.bucket_mb = 2e-4});
+  etude::AnyParallelPolicy parallel = etude::DdpPolicy(world, {.bucket_mb = 2e-4, .share_buffers_each_update = false});
   if (settings.stage == 4) {
-    parallel = etude::FsdpPolicy(world, {.units = units});
+    parallel = etude::FsdpPolicy(world, {.units = units, .share_buffers_each_update = false});
   } else if (settings.stage > 0) {
-    parallel = etude::DeepSpeedLikePolicy(world, {.stage = settings.stage, .units = units});
+    parallel = etude::DeepSpeedLikePolicy(
+        world, {.stage = settings.stage, .units = units, .share_buffers_each_update = false});
   }
   const etude::AmpOptions amp{settings.fp16 ? torch::kHalf : torch::kFloat,
                               {.init_scale = 1 << 18, .growth_interval = 3}};
@@ -106,7 +108,7 @@ inline std::vector<double> train(const etude::World& world, const std::filesyste
             .seed = 5,
             .validate_interval = 5,
             .log_interval = 3,
-            .running_average = {.ema_decay = settings.ema_decay}});
+            .running_average = {.ema_decay = settings.ema_decay, .buffers = false}});
   for (const auto& [name, tensor] : etude::ModuleView(net).state_dict()) {
     const torch::Tensor flat = tensor.detach().to(torch::kDouble).flatten();
     losses.values.insert(losses.values.end(), flat.data_ptr<double>(), flat.data_ptr<double>() + flat.numel());

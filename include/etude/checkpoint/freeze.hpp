@@ -1,11 +1,14 @@
 // Chooses which parameters a fine-tuning run trains.
 #pragma once
 
+#include <torch/csrc/autograd/variable.h>
+
 #include <algorithm>
 #include <cstdint>
 #include <string>
 #include <vector>
 
+#include "etude/core/detail/tensor_memory.hpp"
 #include "etude/core/module_view.hpp"
 
 namespace etude {
@@ -27,8 +30,8 @@ struct FreezeOptions {
   LoraBias lora_bias = LoraBias::none;
 };
 
-/// Stops the chosen parameters from being trained. Dropout and BatchNorm in their modules stay in training mode. Throws
-/// InputError for a pattern that names nothing, or `lora_only` without LoRA layers.
+/// Stops the chosen parameters from being trained, and has `fit` keep the statistics of the chosen BatchNorm layers.
+/// Dropout goes on. Throws InputError for a pattern that names nothing, or `lora_only` without LoRA layers.
 template <class Module>
 void freeze(const Module& module, const FreezeOptions& options) {
   const NamedTensors tensors = ModuleView(module).state_dict();
@@ -52,6 +55,9 @@ void freeze(const Module& module, const FreezeOptions& options) {
   for (const auto& [name, tensor] : tensors) {
     if (detail::any_matches(options.freeze_param, name) || (options.lora_only && !is_trained_by_lora(name))) {
       tensor.set_requires_grad(false);
+      if (name.ends_with(".running_mean")) {
+        torch::autograd::impl::set_name(tensor, detail::kFrozenStatistics);
+      }
     }
   }
 }

@@ -37,6 +37,10 @@ struct CheckpointInfo {
 /// Whether a run's folder has a checkpoint, which `fit` would resume.
 bool has_checkpoint(const std::filesystem::path& dir);
 
+/// The file of the weights that a run hands on, which `model.pt.recommended` is a link to. In a folder without that
+/// link it is `model.pt.best`, or else `model.pt`. Empty if the folder has no weights, or none that are sound.
+std::filesystem::path recommended_weights(const std::filesystem::path& dir);
+
 /// The checkpoints in a run's folder, oldest first. Every byte of each is checked. It is safe beside a live run.
 std::vector<CheckpointInfo> inspect_checkpoints(const std::filesystem::path& dir);
 

@@ -41,14 +41,14 @@ struct CheckpointOptions {
   double save_minutes = 30;
   /// Keep this many of the best checkpoints by each criterion, besides the latest.
   std::int64_t keep_best = 5;
-  /// The first criterion chooses `model.pt.best` and what is averaged.
+  /// The first criterion chooses `model.pt.best`, what is averaged, and `model.pt.recommended`.
   std::vector<Criterion> criteria = {Criterion{}};
   /// Export the mean of this many of the best as `model.pt.avg<n>` when the run ends; 0 does not.
   std::int64_t average_best = 0;
   /// Export the mean after every so many epochs too; 0 does not.
   std::int64_t average_interval = 0;
-  /// Keep this many of the latest checkpoints.
-  std::int64_t keep_latest = 1;
+  /// Keep this many of the latest checkpoints. With 1, damage to that checkpoint may end the run.
+  std::int64_t keep_latest = 2;
   /// Modules or tensors to leave out of the weights-only files, named as in a ParamGroup.
   std::vector<std::string> export_excludes{};
   /// Go on from the folder's newest whole checkpoint. False starts afresh, and sets the folder's checkpoints aside.

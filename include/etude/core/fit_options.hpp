@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "etude/core/error.hpp"
@@ -34,7 +35,7 @@ struct RunningAverage {
   /// Take a sample after every so many updates; with 0, after each.
   std::int64_t interval = 0;
   /// Average the floating-point buffers too, so that BatchNorm's statistics suit the averaged weights.
-  bool buffers = false;
+  bool buffers = true;
 };
 
 /// Gaussian noise on each gradient, before clipping (Neelakantan et al., 2015). At update n, its standard deviation is
@@ -94,6 +95,16 @@ struct FitOptions {
   GradNoise grad_noise{};
   /// Go on without the utterances that a loader finds unreadable, up to this many different ones in the run.
   std::int64_t max_unreadable = 0;
+  /// Whether the run starts from trained weights, which are then validated first, and compete with the run's own.
+  /// Unset, it does if `load_pretrained` has loaded into the module, or the module is an exported or a TorchScript one.
+  std::optional<bool> pretrained{};
+  /// A run that has skipped more than this share of its updates ends with an Error; 1 allows any share.
+  double max_skipped_share = 0.5;
+  /// A run from random weights has diverged, and ends with an Error, if its loss ends above this multiple of the first
+  /// update's loss, or of 1 if that is more; 0 allows any loss.
+  double max_loss_growth = 20;
+  /// BatchNorm in a frozen part keeps its statistics, and normalises with them. False goes on updating them.
+  bool freeze_batch_norm = true;
 };
 
 }  // namespace etude

@@ -56,7 +56,7 @@ struct BestScore {
   Better better = Better::lower;
   /// Nothing until a validation has given a finite value.
   std::optional<double> value{};
-  /// Whether the last validation has set the value.
+  /// Whether the last validation has beaten all earlier ones, and the weights that the run was given.
   bool is_new = false;
 };
 
@@ -162,7 +162,8 @@ struct Summary {
   std::int64_t dropped_utterances = 0;
   /// Different utterances that could not be read.
   std::int64_t unreadable_utterances = 0;
-  /// The weights to use, if the checkpoint policy has written any. It is set after `on_fit_end`.
+  /// The weights to use, if the checkpoint policy has written any: the winner among the weights that the run was given,
+  /// its best checkpoint and its average. It is set after `on_fit_end`.
   std::filesystem::path weights{};
 };
 

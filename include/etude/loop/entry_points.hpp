@@ -40,10 +40,17 @@ ETUDE_INLINE void run_validation(Validator& validator, bool scheduled, bool may_
   validator.run(scheduled, may_stop);
 }
 
+ETUDE_INLINE Metrics run_validation_aside(Validator& validator, const WeightReader& read) {
+  return validator.run_aside(read);
+}
+
 ETUDE_INLINE StateAccess state_access_of(CheckpointConnector& connector) {
   return {.capture = [&connector] { return connector.capture(); },
           .restore = [&connector](const SavedState& saved,
-                                  bool allow_changed_data) { connector.restore(saved, allow_changed_data); }};
+                                  bool allow_changed_data) { connector.restore(saved, allow_changed_data); },
+          .is_sound = [&connector] { return connector.is_sound(); },
+          .validate = connector.validate_aside,
+          .initial_scores = [&connector] { return connector.state.initial_scores.value_or(Metrics{}); }};
 }
 
 }  // namespace etude::detail

@@ -35,6 +35,15 @@ inline void require_trainable(const NamedTensors& parameters) {
   }
 }
 
+/// Collective. Whether the module has trained weights. Rank 0 decides, since all ranks take its weights.
+inline bool is_pretrained(const Components& components, const FitOptions& options) {
+  const bool loaded = std::ranges::any_of(components.module.parameters(),
+                                          [](const auto& entry) { return entry.second.name() == kPretrained; });
+  const bool from_file = components.module.script({}) || !components.exported_parts.empty();
+  return Communicator(components.world)
+      .broadcast_object(options.pretrained.value_or(loaded || from_file), Topic::start);
+}
+
 /// The dtype that forward runs in.
 inline at::ScalarType autocast_of(const Precision& precision, at::Device device) {
   at::ScalarType dtype = at::kFloat;

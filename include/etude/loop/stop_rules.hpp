@@ -1,10 +1,12 @@
-// Two reasons to end a run before its time: it has stopped improving, or it has stopped updating.
+// The counts by which a run stops early, or fails: it has stopped improving, has stopped updating, or has diverged.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "etude/core/fit_options.hpp"
 #include "etude/core/report.hpp"
@@ -80,6 +82,58 @@ struct SkipStreak {
                          "from that parameter to the loss, and the learning rate; for lack of memory, lower the batch "
                          "size and raise accum_grad"));
     }
+  }
+};
+
+/// Counts the skips by which a loss scaler finds its scale: each gradient that overflows at a lower scale than before.
+struct ScaleSearch {
+  std::int64_t skips = 0;
+  std::optional<double> lowest{};
+
+  void add_overflow(double scale) {
+    if (!lowest || scale < *lowest) {
+      lowest = scale;
+      ++skips;
+    }
+  }
+
+  void fields(const auto& visit) {
+    visit("skips", skips);
+    visit("lowest", lowest);
+  }
+};
+
+/// The loss of the run's first update, and those of its last updates.
+struct LossTrend {
+  static constexpr std::size_t kKept = 10;
+
+  std::optional<double> first{};
+  std::vector<double> last{};
+  /// The first update's optimizer. Another optimizer has another loss.
+  std::int64_t optim_idx = 0;
+
+  void add(double loss) {
+    if (last.size() == kKept) {
+      last.erase(last.begin());
+    }
+    last.push_back(loss);
+  }
+
+  /// The lower median of the last losses, which a few odd batches do not move.
+  double median() const {
+    std::vector<double> sorted = last;
+    std::ranges::sort(sorted);
+    return sorted.at((sorted.size() - 1) / 2);
+  }
+
+  bool has_grown(double factor) const {
+    return first && last.size() >= 2 && median() > factor * std::max(std::abs(*first), 1.0);
+  }
+
+  void fields(const auto& visit) {
+    visit("first", first);
+    visit("last", last);
+    visit("optim_idx", optim_idx);
   }
 };
 

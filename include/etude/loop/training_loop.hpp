@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "etude/core/detail/check_fit_options.hpp"
+#include "etude/loop/guard/frozen_statistics.hpp"
 #include "etude/loop/resume/checkpoint_connector.hpp"
 #include "etude/loop/run_plan.hpp"
 #include "etude/loop/start.hpp"
@@ -45,6 +46,7 @@ class TrainingLoop {
         run_(options_, world_, components.module, state_, call_state_, metrics_, control_, logger_),
         ema_(options_.running_average, strategy_.parameters(), state_.progress.updates),
         guard_(components.module, components.set_num_updates, strategy_, ema_, run_, logger_),
+        frozen_statistics_(components.module, components.exported_parts, options_.freeze_batch_norm, logger_),
         accumulator_(strategy_, components.precision, world_, guard_, unreadable_, clock_, state_.reference_weight,
                      {.accum_grad = options_.accum_grad,
                       .optimizers = schedules_.size(),
@@ -54,10 +56,16 @@ class TrainingLoop {
                       .tell = [this](const Notice& notice) { logger_.notify_from_rank(notice); }}),
         stepper_(strategy_, components.optimizer, components.precision, guard_.buffers(), clock_, options_,
                  world_.device()),
-        validator_(components, data_, unreadable_, run_, state_, guard_, ema_, metrics_, logger_),
+        soundness_(options_, state_, strategy_, components.module, world_),
+        validator_(components, data_, unreadable_, run_, state_, guard_, ema_, metrics_, logger_, strategy_,
+                   soundness_),
         connector_{
-            fingerprint_, {components, strategy_, ema_}, state_, call_state_, run_, data_, guard_, schedules_, metrics_,
-            logger_} {
+            fingerprint_, {components, strategy_, ema_},
+            state_,       call_state_,
+            run_,         data_,
+            guard_,       schedules_,
+            metrics_,     logger_,
+            soundness_,   [this](const WeightReader& read) { return components_.validate_aside(validator_, read); }} {
     if (world_.device().is_cpu()) {  // where a resumed run has to be exact
       exact_script_.emplace(components, kScriptOptimization);
     }
@@ -90,6 +98,7 @@ class TrainingLoop {
 
   void begin_fit() {
     logger_.hold();
+    soundness_.note_constants();
     if (call_state_.saves) {
       checkpointer_ = components_.make_checkpointer(run_, connector_);
     }
@@ -102,8 +111,21 @@ class TrainingLoop {
     logger_.release();
     guard_.restore_freezing_and_modes();
     describe_run();
+    if (!run_.resumed()) {
+      validate_pretrained();
+    }
     sync_control();
     metrics_.skip_time();
+  }
+
+  void validate_pretrained() {
+    state_.pretrained = is_pretrained(components_, options_);
+    if (state_.pretrained && run_.validates()) {
+      const Metrics scores = components_.validate_aside(validator_, {});
+      validator_.set_initial_scores(scores);
+      metrics_.skip_time();
+      state_.initial_weights_kept = checkpointer_ && checkpointer_->save_initial_weights(scores);
+    }
   }
 
   void describe_run() {
@@ -202,6 +224,8 @@ class TrainingLoop {
     state_.max_local_batches += sums.max_local_batches;
     if (traits_.synchronize_each_update) {
       strategy_.synchronize(state_.lead_rank);
+    } else {
+      guard_.share_buffers(state_.lead_rank);
     }
     guard_.accept();
     if (const std::optional<Notice> warning = schedules_.review(rates, metrics_.next_update())) {
@@ -298,6 +322,24 @@ class TrainingLoop {
     sync_control();
   }
 
+  /// The run has been saved by now, so that starting it again gives the same verdict.
+  void require_sound_ending() {
+    if (const std::string fault = soundness_.fault(); !fault.empty()) {
+      std::filesystem::path sound;
+      if (checkpointer_) {
+        checkpointer_->close();
+        sound = checkpointer_->weights_file();
+      }
+      throw Error(concat("the run has failed: ", fault, ". ",
+                         sound.empty() ? "It leaves no weights to use"
+                                       : "The best weights from before the failure are in " + sound.string()));
+    }
+    if (state_.progress.updates == 0 && state_.progress.skipped_updates > 0) {
+      logger_.warn("the run has skipped each of its updates, so the model has not been trained at all");
+    }
+    validator_.warn_unless_improved();
+  }
+
   Summary end_fit() {
     set_activity(world_, "the end of the run");
     metrics_.all_reduce();
@@ -309,10 +351,10 @@ class TrainingLoop {
       metrics_.report_leftover_logged();
       guard_.warn_of_unused();
     }
-    if (const Progress& made = state_.progress; made.updates == 0 && made.skipped_updates > 0) {
-      logger_.warn("the run has skipped each of its updates, so the model has not been trained at all");
-    }
     save_if_due(SavePoint::end);
+    if (call_state_.status != Status::preempted) {
+      require_sound_ending();
+    }
     guard_.synchronize(state_.lead_rank);
     if (ema_.apply()) {
       guard_.all_gather_weights();
@@ -359,8 +401,10 @@ class TrainingLoop {
   RunView run_;
   WeightEma ema_;
   ModuleGuard guard_;
+  FrozenStatistics frozen_statistics_;
   GradientAccumulator accumulator_;
   OptimizerStepper stepper_;
+  Soundness soundness_;
   Validator validator_;
   CheckpointConnector connector_;
   std::unique_ptr<Checkpointer> checkpointer_;

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iomanip>
 #include <string>
 #include <utility>
 #include <vector>
@@ -10,14 +11,17 @@
 #include "etude/loop/datasets.hpp"
 #include "etude/loop/evaluator.hpp"
 #include "etude/loop/guard/module_guard.hpp"
+#include "etude/loop/guard/weight_swap.hpp"
 #include "etude/loop/metrics/metrics_aggregator.hpp"
+#include "etude/loop/soundness.hpp"
 
 namespace etude::detail {
 
 class Validator {
  public:
   Validator(const Components& components, const Datasets& data, const UnreadableUtterances& unreadable, Run& run,
-            TrainerState& state, ModuleGuard& guard, WeightEma& ema, MetricsAggregator& metrics, RankZeroLogger& logger)
+            TrainerState& state, ModuleGuard& guard, WeightEma& ema, MetricsAggregator& metrics, RankZeroLogger& logger,
+            const Strategy& strategy, const Soundness& soundness)
       : components_(components),
         data_(data),
         unreadable_(unreadable),
@@ -26,7 +30,9 @@ class Validator {
         guard_(guard),
         ema_(ema),
         metrics_(metrics),
-        logger_(logger) {}
+        logger_(logger),
+        strategy_(strategy),
+        soundness_(soundness) {}
 
   /// Call after any resume. The checkpointer, which may be null, chooses the metric of the best score if it ranks.
   void begin_fit(const Checkpointer* checkpointer, bool may_stop) {
@@ -72,6 +78,52 @@ class Validator {
     if (ema_.withdraw()) {
       guard_.all_gather_weights();
     }
+    guard_.share_buffers(state_.lead_rank);
+  }
+
+  /// Collective. The metrics of the weights that `read` gives, or of the present weights if `read` is empty. Nothing is
+  /// counted or reported, and no hook is called.
+  Metrics run_aside(const WeightReader& read) {
+    set_activity(run_.world(), "validation");
+    guard_.synchronize(state_.lead_rank);
+    guard_.tell_model_of_updates();
+    WeightSwap swap(strategy_, components_.module, run_.world());
+    Metrics metrics;
+    try {
+      if (read) {
+        swap.load(read);
+        guard_.all_gather_weights();
+      }
+      metrics = combined_report(evaluate()).metrics;
+      guard_.check(ModuleGuard::Editor::model);
+    } catch (...) {
+      swap.restore();
+      throw;
+    }
+    swap.restore();
+    guard_.all_gather_weights();
+    return metrics;
+  }
+
+  /// Takes the metrics of the pretrained weights, which each later validation has to beat.
+  void set_initial_scores(const Metrics& metrics) {
+    state_.initial_scores = metrics;
+    state_.best.value = score_in(metrics, state_.best.metric);
+    std::vector<std::string> items;
+    for (const auto& [name, value] : metrics) {
+      items.push_back(concat(name, " ", std::setprecision(4), value));
+    }
+    logger_.notify({.message = "before the first update, the pretrained weights have " + list_of(items, items.size())});
+  }
+
+  /// For a run whose checkpoint policy does not choose between the pretrained weights and the run's own.
+  void warn_unless_improved() const {
+    const BestScore& best = state_.best;
+    const std::optional<double> initial = score_in(state_.initial_scores.value_or(Metrics{}), best.metric);
+    if (initial && state_.valid && !state_.initial_weights_kept && !beats(best.value, initial, best.better)) {
+      logger_.warn(concat("no validation has beaten the pretrained weights, whose ", best.metric, " was ", *initial,
+                          ": go on using those, and try a lower learning rate"));
+    }
   }
 
   /// `weight` names a weight that a callback has edited since it was scored, or is empty.
@@ -85,9 +137,13 @@ class Validator {
   }
 
  private:
+  std::vector<Report> evaluate() const {
+    return evaluate_sets(components_, data_.valid(), data_.infos().subspan(1), logger_, unreadable_,
+                         run_.options().seed);
+  }
+
   void score() {
-    std::vector<Report> reports =
-        evaluate_sets(components_, data_.valid(), data_.infos().subspan(1), logger_, unreadable_, run_.options().seed);
+    std::vector<Report> reports = evaluate();
     for (Report& report : reports) {
       report = metrics_.with_position(std::move(report));
     }
@@ -100,15 +156,14 @@ class Validator {
     }
   }
 
-  /// Marks the report of the set that has the metric. Of two equal scores the newer wins, as among checkpoints.
+  /// Marks the report of the set that has the metric.
   void update_best(const Metrics& metrics, std::vector<Report>& sets) {
     BestScore& best = state_.best;
     if (!metrics.contains(best.metric)) {
       return;
     }
-    const double value = metrics.at(best.metric);
-    best.is_new = std::isfinite(value) &&
-                  (!best.value || (best.better == Better::lower ? value <= *best.value : value >= *best.value));
+    const std::optional<double> value = score_in(metrics, best.metric);
+    best.is_new = beats(value, best.value, best.better) && soundness_.fault_in_figures().empty();
     if (best.is_new) {
       best.value = value;
     }
@@ -144,6 +199,8 @@ class Validator {
   WeightEma& ema_;
   MetricsAggregator& metrics_;
   RankZeroLogger& logger_;
+  const Strategy& strategy_;
+  const Soundness& soundness_;
   bool saves_ = false;
   bool told_of_lost_edit_ = false;
   bool told_of_late_edit_ = false;

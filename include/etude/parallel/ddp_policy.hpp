@@ -15,8 +15,8 @@ struct DdpOptions {
   at::ScalarType reduce_dtype = at::kFloat;
   /// How an epoch ends if ranks have different numbers of batches.
   Uneven uneven = Uneven::train_on_all;
-  /// Buffers are shared before each validation and save. Share them after each update too if training reads them.
-  bool share_buffers_each_update = false;
+  /// False shares the buffers only before each validation and save, which suits a model whose training reads none.
+  bool share_buffers_each_update = true;
   /// Under AmpPolicy, keep the matrices in its dtype, with fp32 master weights beside them, so that forward casts none.
   at::ScalarType working_dtype = at::kFloat;
 };

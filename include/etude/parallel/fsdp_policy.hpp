@@ -34,7 +34,7 @@ struct FsdpOptions {
   /// How an epoch ends if ranks have different numbers of batches.
   Uneven uneven = Uneven::train_on_all;
   /// Share the buffers after each update, and not only before a validation or a save.
-  bool share_buffers_each_update = false;
+  bool share_buffers_each_update = true;
   /// The dtype of the weights that the model computes with. The optimizer steps fp32 copies.
   at::ScalarType working_dtype = at::kFloat;
 };

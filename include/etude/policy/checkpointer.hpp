@@ -108,14 +108,25 @@ class LoadedState final : public SavedState {
   std::map<std::string, std::map<std::string, at::Tensor>> tensors_;
 };
 
+/// Gives the whole tensor of this name in the module's `state_dict()`, or an undefined tensor if there is none.
+using WeightReader = std::function<at::Tensor(const std::string& name)>;
+
 /// How a checkpointer reads and sets the run's state. It may be kept for as long as the checkpointer lives.
 struct StateAccess {
-  /// Collective. This rank's part of the state. Call it only from `save_if_due`.
+  /// Collective. This rank's part of the state. Call it only from `save_if_due` or `save_initial_weights`.
   std::function<RunState()> capture;
   /// Collective. Call it at most once, from `make_checkpointer`. It throws an InputError for a state that this run
   /// cannot go on from exactly, unless only the data differs and `allow_changed_data` is set. If the validation data
   /// differs, `Run::validation` is empty afterwards, and earlier scores must not be compared with later scores.
   std::function<void(const SavedState& saved, bool allow_changed_data)> restore;
+  /// Collective. Whether the present weights may be handed on: they and their last validation's loss are finite, and
+  /// the run has neither diverged nor skipped too many updates. Call it only from `save_if_due`.
+  std::function<bool()> is_sound{};
+  /// Collective. The validation metrics of other weights, which only rank 0 reads. The run stays as it was, and no
+  /// callback is called. Call it only from `save_if_due`, in a run that validates.
+  std::function<Metrics(const WeightReader& read)> validate{};
+  /// The validation metrics of the pretrained weights; empty if the run has none, or its validation data has changed.
+  std::function<Metrics()> initial_scores{};
 };
 
 /// The places from which a run can be resumed.
@@ -123,7 +134,7 @@ enum class SavePoint : std::uint8_t {
   update,       ///< after an update, and its validation if it has one
   last_update,  ///< the same, when the epoch's end comes next
   epoch,        ///< after an epoch's validation and hooks
-  end,          ///< just before `fit` returns, whatever its status
+  end,          ///< at the end of the run, whatever its status
 };
 
 /// A checkpoint policy's work for one call to `fit`. The policy's `make_checkpointer` is collective, and resumes the
@@ -138,13 +149,19 @@ class Checkpointer {
   /// Collective. All ranks must decide alike: by the arguments, and by `Run::every` or `Run::validations`. It has to
   /// save if `requested`, and at `SavePoint::end` unless nothing has changed since the last save.
   virtual void save_if_due(SavePoint point, bool requested) = 0;
-  /// Collective. Called after the callbacks have seen the run end, but not if it has failed.
+  /// Collective. Called before the first update of a run from pretrained weights, with their validation metrics. Gives
+  /// true if the policy keeps these weights, and hands them on unless later weights beat them.
+  virtual bool save_initial_weights(const Metrics& /*scores*/) { return false; }
+
+  /// Collective. Called after the callbacks have seen the run end, or before `fit` throws because the run has ended
+  /// with unsound weights. It is not called after any other failure.
   virtual void close() {}
 
   /// The metric by which the checkpoints are ranked, if they are, with the best value kept. This call may not
   /// communicate.
   virtual std::optional<BestScore> best_score() const { return std::nullopt; }
-  /// After `close`: the file of the weights to use, if there is such a file. This call may not communicate.
+  /// After the save at `SavePoint::end`: the file of the weights to use, if there is such a file. This call may not
+  /// communicate.
   virtual std::filesystem::path weights_file() const { return {}; }
 };
 

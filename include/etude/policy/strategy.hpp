@@ -62,6 +62,9 @@ struct StrategyTraits {
   /// Whether the ranks' weights are equal after every update, and not only after `synchronize`. An edit that makes them
   /// differ is then refused at once.
   bool equal_weights = false;
+  /// Give all ranks the lead rank's buffers after each update, so that no save or validation changes what a model
+  /// reads.
+  bool share_buffers_each_update = true;
 };
 
 /// Stands between backward and the optimizer for one call to `fit`. As it is, it trains on one device, or on several

@@ -32,6 +32,9 @@ class AsyncWriter {
     bool average = false;
     /// Called on rank 0 when all is written.
     std::function<void()> then{};
+    /// Whether the state is the pretrained weights. They wait in a partial folder for the first checkpoint, so that a
+    /// run which dies before that leaves no export.
+    bool initial = false;
   };
 
   /// Rank 0 holds the lock by the time of the first job.
@@ -72,6 +75,9 @@ class AsyncWriter {
   /// The manifest's entries for the files that this rank has written in the last job. Call only when idle.
   const nlohmann::json& own_files() const { return own_files_; }
 
+  /// Call only when idle.
+  const Exporter& exporter() const { return exporter_; }
+
   /// Tells rank 0 which files the other ranks have written, so that rank 0 can commit.
   void hand_over(nlohmann::json files) {
     const std::scoped_lock lock(mutex_);
@@ -101,13 +107,26 @@ class AsyncWriter {
     return partial / concat("receipt.", rank, ".json");
   }
 
+  /// With the writer's id, no other run can have a folder of this name.
+  std::filesystem::path partial_of(const std::string& name, const Job& job) const {
+    return store_.path_of(name, concat(".", job.history.lineage.writer, Store::kPartial));
+  }
+
   void run(const Job& job) {
-    const std::string& name = job.history.ranking.entries.back().name;
+    const std::string name = job.initial ? Store::name_of(0, 0) : job.history.ranking.entries.back().name;
+    if (!initial_folder_.empty()) {
+      persist("export the pretrained weights", "",
+              [&] { exporter_.export_initial(initial_folder_, job.history.initial); });
+      initial_folder_.clear();
+    }
     if (job.state && rank_ < job.state->writers) {
-      // With the writer's id, no other run can have a folder of this name.
-      save(name, store_.path_of(name, concat(".", job.history.lineage.writer, Store::kPartial)), *job.state);
+      save(name, partial_of(name, job), *job.state, /*commits=*/!job.initial);
     }
     if (rank_ > 0) {
+      return;
+    }
+    if (job.initial) {
+      initial_folder_ = partial_of(name, job);
       return;
     }
     const std::string whole = "; the checkpoint " + name + " is whole, and a restart goes on from it";
@@ -122,8 +141,8 @@ class AsyncWriter {
     }
   }
 
-  void save(const std::string& name, const std::filesystem::path& partial, const RunState& state) {
-    const std::string action = "save the checkpoint " + name;
+  void save(const std::string& name, const std::filesystem::path& partial, const RunState& state, bool commits) {
+    const std::string action = commits ? "save the checkpoint " + name : "save the pretrained weights";
     const std::string untouched = "; the earlier checkpoints are untouched";
     try {
       persist(action, untouched, [&] { write_own(partial, state); });
@@ -148,7 +167,9 @@ class AsyncWriter {
       probe_("commit");
       require_own_folder();
       require_files(partial, files);
-      rename_path(partial, store_.path_of(name));
+      if (commits) {
+        rename_path(partial, store_.path_of(name));
+      }
     });
     // Until the rename is on the disk, a power cut could undo it, so nothing may be pruned before.
     persist(action, untouched, [&] {
@@ -252,6 +273,7 @@ class AsyncWriter {
   Store store_;
   Exporter exporter_;
   StageProbe probe_;
+  std::filesystem::path initial_folder_;
   nlohmann::json own_files_ = nlohmann::json::object();
 
   std::mutex mutex_;

@@ -19,6 +19,7 @@
 #include "etude/checkpoint/detail/shared_folder.hpp"
 #include "etude/core/detail/signals.hpp"
 #include "etude/core/detail/stopwatch.hpp"
+#include "etude/formats/weights_file.hpp"
 #include "etude/policy/detail/rank_checks.hpp"
 
 namespace etude::detail {
@@ -84,15 +85,27 @@ class CheckpointManager final : public Checkpointer {
     const bool due = requested || at_interval || point == SavePoint::epoch || point == SavePoint::end ||
                      (!scores.empty() && history_.ranking.would_rank(scores, options_));
     if (due && position() != saved_position_) {
-      save(scores, wants_average(point));
+      save(scores, point);
     } else if (point == SavePoint::end) {
       // The run may have died between its last commit and the exports.
       wait_for_writer();
+      history_.ranking.entries.back().sound = state_.is_sound();  // the limits may have changed since
       writer_.start({.history = history_, .average = wants_average(point)});
     }
     if (point == SavePoint::end) {
       wait_for_writer();
+      recommend();
     }
+  }
+
+  bool save_initial_weights(const Metrics& scores) override {
+    history_.initial = {.mark = "etude/initial-" + writer_id_, .scores = scores};
+    history_.lineage.writer = writer_id_;
+    RunState state = state_.capture();
+    std::erase_if(state.parts, [](const auto& part) { return part.first != "model"; });
+    awaits_shards_ = state.writers > 1;
+    writer_.start({.state = copy_.take(std::move(state)), .history = history_, .initial = true});
+    return true;
   }
 
   void close() override {
@@ -117,28 +130,17 @@ class CheckpointManager final : public Checkpointer {
       return std::nullopt;
     }
     const Criterion& criterion = options_.criteria.front();
-    BestScore best{criterion.metric, criterion.better};
+    BestScore best{criterion.metric, criterion.better, score_in(history_.initial.scores, criterion.metric)};
     for (const std::string& name : history_.ranking.best(criterion, 1)) {
-      best.value =
-          std::ranges::find(history_.ranking.entries, name, &Retention::Entry::name)->scores.at(criterion.metric);
+      if (const auto score = score_in(history_.ranking.scores_of(name), best.metric);
+          beats(score, best.value, best.better)) {
+        best.value = score;
+      }
     }
     return best;
   }
 
-  /// The average of the best, or else the best, or else the latest.
-  std::filesystem::path weights_file() const override {
-    const std::int64_t ranked = std::ssize(history_.ranking.best(options_.criteria.front(), options_.keep_best));
-    const std::int64_t averaged = wants_average(SavePoint::end) ? std::min(ranked, options_.average_best) : 0;
-    std::error_code code;
-    for (const auto& [made, name] : {std::pair{averaged > 0, concat("model.pt.avg", averaged)},
-                                     {ranked > 0, "model.pt.best"},
-                                     {true, "model.pt"}}) {
-      if (made && std::filesystem::exists(options_.dir / name, code)) {
-        return options_.dir / name;
-      }
-    }
-    return {};
-  }
+  std::filesystem::path weights_file() const override { return winner_.empty() ? "" : options_.dir / winner_; }
 
  private:
   using Position = std::array<std::int64_t, 5>;
@@ -196,6 +198,7 @@ class CheckpointManager final : public Checkpointer {
     if (recovery) {
       recovery->tidy(notices_);
     }
+    history_.initial.scores = history_.initial.mark.empty() ? Metrics{} : state_.initial_scores();
     if (local) {
       saved_position_ = position();
       review_ranking();
@@ -222,6 +225,9 @@ class CheckpointManager final : public Checkpointer {
           "in place of being pruned: ", list_of(outdated),
           exports.empty() ? ""
                           : "; the old best weights are now " + list_of(set_aside_exports(options_.dir, exports))));
+      if (std::error_code code; std::filesystem::exists(options_.dir / kLatestWeights, code)) {
+        writer_.exporter().recommendation(history_).publish(options_.dir);
+      }
     }
     std::vector<std::string> dropped = Retention(history_.ranking).trim(options_);
     std::erase_if(dropped, [&](const std::string& name) { return history_.spared.contains(name); });
@@ -253,19 +259,55 @@ class CheckpointManager final : public Checkpointer {
     return metrics;
   }
 
+  bool ends_well() const { return run_.summary().status != Status::preempted && history_.ranking.entries.back().sound; }
+
+  /// Collective. The validation metrics of an export.
+  Metrics validate_export(const std::string& name) const {
+    if (communicator_.rank() > 0) {
+      return state_.validate([](const std::string& /*tensor*/) { return at::Tensor(); });
+    }
+    const WeightsFile file(options_.dir / name);
+    const std::map<std::string, Shape> shapes = file.shapes();
+    return state_.validate(
+        [&](const std::string& tensor) { return shapes.contains(tensor) ? file.read(tensor) : at::Tensor(); });
+  }
+
+  /// Collective. Validates the exports that have no score yet, and chooses the weights to hand on.
+  void recommend() {
+    const bool validates = ends_well() && run_.validates();
+    if (validates && !history_.initial.mark.empty() && history_.initial.scores.empty() &&
+        communicator_.all_reduce_and(!lock_ || has_mark(options_.dir / kInitialWeights, history_.initial.mark),
+                                     Topic::checkpoint)) {
+      history_.initial.scores = validate_export(kInitialWeights);
+    }
+    const std::string average = communicator_.broadcast_object(writer_.exporter().average(), Topic::checkpoint);
+    Recommendation choice = writer_.exporter().recommendation(history_);
+    if (validates && !average.empty()) {
+      choice.add(average, validate_export(average));
+    }
+    run_on_rank_zero(communicator_, [&] {
+      writer_.require_own_folder();
+      choice.publish(options_.dir);
+    });
+    winner_ = communicator_.broadcast_object(choice.winner(), Topic::checkpoint);
+    if (const std::optional<Notice> notice = choice.notice(); notice && validates && lock_) {
+      run_.tell(*notice);
+    }
+  }
+
   bool wants_average(SavePoint point) const {
     if (point == SavePoint::end) {
-      return options_.average_best > 0 && run_.summary().status != Status::preempted;
+      return options_.average_best > 0 && ends_well();
     }
     return point == SavePoint::epoch && options_.average_interval > 0 &&
            run_.progress().epochs % options_.average_interval == 0;
   }
 
-  void save(const Metrics& scores, bool average) {
+  void save(const Metrics& scores, SavePoint point) {
     set_activity(run_.world(), "the save after update ", run_.updates());
     require_own_folder();
     wait_for_writer();  // there is one copy, and the writer may still be reading it
-    history_.ranking.entries.push_back({Store::name_of(++serial_, run_.updates()), scores});
+    history_.ranking.entries.push_back({Store::name_of(++serial_, run_.updates()), scores, state_.is_sound()});
     history_.ranking.trim(options_);
     history_.lineage.writer = writer_id_;
     history_.lineage.serials[writer_id_] = serial_;
@@ -273,8 +315,9 @@ class CheckpointManager final : public Checkpointer {
     require_intact(run_.world());
     state.values["checkpoints"] = history_.to_json();
     awaits_shards_ = state.writers > 1;
-    writer_.start(
-        {.state = std::move(state), .history = history_, .average = average, .then = [this] { wake_mirror(); }});
+    writer_.start({.state = std::move(state), .history = history_, .average = wants_average(point), .then = [this] {
+                     wake_mirror();
+                   }});
     saved_position_ = position();
     since_save_.lap();
   }
@@ -331,6 +374,7 @@ class CheckpointManager final : public Checkpointer {
 
   RunHistory history_;
   std::string writer_id_;
+  std::string winner_;
   bool awaits_shards_ = false;
   std::int64_t serial_ = 0;
   std::optional<Position> saved_position_;

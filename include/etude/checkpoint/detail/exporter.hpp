@@ -8,11 +8,11 @@
 
 #include "etude/checkpoint/detail/history.hpp"
 #include "etude/checkpoint/detail/notice_queue.hpp"
+#include "etude/checkpoint/detail/recommendation.hpp"
 #include "etude/checkpoint/detail/run_files.hpp"
 #include "etude/checkpoint/detail/store.hpp"
 #include "etude/checkpoint/detail/used_weights.hpp"
 #include "etude/formats/detail/pt_writer.hpp"
-#include "etude/formats/detail/zip.hpp"
 
 namespace etude::detail {
 
@@ -37,18 +37,11 @@ inline at::Tensor mean_of(const std::vector<UsedWeights>& sources, const std::st
 inline std::string export_mark(const std::filesystem::path& path) { return "etude/" + path.filename().string(); }
 
 /// Whether `export_weights` wrote this file under this name, as opposed to a user.
-inline bool is_own_export(const std::filesystem::path& path) {
-  try {
-    const InputFile file(path);
-    return ZipDirectory(file).find(export_mark(path)).has_value();
-  } catch (const InputError&) {
-    return false;
-  }
-}
+inline bool is_own_export(const std::filesystem::path& path) { return has_mark(path, export_mark(path)); }
 
 /// Writes the mean of the sources, holding one tensor of one source at a time.
 inline void export_weights(const std::filesystem::path& path, const std::vector<UsedWeights>& sources,
-                           const std::vector<std::string>& excludes) {
+                           const std::vector<std::string>& excludes, const std::string& mark = "") {
   replace_file(path, [&](const File& file) {
     PtWriter writer(file);
     for (const auto& entry : sources.front().names()) {
@@ -56,7 +49,7 @@ inline void export_weights(const std::filesystem::path& path, const std::vector<
         writer.add(entry.first, entry.second, [&] { return mean_of(sources, entry.first); });
       }
     }
-    writer.mark(export_mark(path));
+    writer.mark(mark.empty() ? export_mark(path) : mark);
     writer.finish();
   });
 }
@@ -66,22 +59,53 @@ class Exporter {
   Exporter(const CheckpointOptions& options, NoticeQueue& notices)
       : options_(options), store_(options.dir), notices_(notices) {}
 
-  /// Writes the latest weights, the best if they have changed, and the average if it is wanted.
+  /// Writes the pretrained weights, from the folder that has their shards.
+  void export_initial(const std::filesystem::path& folder, const InitialWeights& initial) const {
+    export_weights(options_.dir / kInitialWeights, {UsedWeights(folder)}, options_.export_excludes, initial.mark);
+  }
+
+  /// Writes the latest weights, the best if they have changed, and the average if it is wanted. The average is not
+  /// recommended before it has been validated.
   void export_all(const RunHistory& history, bool average) {
     const std::vector<UsedWeights> latest{UsedWeights(store_.path_of(history.ranking.entries.back().name))};
-    export_weights(options_.dir / "model.pt", latest, options_.export_excludes);
-
+    export_weights(options_.dir / kLatestWeights, latest, options_.export_excludes);
     const std::vector<std::string> ranked = history.ranking.best(options_.criteria.front(), options_.keep_best);
-    if (!ranked.empty() && ranked.front() != exported_best_) {
+    if (ranked.empty()) {
+      best_scores_.reset();
+    } else if (std::error_code code;
+               ranked.front() != exported_best_ || !std::filesystem::exists(options_.dir / kBestWeights, code)) {
+      best_scores_.reset();
       if (const std::vector<UsedWeights> best = open_whole(ranked, 1); !best.empty()) {
-        export_weights(options_.dir / "model.pt.best", best, options_.export_excludes);
+        export_weights(options_.dir / kBestWeights, best, options_.export_excludes);
+        best_scores_ = history.ranking.scores_of(std::filesystem::path(best.front().checkpoint().place()).filename());
       }
       exported_best_ = ranked.front();
     }
+    recommendation(history).publish(options_.dir);
+    average_.clear();
     if (average) {
       export_average(open_whole(ranked, options_.average_best));
     }
   }
+
+  /// After `export_all`: the pretrained weights, and the best checkpoint's or else the latest, as far as they are
+  /// sound.
+  Recommendation recommendation(const RunHistory& history) const {
+    Recommendation choice(options_.criteria.front());
+    if (std::error_code code; score_in(history.initial.scores, options_.criteria.front().metric) &&
+                              std::filesystem::exists(options_.dir / kInitialWeights, code)) {
+      choice.add(kInitialWeights, history.initial.scores);
+    }
+    if (best_scores_) {
+      choice.add(kBestWeights, *best_scores_);
+    } else if (const Retention::Entry& latest = history.ranking.entries.back(); latest.sound) {
+      choice.add(kLatestWeights, latest.scores);
+    }
+    return choice;
+  }
+
+  /// The file that the last `export_all` has averaged several checkpoints into; otherwise empty.
+  const std::string& average() const { return average_; }
 
  private:
   void export_average(const std::vector<UsedWeights>& sources) {
@@ -95,6 +119,7 @@ class Exporter {
       notices_.warn(concat(name, " was there already, and is now ", set_aside_exports(options_.dir, {name}).front()));
     }
     export_weights(options_.dir / name, sources, options_.export_excludes);
+    average_ = sources.size() > 1 ? name : "";
     for (const std::string& other : others) {
       const std::optional<std::int64_t> count = count_of_average(other);
       if (count && other != name && is_own_export(options_.dir / other)) {
@@ -127,6 +152,8 @@ class Exporter {
   Store store_;
   NoticeQueue& notices_;
   std::string exported_best_;
+  std::optional<Metrics> best_scores_;  // of the checkpoint in model.pt.best
+  std::string average_;
 };
 
 }  // namespace etude::detail

@@ -35,6 +35,15 @@ struct Lineage {
   }
 };
 
+/// The pretrained weights that a run began with.
+struct InitialWeights {
+  /// Their file has this mark, whatever its name has become. Empty if the run has no such file.
+  std::string mark{};
+  /// Empty once the validation data has changed.
+  Metrics scores{};
+  NLOHMANN_DEFINE_TYPE_INTRUSIVE(InitialWeights, mark, scores)
+};
+
 /// The entry "checkpoints" of state.json.
 struct RunHistory {
   Lineage lineage{};
@@ -44,20 +53,19 @@ struct RunHistory {
   std::string origin{};
   /// Checkpoints that left the ranking for another reason than their scores. They are set aside, and never pruned.
   std::set<std::string> spared{};
+  InitialWeights initial{};
 
   nlohmann::json to_json() const {
-    return {{"lineage", lineage},
-            {"kept", ranking.entries},
-            {"criteria", json_of(criteria)},
-            {"origin", origin},
-            {"spared", spared}};
+    return {{"lineage", lineage}, {"kept", ranking.entries}, {"criteria", json_of(criteria)},
+            {"origin", origin},   {"spared", spared},        {"initial", initial}};
   }
 
   static RunHistory from_json(const nlohmann::json& entry) {
     RunHistory history{.ranking = {entry.at("kept")},
                        .criteria = criteria_in(entry.at("criteria")),
                        .origin = entry.at("origin"),
-                       .spared = entry.value("spared", std::set<std::string>{})};
+                       .spared = entry.value("spared", std::set<std::string>{}),
+                       .initial = entry.value("initial", InitialWeights{})};
     if (entry.contains("lineage")) {
       history.lineage = entry.at("lineage");
     } else {

@@ -15,6 +15,28 @@ namespace etude {
 
 ETUDE_INLINE bool has_checkpoint(const std::filesystem::path& dir) { return !detail::Store(dir).names().empty(); }
 
+ETUDE_INLINE std::filesystem::path recommended_weights(const std::filesystem::path& dir) {
+  const auto has = [&](const char* name) {
+    std::error_code code;
+    return std::filesystem::is_regular_file(dir / name, code);
+  };
+  if (has(detail::kRecommendedWeights)) {
+    for (const std::string& name : detail::files_in(dir, detail::is_export)) {
+      if (detail::is_same_export(dir / name, dir / detail::kRecommendedWeights)) {
+        return dir / name;  // the link's own name comes last
+      }
+    }
+  }
+  if (has(detail::kBestWeights)) {
+    return dir / detail::kBestWeights;
+  }
+  if (!has(detail::kLatestWeights)) {
+    return {};
+  }
+  const std::optional<detail::RunHistory> history = detail::history_in(detail::newest_in(dir));
+  return !history || history->ranking.entries.back().sound ? dir / detail::kLatestWeights : "";
+}
+
 namespace detail {
 
 inline std::vector<CheckpointInfo> describe_checkpoints(const std::filesystem::path& dir, bool verify) {
@@ -37,7 +59,7 @@ inline std::vector<CheckpointInfo> describe_checkpoints(const std::filesystem::p
         reader.verify();
       }
       std::erase_if(ranking.entries, [&](const auto& entry) { return history.spared.contains(entry.name); });
-      ranking.entries.push_back({name, info.scores});
+      ranking.entries.push_back({name, info.scores, history.ranking.entries.back().sound});
     } catch (const Error& error) {
       info.problem = error.what();
     }

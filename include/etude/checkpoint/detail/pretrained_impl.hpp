@@ -1,6 +1,8 @@
 // The definitions for etude/checkpoint/pretrained.hpp.
 #pragma once
 
+#include <torch/csrc/autograd/variable.h>
+
 #include <algorithm>
 #include <functional>
 #include <map>
@@ -115,6 +117,9 @@ class LoadPlan {
     const at::NoGradGuard no_grad;
     for (const auto& [name, tensor] : copies_) {
       tensor.copy_(source_.read(name));
+      if (tensor.name().empty()) {
+        torch::autograd::impl::set_name(tensor, kPretrained);
+      }
     }
     return report_;
   }

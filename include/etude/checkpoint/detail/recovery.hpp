@@ -9,6 +9,7 @@
 
 #include "etude/checkpoint/detail/history.hpp"
 #include "etude/checkpoint/detail/notice_queue.hpp"
+#include "etude/checkpoint/detail/recommendation.hpp"
 #include "etude/checkpoint/detail/run_files.hpp"
 #include "etude/checkpoint/detail/store.hpp"
 
@@ -94,13 +95,14 @@ class Recovery {
                               ". Restore one from a backup, or turn resume off to start afresh"));
     }
     if (chosen_) {
+      history_.initial = RunHistory::of(*chosen_).initial;
       read_history();
     }
   }
 
   /// Verified if `newest` was; nothing if the run starts afresh.
   const std::optional<CheckpointReader>& chosen() const { return chosen_; }
-  /// The history is empty unless the chosen checkpoint is in the run's own folder.
+  /// The ranking is empty unless the chosen checkpoint is in the run's own folder.
   const RunHistory& history() const { return history_; }
 
   /// Sets aside all that does not belong to the run's past, so that it is neither resumed nor pruned, and says so.
@@ -118,9 +120,35 @@ class Recovery {
     if (!goes_on || !others.empty()) {
       set_aside_run(options_.dir, others, "what an earlier run left", notices);
     }
+    if (!history_.initial.mark.empty() && !fetch_initial_weights()) {
+      notices.warn(concat(kInitialWeights, " is gone, so the pretrained weights can no longer be handed on"));
+    }
   }
 
  private:
+  /// The file may have been set aside, or be in the folder of the run that this run branches from.
+  bool fetch_initial_weights() const {
+    const std::filesystem::path own = options_.dir / kInitialWeights;
+    if (has_mark(own, history_.initial.mark)) {
+      return true;
+    }
+    if (std::error_code code; std::filesystem::exists(own, code)) {
+      set_aside_exports(options_.dir, {kInitialWeights});
+    }
+    const std::filesystem::path theirs =
+        std::filesystem::weakly_canonical(chosen_->place()).parent_path().parent_path();
+    for (const std::filesystem::path& dir : {options_.dir, theirs}) {
+      for (const std::string& name :
+           files_in(dir, [](const std::string& file) { return file.starts_with(kInitialWeights); })) {
+        if (has_mark(dir / name, history_.initial.mark)) {
+          link_export(dir / name, own);
+          return true;
+        }
+      }
+    }
+    return false;
+  }
+
   void take_named() {
     std::error_code code;
     const bool bare = !std::filesystem::exists(options_.resume_from, code);

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "etude/checkpoint/options.hpp"
-#include "etude/core/report.hpp"
+#include "etude/core/detail/scores.hpp"
 
 namespace etude::detail {
 
@@ -22,16 +22,17 @@ struct Retention {
     std::string name{};
     /// Empty unless its weights were validated just before the save.
     Metrics scores{};
-    NLOHMANN_DEFINE_TYPE_INTRUSIVE(Entry, name, scores)
+    /// False for weights that must not be handed on.
+    bool sound = true;
+    NLOHMANN_DEFINE_TYPE_INTRUSIVE_WITH_DEFAULT(Entry, name, scores, sound)
   };
 
-  /// Up to `count` names, the best first. Of two equals the newer wins, and a score that is not finite never ranks.
+  /// Up to `count` names, the best first. Of two equals the newer wins, and unsound weights never rank.
   std::vector<std::string> best(const Criterion& criterion, std::int64_t count) const {
     std::vector<std::pair<std::string, double>> scored;
     for (auto entry = entries.rbegin(); entry != entries.rend(); ++entry) {  // NOLINT(modernize-loop-convert)
-      if (const auto score = entry->scores.find(criterion.metric);
-          score != entry->scores.end() && std::isfinite(score->second)) {
-        scored.emplace_back(entry->name, criterion.better == Better::lower ? score->second : -score->second);
+      if (const std::optional<double> score = score_in(entry->scores, criterion.metric); score && entry->sound) {
+        scored.emplace_back(entry->name, criterion.better == Better::lower ? *score : -*score);
       }
     }
     std::ranges::stable_sort(scored, {}, &std::pair<std::string, double>::second);
@@ -70,6 +71,11 @@ struct Retention {
     }
     std::erase_if(entries, [&](const Entry& entry) { return !kept.contains(entry.name); });
     return dropped;
+  }
+
+  /// Throws unless the checkpoint is kept.
+  const Metrics& scores_of(const std::string& name) const {
+    return entries.at(std::ranges::find(entries, name, &Entry::name) - entries.begin()).scores;
   }
 
   bool keeps(const std::string& name) const { return std::ranges::find(entries, name, &Entry::name) != entries.end(); }

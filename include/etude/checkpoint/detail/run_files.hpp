@@ -24,10 +24,19 @@ inline std::optional<std::int64_t> count_of_average(const std::string& name) {
   return number_after("model.pt.avg", name);
 }
 
-/// Whether the file holds weights that were chosen by their scores.
-inline bool is_ranked_export(const std::string& name) { return name == "model.pt.best" || count_of_average(name); }
+inline constexpr const char* kLatestWeights = "model.pt";
+inline constexpr const char* kBestWeights = "model.pt.best";
+inline constexpr const char* kInitialWeights = "model.pt.initial";
+inline constexpr const char* kRecommendedWeights = "model.pt.recommended";
 
-inline bool is_export(const std::string& name) { return name == "model.pt" || is_ranked_export(name); }
+/// Whether the file holds weights that were chosen by their scores.
+inline bool is_ranked_export(const std::string& name) {
+  return name == kBestWeights || name == kRecommendedWeights || count_of_average(name);
+}
+
+inline bool is_export(const std::string& name) {
+  return name == kLatestWeights || name == kInitialWeights || is_ranked_export(name);
+}
 
 /// The descriptions that are no JSON files: the config, and those of FunASR's and Hugging Face's model folders.
 inline constexpr const char* kDescriptionNames =

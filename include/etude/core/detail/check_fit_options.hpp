@@ -27,6 +27,10 @@ inline FitOptions check(const FitOptions& o) {
   require_option(o.grad_noise.scale >= 0, "grad_noise.scale", o.grad_noise.scale, "0 or more");
   require_option(o.grad_noise.interval >= 1, "grad_noise.interval", o.grad_noise.interval, "at least 1");
   require_option(o.max_unreadable >= 0, "max_unreadable", o.max_unreadable, "0 or more");
+  require_option(o.max_skipped_share >= 0 && o.max_skipped_share <= 1, "max_skipped_share", o.max_skipped_share,
+                 "from 0 to 1");
+  require_option(o.max_loss_growth == 0 || o.max_loss_growth > 1, "max_loss_growth", o.max_loss_growth,
+                 "above 1, or 0 for no limit");
   return o;
 }
 

@@ -13,6 +13,14 @@ inline constexpr const char* kNonPersistent = "etude::non_persistent";
 
 inline bool is_persistent(const at::Tensor& buffer) { return buffer.name() != kNonPersistent; }
 
+/// The name of a parameter that `load_pretrained` has loaded.
+inline constexpr const char* kPretrained = "etude::pretrained";
+
+/// The names of a BatchNorm's `running_mean`: once `freeze` has chosen the layer, and while an update has to normalise
+/// with the layer's statistics.
+inline constexpr const char* kFrozenStatistics = "etude::frozen_statistics";
+inline constexpr const char* kHeldStatistics = "etude::held_statistics";
+
 /// Whether a tensor can be written in place, which an expanded or a sparse tensor cannot.
 inline bool is_dense(const at::Tensor& tensor) {
   return tensor.layout() == at::kStrided && tensor.is_non_overlapping_and_dense();

@@ -23,6 +23,7 @@ StateAccess state_access_of(CheckpointConnector& connector);
 // Likewise, only a program that gives `fit` validation data compiles the code that validates.
 class Validator;
 void run_validation(Validator& validator, bool scheduled, bool may_stop);
+Metrics run_validation_aside(Validator& validator, const WeightReader& read);
 
 /// Runs the model on one batch.
 using Step = c10::function_ref<StepOutput()>;
@@ -51,11 +52,12 @@ struct Components {
   AnyOptimizer optimizer;
   AnyScheduler scheduler;
   World world{at::kCPU};
-  /// Each is empty where no policy gives it, and `validate` where `fit` has no validation data.
+  /// Each is empty where no policy gives it, and the last two where `fit` has no validation data.
   MakeStrategy make_strategy{};
   MakeStrategy make_validation_strategy{};
   std::function<std::unique_ptr<Checkpointer>(Run&, CheckpointConnector&)> make_checkpointer{};
   decltype(&run_validation) validate = nullptr;
+  decltype(&run_validation_aside) validate_aside = nullptr;
   Precision precision{};
   Hooks hooks{};
   std::vector<StatefulPart> stateful{};
@@ -65,7 +67,26 @@ struct Components {
   std::vector<std::string> policy_names{};
   std::function<std::string()> kernels_name = [] { return ""; };
   std::function<std::map<std::string, std::int64_t>()> fused_operators{};
+  /// The names of the modules that run an exported graph. The root's name is empty.
+  std::vector<std::string> exported_parts{};
 };
+
+template <class M>
+std::vector<std::string> exported_parts_of(const M& model) {
+  if constexpr (is_with_loss<M>) {
+    return exported_parts_of(model.module);
+  } else if constexpr (requires { bool(model->has_graph("model")); }) {
+    return {""};
+  } else {
+    std::vector<std::string> parts;
+    for (const auto& [name, type] : ModuleView(model).module_types()) {
+      if (type == "ExportedModule") {
+        parts.push_back(name);
+      }
+    }
+    return parts;
+  }
+}
 
 /// A second part of the same name is "<name> 2".
 template <class T>
@@ -142,7 +163,8 @@ Components components_of(M& model, O& optimizer, S& scheduler, std::tuple<Polici
                  .scheduler = AnyScheduler(std::ref(scheduler)),
                  .set_num_updates = update_counter_of(model),
                  .model_name = class_name_of(model),
-                 .fused_operators = [&model] { return fused_operators_of(model); }};
+                 .fused_operators = [&model] { return fused_operators_of(model); },
+                 .exported_parts = exported_parts_of(model)};
   if constexpr (count_in<ParallelCategory, Policies...> == 0) {
     all.world = World();
   }

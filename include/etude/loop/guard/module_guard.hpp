@@ -4,6 +4,7 @@
 #include <functional>
 #include <string>
 
+#include "etude/loop/guard/buffer_sync.hpp"
 #include "etude/loop/guard/module_changes.hpp"
 #include "etude/loop/guard/module_monitor.hpp"
 #include "etude/loop/guard/module_snapshot.hpp"
@@ -31,7 +32,8 @@ class ModuleGuard {
         monitor_(module, strategy, replicas_, run.world().size()),
         changes_(module, monitor_.weights()),
         unused_(monitor_.weights()),
-        buffers_(monitor_.buffers()) {
+        buffers_(monitor_.buffers()),
+        buffer_sync_(strategy.traits().share_buffers_each_update ? monitor_.buffers() : NamedTensors{}, run.world()) {
     ema_.follow_buffers(monitor_.buffers());
   }
 
@@ -121,6 +123,9 @@ class ModuleGuard {
     }
   }
 
+  /// Collective. Call after the model has run on each rank's own batches.
+  void share_buffers(int lead_rank) { buffer_sync_.broadcast(monitor_.buffers(), lead_rank); }
+
   /// Collective. Makes the ranks' modules equal, and checks that the weights agree.
   void synchronize(int lead_rank) {
     strategy_.synchronize(lead_rank);
@@ -159,6 +164,7 @@ class ModuleGuard {
   ModuleChanges changes_;
   UnusedParameters unused_;
   BufferSnapshot buffers_;
+  BufferSync buffer_sync_;
 };
 
 }  // namespace etude::detail

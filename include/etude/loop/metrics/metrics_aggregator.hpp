@@ -180,6 +180,12 @@ class MetricsAggregator {
   void count_applied(const PendingStep& step) {
     ++state_.progress.updates;
     state_.skip_streak = {};
+    if (state_.progress.updates == 1) {
+      state_.loss_trend.first = step.loss();
+      state_.loss_trend.optim_idx = step.optim_idx;
+    } else if (step.optim_idx == state_.loss_trend.optim_idx) {
+      state_.loss_trend.add(step.loss());
+    }
     if (step.optim_idx != kAllOptimizers) {
       state_.idle_updates.resize(optimizers_);
       std::ranges::for_each(state_.idle_updates, [](std::int64_t& count) { ++count; });
@@ -207,6 +213,9 @@ class MetricsAggregator {
              .batches = step.outputs.describe(),
              .keys = step.outputs.keys(),
              .unreadable = step.outputs.unreadable()});
+    if (step.overflowed() && state_.loss_scale && std::isfinite(step.loss())) {
+      state_.scale_search.add_overflow(*state_.loss_scale);
+    }
     state_.skip_streak.add(step.overflowed() ? state_.loss_scale : std::nullopt, min_loss_scale_);
     state_.skip_streak.enforce(fit_.max_skipped_in_a_row, why + ", " + step.outputs.describe());
   }

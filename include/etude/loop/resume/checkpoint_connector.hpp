@@ -9,6 +9,7 @@
 #include "etude/loop/guard/module_guard.hpp"
 #include "etude/loop/resume/component_state.hpp"
 #include "etude/loop/run_view.hpp"
+#include "etude/loop/soundness.hpp"
 
 namespace etude::detail {
 
@@ -23,6 +24,14 @@ struct CheckpointConnector {
   const OptimizerSchedules& schedules;
   MetricsAggregator& metrics;
   RankZeroLogger& logger;
+  const Soundness& soundness;
+  std::function<Metrics(const WeightReader&)> validate_aside;
+
+  /// Collective.
+  bool is_sound() {
+    metrics.read_pending_step();
+    return soundness.fault().empty();
+  }
 
   /// Collective. This rank's part of the state.
   RunState capture() {
@@ -42,16 +51,21 @@ struct CheckpointConnector {
     data.restore_order(saved.values().at("identity").at("data").get<Facts>());
     fingerprint.data = data.fingerprint(run.options().seed);
     ResumeCheck check(fingerprint, run.module(), saved, allow_changed_data);
-    check.compare_rates(state.base_rates, saved);
+    const std::vector<double> rates = state.base_rates;
+    const std::optional<Notice> new_rates = ResumeCheck::compare_rates(rates, saved);
 
     const std::vector<std::string> more_warnings = components.restore(saved);
     guard.all_gather_weights();
     load_trainer_state(saved.values(), state);
+    state.base_rates = rates;
     guard.load(saved.values());
     if (check.validation_changed) {
       state.valid.reset();
       state.early_stopper = {};
       state.best = {};
+      if (state.initial_scores) {
+        state.initial_scores->clear();
+      }
       schedules.forget_scores(check.warnings);
     }
     state.progress.batches = check.data_changed ? 0 : state.progress.batches;
@@ -62,6 +76,9 @@ struct CheckpointConnector {
     call.resumed = concat("resuming from ", saved.place(), " in epoch ", run.epoch(), ", after ",
                           state.progress.updates, " updates");
     logger.notify({.message = call.resumed});
+    if (new_rates) {
+      logger.notify(*new_rates);
+    }
     for (const auto& warnings : {check.warnings, more_warnings}) {
       for (const std::string& warning : warnings) {
         logger.warn(warning);

@@ -72,15 +72,17 @@ struct ResumeCheck {
     }
   }
 
-  void compare_rates(const std::vector<double>& now, const SavedState& saved) {
+  /// A notice, if the run goes on with other learning rates than the checkpoint's.
+  static std::optional<Notice> compare_rates(const std::vector<double>& now, const SavedState& saved) {
     const std::vector<double> before = saved.values().at("base_rates");
     if (before.size() != now.size()) {
       refuse_resume(saved, concat("the optimizer had ", before.size(), " groups and has ", now.size()));
     }
-    if (before != now) {
-      warnings.push_back(concat("the learning rates stay the checkpoint's, ", at::ArrayRef(before), ", not ",
-                                at::ArrayRef(now), ": change them through the scheduler"));
+    if (before == now) {
+      return std::nullopt;
     }
+    return Notice{.message = concat("the run goes on with the learning rates ", at::ArrayRef(now),
+                                    " in place of the checkpoint's ", at::ArrayRef(before), ", before scheduling")};
   }
 
   /// The facts that a validation's score depends on. Scores are weighted means, so the batching does not matter.

@@ -35,7 +35,7 @@ inline RunFingerprint run_fingerprint(const ModuleView& module, int ranks, const
   if (const GradNoise& noise = options.grad_noise; noise.scale > 0) {
     run.settings["grad_noise"] = concat(noise.scale, ", ", noise.interval, ", ", noise.decay);
   }
-  if (options.running_average.buffers) {
+  if (const RunningAverage& mean = options.running_average; mean.buffers && (mean.ema_decay > 0 || mean.interval > 0)) {
     run.settings["running_average.buffers"] = "true";
   }
   std::int64_t trainable = 0;
@@ -58,6 +58,9 @@ inline void require_same_run(const Communicator& communicator, const RunFingerpr
               {"log_interval", concat(o.log_interval)},
               {"max_unreadable", concat(o.max_unreadable)},
               {"max_skipped_in_a_row", concat(o.max_skipped_in_a_row)},
+              {"max_skipped_share", concat(o.max_skipped_share)},
+              {"max_loss_growth", concat(o.max_loss_growth)},
+              {"freeze_batch_norm", concat(o.freeze_batch_norm)},
               {"early_stopping",
                concat(stop.patience, " ", stop.metric, " ", stop.better == Better::lower, " ", stop.min_delta)},
               {"the checkpoint policy", saves ? "present" : "absent"}};

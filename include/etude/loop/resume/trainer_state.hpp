@@ -51,6 +51,14 @@ struct TrainerState {
   std::set<std::string> warned_stats{};
   std::set<std::string> unreadable{};
   std::int64_t dropped_utterances = 0;
+  /// Whether the run began from trained weights; their validation; and whether the checkpoint policy has kept them.
+  bool pretrained = false;
+  std::optional<Metrics> initial_scores{};
+  bool initial_weights_kept = false;
+  ScaleSearch scale_search{};
+  LossTrend loss_trend{};
+  /// The untrained tensors that were not finite when the run began.
+  std::set<std::string> non_finite_constants{};
 
   /// Calls `visit(place, field)`, with each field's place in a checkpoint's state.json as a JSON pointer.
   void for_each_field(const auto& visit) {
@@ -78,6 +86,12 @@ struct TrainerState {
     visit("/ledger/warned", warned_stats);
     visit("/ledger/unreadable", unreadable);
     visit("/dropped_utterances", dropped_utterances);
+    visit("/initial/pretrained", pretrained);
+    visit("/initial/scores", initial_scores);
+    visit("/initial/kept", initial_weights_kept);
+    visit("/initial/non_finite", non_finite_constants);
+    visit("/ledger/scale_search", scale_search);
+    visit("/ledger/loss_trend", loss_trend);
   }
 };
 

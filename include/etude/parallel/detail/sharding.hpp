@@ -26,7 +26,7 @@ struct Sharding {
   std::int64_t persistent_below = 0;
   bool prefetch = true;
   Uneven uneven = Uneven::train_on_all;
-  bool share_buffers_each_update = false;
+  bool share_buffers_each_update = true;
   /// For validation alone: every parameter counts as frozen.
   bool forward_only = false;
 

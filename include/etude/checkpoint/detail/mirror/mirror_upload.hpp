@@ -61,7 +61,9 @@ class MirrorUpload {
   }
 
  private:
-  static bool may_go_stale(const std::string& name) { return is_ranked_export(name) || name == "summary.json"; }
+  static bool may_go_stale(const std::string& name) {
+    return is_ranked_export(name) || name == kInitialWeights || name == "summary.json";
+  }
 
   void note_own_files(const std::vector<std::string>& names) {
     std::ranges::copy_if(names, std::inserter(own_files_, own_files_.end()), may_go_stale);

@@ -35,6 +35,12 @@ ETUDE_INLINE void read_options(Section& section, FitOptions& options) {
     read_whole(section.section("grad_noise"), options.grad_noise);
   }
   section.read("max_unreadable", options.max_unreadable);
+  if (section.has("pretrained")) {
+    options.pretrained = section.get("pretrained", false);
+  }
+  section.read("max_skipped_share", options.max_skipped_share);
+  section.read("max_loss_growth", options.max_loss_growth);
+  section.read("freeze_batch_norm", options.freeze_batch_norm);
 }
 
 ETUDE_INLINE void read_options(Section& section, EarlyStopping& options) {

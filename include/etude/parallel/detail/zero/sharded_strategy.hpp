@@ -74,10 +74,10 @@ class ShardedStrategy final : public Strategy {
             .shards = shards_.size(),
             .autocast = sharding_.working_dtype != at::kFloat ? std::optional(sharding_.working_dtype) : std::nullopt,
             .stop_with_shortest = sharding_.uneven == Uneven::stop_with_shortest,
-            .synchronize_each_update = sharding_.share_buffers_each_update,
             .weights_move = sharding_.stage == 3,
             .description = description_,
-            .equal_weights = true};
+            .equal_weights = true,
+            .share_buffers_each_update = sharding_.share_buffers_each_update};
   }
 
   const NamedTensors& parameters() const override { return stepped_; }
