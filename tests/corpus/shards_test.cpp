@@ -96,18 +96,19 @@ TEST_CASE("a shard with a stretch of zeros is damaged, and two that were joined 
     CHECK_THAT(faults_of(corpus), ContainsSubstring("0.tar: it is damaged"));
   }
   const etude::Corpus joined(dir.write("joined.tar", whole + whole), all_readers());
-  CHECK(joined.size() == 24);
+  CHECK(joined.size() == 12);
+  CHECK(joined.rejects().size() == 12);  // the second half repeats the first
   CHECK(faults_of(joined).empty());
 }
 
 TEST_CASE("unreadable utterances with one key each count") {
   const TempDir dir;
-  for (const char* name : {"s/a.tar", "s/b.tar"}) {
-    write_tar(dir / name, {{"1.wav", wav_bytes(5)},
-                           {"2.wav", wav_bytes(5).substr(0, 99)},
-                           {"2.txt", ""},
-                           {"3.wav", wav_bytes(5)},
-                           {"3.txt", ""}});
+  for (const std::uint64_t shard : {1, 2}) {
+    write_tar(dir / c10::str("s/", shard, ".tar"), {{"1.wav", wav_bytes(5)},
+                                                    {"2.wav", wav_bytes(5, shard).substr(0, 99)},
+                                                    {"2.txt", ""},
+                                                    {"3.wav", wav_bytes(5, shard)},
+                                                    {"3.txt", ""}});
   }
   const etude::SpeechDataset dataset(dir / "s", std::make_shared<etude::Fbank>(),
                                      {.data = {.corpus = all_readers()}, .max_unreadable = 4});
@@ -184,11 +185,11 @@ TEST_CASE("NeMo's tarred set is read through its manifest, in any order of the r
   CHECK(keys_in(corpus) == Keys{"long.wav@0.0", "long-sub1.wav@0.5", "b.wav"});
   const std::vector<float> whole = etude::read_audio(dir.write("long.wav", wav_bytes(100, 1)), 16000);
   CHECK((etude::read_audio(corpus[1], 16000) == std::vector(whole.begin() + 8000, whole.begin() + 12800)));
-  CHECK_THAT(faults_of(corpus),
-             ContainsSubstring("spare.wav: ") && ContainsSubstring("audio_2.tar: it is missing, which loses 1"));
+  CHECK_THAT(faults_of(corpus), ContainsSubstring("audio_2.tar: it is missing, which loses 1"));
+  CHECK(corpus.rejects().at(0).key == "spare.wav");
   CHECK(keys_in(etude::Corpus(dir / "t/audio__OP_1..1_CL_.tar", all_readers())) == Keys{"b.wav"});
   write_tar(dir / "t/audio_3.tar", {{"unlisted.wav", wav_bytes(5)}});
-  CHECK_THAT(faults_of(etude::Corpus(dir / "t", all_readers())), ContainsSubstring("unlisted.wav: "));
+  CHECK(etude::Corpus(dir / "t", all_readers()).rejects().at(1).key == "unlisted.wav");
 }
 
 }  // namespace

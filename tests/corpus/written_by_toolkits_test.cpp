@@ -35,7 +35,9 @@ TEST_CASE("what webdataset, Lhotse and kaldiio write has the utterances of the m
       const etude::Utterance& theirs = found.at(utterance.key);
       CHECK(theirs.target == utterance.target);
       CHECK(theirs.source_len == utterance.source_len);
-      CHECK((etude::read_audio(theirs, 16000) == etude::read_audio(utterance, 16000)));
+      etude::Utterance same_channel = utterance;
+      same_channel.channel = theirs.channel;
+      CHECK((etude::read_audio(theirs, 16000) == etude::read_audio(same_channel, 16000)));
     }
   }
   CHECK(std::ranges::none_of(fs::directory_iterator(dir / "out/shar"),
@@ -53,7 +55,8 @@ TEST_CASE("what webdataset, Lhotse and kaldiio write has the utterances of the m
       CHECK(found.at(utterance.key).target == utterance.target);
       CHECK(std::abs(found.at(utterance.key).source_len - theirs.size(0)) <= 1);
       REQUIRE(features.sizes() == theirs.sizes());
-      CHECK((features - theirs).abs().max().item<double>() <= (name.starts_with("compressed") ? 1e-5 : 0));
+      const bool is_computed = name.starts_with("compressed") || found.at(utterance.key).unit_scale;
+      CHECK((features - theirs).abs().max().item<double>() <= (is_computed ? 1e-5 : 0));
     }
   }
   CHECK_THAT(refusal_of([&] { etude::Corpus(dir / "out/lilcom.jsonl.gz"); }),

@@ -80,7 +80,7 @@ TEST_CASE("each form of JSON manifest is told by its fields, and its other field
   const auto [text, expected] = GENERATE(table<std::string, std::string>({
       {R"({"key": "a", "source": "a.wav", "target": "你好", "emo_target": "<|SAD|>"})",
        R"(a|a.wav|0+-1|-1|300|你好|2|{"emo_target":"<|SAD|>"})"},
-      {R"({"key": "a", "wav": "a.wav", "txt": "A B", "start": 1, "end": "2.5"})", "a|a.wav|1+1.5|-1|150|A B|2|{}"},
+      {R"({"key": "a", "wav": "a.wav", "txt": "A B", "start": 1, "end": "2.5"})", "a|a.wav|1+1.5|0|150|A B|2|{}"},
       {R"({"audio_filepath": "a.wav", "duration": 1.632, "text": "لأ", "lid": "ar"})",
        R"(a.wav|a.wav|0+1.632|-1|163|لأ|2|{"lid":"ar"})"},
       {R"({"audio_filepath": "a.wav", "offset": 0.5, "text": ""})", "a.wav@0.5|a.wav|0.5+-1|-1|250||0|{}"},
@@ -104,7 +104,7 @@ TEST_CASE("a Kaldi folder reads the same however it was saved") {
   dir.write("k/text", tidy ? "b 語\na X Y\nc Z\n" : "b\t語\r\n a  X \t Y\r\nc Z");
   dir.write("k/segments", tidy ? "a r 0 1.5\nb q 1 -1\n" : "a\tr\t0.00\t1.50\r\nb  q  1  -1");
   dir.write("k/utt2spk", "a s\n");
-  CHECK(described(dir / "k") == "a|é 1.wav|0+1.5|-1|150|X Y|2|{\"speaker\":\"s\"}\nb|q.wav|1+-1|-1|200|語|1|{}\n");
+  CHECK(described(dir / "k") == "a|é 1.wav|0+1.5|0|150|X Y|2|{\"speaker\":\"s\"}\nb|q.wav|1+-1|0|200|語|1|{}\n");
   CHECK(etude::read_manifest(dir / "k/wav.scp", {.seconds_of = nullptr}).rejects.at(0).key == "c");
   dir.write("train_text.txt", "a 語\n");
   dir.write("train_emo.txt", "a <|SAD|>\n");

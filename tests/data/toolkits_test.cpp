@@ -2,25 +2,12 @@
 #include "etude/config/yaml.hpp"
 #include "support/python.hpp"
 #include "support/saving.hpp"
+#include "support/working_folder.hpp"
 
 namespace testing {
 namespace {
 
 using nlohmann::json;
-
-class WorkingFolder {
- public:
-  explicit WorkingFolder(const fs::path& path) { fs::current_path(path); }
-  WorkingFolder(const WorkingFolder&) = delete;
-  WorkingFolder& operator=(const WorkingFolder&) = delete;
-  ~WorkingFolder() {
-    std::error_code code;
-    fs::current_path(before_, code);
-  }
-
- private:
-  fs::path before_ = fs::current_path();
-};
 
 /// Each utterance's transcript and span, in the order of the transcripts.
 json spans_in(const etude::Manifest& manifest) {

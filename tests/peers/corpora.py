@@ -131,8 +131,17 @@ def stored(name, writer):
     return parts
 
 
+# How much higher Lhotse's own extractor puts 16-bit samples, which Kaldi takes, than samples in [-1, 1].
+noise = generator.uniform(-1, 1, 16000)
+RISE = np.mean(
+    lhotse.Fbank().extract((32768 * noise).astype("float32"), 16000)
+    - lhotse.Fbank().extract(noise.astype("float32"), 16000),
+    dtype="float64",
+)
+
+
 def keep_cuts(name, path, some):
-    keep(name, path, [(cut.id, cut.load_features()) for cut in some])
+    keep(name, path, [(cut.id, cut.load_features() + RISE) for cut in some])
 
 
 keep_cuts("numpy_files", out / "files.jsonl.gz", stored("files", lhotse.NumpyFilesWriter))

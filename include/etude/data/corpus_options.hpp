@@ -30,6 +30,8 @@ struct ManifestOptions {
   std::int64_t num_slices = 1;
   /// Is told how far the reading has come.
   ProgressCallback on_progress{};
+  /// Lower it only to go on with a run that an earlier version's rules began.
+  std::uint8_t reader_version = kReaderVersion;
 };
 
 /// A plain file inside a tar file.
@@ -40,6 +42,8 @@ struct TarMember {
   std::uint64_t offset = 0;
   /// The length of its content.
   std::uint64_t bytes = 0;
+  /// Whether it is a link or a sparse file, whose content is not at `offset`.
+  bool is_link = false;
 };
 
 /// What `list_tar` has found.
@@ -48,6 +52,8 @@ struct TarListing {
   std::vector<TarMember> members{};
   /// Why the file could not be read to its end; empty if it could.
   std::string fault{};
+  /// The links and the sparse files, in the file's order.
+  std::vector<TarMember> links{};
 };
 
 /// Where a file holds a matrix of fp32 values, row by row.
@@ -83,6 +89,8 @@ struct CorpusOptions {
   std::function<double(const Utterance&)> seconds_of{};
   /// Is told how far the indexing, or a pass over the transcripts, has come.
   ProgressCallback on_progress{};
+  /// As in ManifestOptions. Each version has an index of its own.
+  std::uint8_t reader_version = kReaderVersion;
 };
 
 /// A corpus of a mixture, by its path.

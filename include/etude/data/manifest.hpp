@@ -25,6 +25,11 @@ enum class SourceKind : std::uint8_t {
   raw_features,  ///< `num_frames` rows of fp32 values without a header, also for `read_features`
 };
 
+/// The version of the rules by which manifests, shards and recordings are read. A stored run keeps its version. Version
+/// 1 has a sharper resampling filter, averages all channels, leaves Lhotse's scale, and keeps repeats and `_skipme`
+/// rows.
+inline constexpr std::uint8_t kReaderVersion = 2;
+
 /// One recording and its transcript, under FunASR's field names.
 struct Utterance {
   /// The utterance's name in reports.
@@ -70,11 +75,17 @@ struct Utterance {
   std::uint32_t first_frame = 0;
   /// The number of those rows; 0 for the whole matrix.
   std::uint32_t num_frames = 0;
+  /// Whether the stored features are log filterbanks of samples in [-1, 1], as Lhotse's are. Kaldi's samples are 32,768
+  /// times as large.
+  bool unit_scale = false;
+  /// The rules by which the utterance was read, and by which its recording or its features will be.
+  std::uint8_t reader_version = kReaderVersion;
 
   /// The manifest's other fields.
   nlohmann::json extras() const;
 
-  /// A relative `source` is looked for in the working folder and beside the manifest, in its toolkit's order.
+  /// A relative `source` is looked for in the working folder and beside the manifest, in its toolkit's order. Throws
+  /// InputError if the two places have different files, unless `beside_manifest_first` is set.
   std::filesystem::path audio_path() const;
 
   /// For etude's readers: whether the utterance is nearly all of a small member of an archive, and so is best read in

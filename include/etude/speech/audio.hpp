@@ -9,8 +9,8 @@
 
 namespace etude {
 
-/// The mean of a file's channels, in [-1, 1], at `rate`. A file that is missing or damaged, or that cannot be read to
-/// its end, is an InputError.
+/// The mean of a file's channels, in [-1, 1], resampled to `rate` as torchaudio does. A file that is missing or
+/// damaged, that cannot be read to its end, or whose channels cancel is an InputError.
 inline std::vector<float> read_audio(const std::filesystem::path& path, int rate);
 
 /// Reads an utterance, which may be a part of its recording, one channel, or a member of a shard. Throws as the

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 
 #include "etude/data/features.hpp"
@@ -47,6 +48,17 @@ inline at::Tensor read_rows(const InputFile& file, const StoredMatrix& matrix, s
   return values;
 }
 
+/// Power grows with the square of the samples, which Kaldi takes as 16-bit numbers.
+inline at::Tensor on_kaldi_scale(const InputFile& file, const at::Tensor& filterbanks) {
+  constexpr double loudest = 8;  // white noise at full scale has a mean below this
+  if (filterbanks.mean().item<double>() > loudest) {
+    file.fail(
+        "its values are too large for Lhotse's filterbanks, and seem to be Kaldi's: name Kaldi's feats.scp, or set "
+        R"(the "type" of the cuts' features to "kaldi")");
+  }
+  return filterbanks + 2 * std::log(32768.0);
+}
+
 }  // namespace detail
 
 ETUDE_INLINE at::Tensor read_features(const Utterance& utterance) {
@@ -62,10 +74,13 @@ ETUDE_INLINE at::Tensor read_features(const Utterance& utterance) {
     file.fail(
         detail::concat("it has ", matrix.rows, " frames, and ends before the utterance does: correct the manifest"));
   }
-  const at::Tensor features =
+  at::Tensor features =
       detail::read_rows(file, matrix, utterance.first_frame, wanted > 0 ? std::min(wanted, left) : left);
   if (!features.isfinite().all().item<bool>()) {
     file.fail("it has values that are not finite: compute the features again");
+  }
+  if (utterance.unit_scale) {
+    features = detail::on_kaldi_scale(file, features);
   }
   // Rounding may ask for one frame more than there is, and Lhotse then repeats the last.
   return wanted > left ? torch::cat({features, features.narrow(0, -1, 1)}) : features;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "etude/data/manifest.hpp"
+#include "etude/formats/detail/input_file.hpp"
 
 namespace etude {
 
@@ -10,12 +11,22 @@ ETUDE_INLINE nlohmann::json Utterance::extras() const {
 }
 
 ETUDE_INLINE std::filesystem::path Utterance::audio_path() const {
-  std::error_code code;
-  if (!file || (!beside_manifest_first && std::filesystem::exists(source, code))) {
+  if (!file || source.starts_with('/')) {
     return source;
   }
-  const std::filesystem::path beside = std::filesystem::path(*file).parent_path() / source;
-  return std::filesystem::exists(beside, code) ? beside : std::filesystem::path(source);
+  std::error_code code;
+  std::filesystem::path beside = std::filesystem::path(*file).parent_path() / source;
+  if (!std::filesystem::exists(beside, code)) {
+    return source;
+  }
+  if (beside_manifest_first || !std::filesystem::exists(source, code)) {
+    return beside;
+  }
+  if (reader_version > 1 && !detail::have_same_content(source, beside)) {
+    throw InputError(detail::concat("'", source, "' is both in the working folder and beside ", *file,
+                                    ", and the two differ: write the whole path, or start from another folder"));
+  }
+  return source;
 }
 
 ETUDE_INLINE bool Utterance::is_read_whole(detail::Internal /*unused*/) const {

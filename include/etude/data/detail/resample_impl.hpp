@@ -10,13 +10,17 @@
 
 namespace etude {
 
-ETUDE_INLINE std::vector<float> resample(const std::vector<float>& input, std::int64_t from, std::int64_t to) {
+ETUDE_INLINE std::vector<float> resample(const std::vector<float>& input, std::int64_t from, std::int64_t to,
+                                         const ResampleOptions& options) {
   detail::require_option(from > 0 && to > 0, "a sample rate", std::min(from, to), "positive");
+  detail::require_option(options.lowpass_filter_width >= 1 && options.lowpass_filter_width <= 1024,
+                         "lowpass_filter_width", options.lowpass_filter_width, "from 1 to 1024");
+  detail::require_option(options.rolloff >= 0.01 && options.rolloff <= 1, "rolloff", options.rolloff, "from 0.01 to 1");
   if (from == to) {
     return input;
   }
-  constexpr double zero_crossings = 32;
-  const double cutoff = 0.97 * std::min(1.0, static_cast<double>(to) / static_cast<double>(from));
+  const auto zero_crossings = static_cast<double>(options.lowpass_filter_width);
+  const double cutoff = options.rolloff * std::min(1.0, static_cast<double>(to) / static_cast<double>(from));
   const double half_width = zero_crossings / cutoff;
   const auto reach = static_cast<std::int64_t>(std::ceil(half_width));
   const auto tap = [&](double distance) {

@@ -9,20 +9,59 @@
 #include <string_view>
 
 #include "etude/core/detail/bytes.hpp"
+#include "etude/formats/detail/binary_formats.hpp"
 #include "etude/formats/detail/input_file.hpp"
+#include "etude/formats/detail/mp3_frames.hpp"
 
 namespace etude::detail {
 
 /// A program that writes to a pipe cannot know a size, and leaves one near the largest, or 0.
 inline bool is_unknown_size(std::uint64_t size) { return size == 0 || size >= 0x7f000000; }
 
+/// How a WAV file's samples are coded.
+struct WavCoding {
+  static constexpr std::uint16_t kMp3 = 0x55;
+
+  std::uint16_t tag = 0;
+  double rate = 0;
+  /// Encoders of compressed sound write anything here.
+  double bytes_per_second = 0;
+  std::uint64_t block_bytes = 0;
+  /// 0 if that is not known.
+  std::uint64_t frames_per_block = 0;
+
+  explicit WavCoding(std::string chunk = "") {
+    chunk.resize(20);
+    tag = number_at<std::uint16_t>(chunk, 0);
+    rate = number_at<std::uint32_t>(chunk, 4);
+    bytes_per_second = number_at<std::uint32_t>(chunk, 8);
+    block_bytes = number_at<std::uint16_t>(chunk, 12);
+    if (tag == 1 || tag == 3 || tag == 6 || tag == 7 || tag == 0xfffe) {  // PCM, floats, A-law, mu-law, "extensible"
+      frames_per_block = 1;
+    } else if (tag == 2 || tag == 0x11 || tag == 0x31) {  // Microsoft's ADPCM, IMA's, and GSM
+      frames_per_block = number_at<std::uint16_t>(chunk, 18);
+    }
+  }
+};
+
 /// The samples of a WAV or RF64 file.
 struct WavData {
   std::uint64_t offset = 0;
   /// As the header has it; to the file's end if the header does not say.
   std::uint64_t bytes = 0;
-  double bytes_per_second = 0;
+  WavCoding coding;
   bool size_is_zero = false;
+
+  double seconds_by_byte_rate() const { return static_cast<double>(bytes) / coding.bytes_per_second; }
+
+  /// Nothing if only a decoder can tell.
+  std::optional<double> seconds() const {
+    if (coding.frames_per_block == 0 || coding.block_bytes == 0 || coding.rate == 0) {
+      return std::nullopt;
+    }
+    const std::uint64_t blocks = bytes / coding.block_bytes;
+    return static_cast<double>(blocks) * static_cast<double>(coding.frames_per_block) / coding.rate;
+  }
 };
 
 inline bool is_wav(std::string_view start) {
@@ -31,7 +70,7 @@ inline bool is_wav(std::string_view start) {
 
 inline WavData wav_data(const InputFile& file) {
   constexpr int most_chunks = 256;
-  double bytes_per_second = 0;
+  WavCoding coding;
   std::uint64_t long_size = 0;
   std::uint64_t place = 12;
   for (int chunk = 0; chunk < most_chunks; ++chunk) {
@@ -39,17 +78,17 @@ inline WavData wav_data(const InputFile& file) {
     const std::uint64_t size = number_at<std::uint32_t>(head, 4);
     place += head.size();
     if (head.starts_with("fmt ")) {
-      bytes_per_second = number_at<std::uint32_t>(file.read(place, 12, "its header"), 8);
+      coding = WavCoding(file.read_up_to(place, std::min<std::uint64_t>(size, 20)));
     } else if (head.starts_with("ds64")) {
       long_size = number_at<std::uint64_t>(file.read(place, 16, "its header"), 8);
-    } else if (head.starts_with("data") && bytes_per_second > 0) {
+    } else if (head.starts_with("data") && coding.bytes_per_second > 0) {
       const std::uint64_t rest = file.size() - place;
       if (long_size > 0 && long_size < std::uint64_t{1} << 62U) {
-        return {place, long_size, bytes_per_second};
+        return {place, long_size, coding};
       }
       const bool only_tags = size == 0 && rest >= 4 && file.read(place, 4, "its header") == "LIST";
       const bool known = only_tags || !is_unknown_size(size);
-      return {place, known ? size : rest, bytes_per_second, size == 0 && !known};
+      return {place, known ? size : rest, coding, size == 0 && !known};
     }
     place += size + (size % 2);
   }
@@ -65,15 +104,38 @@ inline std::optional<WavData> try_wav_data(const InputFile& file) {
   }
 }
 
-/// Whether an MP3 file's first frame, which follows any ID3 tag, gives the number of frames.
-inline bool has_xing_frame(const InputFile& file) {
-  const std::string tag = file.read_up_to(0, 10);
-  std::uint64_t size = 0;
-  for (std::size_t i = 6; tag.starts_with("ID3") && i < tag.size(); ++i) {
-    size = (size << 7U) | (static_cast<unsigned char>(tag[i]) & 0x7fU);
+/// Whether sound follows the samples that the header counts, as when files were joined with `cat`, or a recorder
+/// stopped before it had corrected the header. Chunks, tags and padding may follow.
+inline bool has_sound_after(const InputFile& file, const WavData& data) {
+  constexpr std::uint64_t most_junk = 1024;
+  std::uint64_t place = data.offset + data.bytes;
+  for (int chunk = 0; chunk < 256 && place + most_junk < file.size(); ++chunk) {
+    std::string head = file.read(place, most_junk, "its end");
+    const std::size_t padding = head.find_first_not_of('\0');
+    if (padding == std::string::npos) {
+      return false;
+    }
+    place += padding == 1 ? 1 : 0;  // writers differ on whether a chunk of odd size is padded
+    head.erase(0, padding == 1 ? 1 : 0);
+    if (head.starts_with("ID3") || head.starts_with("TAG") || head.starts_with("APETAGEX")) {
+      return false;
+    }
+    const bool has_name = std::all_of(head.begin(), head.begin() + 4, [](char c) { return c >= ' ' && c <= '~'; });
+    place += std::uint64_t{8} + number_at<std::uint32_t>(head, 4);
+    if (!has_name || is_wav(head) || place > file.size() + 8) {
+      return true;
+    }
   }
-  const std::string frame = file.read_up_to(size, 96);
-  return frame.find("Xing") != std::string::npos || frame.find("Info") != std::string::npos;
+  return false;
+}
+
+/// Whether a second FLAC stream begins near `place`, where the decoder has stopped reading.
+inline bool has_second_flac_stream(const InputFile& file, std::uint64_t place) {
+  using namespace std::string_view_literals;
+  constexpr std::uint64_t reach = 1U << 17U;
+  const std::uint64_t first = std::max(id3_size(file.read_up_to(0, 10)) + 4, place - std::min(place, reach));
+  const std::string near = file.read_up_to(first, 2 * reach);
+  return near.find("fLaC\0\0\0\x22"sv) != std::string::npos || near.find("fLaC\x80\0\0\x22"sv) != std::string::npos;
 }
 
 /// The header's length, and that of the samples.
@@ -171,7 +233,11 @@ inline double audio_seconds(const InputFile& file) {
   const std::string magic = file.read(0, 12, "its header");
   if (is_wav(magic)) {
     const WavData data = wav_data(file);
-    return static_cast<double>(data.bytes) / data.bytes_per_second;
+    if (!data.seconds()) {
+      file.fail(concat(data.coding.tag == WavCoding::kMp3 ? "it is MP3 inside a WAV file" : "its sound is compressed",
+                       ", so its header does not give its length: ", kConvertToFlac));
+    }
+    return *data.seconds();
   }
   if (!magic.starts_with("fLaC")) {
     file.fail("it is neither WAV nor FLAC, so its length is not known: put that in the manifest, or convert it");

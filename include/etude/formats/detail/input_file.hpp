@@ -13,6 +13,7 @@
 #include <system_error>
 #include <utility>
 
+#include "etude/core/detail/checksum.hpp"
 #include "etude/core/error.hpp"
 
 namespace etude::detail {
@@ -126,5 +127,26 @@ class InputFile {
   bool is_member_ = false;
   std::string loaded_;
 };
+
+/// A checksum of all the bytes of a file or a member.
+inline std::string content_checksum(const InputFile& file) {
+  constexpr std::uint64_t block = 1U << 20U;
+  Checksum checksum;
+  for (std::uint64_t offset = 0; offset < file.size(); offset += block) {
+    checksum.add(file.read_up_to(offset, block));
+  }
+  return checksum.text();
+}
+
+/// Whether two paths name one file or folder, or plain files with equal bytes.
+inline bool have_same_content(const std::filesystem::path& a, const std::filesystem::path& b) {
+  std::error_code code;
+  if (std::filesystem::equivalent(a, b, code)) {
+    return true;
+  }
+  return std::filesystem::is_regular_file(a, code) && std::filesystem::is_regular_file(b, code) &&
+         std::filesystem::file_size(a, code) == std::filesystem::file_size(b, code) &&
+         content_checksum(InputFile(a)) == content_checksum(InputFile(b));
+}
 
 }  // namespace etude::detail

@@ -10,6 +10,7 @@
 #include <string_view>
 #include <system_error>
 
+#include "etude/formats/detail/binary_formats.hpp"
 #include "etude/formats/detail/gzip.hpp"
 #include "etude/formats/text_file.hpp"
 
@@ -37,6 +38,9 @@ ETUDE_INLINE LineReader::LineReader(const std::filesystem::path& path, OnProgres
   }
   if (std::filesystem::is_directory(path)) {
     throw InputError(name_ + " is a folder: name a file in it");
+  }
+  if (std::filesystem::is_regular_file(path)) {
+    refuse_binary_format(name_, InputFile(path).read_up_to(0, 16));
   }
   if (in_.peek() == 0x1f && std::filesystem::is_regular_file(path)) {
     gzip_ = std::make_unique<GzipBuffer>(path);

@@ -23,11 +23,15 @@ class SoundFile {
  public:
   /// With `load`, the whole file is read now, in one call.
   SoundFile(const Utterance& utterance, bool load)
-      : file_(existing(utterance.audio_path()), utterance.offset, utterance.bytes) {
+      : file_(existing(utterance.audio_path()), utterance.offset, utterance.bytes),
+        is_strict_(utterance.reader_version > 1) {
     if (load) {
       file_.load();
     }
     wav_ = try_wav_data(file_);
+    if (is_strict_ && wav_) {
+      require_readable_wav();
+    }
     SF_VIRTUAL_IO io{.get_filelen = size, .seek = seek, .read = read, .write = nullptr, .tell = tell};
     static std::mutex mutex;  // libsndfile keeps the reason for a failed open in a global
     const std::scoped_lock lock(mutex);
@@ -37,6 +41,9 @@ class SoundFile {
       sound_.reset(sf_open(std::filesystem::absolute(file_.path()).c_str(), SFM_READ, &(info_ = {})));
     }
     if (!sound_) {
+      if (const std::string_view format = foreign_audio_format(file_.read_up_to(0, 12)); !format.empty()) {
+        refuse(concat("it is ", format, ", which etude does not read; ", kConvertToFlac));
+      }
       refuse(concat(sf_strerror(nullptr), " Replace it with a WAV or FLAC file"));
     }
     if (info_.samplerate < 1000 || info_.samplerate > 1000000) {
@@ -47,23 +54,35 @@ class SoundFile {
   SNDFILE* get() const { return sound_.get(); }
   const SF_INFO& info() const { return info_; }
   bool is_cut_short() const { return detail::is_cut_short(file_); }
-  bool is_mp3() const { return (static_cast<unsigned>(info_.format) & SF_FORMAT_TYPEMASK) == kMpegFormat; }
+  bool is_mp3() const { return container() == kMpegFormat; }
   /// Where the length is unknown, `info().frames` is a guess, or the largest number.
   bool knows_length() const { return info_.frames != SF_COUNT_MAX && (!is_mp3() || has_xing_frame(file_)); }
 
   /// The length that a WAV file's header gives, even if the file has been cut short.
   std::optional<double> wav_seconds() const {
-    return wav_ ? std::optional(static_cast<double>(wav_->bytes) / wav_->bytes_per_second) : std::nullopt;
+    if (!wav_) {
+      return std::nullopt;
+    }
+    return is_strict_ ? wav_->seconds() : wav_->seconds_by_byte_rate();
   }
 
-  /// Call this after reading all frames. libsndfile stops at a guessed length in an MP3 file without a Xing frame, and
-  /// after the first stream in an Ogg file.
-  bool has_unread_sound() const {
-    if (const auto place = static_cast<std::uint64_t>(place_); is_mp3()) {
+  /// Call this after reading all that libsndfile gives, which is `frames`. libsndfile stops at a guessed length in an
+  /// MP3 file without a Xing frame, and after the first of several streams.
+  bool has_unread_sound(sf_count_t frames) const {
+    const auto place = static_cast<std::uint64_t>(place_);
+    if (is_mp3() && is_strict_) {
+      // A Xing frame holds no sound, and tells the decoder to drop the encoder's delay and padding.
+      const sf_count_t dropped = has_xing_frame(file_) ? 4 * 1152 : 2 * 1152;
+      return mp3_seconds(file_) * info_.samplerate > static_cast<double>(frames + dropped);
+    }
+    if (is_mp3()) {
       constexpr std::uint64_t longest_frame = 1441;  // the last may be padding, and tags may follow it
       return place + longest_frame + 128 < file_.size() && file_.read(place, 1, "a frame") == "\xff";
     }
-    return (static_cast<unsigned>(info_.format) & SF_FORMAT_TYPEMASK) == SF_FORMAT_OGG && has_second_ogg_stream(file_);
+    if (container() == SF_FORMAT_FLAC) {
+      return is_strict_ && has_second_flac_stream(file_, place);
+    }
+    return container() == SF_FORMAT_OGG && has_second_ogg_stream(file_);
   }
 
   [[noreturn]] void refuse(const std::string& problem) const {
@@ -80,6 +99,17 @@ class SoundFile {
 
  private:
   static constexpr unsigned kMpegFormat = 0x230000;  // SF_FORMAT_MPEG, which came with libsndfile 1.1
+
+  unsigned container() const { return static_cast<unsigned>(info_.format) & SF_FORMAT_TYPEMASK; }
+
+  void require_readable_wav() const {
+    if (wav_->coding.tag == WavCoding::kMp3) {
+      refuse(concat("it is MP3 inside a WAV file, which etude does not read; ", kConvertToFlac));
+    }
+    if (has_sound_after(file_, *wav_)) {
+      refuse("it has more sound than its header says; convert it with `ffmpeg -ignore_length 1 -i IN OUT.flac`");
+    }
+  }
 
   [[noreturn]] static void refuse(const std::filesystem::path& path, const std::string& problem) {
     throw InputError("cannot read the audio " + path.string() + ": " + problem);
@@ -126,6 +156,8 @@ class SoundFile {
   }
 
   InputFile file_;
+  /// Off for the rules of version 1, under which a stored run may have read a part of a recording.
+  bool is_strict_;
   std::optional<WavData> wav_;
   sf_count_t place_ = 0;
   std::exception_ptr storage_failure_;

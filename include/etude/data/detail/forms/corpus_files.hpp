@@ -10,7 +10,7 @@ namespace etude::detail {
 
 class CorpusFiles {
  public:
-  explicit CorpusFiles(const std::filesystem::path& path, bool use_features = false) {
+  explicit CorpusFiles(const std::filesystem::path& path, bool use_features = false) : corpus_(path) {
     add_forms<ManifestForm, NemoForm, SharForm, TarForm>();  // all forms, in the order in which they are asked
     found_.use_features = use_features;
     const std::vector<std::string> names =
@@ -39,14 +39,46 @@ class CorpusFiles {
                    const std::filesystem::path& index) {
     IndexBuilder builder(corpus, found_.files.size(), std::move(found_.stamps), options, index);
     for (const CorpusFile& file : found_.files) {
-      file.form->read(file, builder);
+      if (file.since_version <= options.reader_version) {
+        file.form->read(file, builder);
+      }
       builder.next_file();
     }
     std::ranges::for_each(forms_, &CorpusForm::finish);
+    if (options.reader_version > 1) {
+      name_unread_shards(builder);
+    }
     builder.finish();
   }
 
  private:
+  /// So many missing shards show a wrong pattern, or a disk that is not mounted.
+  static constexpr std::size_t kMaxMissing = 10000;
+
+  /// A subfolder may hold another set, such as the validation's, so its shards are not taken without being named.
+  void name_unread_shards(IndexBuilder& builder) const {
+    if (shard_folders_.empty()) {
+      return;
+    }
+    std::error_code code;
+    std::set<std::filesystem::path> known;
+    for (const auto& [path, stamp] : builder.stamps().by_path) {
+      known.insert(std::filesystem::canonical(path, code));
+    }
+    EncodedPart part;
+    for (const auto& [folder, form] : shard_folders_) {
+      builder.watch(folder / kAllTarFiles);
+      for (const std::filesystem::path& tar : tar_files_under(folder)) {
+        if (known.insert(std::filesystem::canonical(tar, code)).second && !form->holds_no_speech(tar)) {
+          part.unreadable.push_back(
+              {tar, concat("it is under ", folder.string(), ", but is not one of that folder's own shards; name all ",
+                           "the shards that you want by a list or a pattern, or move this one")});
+        }
+      }
+    }
+    builder.submit([part = std::move(part)] { return part; });
+  }
+
   template <class... Forms>
   void add_forms() {
     (forms_.push_back(std::make_unique<Forms>(found_)), ...);
@@ -63,6 +95,10 @@ class CorpusFiles {
       throw InputError(concat("the corpus has more than ", kMaxPatternNames, " files: make its shards larger"));
     }
     if (!found_.stamps.watch(path)) {
+      if (++missing_ > kMaxMissing) {
+        throw InputError(concat(corpus_.string(), " names more than ", kMaxMissing,
+                                " shards that are missing, such as ", path.string(), ": check the path and the range"));
+      }
       return claimed(has_tar_name(path) ? &CorpusForm::claim_tar : &CorpusForm::claim_by_name, path);
     }
     std::error_code code;
@@ -82,7 +118,15 @@ class CorpusFiles {
   void add_folder(const std::filesystem::path& folder, const std::string& list) {
     for (const std::unique_ptr<CorpusForm>& form : forms_) {
       if (const CorpusForm::Paths paths = form->files_in(folder); !paths.empty()) {
-        std::ranges::for_each(paths, [&](const std::filesystem::path& path) { add(path, list); });
+        for (const std::filesystem::path& path : paths) {
+          add(path, list);
+          if (const std::string extension = path.extension(); extension != lower_case(extension)) {
+            found_.files.back().since_version = 2;
+          }
+        }
+        if (form != forms_.front()) {
+          shard_folders_.emplace(folder, form.get());
+        }
         return;
       }
     }
@@ -107,11 +151,16 @@ class CorpusFiles {
     }
   }
 
-  /// A relative path is looked for in the working folder, and then beside the list.
+  /// A relative path is looked for in the working folder and beside the list.
   void add_list(LineReader& reader) {
     const std::filesystem::path folder = std::filesystem::path(reader.name()).parent_path();
+    const auto list = std::make_shared<const std::string>(reader.name());
     const auto resolve = [&](const std::string& name) {
-      return found_.stamps.watch(name) ? std::filesystem::absolute(name) : folder / name;
+      if (!found_.stamps.watch(name)) {
+        return folder / name;
+      }
+      found_.stamps.watch(folder / name);
+      return std::filesystem::absolute(Utterance{.source = name, .file = list}.audio_path());
     };
     for (std::string line; reader.next_filled(line);) {
       if (line.find("://") != std::string::npos || line.starts_with("pipe:")) {
@@ -128,7 +177,10 @@ class CorpusFiles {
     }
   }
 
+  std::filesystem::path corpus_;
   FoundFiles found_;
+  std::map<std::filesystem::path, CorpusForm*> shard_folders_;
+  std::size_t missing_ = 0;
   std::vector<std::unique_ptr<CorpusForm>> forms_;
   bool has_pattern_ = false;
 };

@@ -16,9 +16,11 @@ class CorpusForm;
 struct CorpusFile {
   CorpusForm* form;
   std::filesystem::path path;
-  /// For a manifest of shards: their folder, and the numbers of the shards that were named; with none, all are used.
+  /// For a manifest of shards: their folder, and the shards that were named, by number; with none, all are used.
   std::filesystem::path tar_folder{};
-  std::set<std::int64_t> shard_ids{};
+  std::map<std::int64_t, std::filesystem::path> shards{};
+  /// The first `reader_version` that finds the file.
+  std::uint8_t since_version = 1;
 };
 
 /// The files of a corpus that have been found so far.
@@ -34,13 +36,19 @@ class FoundFiles {
     files.push_back(std::move(file));
   }
 
-  /// Whether the folder has a shard or a manifest of shards whose name has this start.
-  bool has_name(const std::filesystem::path& folder, const std::string& start) {
+  /// `shard_names_in`, which is called once for each folder.
+  const std::vector<std::string>& names_in(const std::filesystem::path& folder) {
     if (!listings_.contains(folder)) {
       listings_[folder] = shard_names_in(folder);
     }
-    const auto found = std::ranges::lower_bound(listings_[folder], start);
-    return found != listings_[folder].end() && found->starts_with(start);
+    return listings_[folder];
+  }
+
+  /// Whether the folder has a shard or a manifest of shards whose name has this start.
+  bool has_name(const std::filesystem::path& folder, const std::string& start) {
+    const std::vector<std::string>& names = names_in(folder);
+    const auto found = std::ranges::lower_bound(names, start);
+    return found != names.end() && found->starts_with(start);
   }
 
   std::vector<CorpusFile> files;
@@ -62,6 +70,8 @@ class CorpusForm {
 
   /// The files that a folder stands for; none if the folder is not of this form.
   virtual Paths files_in(const std::filesystem::path& folder) = 0;
+  /// Whether a tar file in such a folder is rightly left unread.
+  virtual bool holds_no_speech(const std::filesystem::path& /*tar*/) { return false; }
   /// Asked before the file is opened. The file may be missing.
   virtual bool claim_by_name(const std::filesystem::path& /*path*/) { return false; }
   /// The tar file may be missing too.

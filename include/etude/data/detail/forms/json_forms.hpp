@@ -58,6 +58,9 @@ inline Utterance from_chat(JsonRow& row) {
 
 inline Utterance from_wenet(JsonRow& row, const ManifestOptions& options) {
   Utterance utterance = take_basics(row, "wav", "txt", options);
+  if (options.reader_version > 1) {
+    utterance.channel = 0;
+  }
   utterance.start = row.number("start").value_or(0);
   if (const std::optional<double> end = row.number("end")) {
     utterance.duration = *end - utterance.start;
@@ -65,19 +68,36 @@ inline Utterance from_wenet(JsonRow& row, const ManifestOptions& options) {
   return utterance;
 }
 
+inline const char* nemo_audio_field(const JsonRow& row) {
+  return row.has("audio_filepath") ? "audio_filepath" : "audio_filename";
+}
+
+/// Whether the row is NeMo's, and has a `_skipme` that Python takes for true. The field often holds the reason.
+inline bool is_skipped(JsonRow& row, const ManifestBuilder& manifest) {
+  if (!row.has("_skipme") || !row.has(nemo_audio_field(row)) || !manifest.has_current_rules()) {
+    return false;
+  }
+  const nlohmann::json& mark = row.rest().at("_skipme");
+  return mark != false && mark != 0 && mark != nlohmann::json("") && !mark.empty();
+}
+
 /// NeMo reads `duration` seconds from `offset`, and has other names for the audio and the transcript.
-inline Utterance from_nemo(JsonRow& row, const ManifestOptions& options) {
+inline Utterance from_nemo(JsonRow& row, const ManifestBuilder& manifest) {
+  const ManifestOptions& options = manifest.options();
   if (!row.has("text") && row.has("text_filepath")) {
     const Utterance place = row.complete({.source = row.text("text_filepath")});
     try {
-      row.rest()["text"] = c10::Join("", read_lines(place.audio_path()));
+      const std::filesystem::path path = place.audio_path();
+      if (const IndexSink* index = manifest.index()) {
+        index->watch_separate(path);
+      }
+      row.rest()["text"] = c10::Join("", read_lines(path));
     } catch (const InputError& error) {
       row.fail(error.what());
     }
   }
-  Utterance utterance =
-      take_basics(row, row.has("audio_filepath") ? "audio_filepath" : "audio_filename",
-                  row.has("text") || !row.has("normalized_text") ? "text" : "normalized_text", options);
+  Utterance utterance = take_basics(
+      row, nemo_audio_field(row), row.has("text") || !row.has("normalized_text") ? "text" : "normalized_text", options);
   if (const char* home = std::getenv("HOME"); home != nullptr && utterance.source.starts_with("~/")) {
     utterance.source.replace(0, 1, home);
   }
@@ -101,8 +121,12 @@ inline void add_row(JsonRow row, ManifestBuilder& manifest, LhotseReader& cuts) 
     cuts.add(row);
     return;
   }
-  if (row.has("audio_filepath") || row.has("audio_filename")) {
-    utterance = from_nemo(row, options);
+  if (is_skipped(row, manifest)) {
+    manifest.reject({row.text(row.has("key") ? "key" : nemo_audio_field(row)), "marked with _skipme"});
+    return;
+  }
+  if (row.has(nemo_audio_field(row))) {
+    utterance = from_nemo(row, manifest);
   } else if (row.has("wav")) {
     utterance = from_wenet(row, options);
   } else if (row.has("source")) {

@@ -120,6 +120,9 @@ class KaldiReader {
     for (const KaldiTable::Entry* entry : list.entries()) {
       Utterance utterance{
           .key = entry->first, .source = entry->second.value, .file = list.file(), .line = entry->second.line};
+      if (takes_first_channel()) {
+        utterance.channel = 0;
+      }
       if (segments_.given()) {
         cut(utterance, entry->second);
       }
@@ -132,10 +135,20 @@ class KaldiReader {
         manifest_.reject({entry->first, concat("in ", *texts_.file(), ", but not in ", *list.file())});
       }
     }
+    for (const KaldiTable::Entry* entry : audio_.entries()) {
+      if (segments_.given() && !entry->second.used) {
+        manifest_.reject({entry->first, concat("in ", *audio_.file(), ", but not in ", *segments_.file())});
+      }
+    }
     return !list.entries().empty();
   }
 
  private:
+  /// Kaldi and WeNet take channel 0. FunASR, whose lists have a prefix, averages the channels.
+  bool takes_first_channel() const {
+    return manifest_.has_current_rules() && !features_ && (prefix_.empty() || prefix_.ends_with('/'));
+  }
+
   std::filesystem::path beside(const std::string& name) const {
     for (const char* suffix : {"", ".gz", ".txt", ".txt.gz"}) {
       if (const IndexSink* index = manifest_.index()) {
@@ -153,12 +166,13 @@ class KaldiReader {
                                fields[3].find_first_not_of("0123456789") != std::string_view::npos)) {
       throw InputError(utterance.where() + ": the line must be an id, a recording, a start and an end");
     }
-    const KaldiTable::Row* recording = audio_.find(std::string(fields[0]));
+    KaldiTable::Row* recording = audio_.find(std::string(fields[0]));
     if (recording == nullptr) {
       throw InputError(
           concat(utterance.where(), ": the recording '", fields[0], "' is not in ", *audio_.file(), ": add it"));
     }
     manifest_.check_source(recording->value, [&] { return audio_.where(*recording); });
+    recording->used = true;
     utterance.source = recording->value;
     utterance.start = segments_.seconds(row, fields[1]);
     if (number_in(fields[2]) != -1) {

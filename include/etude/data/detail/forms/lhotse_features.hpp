@@ -3,7 +3,6 @@
 
 #include <cmath>
 #include <cstdint>
-#include <limits>
 #include <map>
 #include <string>
 
@@ -11,9 +10,6 @@
 #include "etude/data/detail/forms/kaldi.hpp"
 
 namespace etude::detail {
-
-/// As an utterance's `bytes`: its `source` is the id of a cut, whose data is a member of a shard beside the cuts.
-inline constexpr std::uint64_t kInSharShard = std::numeric_limits<std::uint64_t>::max();
 
 /// One matrix, and the stretch of its recording that it covers.
 struct CutFeatures {
@@ -75,6 +71,11 @@ class LhotseStores {
     const std::string key = row.text("storage_key");
     Utterance& matrix = features.matrix;
     matrix.source = path;
+    // `lhotse kaldi import` points into Kaldi's own archives, and gives them the type of Lhotse's default extractor.
+    const bool imported = store == "kaldiio" && !path.ends_with(".scp");
+    const std::string type = row.has("type") ? row.text("type") : "";
+    matrix.unit_scale = index.options->reader_version > 1 && !imported &&
+                        (type == "kaldi-fbank" || type == "kaldifeat-fbank" || type == "fbank");
     if (store == "shar") {
       matrix.source = id;
       matrix.bytes = kInSharShard;

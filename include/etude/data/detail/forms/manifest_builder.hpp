@@ -2,11 +2,13 @@
 #pragma once
 
 #include <cmath>
+#include <limits>
 #include <unordered_set>
 
 #include "etude/core/detail/utf8.hpp"
 #include "etude/data/corpus_options.hpp"
 #include "etude/data/detail/ordered_pool.hpp"
+#include "etude/formats/detail/kaldi_archive.hpp"
 #include "etude/formats/detail/line_reader.hpp"
 #include "etude/formats/text_file.hpp"
 
@@ -50,6 +52,9 @@ inline std::string_view why_no_file(std::string_view source) {
 /// A number of seconds or frames that a manifest may hold: at most 30 years.
 inline bool is_length(double number) { return number >= 0 && number <= 1e11; }
 
+/// As an utterance's `bytes`: its `source` is the id of a cut, whose data is a member of a shard beside the cuts.
+inline constexpr std::uint64_t kInSharShard = std::numeric_limits<std::uint64_t>::max();
+
 /// `read_manifest` throws this for a form that only a Corpus reads.
 class NeedsIndex : public InputError {
  public:
@@ -65,6 +70,8 @@ struct IndexSink {
   /// Is told of each file, there or not, that the result depends on.
   std::function<void(const std::filesystem::path&)> watch;
   LineReader::OnProgress on_progress{};
+  /// As `watch`, for a file that only one utterance depends on.
+  std::function<void(const std::filesystem::path&)> watch_separate{};
 };
 
 class ManifestBuilder {
@@ -75,6 +82,7 @@ class ManifestBuilder {
   ManifestBuilder& operator=(const ManifestBuilder&) = delete;
 
   const ManifestOptions& options() const { return options_; }
+  bool has_current_rules() const { return options_.reader_version > 1; }
   /// Null unless an index is being made.
   const IndexSink* index() const { return index_; }
 
@@ -111,6 +119,8 @@ class ManifestBuilder {
 
   void add(Utterance utterance) {
     check_source(utterance.source, [&] { return utterance.where(); });
+    utterance.reader_version = options_.reader_version;
+    require_one_place(utterance);
     if (utterance.source_len == 0 && utterance.duration) {
       utterance.source_len = frames_in(*utterance.duration);
     }
@@ -137,6 +147,35 @@ class ManifestBuilder {
   }
 
  private:
+  /// Refuses a relative path that names two files. Most paths start with a folder that is in only one of the two
+  /// places, or is the same folder in both, and that is found out once.
+  void require_one_place(const Utterance& utterance) {
+    if (utterance.source.starts_with('/') || utterance.beside_manifest_first || utterance.bytes == kInSharShard) {
+      return;
+    }
+    const std::size_t slash = utterance.source.find('/');
+    const std::string top = slash == std::string::npos ? "." : utterance.source.substr(0, slash);
+    if (utterance.file != last_file_ || top != last_top_) {
+      last_file_ = utterance.file;
+      last_top_ = top;
+      const std::filesystem::path beside = std::filesystem::path(*last_file_).parent_path() / top;
+      std::error_code code;
+      has_two_tops_ = std::filesystem::exists(top, code) && std::filesystem::exists(beside, code) &&
+                      !std::filesystem::equivalent(top, beside, code);
+    }
+    try {
+      if (has_two_tops_) {
+        const std::optional<ArchivePlace> place = archive_place(utterance.source);
+        Utterance{.source = place ? place->path : utterance.source,
+                  .file = utterance.file,
+                  .reader_version = utterance.reader_version}
+            .audio_path();
+      }
+    } catch (const InputError& error) {
+      throw InputError(utterance.where() + ": " + error.what());
+    }
+  }
+
   /// The last utterance has the key of `other`. A default key is made longer, until it says how their audio differs.
   void tell_apart(std::size_t other) {
     Utterance& added = manifest_.utterances.back();
@@ -214,6 +253,9 @@ class ManifestBuilder {
   const ManifestOptions& options_;
   const IndexSink* index_;
   std::optional<ProgressTask> reading_;
+  std::shared_ptr<const std::string> last_file_;
+  std::string last_top_;
+  bool has_two_tops_ = false;
   Manifest manifest_;
   std::unordered_set<std::size_t, ByKey, ByKey> places_{0, ByKey{&manifest_}, ByKey{&manifest_}};
 };

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <filesystem>
 #include <string>
 #include <vector>
@@ -16,10 +17,16 @@ inline bool is_scp(const std::filesystem::path& path) {
   return is_kaldi_file(path, "wav.scp") || is_kaldi_file(path, "feats.scp");
 }
 
+inline std::string lower_case(std::string text) {
+  std::ranges::transform(text, text.begin(), [](unsigned char c) { return std::tolower(c); });
+  return text;
+}
+
 /// Whether the name is that of a tar file, which may be compressed.
 inline bool has_tar_name(const std::filesystem::path& path) {
+  const std::string name = lower_case(path.filename());
   static constexpr std::array endings{".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst", ".tar.lz4"};
-  return std::ranges::any_of(endings, [&](const char* ending) { return path.native().ends_with(ending); });
+  return std::ranges::any_of(endings, [&](const char* ending) { return name.ends_with(ending); });
 }
 
 [[noreturn]] inline void refuse_list_line(const LineReader& reader, const std::string& line) {
@@ -48,8 +55,10 @@ inline std::vector<std::filesystem::path> read_one(std::filesystem::path path, M
                                                    LhotseReader& cuts, bool may_add) {
   if (std::error_code code; std::filesystem::is_directory(path, code)) {
     const std::filesystem::path scp = plain_or_gzipped(path / "wav.scp");
-    path =
-        !scp.empty() ? scp : throw InputError(path.string() + " is a folder without a wav.scp: name a manifest in it");
+    if (scp.empty()) {
+      throw InputError(path.string() + " is a folder without a wav.scp: name a manifest in it");
+    }
+    path = scp;
   }
   if (manifest.index() == nullptr && (has_tar_name(path) || is_kaldi_file(path, "feats.scp"))) {
     throw NeedsIndex(path.string() + (has_tar_name(path) ? " is a shard" : " lists features"));

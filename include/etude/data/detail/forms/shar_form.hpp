@@ -9,13 +9,18 @@ class SharForm final : public CorpusForm {
  public:
   using CorpusForm::CorpusForm;
 
-  /// The tar files of Shar's other fields hold no speech.
   Paths files_in(const std::filesystem::path& folder) override {
     if (paths_in(folder, [&](const std::string& name) { return is_cuts(folder / name); }).empty()) {
       return {};
     }
     return paths_in(folder,
                     [&](const std::string& name) { return is_cuts(folder / name) || !cuts_of(folder / name).empty(); });
+  }
+
+  /// The tar files of Shar's other fields hold no speech.
+  bool holds_no_speech(const std::filesystem::path& tar) override {
+    const std::string number = tar.stem().extension();
+    return !number.empty() && found_.has_name(tar.parent_path(), "cuts" + number + ".");
   }
 
   bool claim_by_name(const std::filesystem::path& path) override { return is_cuts(path) && claim(path); }
@@ -130,7 +135,12 @@ class SharForm final : public CorpusForm {
       for (const std::string& id : cuts.ids) {
         shard.mark_used(id);
       }
-      shard.finish(part, cuts.fault.empty() ? cuts.path.string() : "");
+      for (const std::string& name : shard.finish(part)) {
+        if (cuts.fault.empty()) {
+          part.note_unreadable(name, concat(tar_of(cuts.path, field).string(), " has it, but it has no transcript in ",
+                                            cuts.path.string(), "; add one, or write the shard again"));
+        }
+      }
     }
     return part.finish();
   }

@@ -2,89 +2,16 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <map>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "etude/data/detail/forms/shard_listing.hpp"
+#include "etude/data/detail/forms/tar_samples.hpp"
 #include "etude/formats/detail/strict_json.hpp"
 
 namespace etude::detail {
-
-inline bool is_audio_member(const TarMember* member) {
-  static constexpr std::array<std::string_view, 15> known{"wav",  "flac", "mp3", "opus", "ogg",  "oga", "sph", "aif",
-                                                          "aiff", "au",   "caf", "w64",  "rf64", "m4a", "wma"};
-  return std::ranges::find(known, extension_of(member->name)) != known.end();
-}
-
-inline bool is_npy_member(const TarMember* member) { return extension_of(member->name) == "npy"; }
-
-/// The members that belong to one utterance.
-struct TarSample {
-  std::string key{};
-  std::vector<const TarMember*> members{};
-
-  /// The member that is named `<key>.<extension>`, or else the only member with that extension.
-  const TarMember* with_extension(const std::string& extension) const {
-    std::vector<const TarMember*> found = members;
-    std::erase_if(found, [&](const TarMember* member) { return extension_of(member->name) != extension; });
-    if (found.size() > 1) {
-      std::erase_if(found,
-                    [&](const TarMember* member) { return member->name.size() != key.size() + 1 + extension.size(); });
-    }
-    return found.size() == 1 ? found.front() : nullptr;
-  }
-};
-
-/// Groups members by their names up to the first or the last dot. A name that comes again starts a new group.
-inline std::vector<TarSample> group_members(const std::vector<const TarMember*>& members, bool at_first_dot) {
-  std::vector<TarSample> samples;
-  std::map<std::string, std::size_t> places;
-  std::map<std::string_view, std::size_t> last_place_of_name;
-  for (const TarMember* member : members) {
-    const std::string& name = member->name;
-    const std::string key = name.substr(0, at_first_dot ? name.find('.', name.rfind('/') + 1) : name.rfind('.'));
-    const auto [place, fresh] = places.emplace(key, samples.size());
-    const auto [last, new_name] = last_place_of_name.emplace(name, place->second);
-    if (fresh || (!new_name && last->second == place->second)) {
-      place->second = samples.size();
-      samples.push_back({key});
-    }
-    last->second = place->second;
-    samples[place->second].members.push_back(member);
-  }
-  return samples;
-}
-
-/// WebDataset ends a key at a name's first dot, and WeNet at its last. The first is taken where that gives one
-/// recording, and a member whose name has no number after the key, as a segment's has.
-inline std::vector<TarSample> samples_of(const std::vector<TarMember>& all) {
-  std::vector<const TarMember*> members;
-  for (const TarMember& member : all) {
-    const std::string_view base = std::string_view(member.name).substr(member.name.rfind('/') + 1);
-    const std::string top = member.name.substr(0, member.name.find('/'));
-    if (!base.starts_with('.') && base.find('.') != std::string_view::npos &&
-        !(top.starts_with("__") && top.ends_with("__"))) {
-      members.push_back(&member);
-    }
-  }
-  std::vector<TarSample> samples;
-  for (TarSample& sample : group_members(members, /*at_first_dot=*/true)) {
-    const auto recordings = std::ranges::count_if(sample.members, is_audio_member);
-    const bool has_plain_name = std::ranges::any_of(sample.members, [&](const TarMember* member) {
-      return member->name.find_first_of("0123456789", sample.key.size()) > member->name.rfind('.');
-    });
-    if (has_plain_name &&
-        (recordings == 1 || (recordings == 0 && std::ranges::count_if(sample.members, is_npy_member) == 1))) {
-      samples.push_back(std::move(sample));
-    } else {
-      std::ranges::move(group_members(sample.members, /*at_first_dot=*/false), std::back_inserter(samples));
-    }
-  }
-  return samples;
-}
 
 /// Python writes NaN and Infinity into JSON, which has neither. They become null.
 inline std::string without_nan(const std::string& json) {
@@ -111,7 +38,8 @@ class TarSampleReader {
 
   /// In a shard that is cut short, the last sample may lack a member for that reason, and is then skipped.
   void read(const TarListing& listing) {
-    const std::vector<TarSample> samples = samples_of(listing.members);
+    const std::vector<TarSample> samples = samples_of(members_of_samples(listing));
+    const std::vector<bool> replaced = replaced_among(samples);
     for (std::size_t i = 0; i < samples.size(); ++i) {
       // A key need only differ from the others in its shard.
       Utterance utterance{.key = samples[i].key,
@@ -120,14 +48,11 @@ class TarSampleReader {
                           .file = name_,
                           .line = static_cast<std::int64_t>(i) + 1,
                           .has_key = false};
-      const bool may_be_cut = !listing.fault.empty() && i + 1 == samples.size();
       try {
-        take_transcript(samples[i], utterance);
-        const TarMember* data = data_of(samples[i]);
-        if (data != nullptr && (utterance.has_target || !may_be_cut)) {
-          add(*data, std::move(utterance));
-        } else if (data == nullptr && utterance.has_target && !may_be_cut) {
-          throw InputError("it has a transcript, but no recording; write the shard again");
+        if (replaced[i]) {
+          part_.reject(samples[i].key, kStoredAgain);
+        } else {
+          read(samples[i], std::move(utterance), /*may_be_cut=*/!listing.fault.empty() && i + 1 == samples.size());
         }
       } catch (const InputError& error) {
         part_.note_unreadable(samples[i].key, concat(*name_, ":", i + 1, ": ", error.what()));
@@ -136,6 +61,83 @@ class TarSampleReader {
   }
 
  private:
+  static constexpr const char* kNoSample = "a member of a shard that is no recording with a transcript";
+
+  /// Names the other members. A link among those may stand for a whole folder.
+  std::vector<const TarMember*> members_of_samples(const TarListing& listing) {
+    std::vector<const TarMember*> members;
+    for (const TarMember* member : without_macos_files(listing.members)) {
+      if (has_sample_name(*member, options_.reader_version)) {
+        members.push_back(member);
+      } else if (member->is_link) {
+        part_.note_unreadable(member->name, concat(*name_, ": ", link_fault(*member)));
+      } else {
+        part_.reject(member->name, kNoSample);
+      }
+    }
+    return members;
+  }
+
+  /// Marks each sample whose key and recording come again with a transcript, as after `tar -r`. Shards that were joined
+  /// may have one key for different recordings.
+  std::vector<bool> replaced_among(const std::vector<TarSample>& samples) const {
+    std::vector<bool> replaced(samples.size());
+    std::map<std::pair<std::string_view, std::uint64_t>, std::vector<std::size_t>> alike;
+    for (std::size_t i = 0; i < samples.size() && options_.reader_version > 1; ++i) {
+      if (const TarMember* data = data_of(samples[i]);
+          data != nullptr && data->bytes > 0 && samples[i].members.size() > 1) {
+        alike[{samples[i].key, data->bytes}].push_back(i);
+      }
+    }
+    for (const auto& [likeness, places] : alike) {
+      std::set<std::string> later;
+      for (auto place = places.rbegin(); places.size() > 1 && place != places.rend(); ++place) {
+        const TarMember& data = *data_of(samples[*place]);
+        replaced[*place] = !later.insert(content_checksum(InputFile(file_.path(), data.offset, data.bytes))).second;
+      }
+    }
+    return replaced;
+  }
+
+  void read(const TarSample& sample, Utterance utterance, bool may_be_cut) {
+    take_transcript(sample, utterance);
+    const TarMember* data = data_of(sample);
+    if (may_be_cut && (data == nullptr || !utterance.has_target)) {
+      return;
+    }
+    if (data == nullptr) {
+      name_without_recording(sample, utterance.has_target);
+      return;
+    }
+    for (const TarMember* member : sample.members) {
+      if (member != data && is_audio_member(member) && is_audio_member(data)) {
+        part_.reject(member->name, "a second recording of an utterance");
+      }
+    }
+    // WeNet's shards are those with nothing but text beside the audio.
+    if (options_.reader_version > 1 && is_audio_member(data) && sample.with_extension("json") == nullptr) {
+      utterance.channel = 0;
+    }
+    add(*data, std::move(utterance));
+  }
+
+  void name_without_recording(const TarSample& sample, bool has_target) {
+    for (const TarMember* member : sample.members) {
+      const std::string extension = extension_of(member->name);
+      if (member->is_link) {
+        throw InputError(link_fault(*member));
+      }
+      if (has_target && extension != "txt" && extension != "text" && extension != "json") {
+        throw InputError(concat("its member ", member->name, " is in no format that etude reads; ", kConvertToFlac,
+                                ", and write the shard again"));
+      }
+    }
+    if (has_target) {
+      throw InputError("it has a transcript, but no recording; write the shard again");
+    }
+    part_.reject(sample.members.front()->name, kNoSample);
+  }
+
   const TarMember* data_of(const TarSample& sample) const {
     const auto audio = std::ranges::find_if(sample.members, is_audio_member);
     const TarMember* features = sample.with_extension("npy");
@@ -144,7 +146,7 @@ class TarSampleReader {
 
   void add(const TarMember& data, Utterance utterance) {
     if (data.bytes == 0) {
-      throw InputError("its recording is empty; write the shard again");
+      throw InputError(data.is_link ? link_fault(data) : "its recording is empty; write the shard again");
     }
     utterance.offset = data.offset;
     utterance.bytes = data.bytes;
@@ -154,6 +156,9 @@ class TarSampleReader {
   }
 
   std::string text_of(const TarMember& member) const {
+    if (member.is_link) {
+      throw InputError(link_fault(member));
+    }
     if (member.bytes > LineReader::kMaxLineBytes) {
       throw InputError("its ." + extension_of(member.name) + " member is larger than 16 MiB; take that out");
     }

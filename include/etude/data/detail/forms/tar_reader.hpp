@@ -46,6 +46,8 @@ class TarReader {
       end = offset + (sparse ? 0 : (bytes + kBlock - 1) / kBlock * kBlock);
       if (archive_entry_filetype(entry) == AE_IFREG && archive_entry_hardlink(entry) == nullptr && !sparse) {
         listing.members.push_back({name_of(entry), offset, bytes});
+      } else if (sparse || archive_entry_filetype(entry) == AE_IFLNK || archive_entry_hardlink(entry) != nullptr) {
+        listing.links.push_back({.name = name_of(entry), .offset = offset, .is_link = true});
       }
     }
     if (failure_) {

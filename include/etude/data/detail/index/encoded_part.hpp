@@ -21,6 +21,13 @@ inline std::string identity_of(const Utterance& u, const std::string& source) {
   return source + "\n" + little_endian(u.offset) + little_endian(u.start) + little_endian(u.duration.value_or(0));
 }
 
+/// A shard's keys need not differ from another shard's, so utterances that agree in all this are only likely to be one.
+/// Their members' bytes decide.
+inline std::string likeness_of(const Utterance& u) {
+  return u.key + "\n" + little_endian(u.bytes) + little_endian(u.start) + little_endian(u.duration.value_or(0)) +
+         u.target;
+}
+
 /// One part of an index as it will be written, with the faults that were found in the part's source.
 struct EncodedPart {
   IndexPart part{};
@@ -33,6 +40,10 @@ struct EncodedPart {
   std::vector<Reject> unreadable{};
   /// Files that were looked into, and that the rows alone do not vouch for.
   Stamps stamps{};
+  SeparateStamps separate_stamps{};
+  std::vector<Reject> rejects{};
+  /// For each utterance, whether it is known by its likeness, and is left out if it repeats another.
+  std::vector<bool> by_likeness{};
 
   void add(const Utterance& u) {
     if (entries.empty()) {
@@ -43,7 +54,8 @@ struct EncodedPart {
     };
     entries.push_back({records.size(), stored(u.source_len), stored(u.target_len)});
     put_record(records, u, part);
-    identities.push_back(std::hash<std::string>()(identity_of(u, u.source)));
+    by_likeness.push_back(is_shard && !u.has_key && u.reader_version > 1);
+    identities.push_back(std::hash<std::string>()(by_likeness.back() ? likeness_of(u) : identity_of(u, u.source)));
     content.add(std::string_view(u.key).substr(u.has_key ? 0 : u.key.rfind('/') + 1));
     content.add(little_endian(u.source_len)).add(little_endian(u.target_len)).add(u.target);
   }

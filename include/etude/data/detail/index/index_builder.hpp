@@ -10,7 +10,9 @@ namespace etude::detail {
 
 /// What reads the rows of any manifest into a sink.
 struct RowReader {
-  RowReader(IndexSink target, bool require_target) : sink(std::move(target)), options{require_target} {}
+  RowReader(IndexSink target, bool require_target)
+      : sink(std::move(target)),
+        options{.require_target = require_target, .reader_version = sink.options->reader_version} {}
 
   IndexSink sink;
   ManifestOptions options;
@@ -26,7 +28,8 @@ class IndexBuilder {
       : options_(options),
         files_(files),
         task_(options.on_progress, "indexing " + corpus.filename().string()),
-        writer_(index, corpus, {.stamps = std::move(stamps), .has_measured_any_format = options.seconds_of != nullptr}),
+        writer_(index, corpus, {.stamps = std::move(stamps), .has_measured_any_format = options.seconds_of != nullptr},
+                options.reader_version),
         pool_(options.num_workers) {}
 
   const CorpusOptions& options() const { return options_; }
@@ -34,13 +37,16 @@ class IndexBuilder {
   /// Makes the index depend on a file, whether or not the file is there.
   void watch(const std::filesystem::path& path) { writer_.watch(path); }
 
+  const Stamps& stamps() const { return writer_.stamps(); }
+
   std::unique_ptr<RowReader> row_reader(std::function<void(Utterance)> add, bool require_target = false) {
     return std::make_unique<RowReader>(
         IndexSink{.options = &options_,
                   .add = std::move(add),
                   .reject = [this](const Reject& reject) { writer_.reject(reject); },
                   .watch = [this](const std::filesystem::path& path) { watch(path); },
-                  .on_progress = [this](const LineReader&, double share) { report(share); }},
+                  .on_progress = [this](const LineReader&, double share) { report(share); },
+                  .watch_separate = [this](const std::filesystem::path& path) { writer_.watch_separate(path); }},
         require_target);
   }
 

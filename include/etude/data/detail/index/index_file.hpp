@@ -41,6 +41,7 @@ struct IndexSummary {
   /// Whether `CorpusOptions::seconds_of` was given. If not, some of the unreadable may be readable with it.
   bool has_measured_any_format = false;
 
+  /// The stamps of separate files follow these bytes.
   std::string bytes() const {
     std::string out;
     put_text(out, content);
@@ -84,6 +85,7 @@ struct IndexSummary {
         list->push_back({std::string(in.text()), std::string(in.text()), static_cast<std::int64_t>(in.number())});
       }
     }
+    summary.stamps.separate = in.rest();
     return summary;
   }
 };
@@ -96,9 +98,9 @@ class IndexFile {
     expect(file_->size() >= sizeof(IndexTrailer));
     const std::uint64_t end = file_->size() - sizeof(IndexTrailer);
     file_->read_into(&trailer_, end, sizeof(IndexTrailer));
-    expect(std::ranges::equal(trailer_.magic, kIndexMagic) && trailer_.version == kIndexVersion &&
-           trailer_.table_offset % sizeof(IndexEntry) == 0 && trailer_.table_offset <= end &&
-           trailer_.utterances <= (end - trailer_.table_offset) / sizeof(IndexEntry));
+    expect(std::ranges::equal(trailer_.magic, kIndexMagic) && trailer_.version >= 1 &&
+           trailer_.version <= kReaderVersion && trailer_.table_offset % sizeof(IndexEntry) == 0 &&
+           trailer_.table_offset <= end && trailer_.utterances <= (end - trailer_.table_offset) / sizeof(IndexEntry));
     mapped_ = map_file(*file_, trailer_.table_offset, PROT_READ);
     const std::string_view checked(mapped_.get(), end - trailer_.table_offset);
     expect(Checksum().add(checked).text() == id());

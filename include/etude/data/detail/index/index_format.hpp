@@ -12,8 +12,6 @@
 
 namespace etude::detail {
 
-/// The version is in the file's name too, so that each version makes and keeps its own index.
-inline constexpr std::uint64_t kIndexVersion = 1;
 inline constexpr std::string_view kIndexMagic = "etudeidx";
 
 /// The file is the records, the table, a summary, and this trailer.
@@ -22,7 +20,8 @@ struct IndexTrailer {
   std::uint64_t utterances = 0;
   /// Of the table and the summary, in hexadecimal.
   std::array<char, 16> checksum{};
-  std::uint64_t version = kIndexVersion;
+  /// The `reader_version`. It is in the file's name too, so that each version makes and keeps its own index.
+  std::uint64_t version = kReaderVersion;
   std::array<char, 8> magic{};
 };
 
@@ -70,7 +69,9 @@ inline void put_record(std::string& out, const Utterance& u, const IndexPart& pa
                          u.rounded_duration,
                          u.duration.has_value(),
                          u.kind != SourceKind::audio,
-                         u.kind == SourceKind::raw_features};
+                         u.kind == SourceKind::raw_features,
+                         u.reader_version > 1,
+                         u.unit_scale};
   const std::size_t start = out.size();
   std::uint64_t bits = 0;
   for (std::size_t i = 0; i < flags.size(); ++i) {
@@ -97,6 +98,7 @@ class RecordReader {
   explicit RecordReader(std::string_view bytes) : rest_(bytes) {}
 
   bool good() const { return good_; }
+  std::string_view rest() const { return rest_; }
 
   std::uint64_t number() {
     std::uint64_t value = 0;
@@ -134,7 +136,9 @@ class RecordReader {
                 .start = std::bit_cast<double>(number()),
                 .has_key = flag(1),
                 .beside_manifest_first = flag(2),
-                .rounded_duration = flag(3)};
+                .rounded_duration = flag(3),
+                .unit_scale = flag(8),
+                .reader_version = flag(7) ? kReaderVersion : std::uint8_t{1}};
     if (const auto duration = std::bit_cast<double>(number()); flag(4)) {
       u.duration = duration;
     }

@@ -54,13 +54,15 @@ inline std::vector<std::filesystem::path> index_folders(const std::filesystem::p
   return folders;
 }
 
-/// "train.jsonl-<checksum>.v1.index". The checksum is of the whole path, and of the options that change an index.
+/// "train.jsonl-<checksum>.v2.index". The checksum is of the whole path, and of the options that change an index.
 inline std::string index_name(const std::filesystem::path& corpus, const CorpusOptions& options) {
+  require_option(options.reader_version >= 1 && options.reader_version <= kReaderVersion, "reader_version",
+                 int{options.reader_version}, "1 or 2");
   std::string name = corpus.filename().string().substr(0, 64);
   std::ranges::replace_if(name, [](unsigned char c) { return std::isalnum(c) == 0 && c != '.' && c != '-'; }, '_');
   const std::string checksum =
       Checksum().add(concat(corpus.string(), options.use_features, options.require_target)).text();
-  return concat(name, "-", checksum, ".v", kIndexVersion, ".index");
+  return concat(name, "-", checksum, ".v", int{options.reader_version}, ".index");
 }
 
 }  // namespace etude::detail

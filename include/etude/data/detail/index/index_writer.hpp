@@ -4,13 +4,14 @@
 #include <algorithm>
 #include <cstdint>
 #include <deque>
-#include <map>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "etude/data/detail/index/index_file.hpp"
 #include "etude/data/detail/index/reject_list.hpp"
+#include "etude/data/detail/index/repeat_finder.hpp"
 #include "etude/formats/files.hpp"
 
 namespace etude::detail {
@@ -21,14 +22,17 @@ class IndexWriter {
   static constexpr std::size_t kMaxUtterances = 4000000000;
 
   /// `corpus` is for messages.
-  IndexWriter(const std::filesystem::path& path, std::string corpus, IndexSummary summary)
+  IndexWriter(const std::filesystem::path& path, std::string corpus, IndexSummary summary, std::uint8_t version)
       : path_(path),
-        file_(path, O_WRONLY | O_CREAT | O_EXCL),
+        version_(version),
+        file_(std::in_place, path, O_WRONLY | O_CREAT | O_EXCL),
         corpus_(std::move(corpus)),
         summary_(std::move(summary)) {}
 
   std::int64_t size() const { return std::ssize(table_); }
   void watch(const std::filesystem::path& path) { summary_.stamps.watch(path); }
+  void watch_separate(const std::filesystem::path& path) { separate_stamps_.watch(path); }
+  const Stamps& stamps() const { return summary_.stamps; }
   void reject(const Reject& reject) {
     rejects_.add(reject.reason, [&] { return reject.key; });
   }
@@ -36,12 +40,33 @@ class IndexWriter {
   void add(EncodedPart encoded) {
     std::ranges::move(encoded.unreadable, std::back_inserter(summary_.unreadable));
     summary_.stamps.by_path.merge(encoded.stamps.by_path);
+    measured_stamps_.append(encoded.separate_stamps);
+    for (const Reject& one : encoded.rejects) {
+      reject(one);
+    }
     if (summary_.unreadable.size() > kMaxUnreadable) {
       refuse(concat("more than ", kMaxUnreadable, " unreadable utterances"));
     }
     if (table_.size() + encoded.entries.size() > kMaxUtterances) {
       throw InputError(concat(corpus_, " has more than ", kMaxUtterances, " utterances: split it, and mix the parts"));
     }
+    repeats_.add(encoded);
+    append(std::move(encoded));
+  }
+
+  void finish() {
+    if (table_.empty()) {
+      refuse("no utterance that can be read");
+    }
+    write_end();
+    if (const std::vector<bool> repeats = repeats_.find(path_); !repeats.empty()) {
+      rewrite_without(repeats);
+    }
+    file_->sync();
+  }
+
+ private:
+  void append(EncodedPart encoded) {
     if (encoded.entries.empty()) {
       return;
     }
@@ -53,16 +78,13 @@ class IndexWriter {
       entry.record_offset += written_;
       table_.push_back(entry);
     }
-    identities_.insert(identities_.end(), encoded.identities.begin(), encoded.identities.end());
     write(encoded.records);
   }
 
-  void finish() {
-    if (table_.empty()) {
-      refuse("no utterance that can be read");
-    }
+  /// Writes all that follows the records.
+  void write_end() {
     write(std::string((sizeof(IndexEntry) - (written_ % sizeof(IndexEntry))) % sizeof(IndexEntry), '\0'));
-    IndexTrailer trailer{.table_offset = written_, .utterances = table_.size()};
+    IndexTrailer trailer{.table_offset = written_, .utterances = table_.size(), .version = version_};
     Checksum checksum;
     for (std::string block; !table_.empty(); block.clear()) {
       for (; !table_.empty() && block.size() < (1U << 20U); table_.pop_front()) {
@@ -72,17 +94,37 @@ class IndexWriter {
       write(block);
     }
     summary_.content = content_.text();
-    const std::string summary = summary_.bytes();
+    const std::string summary =
+        summary_.bytes() + (version_ > 1 ? separate_stamps_.bytes() + measured_stamps_.bytes() : "");
     std::ranges::copy(checksum.add(summary).text(), trailer.checksum.begin());
     std::ranges::copy(kIndexMagic, trailer.magic.begin());
     write(summary + little_endian(trailer));
-    require_no_repeats();
-    file_.sync();
   }
 
- private:
+  void rewrite_without(const std::vector<bool>& repeats) {
+    const IndexFile whole(path_);
+    const std::filesystem::path shorter = path_.string() + ".tmp";
+    file_.emplace(shorter, O_WRONLY | O_CREAT | O_EXCL);
+    rename_path(shorter, path_);  // `whole` keeps the first file open
+    written_ = 0;
+    content_ = {};
+    summary_.parts.clear();
+    for (std::size_t part = 0; part < whole.summary().parts.size(); ++part) {
+      EncodedPart kept;
+      whole.read(whole.summary().parts[part].first, whole.end_of(part), [&](std::size_t place, const Utterance& u) {
+        if (repeats[place]) {
+          rejects_.add("a repeat of an earlier utterance", [&] { return u.key; });
+        } else {
+          kept.add(u);
+        }
+      });
+      append(std::move(kept));
+    }
+    write_end();
+  }
+
   void write(std::string_view bytes) {
-    file_.write(bytes);
+    file_->write(bytes);
     written_ += bytes.size();
   }
 
@@ -93,43 +135,18 @@ class IndexWriter {
                bad.empty() ? ": check the path" : concat(". The first, '", bad[0].key, "': ", bad[0].reason)));
   }
 
-  /// Only the utterances whose hashes are equal are read back and compared.
-  void require_no_repeats() const {
-    std::vector<std::size_t> sorted(identities_.begin(), identities_.end());
-    std::ranges::sort(sorted);
-    std::vector<std::size_t> repeated;
-    for (std::size_t i = 1; i < sorted.size(); ++i) {
-      if (sorted[i] == sorted[i - 1]) {
-        repeated.push_back(sorted[i]);
-      }
-    }
-    if (repeated.empty()) {
-      return;
-    }
-    const IndexFile index(path_);
-    std::map<std::string, std::size_t> seen;
-    for (std::size_t i = 0; i < identities_.size(); ++i) {
-      if (!std::ranges::binary_search(repeated, identities_[i])) {
-        continue;
-      }
-      const Utterance u = index.at(i);
-      if (const auto [other, fresh] = seen.emplace(identity_of(u, u.audio_path().lexically_normal()), i); !fresh) {
-        throw InputError(concat(u.where(), u.has_key ? ": the key '" : ": the audio '", u.key, "' is also at ",
-                                index.at(other->second).where(),
-                                u.has_key ? ": give each utterance a key of its own"
-                                          : R"(: remove one, or give each a "key" of its own to use both)"));
-      }
-    }
-  }
-
   std::filesystem::path path_;
-  File file_;
+  std::uint8_t version_;
+  std::optional<File> file_;
   std::string corpus_;
   IndexSummary summary_;
   RejectList rejects_{summary_.rejects};
   std::uint64_t written_ = 0;
   std::deque<IndexEntry> table_;
-  std::deque<std::size_t> identities_;
+  RepeatFinder repeats_;
+  // The reading thread's stamps and the workers' are kept apart, so that their order does not depend on the workers.
+  SeparateStamps separate_stamps_;
+  SeparateStamps measured_stamps_;
   Checksum content_;
 };
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cctype>
 #include <optional>
 #include <string>
 #include <utility>
@@ -16,9 +15,7 @@ namespace etude::detail {
 /// What follows a name's last dot, in lower case.
 inline std::string extension_of(std::string_view name) {
   const std::size_t dot = name.find_last_of("./");
-  std::string extension(dot != std::string_view::npos && name[dot] == '.' ? name.substr(dot + 1) : "");
-  std::ranges::transform(extension, extension.begin(), [](unsigned char c) { return std::tolower(c); });
-  return extension;
+  return lower_case(std::string(dot != std::string_view::npos && name[dot] == '.' ? name.substr(dot + 1) : ""));
 }
 
 /// Makes one part, on one thread.
@@ -28,6 +25,7 @@ class PartEncoder {
 
   /// An utterance that cannot be read is noted, and left out.
   void add(Utterance utterance) {
+    utterance.reader_version = options_.reader_version;
     if (!utterance.has_target && options_.require_target) {
       note_unreadable(utterance.key, utterance.where() + ": it has no transcript; add one, or take it out");
       return;
@@ -36,13 +34,14 @@ class PartEncoder {
     if (std::error_code code; place && std::filesystem::exists(utterance.audio_path(), code)) {
       place.reset();  // a file whose name ends in a colon and digits
     }
+    const bool has_own_rows = utterance.num_frames > 0;
     if (place) {
       utterance.source = place->path;
       select_rows(utterance, place->range);
     }
     try {
       if (place) {
-        find_in_archive(utterance, place->offset);
+        find_in_archive(utterance, place->offset, /*may_cut_off=*/!has_own_rows && options_.reader_version > 1);
       } else if (utterance.bytes == 0 && extension_of(utterance.source) == "npy") {
         utterance.kind = SourceKind::features;
       }
@@ -60,6 +59,9 @@ class PartEncoder {
   void note_unreadable(std::string key, std::string why) {
     encoded_.unreadable.push_back({std::move(key), std::move(why)});
   }
+
+  /// For what is left out although nothing is wrong with it.
+  void reject(std::string key, std::string why) { encoded_.rejects.push_back({std::move(key), std::move(why)}); }
 
   EncodedPart finish() { return std::move(encoded_); }
 
@@ -83,7 +85,7 @@ class PartEncoder {
     }
   }
 
-  void find_in_archive(Utterance& utterance, std::uint64_t offset) {
+  void find_in_archive(Utterance& utterance, std::uint64_t offset, bool may_cut_off) {
     if (!archive_ || utterance.source != archive_name_) {
       encoded_.stamps.watch(utterance.audio_path());
       archive_.emplace(utterance.audio_path());
@@ -93,19 +95,29 @@ class PartEncoder {
     utterance.offset = entry.offset;
     utterance.bytes = entry.bytes;
     utterance.kind = entry.rows > 0 ? SourceKind::features : SourceKind::audio;
+    constexpr std::uint64_t tolerance = 3;  // Kaldi's, for the frames that a range computed from times has too many
+    const std::uint64_t end = std::uint64_t{utterance.first_frame} + utterance.num_frames;
+    if (may_cut_off && utterance.first_frame < entry.rows && end > entry.rows && end <= entry.rows + tolerance) {
+      utterance.num_frames = entry.rows - utterance.first_frame;
+    }
     if (entry.rows > 0 && utterance.source_len == 0) {
       utterance.source_len = utterance.num_frames > 0 ? utterance.num_frames : static_cast<std::int64_t>(entry.rows);
     }
   }
 
-  std::int64_t length_of(const Utterance& utterance) const {
-    const InputFile file(utterance.audio_path(), utterance.offset, utterance.bytes);
+  std::int64_t length_of(const Utterance& utterance) {
+    const std::filesystem::path path = utterance.audio_path();
+    if (utterance.bytes == 0) {
+      encoded_.separate_stamps.watch(path);
+    }
+    const InputFile file(path, utterance.offset, utterance.bytes);
     if (utterance.kind != SourceKind::audio) {
       return static_cast<std::int64_t>(stored_matrix(file).rows);
     }
     double seconds = 0;
     try {
-      seconds = audio_seconds(file) - utterance.start;
+      const std::optional<WavData> wav = options_.reader_version == 1 ? try_wav_data(file) : std::nullopt;
+      seconds = (wav ? wav->seconds_by_byte_rate() : audio_seconds(file)) - utterance.start;
     } catch (const Damaged&) {
       if (!options_.seconds_of) {
         throw;

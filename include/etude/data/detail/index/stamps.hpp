@@ -7,11 +7,14 @@
 #include <algorithm>
 #include <filesystem>
 #include <map>
+#include <set>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "etude/core/detail/checksum.hpp"
 #include "etude/data/detail/forms/manifest_file.hpp"
+#include "etude/data/detail/index/index_format.hpp"
 
 namespace etude::detail {
 
@@ -29,8 +32,56 @@ inline std::vector<std::string> shard_names_in(const std::filesystem::path& fold
   return names;
 }
 
+/// Whether a file is a tar file, by its name or, where the name leaves that open, by its first header.
+inline bool is_tar_file(const std::filesystem::path& path) {
+  if (has_tar_name(path)) {
+    return !path.filename().string().starts_with("._");  // macOS keeps a file's attributes under such a name
+  }
+  if (path.has_extension() && lower_case(path.filename()).find(".tar") == std::string::npos) {
+    return false;
+  }
+  try {
+    return InputFile(path).read_up_to(257, 5) == "ustar";
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
+/// The tar files in a folder and in its subfolders that are not hidden. Each folder is visited once, whatever links
+/// lead there.
+inline std::set<std::filesystem::path> tar_files_under(const std::filesystem::path& top) {
+  std::set<std::filesystem::path> files;
+  std::set<std::filesystem::path> visited;
+  std::error_code code;
+  for (std::set folders{top}; !folders.empty();) {
+    const std::filesystem::path folder = folders.extract(folders.begin()).value();
+    if (!visited.insert(std::filesystem::canonical(folder, code)).second) {
+      continue;
+    }
+    for (const auto& item : std::filesystem::directory_iterator(folder, code)) {
+      const bool is_folder = item.is_directory(code);
+      if (is_folder && !item.path().filename().string().starts_with('.')) {
+        folders.insert(item.path());
+      } else if (!is_folder && is_tar_file(item.path())) {
+        files.insert(item.path());
+      }
+    }
+  }
+  return files;
+}
+
+/// As the last part of a watched path, this stands for the names of the tar files under the folder.
+inline constexpr const char* kAllTarFiles = "**";
+
 /// A file's size and time, or a checksum of a folder's shards' names; empty for a missing or forbidden path.
 inline std::string stamp_of(const std::filesystem::path& path) {
+  if (path.filename() == kAllTarFiles) {
+    Checksum all;
+    for (const std::filesystem::path& file : tar_files_under(path.parent_path())) {
+      all.add(file.native()).add("/");
+    }
+    return all.text();
+  }
   struct stat status{};
   if (::stat(path.c_str(), &status) != 0 || ::access(path.c_str(), R_OK) != 0) {
     return "";
@@ -45,9 +96,49 @@ inline std::string stamp_of(const std::filesystem::path& path) {
   return names.text();
 }
 
+/// The stamps of files that only one utterance depends on. There may be millions, so each takes only a few bytes: how
+/// its path differs from the last, and a checksum.
+class SeparateStamps {
+ public:
+  void watch(const std::string& path) {
+    const std::size_t shared = std::ranges::mismatch(path, last_).in1 - path.begin();
+    put_number(bytes_, shared);
+    put_text(bytes_, std::string_view(path).substr(shared));
+    put_number(bytes_, record_checksum(stamp_of(path)));
+    last_ = path;
+  }
+
+  void append(const SeparateStamps& other) {
+    bytes_ += other.bytes_;
+    last_.clear();
+  }
+
+  const std::string& bytes() const { return bytes_; }
+
+  /// A file that has gone is no change: its utterance keeps its place in a stored run, and is named when it is read.
+  static bool are_current(std::string_view bytes) {
+    std::string path;
+    for (RecordReader in(bytes); !in.rest().empty();) {
+      path = path.substr(0, in.number());
+      path += in.text();
+      const std::string stamp = stamp_of(path);
+      if ((in.number() != record_checksum(stamp) && !stamp.empty()) || !in.good()) {
+        return false;
+      }
+    }
+    return true;
+  }
+
+ private:
+  std::string bytes_;
+  std::string last_;
+};
+
 /// Each file's stamp from before it was read. A relative path stays so, and is looked up from the working folder.
 struct Stamps {
   std::map<std::string, std::string> by_path{};
+  /// The bytes of SeparateStamps, in the mapping of an open index.
+  std::string_view separate{};
 
   /// Gives whether the path is there.
   bool watch(const std::filesystem::path& path) {
@@ -59,7 +150,8 @@ struct Stamps {
   }
 
   bool are_current() const {
-    return std::ranges::all_of(by_path, [](const auto& entry) { return stamp_of(entry.first) == entry.second; });
+    return std::ranges::all_of(by_path, [](const auto& entry) { return stamp_of(entry.first) == entry.second; }) &&
+           SeparateStamps::are_current(separate);
   }
 };
 

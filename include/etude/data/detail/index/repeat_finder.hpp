@@ -1,0 +1,74 @@
+// Finds the utterances that an index has more than once.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <deque>
+#include <filesystem>
+#include <map>
+#include <numeric>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "etude/data/detail/index/index_file.hpp"
+
+namespace etude::detail {
+
+/// Takes 12 bytes for each utterance. Only the utterances whose hashes are equal are read back and compared.
+class RepeatFinder {
+ public:
+  void add(const EncodedPart& part) {
+    hashes_.insert(hashes_.end(), part.identities.begin(), part.identities.end());
+    by_likeness_.insert(by_likeness_.end(), part.by_likeness.begin(), part.by_likeness.end());
+  }
+
+  /// Marks each member of a shard that repeats an earlier member; gives nothing if there is no repeat. Throws
+  /// InputError for a repeat in a manifest, which its owner can mend.
+  std::vector<bool> find(const std::filesystem::path& path) const {
+    std::vector<std::uint32_t> places(hashes_.size());
+    std::iota(places.begin(), places.end(), 0);
+    std::ranges::sort(places, {}, [this](std::uint32_t place) { return std::pair(hashes_[place], place); });
+    std::optional<IndexFile> index;
+    std::vector<bool> repeats;
+    for (auto first = places.begin(); first != places.end();) {
+      const auto end =
+          std::find_if(first, places.end(), [&](std::uint32_t place) { return hashes_[place] != hashes_[*first]; });
+      if (end - first > 1) {
+        compare(index ? *index : index.emplace(path), {first, end}, repeats);
+      }
+      first = end;
+    }
+    return repeats;
+  }
+
+ private:
+  void compare(const IndexFile& index, std::span<const std::uint32_t> places, std::vector<bool>& repeats) const {
+    std::map<std::string, std::size_t> seen;
+    for (const std::uint32_t place : places) {
+      const Utterance u = index.at(place);
+      const std::filesystem::path source = u.audio_path().lexically_normal();
+      const auto [other, fresh] =
+          seen.emplace(by_likeness_[place] ? likeness_of(u) + content_checksum(InputFile(source, u.offset, u.bytes))
+                                           : identity_of(u, source),
+                       place);
+      if (fresh) {
+        continue;
+      }
+      if (!by_likeness_[place]) {
+        throw InputError(concat(u.where(), u.has_key ? ": the key '" : ": the audio '", u.key, "' is also at ",
+                                index.at(other->second).where(),
+                                u.has_key ? ": give each utterance a key of its own"
+                                          : R"(: remove one, or give each a "key" of its own to use both)"));
+      }
+      repeats.resize(hashes_.size());
+      repeats[place] = true;
+    }
+  }
+
+  std::deque<std::size_t> hashes_;
+  std::vector<bool> by_likeness_;
+};
+
+}  // namespace etude::detail
