@@ -165,11 +165,13 @@ class SpeechSource : public std::enable_shared_from_this<SpeechSource> {
   WeightedCorpus open(std::size_t i) const {
     CorpusOptions indexing = options_.data.corpus;
     indexing.seconds_of = indexing.seconds_of ? indexing.seconds_of : etude::seconds_of;
+    indexing.reader_version = is_released(options_.stored_run) ? 1 : indexing.reader_version;
     const CorpusSpec& spec = specs_[is_whole() ? 0 : i];
     const ManifestOptions reading{.seconds_of = nullptr,
                                   .slice = static_cast<std::int64_t>(i),
                                   .num_slices = slices(),
-                                  .on_progress = indexing.on_progress};
+                                  .on_progress = indexing.on_progress,
+                                  .reader_version = indexing.reader_version};
     Corpus corpus = is_whole() ? Corpus(read_manifest(spec.path, reading), spec.path) : Corpus(spec.path, indexing);
     corpus.options_ = indexing;
     corpus.options_.num_workers = options_.data.loader.num_workers;
