@@ -13,10 +13,12 @@ from . import attributes, term_weights
 from .archive import Archive, check_storable
 from .batches import Batch, Example, batched_inputs, name_inputs, parameter_names, single_rows
 from .check import Check, ModelFailure
+from .divisors import add_missing_weight
 from .errors import ExportError
 from .graph_json import SerializedGraph, serialize_graph
 from .python_state import rehearse
 from .ranges import admit_small_sizes, input_ranges
+from .split_check import check_split
 from .stand_ins import Patcher, StandIns
 from .steps import Graph, Step, weight_name
 from .tracing import Trace, trace
@@ -200,6 +202,19 @@ def _write_and_check(draft: _Draft, batches: list[Batch]) -> tuple[Archive, int,
     return draft.write(*admitted) if notes else archive, min(map(len, admitted)), notes
 
 
+def _check_weights(evaluation: Trace, batches: list[Batch], found_weight: str | None, splittable: bool) -> list[str]:
+    """Gives notes on how the loss is weighed."""
+    notes = []
+    if found_weight or not (evaluation.scales or "weight" in evaluation.outputs):
+        count = found_weight or f"{next(iter(batches[0]))}.size(0)"
+        notes.append(f"The step returns no weight, so the loss counts as a mean over {count}.")
+    if not splittable:
+        notes.append("The loss is not splittable, so an update is the weighted mean of its batches' own gradients.")
+    elif not check_split(evaluation, batches):
+        notes.append("No batch could be split into rows, so the weight was compared only with the loss's operators.")
+    return notes
+
+
 def check_destination(path: Path) -> None:
     """Raises before the work is done if the file could not be written."""
     if path.is_dir() or not path.parent.is_dir():
@@ -218,6 +233,7 @@ def export(
     custom_operators: Collection[str] = (),
     recipe: Mapping[str, Any] | None = None,
     files: Mapping[str, bytes] | None = None,
+    splittable: bool = True,
 ) -> ExportReport:
     """Writes a model's training and evaluation graphs and its weights to a file for etude::load_exported.
 
@@ -239,6 +255,8 @@ def export(
         custom_operators: Operators such as "mylib::loss" that the C++ program registers and lists for load_exported.
         recipe: JSON that tells etude-asr how to feed the model.
         files: Files to carry along, by name.
+        splittable: Whether split batches must give the update of the joined batch. Pass False for a loss whose rows
+            depend on each other, such as a contrastive loss.
 
     Raises:
         ExportError: With what to change, and the model's line where it is known.
@@ -262,11 +280,12 @@ def export(
                 selected = [graph.select(batch) for batch in named]
                 assigned = rehearse(graph, min(selected, key=lambda batch: sum(x.numel() for x in batch.values())))
                 traces.append(trace(graph, selected, assigned))
-                written = serialize_graph(graph, traces[-1], custom_operators)
-                check_storable(written.constants)
-                scales = traces[-1].scales if graph.name in ("model", "eval") else {}
-                check = Check(graph, list(traces[-1].outputs), scales, traces[-1].guards, written.lines)
-                serialized.append((check, written))
+        traces[0], traces[1], found_weight = add_missing_weight(traces[0], traces[1])
+        for graph, traced in zip(planned, traces, strict=True):
+            written = serialize_graph(graph, traced, custom_operators)
+            check_storable(written.constants)
+            scales = traced.scales if graph.name in ("model", "eval") else {}
+            serialized.append((Check(graph, list(traced.outputs), scales, traced.guards, written.lines), written))
         metadata = {"version": _METADATA_VERSION, "inputs": list(named[0]), **_describe_outputs(traces[0], traces[1])}
         if recipe is not None:
             metadata["recipe"] = dict(recipe)
@@ -275,16 +294,13 @@ def export(
             with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
                 draft = _Draft(Path(folder) / path.name, serialized, weights, metadata, files or {})
                 archive, checked, notes = _write_and_check(draft, named)
+                if metadata["loss"]:
+                    notes += _check_weights(traces[1], named, found_weight, splittable)
                 draft.path.replace(path)
         except OSError as error:
             raise ExportError(f"Cannot write {path}: {error.strerror}.") from error
     ranges = input_ranges(archive.programs["model"], metadata["inputs"])
     inputs = {name: f"[{', '.join(map(str, sizes))}]" for name, sizes in ranges.items()}
-    if metadata["loss"] and not metadata["weight"] and "terms" not in metadata:
-        notes.append(
-            f"The step returns no weight, so the loss counts as a mean over {metadata['inputs'][0]}.size(0). Return a "
-            "weight if that is not the batch size, or if the loss is a mean over tokens."
-        )
     if terms := [f"{term['scale']:g} x {term['name']}" for term in metadata.get("terms", [])]:
         notes.insert(0, f"  loss:    {' + '.join(terms)}")
     return ExportReport(path, inputs, metadata["outputs"], [graph.name for graph in planned], checked, notes)

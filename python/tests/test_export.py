@@ -109,7 +109,7 @@ def test_ctc_loss_needs_no_stand_in(reduction: str, tmp_path: Path) -> None:
         return torch.randn(rows, frames, 4), text, frames - shortened, tokens - shortened
 
     model = Projected(lambda y: y.log_softmax(2))
-    export(model, tmp_path / "m.pt2", [batch(2, 9, 3), batch(3, 12, 4)], step=step)
+    export(model, tmp_path / "m.pt2", [batch(2, 9, 3), batch(3, 12, 4)], step=step, splittable=reduction == "mean")
     other = batch(5, 20, 6)
     torch.testing.assert_close(run_file(tmp_path / "m.pt2", "model", *other)[0], step(model, *other))
 
@@ -174,13 +174,13 @@ def test_a_model_that_differs_on_one_row_gets_a_file_that_refuses_it(tmp_path: P
 
 
 def per_row(y: Tensor) -> Tensor:
-    return torch.stack([row.mean() for row in y]).sum()
+    return torch.stack([row.mean() for row in y]).mean()
 
 
 def test_a_stand_in_lasts_only_for_the_export(tmp_path: Path) -> None:
     original = per_row
     model = Projected(lambda y: per_row(y))
-    export(model, tmp_path / "m.pt2", batches(), stand_ins={per_row: lambda y: y.mean((1, 2)).sum()})
+    export(model, tmp_path / "m.pt2", batches(), stand_ins={per_row: lambda y: y.mean((1, 2)).mean()})
     assert per_row is original
     x = torch.randn(7, 5, 4)
     torch.testing.assert_close(run_file(tmp_path / "m.pt2", "model", x)[0], model(x))
@@ -211,7 +211,7 @@ def test_a_factor_of_one_is_dropped_unless_its_copy_matters(tmp_path: Path) -> N
     def finish(y: Tensor) -> Tensor:
         copied = y * 1.0
         copied += 1
-        return (y + 1.0 * copied.sin()).mean()
+        return y + 1.0 * copied.sin()
 
     export(Projected(finish), tmp_path / "m.pt2", batches())
     targets = [node["target"] for node in all_nodes(read_json(tmp_path / "m.pt2", "models/model.json"))]
@@ -240,7 +240,8 @@ def test_a_model_that_cannot_train_on_one_row_is_still_evaluated_on_it(tmp_path:
 
 
 def test_the_report_says_what_stands_for_a_missing_weight(tmp_path: Path) -> None:
-    assert "a mean over x.size(0)" in str(export(Projected(torch.mean), tmp_path / "m.pt2", batches()))
+    model = Projected(lambda y: y[:, 0].mean())
+    assert "a mean over x.size(0)" in str(export(model, tmp_path / "m.pt2", batches()))
 
 
 def test_the_manuals_first_example(tmp_path: Path) -> None:

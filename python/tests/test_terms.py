@@ -1,4 +1,4 @@
-"""Loss terms: the gradient that the trainer forms from split batches, against the model's on the joined batch."""
+"""Loss terms and weights: the trainer's gradient from split batches, against the model's on the joined batch."""
 
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.export.pt2_archive._package import load_pt2
 
-import tiny_models
 from etude_export import ExportError, Term, export, interpreter
 from etude_export.archive import Archive
 from etude_export.batches import Batch, fresh
@@ -43,14 +42,6 @@ def assert_same_gradient(actual: dict[str, Tensor], model: nn.Module) -> None:
     expected = {name: value.grad for name, value in model.named_parameters() if value.grad is not None}
     error = torch.cat([(actual[name] - value).flatten() for name, value in expected.items()]).norm()
     assert error <= 1e-5 * torch.cat([value.flatten() for value in expected.values()]).norm()
-
-
-@pytest.mark.parametrize("case", tiny_models.SPLIT_CASES)
-def test_split_batches_give_the_gradient_of_the_joined_batch(case: str, tmp_path: Path) -> None:
-    loaded, joined, parts = tiny_models.load_split_case(case, tmp_path)
-    loaded.export(tmp_path / "model.pt2")
-    name_outputs(loaded.step(loaded.model, **fresh(joined)))["loss"].backward()
-    assert_same_gradient(gradient_of_update(tmp_path / "model.pt2", parts), loaded.model)
 
 
 def labelled(rows: int, frames: int) -> Batch:
@@ -102,3 +93,103 @@ def test_the_manuals_terms(tmp_path: Path) -> None:
 def test_a_term_that_cannot_be_weighed_is_refused(step: Any, message: str, tmp_path: Path) -> None:
     with pytest.raises(ExportError, match=message):
         export(nn.Linear(4, 4), tmp_path / "model.pt2", [labelled(2, 7), labelled(3, 9)], step=step)
+
+
+def full(rows: int, tokens: int) -> Batch:
+    """No label is ignored, so all rows have equally many tokens."""
+    return {"x": torch.randn(rows, tokens, 4), "labels": torch.randint(4, (rows, tokens))}
+
+
+def by_token(model: nn.Module, x: Tensor, labels: Tensor, **options: Any) -> Tensor:
+    return nn.functional.cross_entropy(model(x).flatten(0, 1), labels.flatten(), ignore_index=-1, **options)
+
+
+def masked_mean(model: nn.Module, x: Tensor, labels: Tensor) -> Tensor:
+    return 0.5 * by_token(model, x, labels, reduction="sum") / (labels >= 0).sum().clamp_min(1)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        by_token,
+        masked_mean,
+        lambda model, x, labels: model(x)[labels > 0].square().mean(),
+        lambda model, x, labels: by_token(model, x, labels, weight=torch.tensor([1.0, 2, 3, 9])),
+        lambda model, x, labels: by_token(model, x, labels) + model.weight.square().mean(),
+        lambda model, x, labels: nn.functional.mse_loss(model(x), x),
+    ],
+)
+def test_a_loss_without_a_weight_is_weighed_by_what_it_is_a_mean_over(step: Any, tmp_path: Path) -> None:
+    model, path, parts = nn.Linear(4, 4), tmp_path / "model.pt2", [full(8, 4), full(1, 60)]
+    assert "x.size(0)" not in str(export(model, path, [full(2, 7), full(3, 9)], step=step))
+    step(model, **{name: torch.cat([part[name].flatten(0, 1) for part in parts])[None] for name in parts[0]}).backward()
+    assert_same_gradient(gradient_of_update(path, parts), model)
+    assert len(load_pt2(str(path)).exported_programs["model"].module()(*parts[0].values())) == 2
+
+
+def test_the_manuals_step_for_hugging_face_is_weighed_by_tokens(tmp_path: Path) -> None:
+    import transformers
+
+    def batch(rows: int, tokens: int) -> Batch:
+        ids = torch.randint(20, (rows, tokens))
+        return {"input_ids": ids, "labels": ids.clone()}
+
+    def step(model: nn.Module, **inputs: Tensor) -> Any:
+        return model(**inputs, use_cache=False).loss
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=20, **sizes))
+    path, parts = tmp_path / "model.pt2", [batch(8, 4), batch(1, 60)]
+    assert "the labels that are not -100" in str(export(model, path, [batch(2, 7), batch(3, 9)], step=step))
+    joined = {
+        name: nn.utils.rnn.pad_sequence([row for part in parts for row in part[name]], True, padding)
+        for name, padding in (("input_ids", 0), ("labels", -100))
+    }
+    step(model, **joined).backward()
+    assert_same_gradient(gradient_of_update(path, parts), model)
+
+
+def hidden_divisor(model: nn.Module, x: Tensor, labels: Tensor) -> Tensor:
+    return (by_token(model, x, labels, reduction="none") / (labels >= 0).sum()).sum()
+
+
+def contrastive(model: nn.Module, x: Tensor, labels: Tensor) -> Tensor:
+    return nn.functional.cross_entropy(model(x[:, 0]) @ x[:, 1].T, torch.arange(x.size(0)))
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (lambda model, x, labels: {"loss": by_token(model, x, labels), "weight": x.size(0)}, "2, 3 .* not -1: 9, 20"),
+        (lambda model, x, labels: {"a": Term(masked_mean(model, x, labels), x.size(0))}, "'a' is 2, 3 .*: 9, 20"),
+        (lambda model, x, labels: by_token(model, x, labels) + model(x[:, 0]).square().mean(), "a part of it"),
+        (lambda model, x, labels: by_token(model, x, labels, reduction="sum"), r"divide it by x.size\(0\)"),
+        (lambda model, x, labels: {"loss": hidden_divisor(model, x, labels), "weight": 1}, "is 1 instead of 2"),
+        (hidden_divisor, "are split otherwise"),
+        (contrastive, "splittable=False"),
+    ],
+)
+def test_a_wrong_weight_is_refused(step: Any, message: str, tmp_path: Path) -> None:
+    examples = [full(2, 7), full(3, 9)]
+    for batch in examples:
+        batch["labels"][-1, 2:] = -1
+    with pytest.raises(ExportError, match=message):
+        export(nn.Linear(4, 4), tmp_path / "model.pt2", examples, step=step)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_loss_that_cannot_be_split_exports_when_it_is_declared(tmp_path: Path) -> None:
+    report = export(nn.Linear(4, 4), tmp_path / "m.pt2", [full(2, 7), full(3, 9)], step=contrastive, splittable=False)
+    assert "not splittable" in str(report)
+
+
+def test_batch_norm_noise_and_unmasked_padding_are_no_wrong_weight(tmp_path: Path) -> None:
+    def step(model: nn.Module, x: Tensor, lengths: Tensor) -> Tensor:
+        kept = (torch.arange(x.size(1)) < lengths.max())[:, None]
+        noisy = nn.functional.dropout(x * kept + torch.randn_like(x), 0.5)
+        return model(noisy.transpose(1, 2)).mean(2).square().mean()
+
+    model = nn.Sequential(nn.Conv1d(4, 4, 2), nn.BatchNorm1d(4), nn.BatchNorm1d(4, track_running_stats=False))
+    examples = [(torch.randn(rows, frames, 4), frames - 2 * torch.arange(rows)) for rows, frames in [(2, 7), (4, 9)]]
+    report = export(model.append(nn.Conv1d(4, 1, 1)), tmp_path / "model.pt2", examples, step=step)
+    assert "could be split" not in str(report)
