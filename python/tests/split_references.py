@@ -2,8 +2,9 @@
 
 Usage: python split_references.py OUT_DIR CASE...
 
-CASE.pt2 is the model. CASE.safetensors has part.I.INPUT for the two parts of the batch, stat.NAME for the joined
-batch's loss and stats, and final.NAME for each parameter after one step of plain SGD at the rate 0.01.
+CASE.pt2 is the model. CASE.safetensors has in.ROWS.I.INPUT for part I of the batch in parts of 1, 2 and 4 rows,
+stat.NAME for the joined batch's loss and terms, and final.NAME for each parameter after one step of plain SGD at
+`rate`.
 """
 
 import sys
@@ -16,17 +17,26 @@ from safetensors.torch import save_file
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that the package need not be installed
 
 import tiny_models
+from etude_export.batches import fresh
+from etude_export.steps import name_outputs
+from references import learning_rate
 
 
 def write(case: str, folder: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        loaded, joined, parts = tiny_models.load_split_case(case, Path(scratch))
-    loaded.export(folder / f"{case}.pt2")
-    loss, stats, _ = loaded.model(**joined)
-    loss.backward()
-    torch.optim.SGD(loaded.model.parameters(), lr=0.01).step()
-    tensors = {f"part.{index}.{name}": value for index, part in enumerate(parts) for name, value in part.items()}
-    tensors |= {f"stat.{name}": value for name, value in stats.items() if name.startswith("loss")}
+        loaded, joined, _ = tiny_models.load_split_case(case, Path(scratch))
+    print(loaded.export(folder / f"{case}.pt2"), flush=True)
+    outputs = name_outputs(loaded.step(loaded.model, **fresh(joined)))
+    outputs["loss"].backward()
+    rate = learning_rate(case)
+    torch.optim.SGD(loaded.model.parameters(), lr=rate).step()
+    tensors = {f"stat.{name}": outputs[name] for name in ("loss", *outputs.scales)}
+    tensors["rate"] = torch.tensor(rate, dtype=torch.float64)
+    for rows in (1, 2, 4):
+        for index in range(4 // rows):
+            part = {name: value[index * rows : (index + 1) * rows] for name, value in joined.items()}
+            part["text"] = part["text"][:, : int(part["text_lengths"].max())].contiguous()
+            tensors |= {f"in.{rows}.{index}.{name}": value for name, value in part.items()}
     tensors |= {f"final.{name}": value for name, value in loaded.model.named_parameters()}
     save_file({name: value.detach().clone() for name, value in tensors.items()}, folder / f"{case}.safetensors")
 

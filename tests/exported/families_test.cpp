@@ -147,40 +147,86 @@ TEST_CASE("Hugging Face's exported models make Python's 20 updates, with dropout
   check_families({"whisper", "whisper_lora", "wav2vec2"});
 }
 
-TEST_CASE("FunASR's exported models make Python's update on a joined batch from its parts, with etude's CTC",
-          "[peers]") {
-  require_python("funasr");
-  const TempDir dir;
-  run_python({ETUDE_SOURCE_DIR "/python/tests/split_references.py", dir.path(), "paraformer", "conformer"});
-  for (const std::string name : {"paraformer", "conformer"}) {
-    INFO(name);
-    const etude::WeightsFile truth(dir / (name + ".safetensors"));
-    const etude::ExportedModule model = etude::load_exported(dir / (name + ".pt2"));
-    std::vector<std::vector<Tensor>> parts(2);
+/// What python/tests/split_references.py has written for one case.
+struct SplitReference {
+  SplitReference(const fs::path& dir, const std::string& name) : stem(dir / name), truth(stem + ".safetensors") {}
+
+  /// One update on the four utterances, in batches of `rows`.
+  json update(const etude::World& world, int rows) const {
+    const etude::ExportedModule model = etude::load_exported(stem + ".pt2");
+    std::vector<std::vector<Tensor>> parts(4 / rows);
     for (std::size_t i = 0; i < parts.size(); ++i) {
-      for (const char* input : {"speech", "speech_lengths", "text", "text_lengths"}) {
-        parts[i].push_back(truth.read(c10::str("part.", i, ".", input)));
+      for (const json& input : model->metadata().at("inputs")) {
+        parts[i].push_back(truth.read(c10::str("in.", rows, ".", i, ".", input.get<std::string>())));
       }
     }
-    static std::set<std::string> called;
-    const at::CallbackHandle handle = at::addThreadLocalCallback(
-        at::RecordFunctionCallback([](const at::RecordFunction& call) -> std::unique_ptr<at::ObserverContext> {
-          called.emplace(call.name());
-          return nullptr;
-        }));
     const auto step = [](etude::ExportedModule& module, const std::vector<Tensor>& batch) {
       return module->step(batch);
     };
-    const etude::Summary summary =
-        etude::Trainer{etude::with_loss(model, step), etude::Sgd{{.lr = 0.01}}, etude::ConstantLr{}, on_cpu()}.fit(
-            parts, {.max_epoch = 1, .accum_grad = 2, .grad_clip = 0});
-    at::removeCallback(handle);
-    CHECK((called.contains("aten::linear") && !called.contains("aten::ctc_loss")));
-    CHECK(distance(weights_of(model), Reference::finals(truth, etude::ModuleView(model).parameters())) < 1e-5);
+    const etude::Summary summary = etude::Trainer{
+        etude::with_loss(model, step), etude::Sgd{{.lr = truth.read("rate").item<double>()}}, etude::ConstantLr{},
+        etude::DdpPolicy{
+            world}}.fit(parts, {.max_epoch = 1, .accum_grad = std::ssize(parts) / world.size(), .grad_clip = 0});
+    return {{"weights", weights_of(model)}, {"metrics", summary.train.metrics}};
+  }
+
+  void check(const json& result) const {
+    const etude::ExportedModule model = etude::load_exported(stem + ".pt2");
+    const json python = Reference::finals(truth, etude::ModuleView(model).parameters());
+    CHECK(distance(weights_of(model), python) > 1e-3);
+    CHECK(distance(result["weights"], python) < 1e-5);
     for (const auto& [key, shape] : truth.shapes()) {
       if (key.starts_with("stat.")) {
-        CHECK(summary.train.metrics.at(key.substr(5)) == Approx(truth.read(key).item<double>()).epsilon(1e-5));
+        CHECK(result["metrics"].at(key.substr(5)).get<double>() ==
+              Approx(truth.read(key).item<double>()).epsilon(1e-5));
       }
+    }
+  }
+
+  std::string stem;
+  etude::WeightsFile truth;
+};
+
+TEST_CASE("each exported family makes Python's update on a joined batch of uneven transcripts, in any layout",
+          "[peers]") {
+  require_python("funasr transformers");
+  const TempDir dir;
+  const std::vector<std::string> names{"paraformer",  "paraformer_by_row", "sensevoice", "conformer",
+                                       "transformer", "whisper",           "wav2vec2"};
+  std::vector<std::string> command{ETUDE_SOURCE_DIR "/python/tests/split_references.py", dir.path()};
+  command.insert(command.end(), names.begin(), names.end());
+  run_python(command);
+
+  static std::set<std::string> called;
+  const at::CallbackHandle handle = at::addThreadLocalCallback(
+      at::RecordFunctionCallback([](const at::RecordFunction& call) -> std::unique_ptr<at::ObserverContext> {
+        called.emplace(call.name());
+        return nullptr;
+      }));
+  for (const std::string& name : names) {
+    const SplitReference reference(dir.path(), name);
+    for (const int rows : {1, 2, 4}) {
+      INFO(name << " in batches of " << rows);
+      reference.check(reference.update(etude::World(torch::kCPU), rows));
+    }
+  }
+  at::removeCallback(handle);
+  CHECK((called.contains("aten::linear") && !called.contains("aten::ctc_loss")));  // but etude's own CTC
+
+  const auto ranks = etude::testing::run_on_ranks(
+      2,
+      [&](const etude::World& world) {
+        json results;
+        for (const std::string& name : names) {
+          results[name] = SplitReference(dir.path(), name).update(world, 1);
+        }
+        return results;
+      },
+      120);
+  for (const json& results : ranks) {
+    for (const std::string& name : names) {
+      INFO(name << " on two ranks");
+      SplitReference(dir.path(), name).check(results.at(name));
     }
   }
 }

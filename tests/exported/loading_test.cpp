@@ -98,7 +98,8 @@ TEST_CASE("an input outside an exported model's ranges is refused with its dimen
 }
 
 TEST_CASE("a number is held to its range, and a size that is twice another is never let down to 2") {
-  etude::detail::pt2::InputChecker checker(json::parse(R"({"s0": {"min_val": 2, "max_val": 9}})"), 0);
+  etude::detail::pt2::InputChecker checker(json::parse(R"({"s0": {"min_val": 2, "max_val": 9}})"), 0,
+                                           /*allow_size_one=*/true);
   const auto size = [](const char* text) { return json{{"as_expr", {{"expr_str", text}}}}; };
   checker.add_tensor("x", {{"dtype", 7}, {"sizes", json::array({size("Mul(Integer(2), Symbol('s0'))")})}});
   checker.add_number("half", size("Symbol('s0')"));

@@ -26,6 +26,9 @@ class ExportedFile;
 struct ExportedOptions {
   /// Operators of your own that the file may call, as "library::name". The program must have registered them.
   std::vector<std::string> custom_operators{};
+  /// Lets a size of 1 into a file from plain `torch.export.save` whose range starts at 2. The export has assumed that
+  /// no size is 1, so the result is wrong if the model branches on that.
+  bool allow_size_one = false;
 };
 
 /// A module with the Python model's tree of names, its tied weights and its frozen ones. It calls the file's operators
@@ -74,6 +77,9 @@ class ExportedModuleImpl : public torch::nn::Module {
 
   /// How many patterns of the training graph become each fused operator under KernelPolicy, by its name.
   std::map<std::string, std::int64_t> fused_operators() const;
+
+  /// The name of the model's class in Python; empty if the file does not have it.
+  const std::string& python_class() const;
 
   /// The record that `etude-export` has made of the model; null for a file from plain `torch.export.save`.
   const nlohmann::json& metadata() const;

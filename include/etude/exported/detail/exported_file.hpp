@@ -4,9 +4,11 @@
 #include <algorithm>
 #include <filesystem>
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
+#include "etude/exported/detail/label_count.hpp"
 #include "etude/exported/detail/program.hpp"
 #include "etude/exported/detail/segments.hpp"
 #include "etude/exported/exported_module.hpp"
@@ -35,6 +37,7 @@ class ExportedFile {
 
   const nlohmann::json& metadata() const { return metadata_; }
   const std::map<std::string, std::string>& files() const { return files_; }
+  const std::string& python_class() const { return python_class_; }
   bool has_graph(const std::string& name) const { return programs_.contains(name); }
   bool has_terms() const { return !terms_.empty(); }
 
@@ -59,15 +62,16 @@ class ExportedFile {
   }
 
   std::vector<at::Tensor> run(const std::string& name, const std::vector<at::Tensor>& inputs) {
-    if (!has_graph(name)) {
-      throw InputError(concat(path_, " has no graph '", name, "': ", suggest(name, names_of(programs_))));
+    std::vector<at::Tensor> outputs = all_outputs(name, inputs);
+    if (counts_labels_.contains(name)) {
+      outputs.pop_back();
     }
-    const at::Device given = inputs.empty() || !inputs.front().defined() ? at::kCPU : inputs.front().device();
-    return programs_.at(name).run(inputs, tree_.device().value_or(given));
+    return outputs;
   }
 
-  /// Picks the loss, its terms, the weight and the stats out of the outputs for these inputs.
-  StepOutput step_output(const std::vector<at::Tensor>& inputs, const std::vector<at::Tensor>& outputs) const {
+  /// Runs a graph, and picks the loss, its terms, the weight and the stats out of its outputs.
+  StepOutput step(const std::string& graph, const std::vector<at::Tensor>& inputs) {
+    const std::vector<at::Tensor> outputs = all_outputs(graph, inputs);
     if (!loss_) {
       throw InputError(concat(path_,
                               " does not say which output is the loss: export the model with etude-export, or make ",
@@ -76,6 +80,10 @@ class ExportedFile {
     StepOutput output{.loss = outputs.at(*loss_)};
     if (weight_) {
       output.weight = outputs.at(*weight_).detach();
+    } else if (terms_.size() == 1) {
+      output.weight = outputs.at(terms_.front().weight).detach();
+    } else if (counts_labels_.contains(graph)) {
+      output.weight = outputs.back().detach();
     } else if (!inputs.empty() && inputs.front().dim() > 0) {
       output.weight = inputs.front().size(0);
     }
@@ -110,7 +118,7 @@ class ExportedFile {
     for (std::size_t i = 0; i < terms_.size(); ++i) {
       weights[terms_[i].name] = results[i].item<double>();
     }
-    if (weight_) {
+    if (weight_ || terms_.size() == 1) {
       weights[kWholeLoss] = results.back().item<double>();
     } else {
       weights[kWholeLoss] = inputs.empty() || inputs[0].dim() == 0 ? 1 : static_cast<double>(inputs[0].size(0));
@@ -159,6 +167,14 @@ class ExportedFile {
     double scale = 1;
   };
 
+  std::vector<at::Tensor> all_outputs(const std::string& name, const std::vector<at::Tensor>& inputs) {
+    if (!has_graph(name)) {
+      throw InputError(concat(path_, " has no graph '", name, "': ", suggest(name, names_of(programs_))));
+    }
+    const at::Device given = inputs.empty() || !inputs.front().defined() ? at::kCPU : inputs.front().device();
+    return programs_.at(name).run(inputs, tree_.device().value_or(given));
+  }
+
   void read(const ExportedOptions& options, torch::nn::Module& root) {
     pt2::Archive archive(path_);
     if (archive.has("extra/etude.json")) {
@@ -170,9 +186,11 @@ class ExportedFile {
       }
       files_[name] = archive.text("extra/files/" + name);
     }
-    pt2::GraphContext context{.custom_operators = options.custom_operators};
+    pt2::GraphContext context{.custom_operators = options.custom_operators, .allow_size_one = options.allow_size_one};
     read_program("model", archive, context);
     trains_at_ = context.trains_at;
+    python_class_ = context.root_type.substr(context.root_type.rfind('.') + 1);
+    std::erase_if(python_class_, [](char letter) { return static_cast<unsigned char>(letter) < ' '; });
     for (const std::string& name : archive.names_in("models/")) {
       if (name.ends_with(".json") && name != "model.json") {
         read_program(name.substr(0, name.rfind('.')), archive, context);
@@ -216,8 +234,12 @@ class ExportedFile {
   }
 
   void read_program(const std::string& name, pt2::Archive& archive, pt2::GraphContext& context) {
-    const nlohmann::json source = archive.parse("models/" + name + ".json");
+    nlohmann::json source = archive.parse("models/" + name + ".json");
     pt2::require_known_version(source);
+    if (loss_ && !weight_ && !has_terms() && pt2::is_one_of(name, {"model", "eval"}) &&
+        pt2::append_label_count(source, *loss_)) {
+      counts_labels_.insert(name);
+    }
     std::int64_t min_batch = name == "model" ? min_batch_ : min_eval_batch_;
     if (has_terms() && (name == kTrainingWeights || name == kEvaluationWeights)) {
       min_batch = 1;  // a program may repeat a lone row for `step`, and still has to weigh that row
@@ -245,6 +267,8 @@ class ExportedFile {
   std::optional<std::size_t> weight_;
   std::map<std::string, std::size_t> stats_;
   std::vector<Term> terms_;
+  std::set<std::string> counts_labels_;  // the graphs to which the loader has added the weight, as the last output
+  std::string python_class_;
   std::int64_t min_batch_ = 0;
   std::int64_t min_eval_batch_ = 0;
   pt2::ModuleTree tree_;

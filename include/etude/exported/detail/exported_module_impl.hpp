@@ -16,7 +16,7 @@ ETUDE_INLINE std::vector<at::Tensor> ExportedModuleImpl::forward(const std::vect
 }
 
 ETUDE_INLINE StepOutput ExportedModuleImpl::step(const std::vector<at::Tensor>& inputs) {
-  return file_->step_output(inputs, forward(inputs));
+  return file_->step(file_->graph_for(is_training()), inputs);
 }
 
 ETUDE_INLINE bool ExportedModuleImpl::has_terms() const { return file_->has_terms(); }
@@ -50,6 +50,8 @@ template void ExportedModuleImpl::graphed<void>(const std::vector<std::string>&)
 ETUDE_INLINE std::map<std::string, std::int64_t> ExportedModuleImpl::fused_operators() const {
   return file_->fused_operators();
 }
+
+ETUDE_INLINE const std::string& ExportedModuleImpl::python_class() const { return file_->python_class(); }
 
 ETUDE_INLINE const nlohmann::json& ExportedModuleImpl::metadata() const { return file_->metadata(); }
 

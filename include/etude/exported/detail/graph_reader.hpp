@@ -17,7 +17,10 @@ namespace etude::detail::pt2 {
 /// The settings for reading one program's graphs, and the findings of that reading.
 struct GraphContext {
   std::vector<std::string> custom_operators{};
+  bool allow_size_one = false;
   std::string exported_on = "cpu";
+  /// The class of the model itself, with its Python module.
+  std::string root_type{};
   /// The class of each submodule that is called.
   std::map<std::string, std::string> module_types{};
   /// The first operator that would work differently in evaluation mode, if there is one.
@@ -86,6 +89,8 @@ class GraphReader {
           parts[1].find_first_of("([") == std::string::npos) {
         calls.push_back({.key = parts[0], .path = parts[1]});
         context_.module_types.emplace(parts[1], parts[2]);
+      } else if (parts.size() == 3 && parts[1].empty() && context_.root_type.empty()) {
+        context_.root_type = parts[2];
       }
     }
     expect(std::ssize(calls) <= 2 * ModuleTree::kMaxDepth, "its modules call each other too deeply");

@@ -62,8 +62,9 @@ struct LinearSize {
 class InputChecker {
  public:
   /// `ranges` is the program's `range_constraints`. `min_batch` is what `etude-export` has found, or 0 for another
-  /// file.
-  InputChecker(const json& ranges, std::int64_t min_batch) : min_batch_(min_batch) {
+  /// file. `allow_size_one` counts only for such another file.
+  InputChecker(const json& ranges, std::int64_t min_batch, bool allow_size_one = false)
+      : min_batch_(min_batch), allow_size_one_(allow_size_one) {
     for (const auto& [symbol, range] : object_in(ranges)) {
       const auto bound = [&range = range](const char* key, std::int64_t otherwise) {
         return range.at(key).is_null() ? otherwise : std::clamp(integer_in(range.at(key)), -kUnbounded, kUnbounded);
@@ -149,6 +150,13 @@ class InputChecker {
     }
   }
 
+  const char* export_advice(bool is_untried_one) const {
+    if (is_untried_one) {
+      return "with etude-export. If the model treats a size of 1 like any other, set ExportedOptions::allow_size_one";
+    }
+    return min_batch_ == 0 ? "with a wider range" : "with a batch of this size among the others";
+  }
+
   void check_size(Binding here, std::int64_t size, std::map<std::string_view, Binding>& bound) const {
     const LinearSize& wanted = *here.input->sizes[here.dim];
     const auto refuse = [&](const auto&... parts) {
@@ -164,15 +172,15 @@ class InputChecker {
     const auto size_at = [&](std::int64_t value) { return (wanted.factor * value) + wanted.offset; };
     auto [low, high] =
         ranges_.contains(wanted.symbol) ? ranges_.at(wanted.symbol) : std::pair{std::int64_t{0}, kUnbounded};
-    // The export treats 0 and 1 apart, so its ranges start at 2. PyTorch's own check lets 1 through, and so does this,
-    // but `etude-export` has lowered those ranges where 1 works.
-    low = std::max(low == 2 && size_at(low) == 2 && min_batch_ == 0 ? 1 : low,
+    // torch.export assumes that no size is 1, and records no guard for a branch on that. `etude-export` has tried a
+    // size of 1, and has lowered the ranges where it works.
+    const bool is_untried = low == 2 && size_at(low) == 2 && min_batch_ == 0;
+    low = std::max(is_untried && allow_size_one_ ? 1 : low,
                    here.dim == 0 && here.input == inputs_.data() ? min_batch_ : 0);
     if (size < size_at(low) || size > size_at(high) || (size - wanted.offset) % wanted.factor != 0) {
       refuse("allows ", size_at(low), high == kUnbounded ? " or more" : concat(" to ", size_at(high)),
              wanted.factor > 1 ? concat(", in steps of ", wanted.factor) : "",
-             ": pad or filter the data, or export the model ",
-             min_batch_ == 0 ? "with a wider range" : "with a batch of this size among the others");
+             ": pad or filter the data, or export the model ", export_advice(is_untried && size == 1));
     }
     here.value = (size - wanted.offset) / wanted.factor;
     if (const Binding& first = bound.emplace(wanted.symbol, here).first->second; first.value != here.value) {
@@ -182,6 +190,7 @@ class InputChecker {
   }
 
   std::int64_t min_batch_;
+  bool allow_size_one_;
   std::map<std::string, std::pair<std::int64_t, std::int64_t>> ranges_;
   std::vector<Input> inputs_;
 };

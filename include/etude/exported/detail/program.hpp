@@ -10,7 +10,9 @@
 
 #include "etude/exported/detail/archive.hpp"
 #include "etude/exported/detail/graph_reader.hpp"
+#include "etude/exported/detail/guard.hpp"
 #include "etude/exported/detail/input_checker.hpp"
+#include "etude/exported/detail/input_paths.hpp"
 #include "etude/exported/detail/module_tree.hpp"
 #include "etude/exported/detail/passes/passes.hpp"
 #include "etude/kernels/detail/mode.hpp"
@@ -22,7 +24,7 @@ class Program {
   /// Reads the graph of this name, and adds its parameters and buffers to the tree.
   Program(Archive& archive, const std::string& name, const json& source, ModuleTree& tree, GraphContext& context,
           std::int64_t min_batch)
-      : checker_(source.at("range_constraints"), min_batch),
+      : checker_(source.at("range_constraints"), min_batch, context.allow_size_one),
         decomposed_(source.at("verifiers") != json::array({"TRAINING"})) {
     const json& module = source.at("graph_module");
     const json& graph = module.at("graph");
@@ -32,6 +34,7 @@ class Program {
     for (const json& spec : array_in(module.at("signature").at("input_specs"))) {
       read_input(Union(spec), graph, archive, indexes, tree);
     }
+    read_guards(source);
     for (const auto& [key, entry] : object_in(indexes.weights)) {  // any that this graph does not take
       tree.add(key, archive.tensor(kWeights, key, entry), kind_of(entry));
     }
@@ -62,6 +65,9 @@ class Program {
           "may be wrong: save what torch.export.export gives, or run this file only under NoGradGuard");
     }
     checker_.check(inputs);
+    for (const Guard& guard : guards_) {
+      guard.check(inputs);
+    }
     for (const std::size_t place : constants_) {
       arguments_[place] = arguments_[place].toTensor().to(device);
     }
@@ -120,6 +126,7 @@ class Program {
   void read_input(const Union& spec, const json& graph, Archive& archive, const Indexes& indexes, ModuleTree& tree) {
     const std::size_t place = arguments_.size();
     c10::IValue& argument = arguments_.emplace_back();
+    python_arguments_ += is_one_of(spec.kind, {"constant_input", "user_input"}) ? 1 : 0;
     if (spec.kind == "constant_input") {
       return;  // the graph has its value built in
     }
@@ -131,6 +138,7 @@ class Program {
         } else {
           checker_.add_tensor(*name, graph.at("tensor_values").at(*name));
         }
+        input_of_argument_[python_arguments_ - 1] = inputs_.size();
         inputs_.emplace_back(place, is_number);
         places_["user_input " + *name] = place;
       }
@@ -158,6 +166,23 @@ class Program {
     }
   }
 
+  void read_guards(const json& source) {
+    const json guards = source.value("guards_code", json::array());
+    if (guards.empty()) {
+      return;
+    }
+    const InputPaths paths(source.at("graph_module"));
+    GuardInputs inputs;
+    for (const auto& [path, argument] : paths.places()) {
+      if (input_of_argument_.contains(argument)) {
+        inputs[path] = input_of_argument_.at(argument);
+      }
+    }
+    for (const json& text : array_in(guards)) {
+      guards_.emplace_back(string_in(text), inputs);
+    }
+  }
+
   /// After `run_decompositions`, a graph returns the new values of its buffers, and does not write to them.
   void read_output(const Union& spec) {
     std::optional<std::size_t>& update = updates_.emplace_back();
@@ -172,6 +197,10 @@ class Program {
   }
 
   InputChecker checker_;
+  std::vector<Guard> guards_;
+  /// Python's flattened arguments, of which those that were no tensors at the export are no inputs here.
+  std::size_t python_arguments_ = 0;
+  std::map<std::size_t, std::size_t> input_of_argument_;
   bool decomposed_;
   std::string device_type_;
   Graph graph_;

@@ -58,8 +58,7 @@ struct DataSource {
   /// A validation set's name, if it has one.
   std::optional<std::string> name{};
   bool has_loss_terms = false;
-  /// Set once a step has had loss terms that could not each be given their own weight.
-  std::shared_ptr<bool> inexact_terms = std::make_shared<bool>(false);
+  std::shared_ptr<InexactTerms> inexact_terms = std::make_shared<InexactTerms>();
   /// Gives the source's description, without the label.
   std::function<DatasetInfo()> describe{};
   /// Calls the source's `set_seed` and `set_epoch`, where the source has them.
@@ -123,16 +122,14 @@ DataSize data_size_of(Source& source) {
 
 template <class Batch, class RunModel>
 HostBatch host_batch_of(Loaded<Batch> loaded, const std::function<TermWeights(const Batch&)>& weigh,
-                        const RunModel& run_model, const std::shared_ptr<bool>& inexact_terms) {
+                        const RunModel& run_model, const std::shared_ptr<InexactTerms>& inexact_terms) {
   HostBatch host{.info = {.utterances = 0, .empty = true}, .owns_memory = loaded.owns_memory};
   if (loaded.batch) {
     host.info = info_of(*loaded.batch);
     host.info.term_weights = weigh ? weigh(*loaded.batch) : TermWeights{};
     const auto step = [run_model, weights = host.info.term_weights, inexact_terms](Batch& batch) {
       StepOutput output = run_model(batch);
-      if (!choose_terms_or_sum(output, weights)) {
-        *inexact_terms = true;
-      }
+      inexact_terms->note(choose_terms_or_sum(output, weights));
       return output;
     };
     host.move_to = [batch = std::make_shared<Batch>(std::move(*loaded.batch)), step](at::Device device, bool copy) {

@@ -31,6 +31,11 @@ std::string class_name_of(const M& model) {
   } else if constexpr (std::same_as<M, torch::jit::Module>) {
     return model.type()->name().value_or(c10::QualifiedName("ScriptModule")).name();
   } else {
+    if constexpr (requires { std::string(model->python_class()); }) {
+      if (std::string name(model->python_class()); !name.empty()) {
+        return name;
+      }
+    }
     return static_cast<const torch::nn::Module&>(*model).name();
   }
 }
