@@ -61,6 +61,27 @@ TEST_CASE("an exported model resumes exactly under autocast, with groups and fre
   }
 }
 
+TEST_CASE("a frozen BatchNorm in an exported model trains as a graph that has it in evaluation mode") {
+  const bool with_kernels = GENERATE(false, true);
+  const auto train = [&](const fs::path& path) {
+    const auto net = std::make_shared<HoldsExported>(path);
+    etude::freeze(net->model, {.freeze_param = {"layers"}});
+    Rig rig{.optimizer = etude::Sgd{{.lr = 0.01}}};
+    if (with_kernels) {
+      rig.kernels = {};
+    }
+    rig.fit(net, {.max_epoch = 1}, flat_batches({{3, 8}, {2, 12}}));
+    return snapshot(net);
+  };
+  ExportedCopy evaluating;
+  for (json& node : evaluating.nodes()) {
+    for (json& input : node["inputs"]) {
+      input["arg"] = input["name"] == "training" ? json{{"as_bool", false}} : input["arg"];
+    }
+  }
+  CHECK(gap(train(exported_fixture()), train(evaluating.write())) == 0);
+}
+
 TEST_CASE("an exported model's recomputed and graphed layers give the same weights and buffers", "[graphs]") {
   const torch::Device device = each_device();
   const auto tapes = TapePool::install();

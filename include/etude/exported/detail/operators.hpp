@@ -10,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include "etude/core/detail/tensor_memory.hpp"
 #include "etude/exported/detail/graph.hpp"
 #include "etude/exported/detail/schema.hpp"
 
@@ -129,6 +130,14 @@ inline void cast_source_to_dtype(Values& stack) {
   }
 }
 
+/// Whether `batch_norm` or `instance_norm` with these arguments takes the batch's statistics. The graph's mode is
+/// fixed, so the trainer marks the running mean of a frozen part instead.
+inline bool takes_batch_statistics(const c10::IValue* arguments) {
+  const c10::IValue& mean = arguments[3];
+  return arguments[5].toBool() &&
+         !(mean.isTensor() && mean.toTensor().defined() && mean.toTensor().name() == kHeldStatistics);
+}
+
 inline Kernel aten_kernel(std::string_view name, const c10::OperatorHandle& handle) {
   if (name == "_assert_scalar") {
     return [](const Node& node, Values& stack, at::Device) {
@@ -155,6 +164,8 @@ inline Kernel aten_kernel(std::string_view name, const c10::OperatorHandle& hand
     adapt = fit_limit_to_dtype;
   } else if (is_one_of(name, {"index_put", "index_add", "index_copy", "scatter", "scatter_add", "masked_scatter"})) {
     adapt = cast_source_to_dtype;
+  } else if (is_one_of(name, {"batch_norm", "instance_norm"})) {
+    adapt = [](Values& stack) { stack[5] = takes_batch_statistics(stack.data()); };
   }
   return [handle, adapt](const Node&, Values& stack, at::Device) {
     if (adapt != nullptr) {

@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "etude/exported/detail/operators.hpp"
 #include "etude/exported/detail/passes/parts.hpp"
 #include "etude/kernels/detail/gains.hpp"
 #include "etude/kernels/fused.hpp"
@@ -147,9 +148,9 @@ inline bool flatten_batch_norm(Pattern pattern) {
              return std::vector<at::Tensor>{};
            }
            const at::Tensor frames = in[0].toTensor().mT();
-           const at::Tensor rows =
-               at::batch_norm(frames.flatten(0, 1), tensor_in(in[1]), tensor_in(in[2]), tensor_in(in[3]),
-                              tensor_in(in[4]), in[5].toBool(), in[6].toDouble(), in[7].toDouble(), in[8].toBool());
+           const at::Tensor rows = at::batch_norm(frames.flatten(0, 1), tensor_in(in[1]), tensor_in(in[2]),
+                                                  tensor_in(in[3]), tensor_in(in[4]), takes_batch_statistics(in),
+                                                  in[6].toDouble(), in[7].toDouble(), in[8].toBool());
            return std::vector{rows.view(frames.sizes()).mT()};
          });
 }
