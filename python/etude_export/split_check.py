@@ -31,8 +31,8 @@ _ADVICE = (
 )
 
 
-class _OtherSizes(Exception):
-    """The graph does not take a batch that the check has made up."""
+class _NotComparable(Exception):
+    """The graph does not take a batch that the check has made up, or draws other random numbers for it."""
 
 
 class _Runner(torch.fx.Interpreter):
@@ -49,6 +49,9 @@ class _Runner(torch.fx.Interpreter):
     def run_node(self, n: Node) -> Any:
         if n.target is torch.ops.aten.batch_norm.default and arguments_of(n)["training"]:  # without running statistics
             value = self.env[arguments_of(n)["input"]].clone()
+        elif str(n.target) == "etude.random_subset.default":  # a row's draws would depend on the rows before it
+            with torch.random.fork_rng(devices=[]):
+                value = torch.zeros_like(super().run_node(n))
         else:
             value = super().run_node(n)
         if n in self._needed:
@@ -72,6 +75,8 @@ class _Result:
     losses: dict[str, Tensor]
     weights: dict[str, float]
     divisors: dict[str, list[float]]
+    next_draw: float
+    """Differs if the batch has taken another count of random numbers."""
 
 
 def _are_proportional(first: Sequence[float], second: Sequence[float]) -> bool:
@@ -112,7 +117,8 @@ class _SplitCheck:
             try:
                 results = runner.run(*operands)
             except (RuntimeError, AssertionError, IndexError, ValueError) as error:
-                raise _OtherSizes from error
+                raise _NotComparable from error
+            next_draw = float(torch.rand(()))
         outputs = dict(zip(output_nodes(self._trace), results[-len(self._trace.outputs) :], strict=True))
         rows = torch.tensor((*next(iter(batch.values())).shape, 1)[0])
         weights = {term: outputs.get("weight" if term == "loss" else weight_name(term), rows) for term in self._scales}
@@ -120,6 +126,7 @@ class _SplitCheck:
             {term: outputs[term].squeeze() for term in self._scales},
             {term: float(weight.detach()) for term, weight in weights.items()},
             {term: list(map(runner.value_of, own)) for term, own in self._divisors.items()},
+            next_draw,
         )
 
     def _rows_of(self, batch: Batch, rows: list[int]) -> Batch:
@@ -129,6 +136,8 @@ class _SplitCheck:
         """Each term's mean and the gradient, as the trainer forms them from some batches."""
         with torch.enable_grad():
             results = list(map(self._run, parts))
+            if len({each.next_draw for each in results}) > 1:
+                raise _NotComparable
             means = {}
             for term in self._scales:
                 total = sum(each.weights[term] for each in results)
@@ -216,13 +225,13 @@ def check_split(evaluation: Trace, batches: Sequence[Batch]) -> bool:
     """Raises if a weight is not what its loss is a mean over. Gives whether any batch could be split."""
     check, was_split = _SplitCheck(evaluation, batches), False
     with torch.no_grad():
-        with contextlib.suppress(_OtherSizes):
+        with contextlib.suppress(_NotComparable):
             check.compare_divisors()
         for batch in filter(check.can_regroup, batches):
-            with contextlib.suppress(_OtherSizes):
+            with contextlib.suppress(_NotComparable):
                 if not was_split:
                     check.compare_doubled(batch)
-            with contextlib.suppress(_OtherSizes):
+            with contextlib.suppress(_NotComparable):
                 check.compare_regrouped(batch)
                 was_split = True
     return was_split

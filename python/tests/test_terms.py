@@ -193,3 +193,11 @@ def test_batch_norm_noise_and_unmasked_padding_are_no_wrong_weight(tmp_path: Pat
     examples = [(torch.randn(rows, frames, 4), frames - 2 * torch.arange(rows)) for rows, frames in [(2, 7), (4, 9)]]
     report = export(model.append(nn.Conv1d(4, 1, 1)), tmp_path / "model.pt2", examples, step=step)
     assert "could be split" not in str(report)
+
+
+def test_draws_that_depend_on_the_rows_are_no_wrong_weight(tmp_path: Path) -> None:
+    def step(model: nn.Module, x: Tensor, labels: Tensor) -> Tensor:
+        chosen = model(x)[labels > 0]
+        return (chosen + torch.randn_like(chosen)).square().mean()
+
+    export(nn.Linear(4, 4), tmp_path / "model.pt2", [full(2, 7), full(3, 9)], step=step)
