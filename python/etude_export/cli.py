@@ -37,7 +37,7 @@ def _parser() -> argparse.ArgumentParser:
         "a YAML file or a model folder",
     )
     whisper = add_family("whisper", "Hugging Face's Whisper, with or without LoRA", "MODEL", on_the_hub)
-    whisper.add_argument("--language", help="of the transcripts, such as en; a multilingual model needs it")
+    whisper.add_argument("--language", help="such as en, for utterances whose manifest has no field 'language'")
     whisper.add_argument("--task", choices=["transcribe", "translate"], default="transcribe")
     lora = whisper.add_argument_group("LoRA", "With any of these, only an adapter is trained.")
     lora.add_argument("--lora-rank", type=int, metavar="N", help="default 8")
@@ -45,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     lora.add_argument("--lora-dropout", type=float, metavar="P", help="default 0")
     lora.add_argument("--lora-targets", type=lambda text: text.split(","), metavar="A,B", help="default q_proj,v_proj")
     wav2vec2 = add_family("wav2vec2", "Hugging Face's wav2vec2 with CTC", "MODEL", on_the_hub)
+    wav2vec2.add_argument("--tokenizer", metavar="FOLDER", help="other tokens; those of the model keep their weights")
     for family in (whisper, wav2vec2):
         family.add_argument("--seed", type=int, default=0, help="for the weights that start at random; default 0")
     return parser
@@ -58,7 +59,7 @@ def _load(options: argparse.Namespace, overrides: list[str]) -> SpeechModel:
     if options.family == "wav2vec2":
         from .families import wav2vec2
 
-        return wav2vec2.load(options.source, overrides, seed=options.seed)
+        return wav2vec2.load(options.source, overrides, seed=options.seed, tokens_from=options.tokenizer)
     from .families import whisper
 
     given = {name: value for name in _LORA_OPTIONS if (value := getattr(options, f"lora_{name}")) is not None}

@@ -157,7 +157,7 @@ def test_a_hugging_face_option_is_refused_by_name(tmp_path: Path) -> None:
         (lambda: wav2vec2.load(other), "is a whisper model"),
         (lambda: wav2vec2.load(str(tmp_path / "absent")), "Cannot load the config of"),
         (lambda: whisper.load(other, ["decoder_layerdrop=0.1"]), r"add \+\+decoder_layerdrop=0"),
-        (lambda: whisper.load(other), "--language en"),
+        (lambda: whisper.load(other, language="yue"), "no language 'yue'. Give one of: en zh"),
         (lambda: whisper.load(other, language="elvish"), "no language 'elvish'"),
         (lambda: whisper.load(other, language="en", lora=whisper.Lora(targets=["query"])), "such as q_proj"),
     ]

@@ -39,9 +39,26 @@ optim_conf: {lr: 0.02}
 train_conf: {max_epoch: 15}
 recompute: encoder.encoders.*
 )");
-  dir.write("whisper.jsonl", R"({"source": "audio/dev2.wav", "target": "a tone"})");
+  dir.write("whisper.jsonl", R"({"source": "audio/dev2.wav", "target": "a tone"}
+{"source": "audio/dev4.wav", "target": "a note", "language": "Chinese"})");
+  // The tiny Whisper takes 32 tokens.
+  const std::string chinese = R"({"source": "audio/dev2.wav", "target": "a tone", "language": "<|ZH|>"})";
+  dir.write("chinese.jsonl", chinese);
+  dir.write(
+      "wordy.jsonl",
+      chinese + "\n" +
+          json{{"key", "wordy"}, {"source", "audio/dev4.wav"}, {"target", std::string(29, 'a')}, {"language", "zh"}}
+              .dump());
+  dir.write("translator.yaml", common + R"(
+output_dir: translator
+train_data_set_list: chinese.jsonl
+valid_data_set_list: wordy.jsonl
+dataset_conf: {batch_size: 2, max_left_out_share: 0.6}
+train_conf: {max_epoch: 3}
+)");
   dir.write("whisper.yaml", common + R"(
 output_dir: whisper
+hf_weights: model.pt
 train_data_set_list: whisper.jsonl
 valid_data_set_list: whisper.jsonl
 dataset_conf: {batch_size: 2}
@@ -58,6 +75,9 @@ TEST_CASE("etude-asr trains exported models into folders that FunASR and peft lo
   CAPTURE(found);
   CHECK(found["funasr"]["differing"].empty());
   CHECK(found["whisper"]["differing"].empty());
+  CHECK(found["whisper"]["generation"] == json{nullptr, "transcribe"});
+  CHECK(found["translator"]["differing"].empty());
+  CHECK(found["translator"]["prompt"] == "<|startoftranscript|><|zh|><|translate|><|notimestamps|>");
   const auto summary_of = [&](const char* run) { return nlohmann::json::parse(read_file(dir / run / "summary.json")); };
   CHECK(summary_of("whisper")["valid"]["loss"].get<double>() ==
         Approx(found["whisper"]["loss"].get<double>()).epsilon(1e-4));
@@ -111,11 +131,25 @@ TEST_CASE("etude-asr trains exported models into folders that FunASR and peft lo
   const std::string same_data =
       "dataset_conf: {batch_size: 2}\nvalid_data_set_list: " + (dir / "whisper.jsonl").string();
   const auto other_prompt = [&](ExportedCopy& copy) {
-    recipe_of(copy)["prefix_ids"].erase(0);
+    recipe_of(copy)["prefix_ids"][0] = recipe_of(copy)["languages"]["zh"];
     copy.parsed.at("extra/files/adapter_config.json")["lora_alpha"] = 4;
   };
   CHECK_THAT(train_changed("whisper", other_prompt, same_data, 2),
              ContainsSubstring("the tokens around a transcript was") && ContainsSubstring("lora_alpha was 16"));
+  const auto dry_run = [&](const std::string& manifest, int status) {
+    return output_of({"env", "-C", dir.path(), asr, "train", "--config", "translator.yaml", "--dry-run",
+                      "++exported_model=translator.pt2", "++output_dir=dry", "++valid_data_set_list=" + manifest},
+                     status);
+  };
+  CHECK_THAT(dry_run("wordy.jsonl", 0), ContainsSubstring("wordy") && ContainsSubstring("validation: 1 utterance"));
+  CHECK_THAT(dry_run("whisper.jsonl", 2), ContainsSubstring("whisper.jsonl:1") && ContainsSubstring("--language"));
+  dir.write("yue.jsonl", R"({"source": "audio/dev2.wav", "target": "a tone", "language": "yue"})");
+  CHECK_THAT(dry_run("yue.jsonl", 2), ContainsSubstring("the language is 'yue', which"));
+  const auto earlier_yue = [&](ExportedCopy& copy) {
+    recipe_of(copy).erase("languages");
+    recipe_of(copy)["prefix_ids"][0] = recipe_of(copy)["prefix_ids"][1].get<int>() - 1;  // <|translate|>
+  };
+  CHECK_THAT(train_changed("whisper", earlier_yue, same_data, 2), ContainsSubstring("`etude-export whisper MODEL"));
   const auto without_lora = [&](ExportedCopy& copy) {
     recipe_of(copy)["weights_file"] = "model.safetensors";
     copy.parsed.erase("extra/files/adapter_config.json");
@@ -126,8 +160,7 @@ TEST_CASE("etude-asr trains exported models into folders that FunASR and peft lo
   const std::string closing =
       train_changed("whisper", without_lora, "dataset_conf: {batch_size: 2}\ntrain_conf: {max_epoch: 1, resume: false}",
                     0, "++train_conf.wandb_token=hush");
-  CHECK_THAT(closing, ContainsSubstring("whisper/config.yaml") && ContainsSubstring("++train_conf.resume=true") &&
-                          ContainsSubstring("++hf_weights=model.pt") && !ContainsSubstring("hush"));
+  CHECK_THAT(closing, ContainsSubstring("automatic-speech-recognition") && !ContainsSubstring("hush"));
   CHECK_THAT(read_file(dir / "whisper/preprocessor_config.json"), !ContainsSubstring("hush"));
   CHECK(!fs::exists(dir / "whisper/sitecustomize.py"));
   for (const std::string name : {"adapter_config.json", "adapter_model.safetensors"}) {

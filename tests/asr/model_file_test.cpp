@@ -89,6 +89,41 @@ TEST_CASE("a run inherits the training from an exported file, but no program, ac
              ContainsSubstring("has a ${...} in optim_conf") && !ContainsSubstring(kHush));
 }
 
+TEST_CASE("a run inherits no filter, no leave to skip weights, and no options of a part that it has replaced") {
+  const TempDir dir;
+  AuthoredModel model(dir);
+  model.config().update({{"ignore_init_mismatch", true},
+                         {"scheduler", "warmuplr"},
+                         {"scheduler_conf", {{"warmup_steps", 30000}}},
+                         {"optim_conf", {{"momentum", 0.5}}},
+                         {"dataset_conf", {{"max_source_length", 70}, {"min_target_length", 4}}}},
+                        /*merge_objects=*/true);
+  const asr::ExportedModel exported(model.copy.write());
+  const auto resolved = [&](json given, asr::Inheritance rules = asr::Inheritance::present) {
+    given["train_data_set_list"] = model.data;
+    return asr::ExportedRecipe({given}, exported, 0, rules).resolved;
+  };
+  const json plain = resolved(json::object());
+  CHECK(!plain.contains("ignore_init_mismatch"));
+  CHECK(plain.at("dataset_conf") == json{{"batch_size", 4}, {"shuffle", false}});
+  CHECK(plain.at("scheduler_conf") == json{{"warmup_steps", 30000}, {"fit_to_run", true}});
+  CHECK(resolved({{"scheduler_conf", {{"warmup_steps", 7}}}}).at("scheduler_conf") == json{{"warmup_steps", 7}});
+  CHECK(resolved({{"optim", "sgd"}}).at("optim_conf").at("momentum") == 0.5);
+  const json replaced = resolved({{"optim", "adamw"}, {"scheduler", "constant"}});
+  CHECK((!replaced.contains("optim_conf") && !replaced.contains("scheduler_conf")));
+  const json stored = resolved(json::object(), asr::Inheritance::released);
+  CHECK(stored.at("dataset_conf").at("max_source_length") == 70);
+  CHECK(stored.at("scheduler_conf") == json{{"warmup_steps", 30000}});
+}
+
+TEST_CASE("the folder of a model whose sos and eos have moved with their tokens has their new ids") {
+  const TempDir dir;
+  AuthoredModel model(dir);
+  model.copy.parsed.at("extra/etude.json")["recipe"]["moved_ids"] = {{"eos", 3}};
+  model.train("exp");
+  CHECK(etude::load_yaml(dir / "exp/config.yaml").values.at("eos") == 3);
+}
+
 TEST_CASE("a run inherits no class that FunASR would run code for") {
   const TempDir dir;
   for (const char* place : {"/model", "/config/encoder", "/config/model_conf/decoder"}) {

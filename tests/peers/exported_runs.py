@@ -1,4 +1,4 @@
-"""Exports two tiny models, has etude-asr train them, and loads its folders as FunASR's and peft's users do."""
+"""Exports tiny models, has etude-asr train them, and loads its folders as FunASR's and peft's users do."""
 
 import json
 import os
@@ -19,10 +19,10 @@ import tiny_models  # noqa: E402
 from etude_export import cli  # noqa: E402
 
 
-def export_and_train(name: str, *export_arguments: str) -> dict[str, torch.Tensor]:
+def export_and_train(name: str, weights: str, *export_arguments: str) -> dict[str, torch.Tensor]:
     assert cli.main([*export_arguments, f"{name}.pt2"]) == 0
     subprocess.run([sys.argv[2], "train", "--config", f"{name}.yaml", f"++exported_model={name}.pt2"], check=True)
-    return torch.load(f"{name}/model.pt", weights_only=True)["state_dict"]
+    return torch.load(f"{name}/{weights}", weights_only=True)["state_dict"]
 
 
 def differing(model: torch.nn.Module, trained: dict[str, torch.Tensor]) -> list[str]:
@@ -30,7 +30,7 @@ def differing(model: torch.nn.Module, trained: dict[str, torch.Tensor]) -> list[
 
 
 def funasr() -> dict[str, Any]:
-    trained = export_and_train("funasr", "funasr", "funasr.yaml")
+    trained = export_and_train("funasr", "model.pt.recommended", "funasr", "funasr.yaml")
     for name in ("tokens.txt", "am.mvn"):  # the folder has to do without them
         os.remove(name)
     loaded = AutoModel(model="funasr", disable_update=True)
@@ -45,19 +45,39 @@ def funasr() -> dict[str, Any]:
 
 def whisper() -> dict[str, Any]:
     base = str(tiny_models.write_whisper(Path("base")))
-    trained = export_and_train("whisper", "whisper", base, "--language=en", "--lora-rank=2")
+    trained = export_and_train("whisper", "model.pt", "whisper", base, "--language=en", "--lora-rank=2")
     model = peft.PeftModel.from_pretrained(
         transformers.WhisperForConditionalGeneration.from_pretrained(base), "whisper"
     )
-    processor = transformers.WhisperProcessor.from_pretrained("whisper", language="en", task="transcribe")
-    row = json.loads(Path("whisper.jsonl").read_text())
-    features = processor(soundfile.read(row["source"])[0], sampling_rate=16000, return_tensors="pt").input_features
-    labels = torch.tensor([processor.tokenizer(row["target"]).input_ids[1:]])
+    processor = transformers.WhisperProcessor.from_pretrained("whisper", task="transcribe")
+    rows = [json.loads(line) for line in Path("whisper.jsonl").read_text().splitlines()]
+    audio = [soundfile.read(row["source"])[0] for row in rows]
+    features = processor(audio, sampling_rate=16000, return_tensors="pt").input_features
+    ids = []
+    for row in rows:
+        processor.tokenizer.set_prefix_tokens(language=row.get("language", "en"))
+        ids.append(processor.tokenizer(row["target"]).input_ids[1:])
+    labels = torch.tensor(ids)
     loss = model(input_features=features, labels=labels).loss.item()
     with model.disable_adapter():
         before = model(input_features=features, labels=labels).loss.item()
-    return {"differing": differing(model, trained), "loss": loss, "loss_before": before}
+    generation = transformers.GenerationConfig.from_pretrained("whisper")
+    return {
+        "differing": differing(model, trained),
+        "loss": loss,
+        "loss_before": before,
+        "generation": [getattr(generation, key, None) for key in ("language", "task")],
+    }
+
+
+def translator() -> dict[str, Any]:
+    """Only the manifest names this run's language."""
+    trained = export_and_train("translator", "model.pt.recommended", "whisper", "base", "--task=translate")
+    model = transformers.WhisperForConditionalGeneration.from_pretrained("translator")
+    output = model.generate(torch.zeros(1, 20, 100), max_new_tokens=1, return_dict_in_generate=True)
+    prompt = transformers.AutoTokenizer.from_pretrained("translator").convert_ids_to_tokens(output.sequences[0, :4])
+    return {"differing": differing(model, trained), "prompt": "".join(prompt)}
 
 
 os.chdir(sys.argv[1])
-print(json.dumps({"funasr": funasr(), "whisper": whisper()}))
+print(json.dumps({"funasr": funasr(), "whisper": whisper(), "translator": translator()}))

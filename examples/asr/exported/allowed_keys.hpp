@@ -29,7 +29,7 @@ inline const Keys kInheritedKeys{
     "frontend", "frontend_conf", "tokenizer", "tokenizer_conf", "specaug", "specaug_conf", "dataset",
     // The updates.
     "optim", "optim_conf", "optimizers", "scheduler", "scheduler_conf", "seed", "freeze_param", "lora_only",
-    "lora_bias", "ignore_init_mismatch", "recompute", "graphed"};
+    "lora_bias", "recompute", "graphed"};
 
 /// The keys that a run inherits in `train_conf`. ESPnet's trainer has them at the top.
 inline const Keys kInheritedTrainKeys{
@@ -47,8 +47,14 @@ inline const Keys kInheritedDatasetKeys{
     "batch_sampler", "batch_type", "batch_size", "batch_size_sample_max", "sort_size", "shuffle", "length_jitter",
     "keep_oversized", "num_shapes", "pad_multiple", "float_pad_value", "num_workers", "data_split_num",
     // The utterances.
-    "index_ds", "min_source_length", "max_source_length", "min_target_length", "max_target_length", "max_token_length",
-    "preprocessor_speech", "preprocessor_speech_conf", "preprocessor_text", "preprocessor_text_conf"};
+    "index_ds", "preprocessor_speech", "preprocessor_speech_conf", "preprocessor_text", "preprocessor_text_conf"};
+
+/// The filters in `dataset_conf`. They were chosen for other data, so only a run of release 544e3c4 has inherited them.
+inline const Keys kLengthKeys{"min_source_length", "max_source_length", "min_target_length", "max_target_length",
+                              "max_token_length"};
+
+/// Which rules a run takes its export's config by. A stored run keeps the rules that it began with.
+enum class Inheritance : std::uint8_t { present, released };
 
 /// The classes that `etude-export` builds. FunASR's other classes download models, or evaluate their options as Python.
 inline const Keys kPlainClasses{
@@ -84,7 +90,7 @@ inline void require_plain_classes(const nlohmann::json& config, const std::strin
 }
 
 /// The part of an exported FunASR config that a run inherits.
-inline nlohmann::json inherited_config(const nlohmann::json& exported) {
+inline nlohmann::json inherited_config(const nlohmann::json& exported, Inheritance rules) {
   nlohmann::json values = nlohmann::json::object();
   const auto copy = [](const nlohmann::json& from, const Keys& keys, nlohmann::json& to) {
     for (const std::string& key : keys) {
@@ -97,6 +103,9 @@ inline nlohmann::json inherited_config(const nlohmann::json& exported) {
     copy(exported, *keys, values);
   }
   copy(exported.value("dataset_conf", nlohmann::json()), kInheritedDatasetKeys, values["dataset_conf"]);
+  if (rules == Inheritance::released) {
+    copy(exported.value("dataset_conf", nlohmann::json()), kLengthKeys, values["dataset_conf"]);
+  }
   copy(exported.value("train_conf", nlohmann::json()), kInheritedTrainKeys, values["train_conf"]);
   // The export has packed these files, and its copies serve where a config names none.
   for (const char* key :
@@ -108,6 +117,38 @@ inline nlohmann::json inherited_config(const nlohmann::json& exported) {
     }
   }
   return values;
+}
+
+/// Lets an inherited warm-up be fitted to the run, unless the user's `given` options say how long the warm-up is.
+inline void fit_inherited_warmup(nlohmann::json& inherited, const nlohmann::json& given) {
+  const nlohmann::json name = inherited.value("scheduler", nlohmann::json());
+  const bool warms_up = name.is_null() || name == "warmuplr" || name == "noamlr" || name == "custom_lambdalr";
+  if (warms_up && inherited.value("scheduler_conf", nlohmann::json()).is_object() && !given.contains("warmup_steps") &&
+      !given.contains("total_steps")) {
+    inherited["scheduler_conf"]["fit_to_run"] = true;
+  } else if (inherited.contains("scheduler_conf") && inherited["scheduler_conf"].is_object()) {
+    inherited["scheduler_conf"].erase("fit_to_run");
+  }
+}
+
+/// Takes out of an inherited config the options of an optimizer or a scheduler that the user's config has replaced.
+inline void adapt_updates(nlohmann::json& inherited, const nlohmann::json& given) {
+  for (const auto& [part, otherwise] :
+       {std::pair<std::string, std::string>{"optim", "adam"}, {"scheduler", "warmuplr"}}) {
+    const nlohmann::json name = inherited.value(part, nlohmann::json(otherwise));
+    if (given.contains("optimizers") || given.value(part, name) != name) {
+      inherited.erase(part);
+      inherited.erase(part + "_conf");
+    }
+  }
+  fit_inherited_warmup(inherited, given.value("scheduler_conf", nlohmann::json()));
+  if (inherited.contains("optimizers")) {
+    for (nlohmann::json& item : inherited["optimizers"]) {
+      if (item.is_object()) {
+        fit_inherited_warmup(item, {});
+      }
+    }
+  }
 }
 
 }  // namespace asr

@@ -1,6 +1,8 @@
 // The files that make an output folder one that Hugging Face's from_pretrained loads.
 #pragma once
 
+#include <set>
+
 #include "asr/exported/recipe.hpp"
 #include "etude/formats/weights_file.hpp"
 
@@ -37,9 +39,47 @@ inline Files hugging_face_files(const ExportedModel& model) {
   return files;
 }
 
-/// Writes a finished run's weights under Hugging Face's names. Tensors that the run's file lacks are the module's.
-inline void write_hf_weights(const ExportedRecipe& recipe, const ExportedModel& model) {
-  const std::filesystem::path source = recipe.output_dir / recipe.hf_weights;
+/// Makes `generate` use the task of a multilingual Whisper's training prompts, and their language if they all have the
+/// same. With several languages, `generate` detects the language.
+inline void set_generation_prompt(Files& files, const std::set<etude::TokenIds>& prompts) {
+  if (!files.contains("generation_config.json") || prompts.empty() || prompts.begin()->size() != 3) {
+    return;
+  }
+  nlohmann::json settings = nlohmann::json::parse(files.at("generation_config.json"));
+  const auto set = [&](const char* key, const char* table, std::int64_t id) {
+    const nlohmann::json ids = settings.value(table, nlohmann::json::object());
+    for (const auto& item : ids.items()) {
+      if (item.value() == id) {
+        settings[key] = item.key();
+      }
+    }
+  };
+  settings.erase("language");
+  if (prompts.size() == 1) {
+    set("language", "lang_to_id", prompts.begin()->at(0));
+  }
+  set("task", "task_to_id", prompts.begin()->at(1));
+  if (settings.contains("task")) {
+    settings.erase("forced_decoder_ids");
+  }
+  files["generation_config.json"] = settings.dump(2);
+}
+
+/// A command that transcribes a recording with a finished run's folder.
+inline std::vector<std::string> hugging_face_command(const std::filesystem::path& dir, const ExportedModel& model) {
+  // transformers reads an adapter's generation config from the base model's folder.
+  const bool is_adapter = model.weights_file.starts_with("adapter");
+  const std::string options = is_adapter && model.module->files().contains("generation_config.json")
+                                  ? c10::str(", generation_config=t.GenerationConfig.from_pretrained(", dir, ")")
+                                  : "";
+  return {"python", "-c",
+          c10::str(R"(import transformers as t; print(t.pipeline("automatic-speech-recognition", )", dir,
+                   R"x()("AUDIO.wav")x", options, "))")};
+}
+
+/// Writes one of a finished run's weights files under Hugging Face's names. Tensors that it lacks are the module's.
+inline void write_hf_weights(const std::filesystem::path& source, const std::filesystem::path& dir,
+                             const ExportedModel& model) {
   if (!std::filesystem::exists(source)) {
     throw etude::InputError("the run has finished, but has no " + source.string() + " to write " + model.weights_file +
                             " from: run it again with ++hf_weights= and one of its model.pt files");
@@ -53,7 +93,7 @@ inline void write_hf_weights(const ExportedRecipe& recipe, const ExportedModel& 
                            saved.contains(name) ? file.read(name) : tensor.detach().cpu());
     }
   }
-  etude::save_safetensors(recipe.output_dir / model.weights_file, tensors);
+  etude::save_safetensors(dir / model.weights_file, tensors);
 }
 
 }  // namespace asr

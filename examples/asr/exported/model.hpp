@@ -4,9 +4,11 @@
 #include <filesystem>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "asr/exported/limits.hpp"
 #include "etude/config/secrets.hpp"
 #include "etude/config/section.hpp"
 #include "etude/data/speech_batch.hpp"
@@ -19,6 +21,14 @@ namespace asr {
 
 enum class Family : std::uint8_t { funasr, whisper, wav2vec2 };
 
+/// One sequence of a batch, without its padding.
+inline etude::Padded row_of(const etude::Padded& batch, std::size_t index) {
+  const auto row = static_cast<std::int64_t>(index);
+  return {batch.values.narrow(0, row, 1).narrow(1, 0, batch.sizes[index]),
+          batch.lengths.narrow(0, row, 1),
+          {batch.sizes[index]}};
+}
+
 struct ExportedModel {
   explicit ExportedModel(const std::filesystem::path& file) : path(file), module(etude::load_exported(file)) {
     etude::Section metadata({module->metadata(), {{"", path.string()}}});
@@ -30,6 +40,7 @@ struct ExportedModel {
     min_batch = std::max(metadata.get("min_batch", min_batch), metadata.get("min_eval_batch", min_batch));
     metadata.read("stats", stats);
     read_recipe(metadata.section("recipe"));
+    read_limits(metadata.section("recipe"));
     for (const auto& [file_name, bytes] : module->files()) {
       // These files are written into the output folder.
       if (file_name.empty() || file_name.starts_with('.') || file_name.find('/') != std::string::npos ||
@@ -60,8 +71,17 @@ struct ExportedModel {
 
   bool has_ctc() const { return module->has_graph("ctc"); }
 
+  /// Whether the file's weights have been trained. FunASR's are random without an `init_param`.
+  bool is_pretrained() const {
+    return family != Family::funasr || !config.value("init_param", nlohmann::json()).is_null();
+  }
+
   etude::StepOutput step(const etude::SpeechBatch& batch) const {
-    etude::StepOutput output = module.ptr()->step(inputs_of({batch.speech, batch.text}));
+    etude::Padded text = batch.text;
+    if (const std::int64_t lacking = limits.tokens.low - text.values.size(1); lacking > 0) {
+      text.values = torch::constant_pad_nd(text.values, {0, lacking}, pad_id);
+    }
+    etude::StepOutput output = module.ptr()->step(inputs_of({batch.speech, text}));
     if (const std::int64_t copies = copies_of(batch.speech); copies > 1) {
       output.weight = output.weight.is_tensor() ? etude::Number(output.weight.tensor() / copies)
                                                 : output.weight.value() / static_cast<double>(copies);
@@ -72,40 +92,31 @@ struct ExportedModel {
     return output;
   }
 
-  /// With a CTC head, the step adds the error rates of greedy decoding. A model that also has a decoder would do better
-  /// with the decoder, so its rates have other names.
-  etude::StepOutput validation_step(const etude::SpeechBatch& batch, const etude::Tokenizer& tokenizer) const {
-    etude::StepOutput output = step(batch);
-    if (!has_ctc()) {
-      return output;
+  /// wav2vec2 takes padding for sound, so each utterance is validated alone.
+  etude::StepOutput validation_step(const etude::SpeechBatch& batch) const {
+    if (family != Family::wav2vec2) {
+      return step(batch);
     }
-    const std::vector<std::string> hypotheses = transcribe(batch.speech, tokenizer);
-    const torch::Tensor references = batch.text.values.cpu();
-    etude::ErrorCounts errors;
-    for (std::int64_t i = 0; i < batch.size(); ++i) {
-      errors.add(without_tags(tokenizer.decode(row(references, i, batch.text.sizes[i]))), hypotheses[i]);
+    std::vector<torch::Tensor> losses;
+    losses.reserve(batch.size());
+    for (std::size_t i = 0; i < batch.speech.sizes.size(); ++i) {
+      losses.push_back(step({.speech = row_of(batch.speech, i), .text = row_of(batch.text, i)}).loss);
     }
-    const std::string suffix = has_stat("loss_att") ? "_ctc" : "";
-    output.stats["cer" + suffix] = etude::Ratio{100 * errors.character_errors, errors.characters};
-    output.stats["wer" + suffix] = etude::Ratio{100 * errors.word_errors, errors.words};
-    return output;
+    return {.loss = torch::stack(losses).mean(), .weight = batch.size()};
   }
 
-  /// The likeliest token of each frame, as text.
-  std::vector<std::string> transcribe(const etude::Padded& speech, const etude::Tokenizer& tokenizer) const {
+  /// For each utterance, the CTC head's likeliest token in each step.
+  std::vector<etude::TokenIds> ctc_paths(const etude::Padded& speech) const {
     const std::vector<torch::Tensor> outputs = module.ptr()->run("ctc", inputs_of({speech}));
-    const torch::Tensor paths = outputs.at(0).argmax(-1).cpu();
-    const torch::Tensor frames = outputs.at(1).clamp(0, paths.size(1)).cpu();
-    std::vector<std::string> texts;
-    texts.reserve(speech.sizes.size());
+    const torch::Tensor best = outputs.at(0).argmax(-1).cpu().contiguous();
+    const torch::Tensor steps = outputs.at(1).clamp(0, best.size(1)).cpu();
+    std::vector<etude::TokenIds> paths;
+    paths.reserve(speech.sizes.size());
     for (std::int64_t i = 0; i < std::ssize(speech.sizes); ++i) {
-      etude::TokenIds path(frames[i].item<std::int64_t>());
-      // An output layer may be wider than its tokenizer.
-      std::ranges::transform(row(paths, i, std::ssize(path)), path.begin(),
-                             [&](std::int64_t id) { return id < tokenizer.size() ? id : blank_id; });
-      texts.push_back(without_tags(tokenizer.decode_ctc(path, blank_id)));
+      const std::int64_t* first = best[i].data_ptr<std::int64_t>();
+      paths.emplace_back(first, first + steps[i].item<std::int64_t>());
     }
-    return texts;
+    return paths;
   }
 
   std::filesystem::path path;
@@ -125,6 +136,13 @@ struct ExportedModel {
   std::int64_t input_size = 0;
   std::int64_t blank_id = 0;
   std::int64_t pad_id = -1;
+  InputLimits limits;
+  /// Whether the CTC head gives an utterance the same scores in a batch as alone.
+  bool ignores_padding = false;
+  /// FunASR's `sos` and `eos`, where the export has moved them with their tokens.
+  std::map<std::string, std::int64_t> moved_ids;
+  /// The token of each of Whisper's languages, by its code and its names in lower case. An earlier export has no list.
+  std::optional<std::map<std::string, std::int64_t>> languages;
   /// What goes around a transcript's tokens.
   etude::TokenIds prefix_ids;
   etude::TokenIds suffix_ids;
@@ -135,15 +153,28 @@ struct ExportedModel {
   std::map<std::string, std::string> weight_names;
 
  private:
+  template <class Value>
+  static std::map<std::string, Value> map_of(etude::Section section) {
+    std::map<std::string, Value> values;
+    for (const std::string& key : section.unread()) {
+      values[key] = section.require<Value>(key);
+    }
+    return values;
+  }
+
+  void read_limits(etude::Section recipe) {
+    limits.read_ranges(path);
+    recipe.read("ignores_padding", ignores_padding);
+    if (recipe.has("alignment")) {
+      limits.alignment = Alignment::read(recipe.section("alignment"));
+    } else if (family == Family::wav2vec2) {
+      limits.alignment = Alignment::of_wav2vec2(recipe.section("config"));
+    } else if (family == Family::funasr) {
+      limits.alignment = Alignment::of_funasr(name, recipe.section("config"), has_ctc());
+    }
+  }
+
   void read_recipe(etude::Section recipe) {
-    const auto names_at = [&](const std::string& key) {
-      etude::Section section = recipe.section(key);
-      std::map<std::string, std::string> names;
-      for (const std::string& each : section.unread()) {
-        names[each] = section.require<std::string>(each);
-      }
-      return names;
-    };
     recipe.require<std::string>("family");
     recipe.choose("family", family,
                   {{"funasr", Family::funasr}, {"whisper", Family::whisper}, {"wav2vec2", Family::wav2vec2}});
@@ -159,8 +190,12 @@ struct ExportedModel {
     recipe.read("pad_id", pad_id);
     recipe.read("prefix_ids", prefix_ids);
     recipe.read("suffix_ids", suffix_ids);
-    packed_names = names_at("files");
-    weight_names = names_at("weight_names");
+    packed_names = map_of<std::string>(recipe.section("files"));
+    weight_names = map_of<std::string>(recipe.section("weight_names"));
+    moved_ids = map_of<std::int64_t>(recipe.section("moved_ids"));
+    if (recipe.has("languages")) {
+      languages = map_of<std::int64_t>(recipe.section("languages"));
+    }
     recipe.choose<std::string>("weights_file", weights_file,
                                {{"model.pt", "model.pt"},
                                 {"model.safetensors", "model.safetensors"},
@@ -176,26 +211,10 @@ struct ExportedModel {
     std::vector<torch::Tensor> inputs;
     for (const etude::Padded& part : parts) {
       const std::int64_t copies = copies_of(part);
-      inputs.push_back(copies > 1 ? torch::cat({part.values, part.values}) : part.values);
+      inputs.push_back(copies > 1 ? torch::cat({part.values, part.values}) : part.values.contiguous());
       inputs.push_back(part.lengths.repeat({copies}));  // always a copy, since a model may add to it in place
     }
     return inputs;
-  }
-
-  static std::span<const std::int64_t> row(const torch::Tensor& ids, std::int64_t index, std::int64_t length) {
-    return {ids[index].data_ptr<std::int64_t>(), static_cast<std::size_t>(length)};
-  }
-
-  /// SenseVoice's tags, such as "<|en|>", are no part of a transcript.
-  static std::string without_tags(std::string text) {
-    for (std::size_t start = text.find("<|"); start != std::string::npos; start = text.find("<|", start)) {
-      const std::size_t end = text.find("|>", start + 2);
-      if (end == std::string::npos) {
-        break;
-      }
-      text.erase(start, end + 2 - start);
-    }
-    return etude::collapse_spaces(text);
   }
 };
 

@@ -24,14 +24,17 @@ inline bool names_model(const std::filesystem::path& given, const ExportedModel&
 }
 
 /// As in FunASR, a config without `model_conf` only changes the config of a pretrained model.
-inline etude::Config over_own_config(etude::Config config, const ExportedModel& model) {
+inline etude::Config over_own_config(etude::Config config, const ExportedModel& model, Inheritance rules) {
   if (model.family == Family::funasr && !config.values.contains("model_conf")) {
     if (const std::string given = etude::Section(config).get("model", model.name); !names_model(given, model)) {
       throw etude::InputError("the config's model is " + given + ", but " + model.path.string() + " holds " +
                               (model.folder.empty() ? "a " + model.name : model.folder.string()) +
                               ": export that model, or remove the key");
     }
-    nlohmann::json values = inherited_config(model.config);
+    nlohmann::json values = inherited_config(model.config, rules);
+    if (rules == Inheritance::present) {
+      adapt_updates(values, config.values);
+    }
     values["model"] = model.name;
     require_plain_classes(values, model.path.string());
     for (const auto& item : values.items()) {
@@ -66,8 +69,9 @@ inline etude::Config without_unread_keys(etude::Config config, const ExportedMod
 class ExportedRecipe : public Recipe {
  public:
   /// `ranks` is as in ProgramFacts.
-  ExportedRecipe(const etude::Config& config, const ExportedModel& model, int ranks)
-      : Recipe(without_unread_keys(over_own_config(config, model), model),
+  ExportedRecipe(const etude::Config& config, const ExportedModel& model, int ranks,
+                 Inheritance rules = Inheritance::present)
+      : Recipe(without_unread_keys(over_own_config(config, model, rules), model),
                {.ranking = model.has_stat("acc") ? etude::Criterion{"acc", etude::Better::higher} : etude::Criterion{},
                 .ranks = ranks},
                /*default_pad_multiple=*/1),
@@ -79,7 +83,7 @@ class ExportedRecipe : public Recipe {
       check_model_keys(config, model);
       read_dataset();
     } else {
-      read_hugging_face_keys(model);
+      read_hugging_face_keys(model, rules);
     }
     read_specaug(model);
     dataset_rest.ignore({"int_pad_value"});  // the model says what it ignores
@@ -94,6 +98,11 @@ class ExportedRecipe : public Recipe {
     for (const std::string& key : model.family == Family::funasr ? kStartKeys : Keys{}) {
       config.erase(key);
     }
+    for (const char* key : {"sos", "eos"}) {
+      if (model.moved_ids.contains(key)) {
+        config[key] = model.moved_ids.at(key);  // at the top, it comes before model_conf's
+      }
+    }
     return config;
   }
 
@@ -104,8 +113,8 @@ class ExportedRecipe : public Recipe {
   std::optional<etude::SpecAugment> spec_augment;
   /// Whether a transcript comes after SenseVoice's four tags.
   bool has_tags = false;
-  /// Which of the run's weights files becomes Hugging Face's.
-  std::string hf_weights = "model.pt";
+  /// Which of the run's weights files becomes Hugging Face's; by default, the recommended one.
+  std::optional<std::string> hf_weights;
 
  private:
   std::vector<std::string> submodules_at(const std::string& key) {
@@ -151,12 +160,12 @@ class ExportedRecipe : public Recipe {
     text_conf.finish();
   }
 
-  void read_hugging_face_keys(const ExportedModel& model) {
+  void read_hugging_face_keys(const ExportedModel& model, Inheritance rules) {
     if (rest.has("model")) {
       rest.fail("model", "is for FunASR's models, but " + model.path.string() + " is a " + model.name + ": remove it");
     }
     rest.read("hf_weights", hf_weights);
-    if (!hf_weights.starts_with("model.pt") || hf_weights.find('/') != std::string::npos) {
+    if (hf_weights && (!hf_weights->starts_with("model.pt") || hf_weights->find('/') != std::string::npos)) {
       rest.fail("hf_weights", "must be model.pt, model.pt.best or model.pt.avg<n>");
     }
     if (model.family != Family::whisper) {
@@ -169,9 +178,9 @@ class ExportedRecipe : public Recipe {
     const etude::LengthLimits none;
     data.limits.max_source_length = dataset_rest.get("max_source_length", none.max_source_length);
     data.limits.max_token_length = dataset_rest.get("max_token_length", none.max_token_length);
-    data.limits.max_target_length =
-        std::min(data.limits.max_target_length,
-                 etude::Section({model.config}).get("max_target_positions", none.max_target_length));
+    if (rules == Inheritance::released) {
+      data.limits.max_target_length = std::min(data.limits.max_target_length, model.limits.tokens.high);
+    }
   }
 
   void read_specaug(const ExportedModel& model) {

@@ -2,12 +2,15 @@
 #pragma once
 
 #include <filesystem>
+#include <iostream>
 #include <optional>
 
-#include "asr/exported/processor.hpp"
+#include "asr/exported/targets.hpp"
+#include "asr/exported/transcriber.hpp"
 #include "asr/recognizer.hpp"
 #include "etude/config/yaml.hpp"
 #include "etude/core/world.hpp"
+#include "etude/report/printable.hpp"
 #include "etude/speech/dataset.hpp"
 
 namespace asr {
@@ -60,17 +63,35 @@ inline Recognizer exported_recognizer(const DecodeArguments& arguments, const et
   model.module->to(device);
   model.module->eval();
 
-  const auto transcribe = [model, processor, device](const etude::Utterance& utterance) {
+  const auto transcribe = [model, processor, device, quiet = arguments.json](const etude::Utterance& utterance) {
     etude::Rng rng(0);
+    const Transcriber transcriber(model, processor);
     const etude::Padded speech = etude::pad({etude::compute_features(utterance, *processor.frontend(), rng)});
+    const bool is_short = speech.sizes[0] < model.limits.fewest_frames();
+    if (!quiet && (is_short || speech.sizes[0] > transcriber.longest_piece())) {
+      std::cerr << "warning: " << etude::printable(utterance.key)
+                << (is_short ? " is shorter than the model takes, so its hypothesis is empty\n"
+                             : " is long, and is decoded in pieces\n");
+    }
     try {
-      return model.transcribe(speech.to(device), processor.tokenizer()).front();
+      return transcriber(speech.to(device)).front();
     } catch (const etude::InputError& error) {
       throw etude::InputError(utterance.where() + ": " + error.what());
     }
   };
-  return {transcribe, [processor](const std::string& text) { return processor.tokenizer().normalize(text); },
-          [](const std::vector<etude::Utterance>& /*utterances*/) { return UnknownTokens{}; }};
+  const auto normalize = [model, processor](const std::string& text) {
+    return Transcriber(model, processor).normalize(text);
+  };
+  const auto unknown_in = [processor](const std::vector<etude::Utterance>& utterances) {
+    UnknownTokens found;
+    for (const etude::Utterance& utterance : utterances) {
+      if (utterance.has_target) {
+        count_unknown(utterance, processor.tokenizer(), found);
+      }
+    }
+    return found;
+  };
+  return {transcribe, normalize, unknown_in};
 }
 
 }  // namespace asr

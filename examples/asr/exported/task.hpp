@@ -3,9 +3,14 @@
 
 #include <iostream>
 
+#include "asr/exported/checksum.hpp"
 #include "asr/exported/hugging_face.hpp"
+#include "asr/exported/targets.hpp"
+#include "asr/exported/transcriber.hpp"
+#include "asr/scores.hpp"
 #include "asr/task.hpp"
 #include "etude/config/yaml.hpp"
+#include "etude/report/printable.hpp"
 
 namespace asr {
 
@@ -14,13 +19,13 @@ class ExportedTask final : public Task {
   static constexpr const char* kStateName = "etude-asr-exported";
 
   /// `ranks` is as in ProgramFacts.
-  ExportedTask(const etude::Config& config, const TrainArguments& arguments, int ranks)
-      : model_(path_in(config)), recipe_(config, model_, ranks) {
+  ExportedTask(const etude::Config& config, const TrainArguments& /*arguments*/, int ranks)
+      : config_(config), ranks_(ranks), model_(path_in(config)), recipe_(config, model_, ranks) {
     etude::freeze(model_.module, recipe_.freeze);
     model_.module->recompute(recipe_.recompute);
     model_.module->graphed(recipe_.graphed);
     if (!model_.has_ctc()) {
-      recipe_.console.command_for = std::bind_front(&ExportedTask::command_for_python, this, arguments);
+      recipe_.console.command_for = std::bind_front(&ExportedTask::command_for_python, this);
     }
   }
 
@@ -28,35 +33,64 @@ class ExportedTask final : public Task {
 
   etude::SpeechDataset open(const std::vector<etude::CorpusSpec>& corpora,
                             etude::SpeechDatasetOptions options) const override {
+    if (is_released(options.stored_run)) {
+      options.data.limits = ExportedRecipe(config_, model_, ranks_, Inheritance::released).data.limits;
+    }
     return {corpora, recipe_.processor.frontend(), std::move(options)};
   }
 
-  etude::SpeechPipeline prepare(const etude::SpeechDataset& /*train*/,
+  etude::SpeechPipeline prepare(const etude::SpeechDataset& train,
                                 const std::optional<etude::CheckpointState>& resumed) override {
     resumes_ = resumed.has_value();
+    released_ = resumed && is_released(resumed->train_data);
+    if (released_) {
+      ExportedRecipe stored(config_, model_, ranks_, Inheritance::released);
+      recipe_.optimizer = std::move(stored.optimizer);
+      recipe_.scheduler = std::move(stored.scheduler);
+      recipe_.resolved = std::move(stored.resolved);
+    } else {
+      adapt_earlier_export();
+    }
     content_ = describe_folder();
     // The tokens follow from the settings and the files that make the model's meaning.
-    std::string settings = c10::str(content_.state.at("meaning").dump(), recipe_.has_tags, model_.vocab_size);
+    std::string settings =
+        c10::str(content_.state.at("meaning").dump(), recipe_.has_tags, released_, model_.module->metadata().dump());
     for (const auto& [name, bytes] : model_.module->files()) {
       settings += checksum_of(bytes);
     }
     tokens_name_ = "etude-asr " + checksum_of(settings);
-    return {.encode = std::bind_front(&ExportedTask::encode, this),
+    set_generation_prompt(content_.files, prompts_in(train));
+    return {.encode = targets(),
             .pad_id = model_.pad_id,
+            .min_frames = std::bind_front(&InputLimits::frames_for, model_.limits),
             .spec_augment = recipe_.spec_augment,
             .pad_multiple = recipe_.pad_multiple,
-            .name = tokens_name_};
+            .name = tokens_name_,
+            .max_frames = model_.limits.frames.high,
+            .max_tokens = model_.limits.tokens.high};
   }
 
-  UnknownTokens review(const etude::SpeechDataset& dataset, bool /*training*/,
+  UnknownTokens review(const etude::SpeechDataset& dataset, bool training,
                        std::vector<etude::Notice>& /*notices*/) override {
+    if (!training) {
+      prompts_in(dataset);
+      has_words_ = released_ || !model_.has_ctc() || !joins_words_in(dataset);  // a stored run may rank by them
+    }
     UnknownTokens total;
     dataset.for_each_corpus([&](const etude::Corpus& corpus) {
-      const UnknownTokens own = nlohmann::json::parse(corpus.cached(
-          "the unknown tokens of " + tokens_name_, [&] { return json_line(nlohmann::json(count_unknown(corpus))); }));
+      const UnknownTokens own = cached(corpus, "the unknown tokens", [&] {
+        UnknownTokens found;
+        corpus.for_each(
+            [&](const etude::Utterance& each) { count_unknown(each, recipe_.processor.tokenizer(), found); });
+        return found;
+      });
       total = {total.all + own.all, total.unknown + own.unknown, total.unknown > 0 ? total.examples : own.examples};
     });
     return total;
+  }
+
+  std::optional<std::string> pretrained_weights() const override {
+    return model_.is_pretrained() ? std::optional(checksum_of(module())) : std::nullopt;
   }
 
   etude::LoadReport load_weights(const etude::PretrainedOptions& options) override {
@@ -80,13 +114,21 @@ class ExportedTask final : public Task {
     content_.opening = std::move(opening);
     const auto step = [this](etude::ExportedModule&, const etude::SpeechBatch& batch) { return model_.step(batch); };
     const auto validation_step = [this](etude::ExportedModule&, const etude::SpeechBatch& batch) {
-      return model_.validation_step(batch, recipe_.processor.tokenizer());
+      etude::StepOutput output = model_.validation_step(batch);
+      if (model_.has_ctc()) {
+        Transcriber(model_, recipe_.processor).add_scores(batch, has_words_, output);
+      }
+      return output;
     };
     etude::Summary summary = run_trainer(etude::with_loss(model_.module, step, validation_step), recipe_, world, data,
                                          RunFolder<ExportedTask>(content_));
     if (summary.status != etude::Status::preempted && world.rank() == 0 && model_.family != Family::funasr) {
-      write_hf_weights(recipe_, model_);
-      std::cout << "wrote " << (recipe_.output_dir / model_.weights_file).string() << " from " << recipe_.hf_weights
+      const std::filesystem::path source = recipe_.hf_weights || summary.weights.empty()
+                                               ? recipe_.output_dir / recipe_.hf_weights.value_or("model.pt")
+                                               : summary.weights;
+      write_hf_weights(source, recipe_.output_dir, model_);
+      std::cout << etude::printable("wrote " + (recipe_.output_dir / model_.weights_file).string() + " from " +
+                                    source.filename().string())
                 << '\n';
     }
     return summary;
@@ -98,59 +140,47 @@ class ExportedTask final : public Task {
     return etude::Section(config).require<std::filesystem::path>("exported_model");
   }
 
-  /// FNV-1a
-  static std::string checksum_of(const std::string& bytes) {
-    std::uint64_t sum = 0xcbf29ce484222325ULL;
-    for (const char byte : bytes) {
-      sum = (sum ^ static_cast<unsigned char>(byte)) * 0x100000001b3ULL;
-    }
-    return std::to_string(sum);
-  }
+  /// Whether a fingerprint of data is that of a run which release 544e3c4 began. That release did not record the input.
+  static bool is_released(const etude::Facts& data) { return !data.empty() && !data.contains("input"); }
 
-  /// SenseVoice's language, emotion, event and style, from the manifest's fields.
-  static etude::TokenIds tags_of(const etude::Utterance& utterance, const etude::Tokenizer& tokenizer) {
-    etude::Section fields({utterance.extras()});
-    etude::TokenIds ids;
-    for (const auto& [field, otherwise] : {std::pair{"text_language", "<|zh|>"},
-                                           {"emo_target", "<|NEUTRAL|>"},
-                                           {"event_target", "<|Speech|>"},
-                                           {"with_or_wo_itn", "<|woitn|>"}}) {
-      const auto tag = fields.get<std::string>(field, otherwise);
-      const etude::TokenIds tokens = tokenizer.encode(tag);
-      if (tokens.size() != 1 || tokens.front() == tokenizer.unknown_id()) {
-        fields.fail(field,
-                    "is '" + tag + "', which is not one of the tokenizer's tokens: set it to a tag like " + otherwise);
+  /// Does what `etude-export` now does itself.
+  void adapt_earlier_export() const {
+    if (model_.family == Family::whisper) {
+      WhisperPrompt(model_, recipe_.processor.tokenizer()).require_sound();
+    }
+    for (const auto& [name, parameter] : module().parameters()) {
+      if (name == "wav2vec2.masked_spec_embed") {
+        parameter.set_requires_grad(false);  // only the masking reads it, which no export has
       }
-      ids.push_back(tokens.front());
     }
-    return ids;
   }
 
-  etude::TokenIds encode(const etude::Utterance& utterance) const {
-    const etude::Tokenizer& tokenizer = recipe_.processor.tokenizer();
-    etude::TokenIds ids = recipe_.has_tags ? tags_of(utterance, tokenizer) : model_.prefix_ids;
-    std::ranges::copy(tokenizer.encode(utterance.target), std::back_inserter(ids));
-    std::ranges::copy(model_.suffix_ids, std::back_inserter(ids));
-    if (const auto beyond = std::ranges::find_if(ids, [&](auto id) { return id >= model_.vocab_size; });
-        beyond != ids.end()) {
-      throw etude::InputError(c10::str("the transcript has token ", *beyond, ", but the model has only ",
-                                       model_.vocab_size, ": take that token out of it"));
-    }
-    return ids;
+  Targets targets() const { return {&model_, &recipe_.processor.tokenizer(), recipe_.has_tags, released_}; }
+
+  /// A finding about a corpus's transcripts, which is kept beside the corpus's index.
+  template <class Find>
+  nlohmann::json cached(const etude::Corpus& corpus, const std::string& what, const Find& find) const {
+    return nlohmann::json::parse(
+        corpus.cached(what + " of " + tokens_name_, [&] { return json_line(nlohmann::json(find())); }));
   }
 
-  UnknownTokens count_unknown(const etude::Corpus& corpus) const {
-    const etude::Tokenizer& tokenizer = recipe_.processor.tokenizer();
-    UnknownTokens found;
-    corpus.for_each([&](const etude::Utterance& utterance) {
-      const etude::TokenIds ids = tokenizer.encode(utterance.target);
-      found.all += std::ssize(ids);
-      found.unknown += std::ranges::count(ids, tokenizer.unknown_id().value_or(-1));
-      if (found.examples.empty() && found.unknown > 0) {
-        found.examples = "the first is at " + utterance.where();
-      }
-    });
-    return found;
+  /// Whisper's prompts in a data set. Throws InputError for a language that the model lacks.
+  std::set<etude::TokenIds> prompts_in(const etude::SpeechDataset& dataset) const {
+    std::set<etude::TokenIds> prompts;
+    if (model_.family == Family::whisper) {
+      dataset.for_each_corpus([&](const etude::Corpus& corpus) {
+        const nlohmann::json own = cached(corpus, "the prompts", [&] { return targets().prompts_in(corpus); });
+        prompts.merge(own.get<std::set<etude::TokenIds>>());
+      });
+    }
+    return prompts;
+  }
+
+  bool joins_words_in(const etude::SpeechDataset& dataset) const {
+    const Normalize normalize = std::bind_front(&Transcriber::normalize, Transcriber(model_, recipe_.processor));
+    bool joins = false;
+    dataset.for_each([&](const etude::Utterance& each) { joins = joins || joins_words(each.target, normalize); });
+    return joins;
   }
 
   FolderContent describe_folder() const {
@@ -164,7 +194,7 @@ class ExportedTask final : public Task {
     content.files["config.yaml"] = etude::to_yaml(config);
     if (model_.family == Family::funasr) {
       nlohmann::json names = recipe_.processor.file_keys();
-      names.update({{"config", "config.yaml"}, {"init_param", "model.pt"}});
+      names.update({{"config", "config.yaml"}, {"init_param", "model.pt.recommended"}});
       content.files["configuration.json"] = nlohmann::json{
           {"framework", "pytorch"},
           {"task", "auto-speech-recognition"},
@@ -198,30 +228,25 @@ class ExportedTask final : public Task {
     return content;
   }
 
-  /// For a model that only Python decodes with. The command that writes Hugging Face's files again reads the saved
-  /// config, since the run's own arguments may hold secrets.
-  std::vector<std::string> command_for_python(const TrainArguments& arguments,
-                                              const std::filesystem::path& weights) const {
+  /// For a model that only Python decodes with.
+  std::vector<std::string> command_for_python(const std::filesystem::path& weights) const {
     if (model_.family == Family::funasr) {
       return {"python", "-c",
               c10::str("from funasr import AutoModel; print(AutoModel(model=", weights.parent_path(),
                        ", init_param=", weights, R"x().generate("AUDIO.wav")))x")};
     }
-    std::vector<std::string> command{arguments.command.front(), "train", "--config",
-                                     recipe_.output_dir / "config.yaml"};
-    if (arguments.nproc > 1) {
-      command.push_back(c10::str("--nproc=", arguments.nproc));
-    }
-    if (!recipe_.checkpoints.resume) {
-      command.emplace_back("++train_conf.resume=true");
-    }
-    command.push_back("++hf_weights=" + weights.filename().string());
-    return command;
+    return hugging_face_command(recipe_.output_dir, model_);
   }
 
+  etude::Config config_;
+  int ranks_;
   ExportedModel model_;
   ExportedRecipe recipe_;
   bool resumes_ = false;
+  /// Whether the run resumes one that release 544e3c4 began.
+  bool released_ = false;
+  /// Whether the model can write the spaces between the validation set's words.
+  bool has_words_ = true;
   FolderContent content_;
   std::string tokens_name_;
 };

@@ -1,15 +1,13 @@
 """FunASR's Paraformer, SenseVoice, and hybrid CTC and attention models."""
 
 import copy
-import functools
 import inspect
 import json
 import os
-import pickle
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from unittest import mock
+from typing import Any
 
 import torch
 from funasr import AutoModel
@@ -17,6 +15,7 @@ from funasr.models.lora.utils import mark_only_lora_as_trainable
 from funasr.models.paraformer.model import Paraformer
 from funasr.models.sense_voice.model import SenseVoiceSmall
 from funasr.models.transformer.model import Transformer
+from funasr.models.transformer.utils import subsampling
 from funasr.register import tables
 from torch import Tensor
 
@@ -24,7 +23,8 @@ from ..errors import ExportError, summarise
 from .funasr_config import Config, carried_files, read_config, remove_unread_text
 from .funasr_stand_ins import stand_ins_for
 from .funasr_terms import step
-from .speech import BatchMaker, SpeechModel, refuse_options
+from .funasr_weights import load_weights
+from .speech import Alignment, BatchMaker, SpeechModel, fewest_frames, refuse_options
 
 _PARTS = ("encoder", "decoder", "predictor", "normalize", "specaug", "frontend", "tokenizer")
 # Classes in FunASR's other modules download models, compile kernels, or evaluate their options as Python.
@@ -94,17 +94,10 @@ def _refuse_options(config: Config) -> None:
 
 
 def _build(config: Config) -> tuple[torch.nn.Module, int]:
-    """Gives the model, with the weights that FunASR's trainer would start from, and the width of its input."""
-    settings = copy.deepcopy(config) | {"device": "cpu", "ncpu": torch.get_num_threads()}
+    """Gives the model, with random weights, and the width of its input."""
+    settings = copy.deepcopy(config) | {"device": "cpu", "ncpu": torch.get_num_threads(), "init_param": None}
     try:
-        # FunASR leaves weights_only to PyTorch's default, which a variable in the environment can turn off.
-        with mock.patch.object(torch, "load", functools.partial(torch.load, weights_only=True)):
-            model, built = AutoModel.build_model(**settings | {"model_conf": settings["model_conf"] or {}})
-    except pickle.UnpicklingError as error:
-        raise ExportError(
-            f"{config.get('init_param')} is damaged, or holds objects other than tensors, and loading those can run "
-            "code. Name a file that has only the state dict, with ++init_param=FILE."
-        ) from error
+        model, built = AutoModel.build_model(**settings | {"model_conf": settings["model_conf"] or {}})
     except Exception as error:
         raise ExportError(f"FunASR cannot build the {config['model']} of this config: {summarise(error)}") from error
     if config.get("lora_only"):
@@ -143,6 +136,29 @@ def _sense_voice_prefixes(model: SenseVoiceSmall) -> list[list[int]]:
     return [[language, emotion, emotion, styles[row % 2]] for row, language in enumerate([*languages[:2], 1])]
 
 
+def _alignment(model: Any, input_size: int) -> Alignment:
+    """Measures the encoder's input layer, which does all the subsampling."""
+    layer: Any = getattr(model.encoder, "embed", None)
+
+    def steps_of(frames: int) -> int:
+        try:
+            with torch.no_grad():
+                return int(layer(torch.zeros(1, frames, input_size), torch.ones(1, 1, frames).bool())[1].sum())
+        except RuntimeError:  # fewer frames than a kernel
+            if frames > 1000:
+                raise
+            return 0
+
+    is_paraformer = isinstance(model, Paraformer)
+    return Alignment(
+        *fewest_frames(steps_of) if type(layer).__module__ == subsampling.__name__ else (1, 1),
+        ctc=model.ctc is not None,
+        fires=is_paraformer,
+        extra_tokens=int(is_paraformer and model.predictor_bias == 1),
+        tags=_SENSE_VOICE_TAGS if isinstance(model, SenseVoiceSmall) else 0,
+    )
+
+
 def _words_in_code(model: torch.nn.Module, config: Config) -> set[str]:
     """Every word in the source of the model's classes, and so every option that they can read."""
     kinds = {type(module) for module in model.modules()}
@@ -165,6 +181,7 @@ def load(source: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Speec
             f"FunASR cannot train a {config['model']} without its decoder. Name a decoder, and keep "
             "model_conf.ctc_weight under 1."
         )
+    notes, moved_ids = load_weights(model, config, folder)
     sections = [f"{part}_conf" for part in ("model", "ctc", *_PARTS)]
     unread = remove_unread_text(config, sections, _words_in_code(model, config))
     tokens = [token for token in range(1, model.vocab_size) if token != model.blank_id]
@@ -183,8 +200,11 @@ def load(source: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Speec
             "weights_file": "model.pt",
             "files": names,
             "unread_keys": unread,
+            "moved_ids": moved_ids,
         },
         files=files,
         stand_ins=stand_ins_for(model),
         graphs={} if model.ctc is None else {"ctc": _sense_voice_ctc if is_sense_voice else _ctc},
+        alignment=_alignment(model, input_size),
+        notes=notes,
     )

@@ -38,6 +38,9 @@ _FOLDER_FILES = [  # what FunASR takes from a folder without configuration.json;
     ("frontend_conf.cmvn_file", "am.mvn"),
 ]
 
+# They let weights stay random, which only the user may allow. In a trained model's config, they are about its start.
+_USERS_KEYS = ("excludes", "ignore_init_mismatch")
+
 _PARTS = "model encoder decoder predictor normalize ctc specaug frontend tokenizer optim scheduler"
 _KEPT_KEYS = {
     *(key for part in _PARTS.split() for key in (part, f"{part}_conf")),
@@ -143,6 +146,8 @@ def _over_folder(given: DictConfig, folder: Path) -> Any:
         raise ExportError(f"{folder} is not a FunASR model folder: it has no config.yaml.")
     own = _load(path)
     own["init_param"] = None  # in a trained model's config, it names the weights that the training started from
+    for key in _USERS_KEYS:
+        own.pop(key, None)
     for key, file in files.items():
         OmegaConf.update(own, key, str(file))
     whole: Any = OmegaConf.merge(own, given)
@@ -195,8 +200,12 @@ def _read(source: Path, overrides: Sequence[str]) -> tuple[Config, Path | None]:
     if not isinstance(config.get("model"), str):
         raise ExportError(f"{source} has no 'model'. Add one, such as ++model=Paraformer.")
     if source.is_file() and any((source.parent / name).exists() for name in ("model.pt", "configuration.json")):
-        _refuse_outside_files(config, _as_data(OmegaConf.from_dotlist(plain)), source.parent)  # it came with the model
-    if "model_conf" not in config:
+        given = _as_data(OmegaConf.from_dotlist(plain))
+        _refuse_outside_files(config, given, source.parent)  # it came with the model
+        for key in _USERS_KEYS if source.name == "config.yaml" else ():
+            if key not in given:
+                config.pop(key, None)
+    if source.is_dir() or "model_conf" not in config:
         folder = Path(config["model"]).resolve()
         if not folder.is_dir():
             raise ExportError(
@@ -240,6 +249,18 @@ def read_config(source: Path, overrides: Sequence[str]) -> tuple[Config, Path | 
     if weights is not None and not Path(str(weights)).is_file():
         raise ExportError(f"init_param names {weights}, which is not a file. Correct it, or add ++init_param=null.")
     return config, folder
+
+
+def settings_beside(folder: Path) -> Config:
+    """What a folder itself says of its model's tokens, without any of the user's changes."""
+    files = _listed_files(folder)
+    path = files.pop("config", folder / "config.yaml")
+    own = _load(path) if path.is_file() else OmegaConf.create({})
+    for key, file in files.items():
+        OmegaConf.update(own, key, str(file))
+    return {
+        key: _resolved(own, key) for key in ("tokenizer", "tokenizer_conf", "model_conf", "sos", "eos") if key in own
+    }
 
 
 def remove_unread_text(config: Config, sections: Sequence[str], words: Collection[str]) -> list[str]:

@@ -1,5 +1,7 @@
 """What Hugging Face's families share: loading with changed settings, and the files that from_pretrained reads."""
 
+import copy
+import dataclasses
 import json
 import os
 import tempfile
@@ -11,11 +13,13 @@ import torch
 import transformers
 
 from ..errors import ExportError, summarise
+from . import weights
 from .folders import is_inside
 from .secrets import without_secrets
 from .speech import refuse_options
 
 IGNORED_LABEL = -100
+_LOADING_KEYS = ("excludes", "ignore_init_mismatch")  # overrides that are not for the config
 
 
 def from_pretrained(kind: Any, source: str, what: str, **options: Any) -> Any:
@@ -59,6 +63,8 @@ def load_config(source: str, model_type: str, overrides: Sequence[str]) -> Any:
         config._attn_implementation = None  # any other may name a kernel on the hub, which transformers would run
     for override in overrides:
         key, _, text = override.partition("=")
+        if key in _LOADING_KEYS:
+            continue
         if key not in config.to_dict():
             raise ExportError(f"The config of {source} has no '{key}'. Its config.json lists the keys.")
         try:
@@ -72,6 +78,81 @@ def load_config(source: str, model_type: str, overrides: Sequence[str]) -> Any:
             raise ExportError(f"'{key}' cannot be {text}. Give a value like its present one, {json.dumps(old)}.")
         setattr(config, key, value)
     return config
+
+
+@dataclasses.dataclass(frozen=True)
+class Vocabulary:
+    """The tokens of the model to train."""
+
+    tokens: Sequence[str]
+    layers: Sequence[str]
+    """The tensors that have a row for each token."""
+    rows: weights.Rows | None = None
+    """Where each token is in the pretrained weights. By default, any new tokens are at the end."""
+
+
+def tokens_of(tokenizer: Any, size: int) -> list[str]:
+    """The text of each id up to `size`. An output layer may be wider than its tokenizer."""
+    known = {value: token for token, value in tokenizer.get_vocab().items()}
+    return [known.get(value, f"<unused {value}>") for value in range(size)]
+
+
+def _load_fitting(kind: Any, source: str, config: Any) -> tuple[Any, set[str], dict[str, Sequence[int]]]:
+    """The model, the tensors that the file lacks, and the file's shape for each tensor that has another."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # its own report advises options that this command does not have
+    try:
+        options = {"dtype": torch.float32, "ignore_mismatched_sizes": True, "output_loading_info": True}
+        model, found = from_pretrained(kind, source, "weights", config=config, **options)
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    return model, set(found["missing_keys"]), {name: shape for name, shape, _ in found["mismatched_keys"]}
+
+
+def _with_vocabulary(
+    kind: Any, source: str, config: Any, vocabulary: Vocabulary
+) -> tuple[Any, set[str], dict[str, Sequence[int]], list[str]]:
+    """As _load_fitting, but known tokens keep their rows. It also gives the report's line about the tokens."""
+    model, missing, shapes = _load_fitting(kind, source, config)
+    size = next((shapes[name][0] for name in vocabulary.layers if name in shapes), config.vocab_size)
+    rows = vocabulary.rows or weights.appended_rows(config.vocab_size, size)
+    rows = [row if row is not None and row < size else None for row in rows]
+    is_cut = vocabulary.rows is None and size > config.vocab_size  # nothing says which tokens have gone
+    if rows == list(range(size)) or is_cut or vocabulary.layers[0] in missing:
+        return model, missing, shapes, []
+    pretrained_config = copy.deepcopy(config)
+    pretrained_config.update({"vocab_size": size, "pad_token_id": 0})
+    pretrained, _, other_shapes = _load_fitting(kind, source, pretrained_config)
+    with torch.no_grad():
+        for name in set(vocabulary.layers) - missing - set(other_shapes):
+            model.get_parameter(name).copy_(weights.move_rows(pretrained.get_parameter(name), rows))
+            shapes.pop(name, None)
+    return model, missing, shapes, [weights.describe_rows(vocabulary.tokens, rows)]
+
+
+def load_model(
+    kind: Any, source: str, config: Any, overrides: Sequence[str], vocabulary: Vocabulary, optional: Sequence[str] = ()
+) -> tuple[Any, list[str]]:
+    """Gives the model, and the report's lines about its weights. The file may lack the `optional` tensors."""
+    given = dict(override.partition("=")[::2] for override in overrides)
+    excludes = tuple(filter(None, (part.strip() for part in given.get("excludes", "").strip("[]").split(","))))
+    model, missing, shapes, notes = _with_vocabulary(kind, source, config, vocabulary)
+    state = model.state_dict()
+    if unknown := [part for part in excludes if not any(name.startswith(part) for name in state)]:
+        raise ExportError(
+            f"excludes has '{unknown[0]}', and no tensor's name starts so. Name a part such as {next(iter(state))}."
+        )
+    excluded = {name for name in state if name.startswith(excludes)}
+    if excluded:
+        fresh = kind(config).state_dict()
+        model.load_state_dict({name: fresh[name] for name in excluded}, strict=False)
+    unfit = {name: f"{name} is not in the file" for name in sorted(missing - excluded - set(optional))}
+    unfit |= {name: weights.misfit(name, shapes[name], state[name].shape) for name in sorted(set(shapes) - excluded)}
+    loaded = len(set(state) - missing - set(shapes) - excluded)
+    notes += weights.check_fit(source, unfit, loaded, given.get("ignore_init_mismatch", "").lower() == "true")
+    if vocabulary.layers[0] in missing - set(unfit):
+        notes.append("  tokens:  all are new, since the weights have no output layer")
+    return model, [f"  weights: {loaded} of {len(state)} tensors from {source}", *notes]
 
 
 def refuse_random_options(config: Any, layer_drops: Sequence[str]) -> None:

@@ -10,10 +10,11 @@ from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutput
 
 from ..errors import ExportError
-from . import huggingface
-from .speech import BatchMaker, SpeechModel, refuse_options
+from . import huggingface, weights
+from .speech import Alignment, BatchMaker, SpeechModel, fewest_frames, refuse_options
 
 _forward = transformers.Wav2Vec2ForCTC.forward
+_HEAD = ("lm_head.weight", "lm_head.bias")
 
 
 def forward_with_padded_labels(
@@ -64,15 +65,39 @@ class _Steps:
         return {"logits": logits, "frames": model._get_feat_extract_output_lengths(speech_lengths)}
 
 
-def load(source: str, overrides: Sequence[str] = (), *, seed: int = 0) -> SpeechModel:
-    """Loads a wav2vec2 from a folder or the hub. Each override is key=value, for its config."""
+def _vocabulary(source: str, config: Any, tokenizer: Any, is_replaced: bool) -> huggingface.Vocabulary:
+    """Sizes the config for the tokenizer. A tokenizer adds <s> and </s> itself, which need no row."""
+    ids = tokenizer.get_vocab()
+    needed = 1 + max(value for token, value in ids.items() if token not in (tokenizer.bos_token, tokenizer.eos_token))
+    if not is_replaced:
+        config.vocab_size = max(config.vocab_size, needed)
+        return huggingface.Vocabulary(huggingface.tokens_of(tokenizer, config.vocab_size), _HEAD)
+    config.vocab_size, config.pad_token_id = needed, tokenizer.pad_token_id
+    tokens = huggingface.tokens_of(tokenizer, needed)
+    try:
+        own = huggingface.from_pretrained(transformers.AutoTokenizer, source, "tokenizer")
+    except ExportError:  # a model that was only pretrained has neither tokens nor an output layer
+        return huggingface.Vocabulary(tokens, _HEAD, [None] * needed)
+    rows = weights.rows_by_token(tokens, huggingface.tokens_of(own, max(own.get_vocab().values()) + 1))
+    for role in ("pad_token_id", "unk_token_id", "word_delimiter_token_id"):  # whatever their spelling
+        if getattr(tokenizer, role, None) is not None:
+            rows[getattr(tokenizer, role)] = getattr(own, role, None)
+    return huggingface.Vocabulary(tokens, _HEAD, rows)
+
+
+def load(source: str, overrides: Sequence[str] = (), *, seed: int = 0, tokens_from: str | None = None) -> SpeechModel:
+    """Loads a wav2vec2 from a folder or the hub. Each override is key=value, for its config.
+
+    `tokens_from` is the folder of a tokenizer that takes the place of the model's own.
+    """
     config = huggingface.load_config(source, "wav2vec2", overrides)
     huggingface.refuse_random_options(config, ["layerdrop"])
     if config.add_adapter:
         refuse_options([("add_adapter", "true", "the adapter draws its layer drop with numpy", "false")])
     if config.ctc_loss_reduction not in ("sum", "mean"):
         refuse_options([("ctc_loss_reduction", config.ctc_loss_reduction, "the loss must be one number", "mean")])
-    tokenizer = huggingface.from_pretrained(transformers.AutoTokenizer, source, "tokenizer")
+    tokenizer = huggingface.from_pretrained(transformers.AutoTokenizer, tokens_from or source, "tokenizer")
+    vocabulary = _vocabulary(source, config, tokenizer, tokens_from is not None)
     if tokenizer.pad_token_id != config.pad_token_id:
         raise ExportError(
             f"The blank is token {tokenizer.pad_token_id} for the tokenizer, and {config.pad_token_id} for the model. "
@@ -80,9 +105,12 @@ def load(source: str, overrides: Sequence[str] = (), *, seed: int = 0) -> Speech
         )
     extractor = huggingface.from_pretrained(transformers.AutoFeatureExtractor, source, "feature extractor")
     torch.manual_seed(seed)
-    model = huggingface.from_pretrained(
-        transformers.Wav2Vec2ForCTC, source, "weights", config=config, dtype=torch.float32
-    )
+    has_head = "Wav2Vec2ForCTC" in (config.architectures or [])
+    optional = ["wav2vec2.masked_spec_embed", *(() if has_head else _HEAD)]
+    model, notes = huggingface.load_model(transformers.Wav2Vec2ForCTC, source, config, overrides, vocabulary, optional)
+    model.config.architectures = [type(model).__name__]
+    if hasattr(model.wav2vec2, "masked_spec_embed"):
+        model.wav2vec2.masked_spec_embed.requires_grad_(False)  # only the masking reads it, which is off
     model.wav2vec2.feature_extractor._requires_grad = False  # or it also computes the waveform's gradient
     steps = _Steps(extractor.return_attention_mask)
     tokens = [token for token in range(config.vocab_size) if token != config.pad_token_id]
@@ -102,4 +130,8 @@ def load(source: str, overrides: Sequence[str] = (), *, seed: int = 0) -> Speech
         ),
         stand_ins={_forward: forward_with_padded_labels},
         graphs={"ctc": steps.ctc},
+        alignment=Alignment(
+            *fewest_frames(lambda samples: int(model._get_feat_extract_output_lengths(samples))), ctc=True
+        ),
+        notes=notes,
     )

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import transformers
@@ -11,6 +10,9 @@ from torch import Tensor
 from ..errors import ExportError, summarise
 from . import huggingface
 from .speech import BatchMaker, SpeechModel
+from .whisper_prompt import describe_prompt
+
+_VOCABULARY_LAYERS = ("model.decoder.embed_tokens.weight", "proj_out.weight")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,20 +52,6 @@ def _with_lora(model: torch.nn.Module, lora: Lora) -> tuple[torch.nn.Module, dic
     return model, {names[tensor.data_ptr()]: name for name, tensor in saved.items()}
 
 
-def _prefix(source: str, tokenizer: Any, generation: Any, language: str | None, task: str) -> list[int]:
-    """The tokens between the start of the transcript, which the model adds itself, and the text."""
-    if getattr(generation, "is_multilingual", False):
-        if language is None:
-            raise ExportError(f"{source} is multilingual, so say what the transcripts are in, as with --language en.")
-        try:
-            tokenizer.set_prefix_tokens(language=language, task=task, predict_timestamps=False)
-        except ValueError as error:
-            raise ExportError(f"Whisper has no language '{language}'. Give a code such as en or zh.") from error
-    elif language not in (None, "en", "english") or task != "transcribe":
-        raise ExportError(f"{source} only transcribes English. Leave out --language and --task.")
-    return list(tokenizer.prefix_tokens[1:])
-
-
 def load(
     source: str,
     overrides: Sequence[str] = (),
@@ -78,22 +66,25 @@ def load(
     huggingface.refuse_random_options(config, ["encoder_layerdrop", "decoder_layerdrop"])
     tokenizer = huggingface.from_pretrained(transformers.AutoTokenizer, source, "tokenizer")
     extractor = huggingface.from_pretrained(transformers.AutoFeatureExtractor, source, "feature extractor")
+    if lora is None:  # an adapter can neither train nor save the rows of new tokens
+        config.vocab_size = max(config.vocab_size, max(tokenizer.get_vocab().values()) + 1)
+    vocabulary = huggingface.Vocabulary(huggingface.tokens_of(tokenizer, config.vocab_size), _VOCABULARY_LAYERS)
     torch.manual_seed(seed)
-    model = huggingface.from_pretrained(
-        transformers.WhisperForConditionalGeneration, source, "weights", config=config, dtype=torch.float32
+    model, notes = huggingface.load_model(
+        transformers.WhisperForConditionalGeneration, source, config, overrides, vocabulary
     )
     model.model.encoder.embed_positions.requires_grad_(False)  # fixed sinusoids, which loading can unfreeze
-    generation = model.generation_config
     recipe = huggingface.describe_config(model.config) | {
         "family": "whisper",
         "model": type(model).__name__,
-        "prefix_ids": _prefix(source, tokenizer, generation, language, task),
+        **describe_prompt(source, tokenizer, model, language, task),
         "suffix_ids": [tokenizer.eos_token_id],
     }
     savers = [transformers.WhisperProcessor(extractor, tokenizer).save_pretrained, extractor.save_pretrained]
+    savers.append(model.generation_config.save_pretrained)
     if lora is None:
         recipe |= {"weights_file": "model.safetensors", "weight_names": huggingface.untied_names(model)}
-        savers += [model.config.save_pretrained, generation.save_pretrained]
+        savers.append(model.config.save_pretrained)
     else:
         model, names = _with_lora(model, lora)
         recipe |= {"weights_file": "adapter_model.safetensors", "weight_names": names}
@@ -104,4 +95,4 @@ def load(
         huggingface.IGNORED_LABEL,
         fixed_frames=2 * config.max_source_positions,
     )
-    return SpeechModel(model, _step, batches, recipe, huggingface.saved_files(*savers))
+    return SpeechModel(model, _step, batches, recipe, huggingface.saved_files(*savers), notes=notes)
