@@ -53,7 +53,13 @@ std::vector<etude::Utterance> read_inputs(const DecodeArguments& arguments) {
 fs::path weights_path(const DecodeArguments& arguments) {
   const fs::path& given = arguments.weights;
   if (given.empty()) {
-    return arguments.model_dir / "model.pt";
+    const fs::path latest = arguments.model_dir / "model.pt";
+    const fs::path recommended = etude::recommended_weights(arguments.model_dir);
+    if (recommended.empty() && fs::exists(latest)) {
+      throw etude::InputError("the run in " + arguments.model_dir.string() +
+                              " has no sound weights: to decode with its latest all the same, add --weights model.pt");
+    }
+    return recommended.empty() ? latest : recommended;
   }
   const bool from_here = *given.begin() == "." || *given.begin() == "..";
   const bool in_folder = !from_here && (fs::exists(arguments.model_dir / given) || !fs::exists(given));

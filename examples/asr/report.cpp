@@ -84,7 +84,7 @@ std::string overview_of(const std::vector<RunLog>& runs) {
                  ? figure(run.summary.at(field).get<double>() / unit)
                  : otherwise;
     };
-    const std::string weights = std::filesystem::exists(run.weights) ? run.weights.filename() : "none";
+    const std::string weights = run.weights.empty() ? "none" : run.weights.filename();
     rows.push_back({name_with_colour(runs, i), escaped(run.status()), escaped(weights),
                     total("updates", 1, figure(run.updates)), total("skipped_updates", 1, ""), total("seconds", 60, ""),
                     std::to_string(run.notices.size()), best_of(run, "loss")});

@@ -72,6 +72,8 @@ StartingWeights load_weights(Task& task, bool resumes, std::vector<etude::Notice
       notices.push_back(reports.emplace_back(task.load_weights(file)).notice());
     }
   }
+  std::optional<bool>& competes = task.recipe().fit.pretrained;
+  competes = competes.value_or(pretrained || !files.empty());
   if (!pretrained && !reports.empty() && !files.front().ignore_init_mismatch) {
     check_loaded(reports, task.module());
   }
@@ -99,6 +101,9 @@ Prepared prepare(Task& task, const etude::World& world) {
   }
   const etude::SpeechDataset train_set =
       task.open(recipe.train_corpora, recipe.dataset_options(/*training=*/true, resumed));
+  if (valid_set) {
+    valid_set->require_same_scale(train_set);
+  }
   const etude::SpeechPipeline pipeline = task.prepare(train_set, resumed);
   Loaders data{train_set.for_training(pipeline),
                valid_set ? std::optional(valid_set->for_validation(pipeline)) : std::nullopt};

@@ -74,7 +74,8 @@ class Follower:
         for path in sorted(self.folder.glob("model.pt*")):
             time = path.stat().st_mtime_ns
             kind = path.name.removeprefix("model.pt").removeprefix(".")
-            if self.uploaded.get(path.name) == time or not (kind in ("", "best") or kind.removeprefix("avg").isdigit()):
+            wanted = kind in ("", "best") or kind.removeprefix("avg").isdigit() or (kind == "recommended" and last)
+            if self.uploaded.get(path.name) == time or not wanted:
                 continue
             aliases = [kind]
             if not kind:

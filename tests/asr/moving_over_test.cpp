@@ -200,7 +200,8 @@ TEST_CASE("TensorBoard and wandb show a killed and resumed run on two ranks as o
   const nlohmann::json& wandb = found["wandb"];
   CHECK(wandb["losses"] == logged["exact train"]);
   CHECK(wandb["ids"].get<std::set<std::string>>().size() == 1);
-  CHECK_THAT(wandb["aliases"].dump(), ContainsSubstring("\"best\"") && ContainsSubstring("\"epoch-30\""));
+  CHECK_THAT(wandb["aliases"].dump(), ContainsSubstring("\"best\"") && ContainsSubstring("\"recommended\"") &&
+                                          ContainsSubstring("\"epoch-30\""));
   CHECK_THAT(wandb["config"].dump(), ContainsSubstring("train_conf"));
   for (const auto& item : fs::recursive_directory_iterator(dir.path())) {
     CAPTURE(item.path());

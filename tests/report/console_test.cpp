@@ -245,9 +245,9 @@ TEST_CASE("a row with the parts of a loss takes one line, and a length of speech
   report.padded_frames = 10;
   REQUIRE(table.lines_of(report, "").size() == 1);
   CHECK_THAT(table.lines_of(report, "")[0], ContainsSubstring("acc     0.5  padding 20%"));
-  CHECK(etude::detail::length_of_speech(0.2279) == "13.7 minutes");
-  CHECK(etude::detail::length_of_speech(1 / 3600.0) == "1 second");
-  CHECK(etude::detail::length_of_speech(12345.6) == "12346 hours");
+  CHECK(etude::detail::duration_in_words(0.2279) == "13.7 minutes");
+  CHECK(etude::detail::duration_in_words(1 / 3600.0) == "1 second");
+  CHECK(etude::detail::duration_in_words(12345.6) == "12346 hours");
 }
 
 TEST_CASE("the closing command gives a shell a path with control characters, and sends the terminal none") {

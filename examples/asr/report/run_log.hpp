@@ -46,7 +46,7 @@ struct RunLog {
       }
     }
     checkpoints = etude::list_checkpoints(dir);
-    weights = dir / "model.pt";
+    weights = etude::recommended_weights(dir);
     if (std::filesystem::exists(dir / "config.yaml")) {
       config = etude::without_secrets(etude::load_yaml(dir / "config.yaml").values);
     }
@@ -88,7 +88,7 @@ struct RunLog {
   std::map<std::string, Fields> validations;
   std::vector<LoggedNotice> notices;
   std::vector<etude::CheckpointInfo> checkpoints;
-  /// The weights to use, which need not exist.
+  /// The weights to use; empty if there are none.
   std::filesystem::path weights;
   nlohmann::json config = nlohmann::json::object();
 

@@ -83,6 +83,7 @@ class TrainingLoop {
     return !interrupted() && (options_.max_update == 0 || state_.progress.updates < options_.max_update);
   }
   bool has_epochs_left() const { return may_update() && state_.progress.epochs < options_.max_epoch; }
+  bool joins_batches() const { return options_.accum_grad > 1 || world_.size() > 1; }
   bool validation_due() { return run_.validates() && metrics_.every(options_.validate_interval); }
 
   /// Whether `max_update` has left weights that no validation has seen.
@@ -161,6 +162,7 @@ class TrainingLoop {
     }
     const Stopwatch watch;
     const DataSource& train = data_.train();
+    train.inexact_terms->refused = joins_batches() && !run_.resumed();
     const DataSource::BeforeDraw seed_source = [this](std::int64_t index) { seed(Draw::source, index); };
     train.set_epoch(options_.seed, progress.epochs, seed_source);
     const std::optional<std::int64_t> size = train.size();
@@ -231,12 +233,8 @@ class TrainingLoop {
     if (const std::optional<Notice> warning = schedules_.review(rates, metrics_.next_update())) {
       logger_.notify(*warning);
     }
-    const bool joins_batches = options_.accum_grad > 1 || world_.size() > 1;
-    if (*data_.train().inexact_terms && joins_batches && !std::exchange(told_of_inexact_terms_, true)) {
-      logger_.warn(
-          "the terms of the loss do not each have their own weight, so an update differs from one on its batches "
-          "joined. Return what the module's step gives with its loss unchanged, and give etude::with_term_weights a "
-          "function that calls the module's term_weights on the same inputs");
+    if (*data_.train().inexact_terms && joins_batches() && !std::exchange(told_of_inexact_terms_, true)) {
+      logger_.warn(describe_terms_fault(data_.train().inexact_terms->fault));
     }
     const at::Tensor skip = step.skip;
     set_activity(world_, "the callbacks or the loading after update ", metrics_.next_update());

@@ -9,10 +9,14 @@
 
 namespace etude::detail {
 
-/// "1 batch", or "12 batches".
+/// "1 batch", or "12,500 batches".
 inline std::string count_in_words(std::int64_t count, const std::string& noun) {
+  std::string digits = std::to_string(count);
+  for (std::int64_t at = std::ssize(digits) - 3; at > 0; at -= 3) {
+    digits.insert(at, ",");
+  }
   const char* plural = noun.ends_with("ch") ? "es" : "s";
-  return concat(count, " ", noun, count == 1 ? "" : plural);
+  return concat(digits, " ", noun, count == 1 ? "" : plural);
 }
 
 /// "3.4 seconds", "13.7 minutes" or "960 hours".

@@ -88,7 +88,8 @@ ETUDE_INLINE void ConsoleReporter::on_fit_end(const Run& run) {
 
 ETUDE_INLINE void ConsoleReporter::on_summary(const Summary& summary) {
   if (const std::int64_t count = std::exchange(warnings_, 0); count > 0) {
-    print(detail::wrapped("", detail::counted(count, "warning") + " in all; see above", 2, width()), /*warns=*/true);
+    print(detail::wrapped("", detail::count_in_words(count, "warning") + " in all; see above", 2, width()),
+          /*warns=*/true);
   }
   if (summary.status == Status::preempted) {
     print(detail::wrapped("", "the run has been saved: start it again in the same way, and it goes on", 2, width()));

@@ -42,14 +42,13 @@ ETUDE_INLINE void JsonReporter::on_fit_end(const Run& run) const {
 }
 
 ETUDE_INLINE void JsonReporter::on_fit_failure(const std::exception_ptr& failure) {
-  // A folder that has been removed or replaced is no longer the run's.
+  // A folder that has been removed is not made again.
   if (!std::exchange(running_, false) || !std::filesystem::exists(log())) {
     return;
   }
   try {
     std::rethrow_exception(failure);
   } catch (const std::exception& error) {
-    detail::remove_path(dir_ / "summary.json");
     append(detail::json_text({{"kind", "failed"}, {"message", message_of(error)}}));
   }
 }

@@ -11,6 +11,7 @@
 #include <string>
 #include <vector>
 
+#include "etude/core/detail/amounts.hpp"
 #include "etude/core/report.hpp"
 #include "etude/core/run_plan.hpp"
 #include "etude/report/detail/text_layout.hpp"
@@ -30,44 +31,22 @@ inline std::string clock_time(double seconds) {
   return (whole >= 3600 ? concat(whole / 3600, ":", two(whole / 60 % 60)) : concat(whole / 60)) + ":" + two(whole % 60);
 }
 
-/// "1 update", or "12,500 updates".
-inline std::string counted(std::int64_t count, const std::string& noun) {
-  std::string digits = std::to_string(count);
-  for (std::int64_t at = std::ssize(digits) - 3; at > 0; at -= 3) {
-    digits.insert(at, ",");
-  }
-  const char* plural = noun == "batch" ? "es" : "s";
-  return digits + " " + noun + (count != 1 ? plural : "");
-}
-
-/// "42 seconds", "13.7 minutes" or "960 hours".
-inline std::string length_of_speech(double hours) {
-  const auto in = [](double amount, const char* unit) {
-    const std::string number = amount >= 99.95 ? concat(std::llround(amount)) : concat(std::setprecision(3), amount);
-    return concat(number, " ", unit, number == "1" ? "" : "s");
-  };
-  if (hours * 60 < 2) {
-    return in(hours * 3600, "second");
-  }
-  return hours < 2 ? in(hours * 60, "minute") : in(hours, "hour");
-}
-
 inline std::string size_in_words(const DataSize& size) {
   if (!size.utterances) {
     return "of unknown size";
   }
-  return (size.hours ? length_of_speech(*size.hours) + " in " : "") + counted(*size.utterances, "utterance");
+  return (size.hours ? duration_in_words(*size.hours) + " in " : "") + count_in_words(*size.utterances, "utterance");
 }
 
 inline std::string batch_in_words(const RunPlan& plan) {
   const std::int64_t batches = plan.ranks * plan.accum_grad;
-  std::string text = counted(batches, "batch") + " in an update";
-  text += batches > 1 ? concat(" (", counted(plan.ranks, "rank"), " x accum_grad ", plan.accum_grad, ")") : "";
+  std::string text = count_in_words(batches, "batch") + " in an update";
+  text += batches > 1 ? concat(" (", count_in_words(plan.ranks, "rank"), " x accum_grad ", plan.accum_grad, ")") : "";
   if (const DataSize& size = plan.train; size.utterances_per_batch) {
     const double utterances = *size.utterances_per_batch * static_cast<double>(batches);
-    text += ": about " + counted(std::llround(utterances), "utterance");
+    text += ": about " + count_in_words(std::llround(utterances), "utterance");
     text += size.hours && size.utterances > 0
-                ? " or " + length_of_speech(*size.hours * utterances / static_cast<double>(*size.utterances))
+                ? " or " + duration_in_words(*size.hours * utterances / static_cast<double>(*size.utterances))
                 : "";
   }
   return text;
@@ -80,8 +59,9 @@ inline std::vector<std::string> lines_of(const RunPlan& plan, std::size_t width)
     label.resize(indent - 1, ' ');
     std::ranges::move(wrapped(label, text, indent, width), std::back_inserter(lines));
   };
-  add("model", concat(plan.model, ", with ", counted(plan.parameters, "parameter"),
-                      plan.trainable < plan.parameters ? "; it trains " + counted(plan.trainable, "parameter") : ""));
+  add("model",
+      concat(plan.model, ", with ", count_in_words(plan.parameters, "parameter"),
+             plan.trainable < plan.parameters ? "; it trains " + count_in_words(plan.trainable, "parameter") : ""));
   add("data",
       size_in_words(plan.train) + (plan.valid ? "; validation " + size_in_words(*plan.valid) : "; no validation"));
   add("devices", concat(plan.ranks, " x ", plan.device, plan.policies.empty() ? "" : "; " + list_of(plan.policies)));
@@ -94,9 +74,9 @@ inline std::vector<std::string> lines_of(const RunPlan& plan, std::size_t width)
     add("kernels", plan.kernels + (fused.empty() ? "" : "; fused: " + list_of(fused, 99)));
   }
   add("batch", batch_in_words(plan));
-  add("length", concat(plan.last_update ? "about " + counted(*plan.last_update, "update") + ", in " : "", "at most ",
-                       counted(plan.max_epoch, "epoch"),
-                       plan.updates_per_epoch ? " of " + counted(*plan.updates_per_epoch, "update") : ""));
+  add("length", concat(plan.last_update ? "about " + count_in_words(*plan.last_update, "update") + ", in " : "",
+                       "at most ", count_in_words(plan.max_epoch, "epoch"),
+                       plan.updates_per_epoch ? " of " + count_in_words(*plan.updates_per_epoch, "update") : ""));
   add("start", plan.resumed.empty() ? "afresh" : plan.resumed);
   return lines;
 }
@@ -186,9 +166,9 @@ struct ReportTable {
 };
 
 inline std::string line_of(const Summary& summary) {
-  return concat(summary.status, " after ", clock_time(summary.seconds), ": ", counted(summary.epochs, "epoch"), ", ",
-                counted(summary.updates, "update"), " applied, ", summary.skipped_updates, " skipped, ",
-                counted(summary.utterances, "utterance"));
+  return concat(summary.status, " after ", clock_time(summary.seconds), ": ", count_in_words(summary.epochs, "epoch"),
+                ", ", count_in_words(summary.updates, "update"), " applied, ", summary.skipped_updates, " skipped, ",
+                count_in_words(summary.utterances, "utterance"));
 }
 
 /// A character between single quotes. The shell makes a control character itself, so that no terminal is sent one.
