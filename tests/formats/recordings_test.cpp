@@ -121,6 +121,7 @@ TEST_CASE("a format that libsndfile does not read is named, with a conversion") 
   std::string wav =
       wav_bytes(1).substr(0, 40) + etude::detail::little_endian(static_cast<std::uint32_t>(mp3.size())) + mp3;
   wav[20] = 0x55;
+  wav.replace(28, 4, 4, '\0');  // ffmpeg gives no byte rate
   CHECK_THAT(refusal(wav), ContainsSubstring("MP3 inside a WAV") && ContainsSubstring("ffmpeg"));
 }
 

@@ -52,7 +52,10 @@ struct WavData {
   WavCoding coding;
   bool size_is_zero = false;
 
-  double seconds_by_byte_rate() const { return static_cast<double>(bytes) / coding.bytes_per_second; }
+  /// The length by the rules of version 1.
+  std::optional<double> seconds_by_byte_rate() const {
+    return coding.bytes_per_second > 0 ? static_cast<double>(bytes) / coding.bytes_per_second : seconds();
+  }
 
   /// Nothing if only a decoder can tell.
   std::optional<double> seconds() const {
@@ -81,7 +84,7 @@ inline WavData wav_data(const InputFile& file) {
       coding = WavCoding(file.read_up_to(place, std::min<std::uint64_t>(size, 20)));
     } else if (head.starts_with("ds64")) {
       long_size = number_at<std::uint64_t>(file.read(place, 16, "its header"), 8);
-    } else if (head.starts_with("data") && coding.bytes_per_second > 0) {
+    } else if (head.starts_with("data") && coding.tag != 0) {
       const std::uint64_t rest = file.size() - place;
       if (long_size > 0 && long_size < std::uint64_t{1} << 62U) {
         return {place, long_size, coding};

@@ -33,7 +33,7 @@ inline std::string_view foreign_audio_format(std::string_view start) {
 inline void refuse_binary_format(const std::string& path, std::string_view start) {
   using namespace std::string_view_literals;
   constexpr const char* table =
-      "write its recordings and transcripts into a shard, as docs/corpora.md shows under Parquet";
+      "write its recordings and transcripts into a shard, as docs/corpora.md shows for Parquet";
   constexpr const char* audio = "name a manifest that lists it with its transcript";
   struct Format {
     std::string_view magic;

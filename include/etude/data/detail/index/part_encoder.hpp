@@ -117,7 +117,8 @@ class PartEncoder {
     double seconds = 0;
     try {
       const std::optional<WavData> wav = options_.reader_version == 1 ? try_wav_data(file) : std::nullopt;
-      seconds = (wav ? wav->seconds_by_byte_rate() : audio_seconds(file)) - utterance.start;
+      const std::optional<double> stated = wav ? wav->seconds_by_byte_rate() : std::nullopt;
+      seconds = (stated ? *stated : audio_seconds(file)) - utterance.start;
     } catch (const Damaged&) {
       if (!options_.seconds_of) {
         throw;
