@@ -195,6 +195,14 @@ TEST_CASE("a shard, a recording or a slice that is rewritten during a run fails 
   }
 }
 
+TEST_CASE("a dry run gives the hours of speech, however long the model's frames are") {
+  const TempDir dir;
+  const etude::SpeechDataset dataset(write_clips(dir, {{"u", 2.5}}, 2),
+                                     std::make_shared<etude::Wav2Vec2FeatureExtractor>());
+  CHECK_THAT(to_string(etude::dry_run(dataset.for_training({.encode = letter_ids}))),
+             ContainsSubstring("3 utterances, 4.5 seconds, 1 batch of 1 shape"));
+}
+
 TEST_CASE("Whisper's front end refuses stored filterbanks") {
   CHECK_THAT(refusal_of([] { etude::WhisperFeatureExtractor().from_features(torch::zeros({250, 80})); }),
              ContainsSubstring("train on the audio"));

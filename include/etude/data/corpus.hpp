@@ -17,10 +17,10 @@
 namespace etude {
 
 namespace detail {
+class CheckedCorpora;
 class IndexFile;
 class Mixture;
 class RecordingChecker;
-class SpeechSource;
 class UtteranceFilter;
 struct MixtureMember;
 struct ReleasedFilter;
@@ -76,11 +76,11 @@ class Corpus {
   std::string cached(const std::string& name, const std::function<std::string()>& make) const;
 
  private:
+  friend class detail::CheckedCorpora;
   friend class detail::Mixture;
   friend struct detail::MixtureMember;
   friend class detail::RecordingChecker;
   friend struct detail::ReleasedFilter;
-  friend class detail::SpeechSource;
   friend class detail::UtteranceFilter;
 
   static constexpr double kFramesPerHour = 360000;

@@ -13,6 +13,10 @@
 
 namespace etude {
 
+namespace detail {
+class SpeechSource;
+}
+
 /// BatchSampler's counterpart for indexed corpora. It plans a few thousand utterances at a time, so its memory does not
 /// grow with the corpus. Each corpus is gone through whole, in a new order each time, before any of it comes again. The
 /// batches follow from the seed, the epoch and the options alone. Copies are cheap, and any thread may call a sampler.

@@ -4,11 +4,13 @@
 #include <algorithm>
 #include <iomanip>
 #include <iterator>
+#include <optional>
 #include <set>
 
 #include "etude/core/detail/amounts.hpp"
 #include "etude/core/detail/batch_info.hpp"
 #include "etude/core/detail/stopwatch.hpp"
+#include "etude/core/run_plan.hpp"
 #include "etude/core/task_progress.hpp"
 
 namespace etude {
@@ -31,9 +33,13 @@ struct DryRun {
   std::vector<Reject> unreadable{};
   /// How long the walk took.
   double seconds = 0;
+  /// The mean length of an utterance in hours, if the source knows it. A model's frames need not be 10 ms.
+  std::optional<double> mean_hours{};
 
-  /// With frames of 10 ms.
-  double hours() const { return static_cast<double>(frames) / 360000; }
+  /// The hours of speech; without `mean_hours`, with frames of 10 ms.
+  double hours() const {
+    return mean_hours ? *mean_hours * static_cast<double>(utterances) : static_cast<double>(frames) / 360000;
+  }
   /// The share of the padded frames that is padding.
   double padding() const { return detail::padding_share(frames, padded_frames); }
 };
@@ -47,6 +53,11 @@ DryRun dry_run(const Source& loader, std::uint64_t seed = 0, const ProgressCallb
   DryRun found{.rejects = loader.rejects()};
   if constexpr (requires { loader.unreadable(); }) {
     found.unreadable = loader.unreadable();
+  }
+  if constexpr (requires { loader.data_size(); }) {
+    if (const DataSize size = loader.data_size(); size.hours && size.utterances > 0) {
+      found.mean_hours = *size.hours / static_cast<double>(*size.utterances);
+    }
   }
   std::set<std::string> known;
   std::ranges::transform(found.unreadable, std::inserter(known, known.end()), &Reject::key);

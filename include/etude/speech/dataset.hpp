@@ -37,12 +37,14 @@ class SpeechDataset {
     detail::require_option(options.data.data_split_num >= 1, "data_split_num", options.data.data_split_num,
                            "at least 1");
     detail::check(options.data.loader);
-    const auto order = detail::SpeechSource::order_of(corpora, options.data, options.stored_run);
+    const auto order = detail::order_of(corpora, options.data, options.stored_run);
     source_ = std::make_shared<const detail::SpeechSource>(corpora, std::move(frontend), std::move(options), order);
   }
 
   /// Calls `visit` with each corpus, or each slice of a manifest, without filters and with its stated lengths.
-  void for_each_corpus(const std::function<void(const Corpus&)>& visit) const { source_->for_each_corpus(visit); }
+  void for_each_corpus(const std::function<void(const Corpus&)>& visit) const {
+    source_->data().for_each_corpus(visit);
+  }
 
   /// Calls `visit` with each utterance of those corpora.
   void for_each(const std::function<void(const Utterance&)>& visit) const {
@@ -51,14 +53,16 @@ class SpeechDataset {
 
   /// The mean and the standard deviation of the features: of all utterances of an index in memory, and otherwise of a
   /// sample of 2,000. Throws InputError if no utterance can be read.
-  Cmvn cmvn() const { return source_->cmvn(); }
+  Cmvn cmvn() const { return source_->data().cmvn(); }
 
   /// Warnings about the recordings, what the loaders so far leave out, and each corpus's share of a mixture.
   std::vector<Notice> notices() const { return source_->notices(); }
 
   /// Throws InputError if one of the two data sets has stored features that are on another scale than the other's
   /// input. Call it on the validation set, with the training set.
-  void require_same_scale(const SpeechDataset& other) const { source_->require_same_scale(*other.source_); }
+  void require_same_scale(const SpeechDataset& other) const {
+    source_->data().require_same_scale(other.source_->data());
+  }
 
   /// The utterances, filtered, shuffled and augmented. Throws InputError if the default limits or the model's limits
   /// would leave out too much.

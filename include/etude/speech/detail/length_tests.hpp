@@ -128,10 +128,14 @@ struct LengthTests {
   /// A faster speed needs no test, since `augment` lengthens what it has made too short.
   void add_model(std::vector<LengthTest>& tests, double slowest_speed) const {
     const std::int64_t step = std::llround(slowest_speed * 1000);  // as `change_speed` resamples
-    const auto is_too_long = [this, step](const UtteranceLengths& u) {
+    const std::int64_t most_stored =
+        frontend->max_samples() < kNoLimit ? frontend->num_frames(frontend->max_samples()) : kNoLimit;
+    const auto is_too_long = [this, step, most_stored](const UtteranceLengths& u) {
+      if (u.samples == 0) {
+        return u.frames > std::min(most_stored, pipeline.max_frames);
+      }
       const std::int64_t samples = ((u.samples * 1000) + step - 1) / step;
-      return samples > frontend->max_samples() ||
-             (samples > 0 ? frontend->num_frames(samples) : u.frames) > pipeline.max_frames;
+      return samples > frontend->max_samples() || frontend->num_frames(samples) > pipeline.max_frames;
     };
     tests.push_back({Origin::model, "longer than the model takes",
                      [is_too_long](const UtteranceLengths& u) { return u.is_readable && is_too_long(u); }});
