@@ -1,5 +1,6 @@
 // The data obeys what the model takes, default limits lose next to nothing, and changed files are noticed.
 #include "etude/config/training_config.hpp"
+#include "etude/speech/fbank.hpp"
 #include "etude/speech/feature_extractors.hpp"
 #include "support/clips.hpp"
 
@@ -147,23 +148,46 @@ TEST_CASE("training is refused if the model cannot take much of the data") {
 TEST_CASE("a new run sees a recording that was trimmed or replaced, though the index has kept its length") {
   const TempDir dir;
   const fs::path path = write_clips(dir, {{"trimmed", 3}, {"replaced", 1}}, 2);
-  const auto rejected = [&] {
-    return reasons_in(clips_set(path, {.index_above_mb = 0}).for_training({.encode = letter_ids, .max_frames = 200}));
-  };
   const etude::DataOptions limited{.limits = {.max_source_length = 200}, .index_above_mb = 0};
   REQUIRE(reasons_in(clips_set(path, limited).for_training({.encode = letter_ids})).contains("trimmed"));
   write_clip(dir, {"trimmed", 1.5});
   write_clip(dir, {"replaced", 2.5});
   CHECK(reasons_in(clips_set(path, limited).for_training({.encode = letter_ids})) ==
         Reasons{{"replaced", "longer than max_source_length 200"}});
+}
 
-  // A file of the same size and time is not read again: this header would make the recording unreadable.
-  const fs::path untouched = dir / "ordinary0.wav";
-  const fs::file_time_type time = fs::last_write_time(untouched);
-  dir.write("ordinary0.wav", std::string(fs::file_size(untouched), 'x'));
-  fs::last_write_time(untouched, time);
-  write_clip(dir, {"replaced", 1});
-  CHECK(rejected().empty());
+TEST_CASE("a later start reads only the recordings whose size or time has changed") {
+  const TempDir dir;
+  std::string manifest;
+  for (const std::string key : {"same", "replaced", "other"}) {
+    const nlohmann::json row{{"key", key}, {"source", write_clip(dir, {key, 1})}, {"target", "a"}, {"source_len", 100}};
+    manifest += row.dump() + "\n";
+  }
+  const fs::path path = dir.write("stated.jsonl", manifest);
+  const auto rejected = [&] {
+    return reasons_in(clips_set(path, {.index_above_mb = 0}).for_training({.encode = letter_ids, .max_frames = 200}));
+  };
+  REQUIRE(rejected().empty());
+  const fs::file_time_type time = fs::last_write_time(dir / "same.wav");
+  dir.write("same.wav", std::string(fs::file_size(dir / "same.wav"), 'x'));  // unreadable, if it were read
+  fs::last_write_time(dir / "same.wav", time);
+  write_clip(dir, {"replaced", 3});
+  CHECK(rejected() == Reasons{{"replaced", "longer than the model takes"}});
+}
+
+TEST_CASE("a recording that has gone since it was indexed is named, and leaves a run's batches as they were") {
+  const TempDir dir;
+  const fs::path path = write_clips(dir, {{"kept", 1.005}, {"too long", 3}}, 2);
+  const auto loader = [&] {
+    return etude::SpeechDataset(path, std::make_shared<etude::Fbank>(),
+                                {.data = {.index_above_mb = 0}, .max_unreadable = 2, .count_frontend_frames = true})
+        .for_training({.encode = letter_ids, .max_frames = 200});
+  };
+  const etude::Facts before = loader().fingerprint();
+  fs::remove(dir / "kept.wav");
+  fs::remove(dir / "too long.wav");
+  CHECK(loader().fingerprint() == before);
+  CHECK(loader().unreadable().size() == 2);
 }
 
 TEST_CASE("a shard, a recording or a slice that is rewritten during a run fails by name") {

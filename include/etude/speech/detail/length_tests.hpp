@@ -36,8 +36,8 @@ struct UtteranceLengths {
   /// The front end's frames: those that the utterance has, and the fewest that its transcript needs.
   std::int64_t frames;
   std::int64_t min_frames;
-  /// The other fields of an unreadable utterance are guesses.
-  bool is_readable;
+  /// False for an unreadable utterance whose length is only a guess.
+  bool is_measured;
   /// Whether the pipeline's `encode` has thrown.
   bool is_refused;
 };
@@ -138,11 +138,11 @@ struct LengthTests {
       return samples > frontend->max_samples() || frontend->num_frames(samples) > pipeline.max_frames;
     };
     tests.push_back({Origin::model, "longer than the model takes",
-                     [is_too_long](const UtteranceLengths& u) { return u.is_readable && is_too_long(u); }});
+                     [is_too_long](const UtteranceLengths& u) { return u.is_measured && is_too_long(u); }});
     tests.push_back({Origin::model, concat("more than the ", pipeline.max_tokens, " tokens that the model takes"),
                      [this](const UtteranceLengths& u) { return u.tokens > pipeline.max_tokens; }});
     tests.push_back({Origin::model, "too short for its transcript",
-                     [](const UtteranceLengths& u) { return u.is_readable && u.frames < u.min_frames; }});
+                     [](const UtteranceLengths& u) { return u.is_measured && u.frames < u.min_frames; }});
   }
 
   /// A ceiling leaves out only utterances that a default limit would have left out.

@@ -26,8 +26,11 @@ class RecordingChecker {
     const auto record = [&](const std::pair<std::size_t, Finding>& result) {
       const std::size_t place = result.first;
       const Finding& found = result.second;
-      lengths[place] = found.length;
-      extents[place] = found.extent;
+      lengths[place] &= kMostLength;
+      if (found.fault.empty() || lengths[place] == 0) {
+        lengths[place] = found.length;
+        extents[place] = found.extent;
+      }
       if (!found.fault.empty()) {
         corpus.faults_[place] = {corpus[place].key, found.fault};
         count_unreadable(found.fault);
@@ -42,7 +45,7 @@ class RecordingChecker {
     OrderedPool<std::pair<std::size_t, Finding>> pool(options_.data.loader.num_workers);
     std::int64_t to_describe = 5;
     for (std::size_t place = 0; place < size; ++place) {
-      if (lengths[place] == 0 || (lengths[place] >= kShort && to_describe-- > 0)) {
+      if ((lengths[place] & kUnreadable) != 0 || (lengths[place] >= kShort && to_describe-- > 0)) {
         pool.submit([this, &corpus, place] { return std::pair(place, examine(corpus[place])); }, record);
       } else if (lengths[place] >= kShort) {
         lengths[place] -= kShort;
@@ -71,8 +74,11 @@ class RecordingChecker {
   }
 
  private:
-  /// In the kept lengths, this is added to the length of a short recording, and an unreadable recording has 0.
+  /// Flags in the kept lengths. A recording that has become unreadable keeps the length that it had, so that a resumed
+  /// run has the same batches.
   static constexpr std::uint32_t kShort = 1U << 31U;
+  static constexpr std::uint32_t kUnreadable = 1U << 30U;
+  static constexpr std::uint32_t kMostLength = kUnreadable - 1;
 
   struct Finding {
     std::int64_t length;
@@ -104,12 +110,18 @@ class RecordingChecker {
       std::vector<std::uint32_t> all(2 * size);
       std::ranges::copy(present_stamps(), std::back_inserter(all));
       const auto fill = [&](std::size_t place, const Utterance& utterance) {
-        if (kept && kept.get()[(2 * size) + place] == all[(2 * size) + place]) {
+        if (kept) {
           all[place] = kept.get()[place];
           all[size + place] = kept.get()[size + place];
-        } else if (const Finding found = examine(utterance); found.fault.empty()) {
+        }
+        if (kept && kept.get()[(2 * size) + place] == all[(2 * size) + place]) {
+          return;
+        }
+        if (const Finding found = examine(utterance); found.fault.empty()) {
           all[place] = found.length + (found.shortfall.empty() ? 0 : kShort);
           all[size + place] = found.extent;
+        } else {
+          all[place] = (all[place] & kMostLength) + kUnreadable;
         }
       };
       corpus.visit_all("checking the recordings of " + corpus.path().filename().string(), fill);
@@ -142,7 +154,7 @@ class RecordingChecker {
       set_length(utterance, has_times ? utterance.source_len : stored.size(0), features.size(0), found);
       found.extent = Corpus::kStoredFrames + clamped(features.size(0));
     }
-    found.length = std::min<std::int64_t>(found.length, kShort - 1);
+    found.length = std::min<std::int64_t>(found.length, kMostLength);
     return found;
   }
 
@@ -175,7 +187,7 @@ class RecordingChecker {
     for (int samples = rate; samples < 2 * rate; ++samples) {
       frames.add(little_endian(frontend_.num_frames(samples)));
     }
-    return concat("lengths, extents and stamps ", rate, " ", frontend_.output_size(), " ",
+    return concat("flagged lengths, extents and stamps ", rate, " ", frontend_.output_size(), " ",
                   options_.count_frontend_frames, " ", frames.text());
   }
 
