@@ -2,10 +2,12 @@
 #pragma once
 
 #include <filesystem>
+#include <iostream>
 #include <vector>
 
 #include "etude/data/corpus.hpp"
 #include "etude/data/read_manifest.hpp"
+#include "etude/report/printable.hpp"
 #include "etude/report/progress_bar.hpp"
 #include "etude/speech/audio.hpp"
 
@@ -29,12 +31,24 @@ inline etude::CorpusOptions with_readers(etude::CorpusOptions options) {
   return options;
 }
 
-/// Visits the utterances of a corpus of any form. It is an error if one of them is unreadable.
+/// A line for each utterance that a corpus leaves out.
+inline std::string lines_on(const std::vector<etude::Reject>& rejects) {
+  std::string lines;
+  for (const etude::Reject& reject : rejects) {
+    lines += c10::str(reject.key, reject.count > 1 ? c10::str(" and ", reject.count - 1, " more are") : " is",
+                      " left out: ", reject.reason, "\n");
+  }
+  return etude::printable(lines);
+}
+
+/// Visits the utterances of a corpus of any form, and names those that it leaves out. It is an error if an utterance is
+/// unreadable.
 inline void for_each_utterance(const std::filesystem::path& path, const etude::CorpusOptions& options,
                                const std::function<void(const etude::Utterance&)>& visit) {
   if (!options.use_features && !etude::needs_index(path)) {
     const etude::Manifest manifest = etude::read_manifest(
         path, {.require_target = options.require_target, .seconds_of = nullptr, .on_progress = options.on_progress});
+    std::cerr << lines_on(manifest.rejects);
     std::ranges::for_each(manifest.utterances, std::cref(visit));
     return;
   }
@@ -42,6 +56,7 @@ inline void for_each_utterance(const std::filesystem::path& path, const etude::C
   if (const std::vector<etude::Reject>& bad = corpus.unreadable(); !bad.empty()) {
     throw etude::InputError("'" + bad.front().key + "' is unreadable: " + bad.front().reason);
   }
+  std::cerr << lines_on(corpus.rejects());
   corpus.for_each(visit);
 }
 

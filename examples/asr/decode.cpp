@@ -17,6 +17,28 @@ namespace {
 
 namespace fs = std::filesystem;
 
+/// Whether the run read stored features at the scale that their files have, as runs did that do not record their input.
+bool has_unscaled_features(const fs::path& model_dir) {
+  const std::vector<etude::CheckpointInfo> all =
+      etude::has_checkpoint(model_dir) ? etude::list_checkpoints(model_dir) : std::vector<etude::CheckpointInfo>{};
+  const auto whole = std::ranges::find(all, "", &etude::CheckpointInfo::problem);
+  return whole != all.end() && !etude::read_checkpoint_state(whole->path).value().train_data.contains("input");
+}
+
+std::vector<etude::Utterance> read_corpus(const fs::path& path, etude::CorpusOptions options,
+                                          const fs::path& model_dir) {
+  std::vector<etude::Utterance> utterances;
+  const auto add = [&](const etude::Utterance& utterance) { utterances.push_back(utterance); };
+  for_each_utterance(path, options, add);
+  const auto is_stored = [](const etude::Utterance& utterance) { return utterance.kind != etude::SourceKind::audio; };
+  if (std::ranges::any_of(utterances, is_stored) && has_unscaled_features(model_dir)) {
+    utterances.clear();
+    options.reader_version = 1;
+    for_each_utterance(path, options, add);
+  }
+  return utterances;
+}
+
 /// A recording that is named directly has its path as its key.
 std::vector<etude::Utterance> read_inputs(const DecodeArguments& arguments) {
   etude::CorpusOptions options = arguments.corpus;
@@ -28,7 +50,7 @@ std::vector<etude::Utterance> read_inputs(const DecodeArguments& arguments) {
     std::ranges::transform(extension, extension.begin(), [](unsigned char c) { return std::tolower(c); });
     static const std::set<std::string> manifests{".jsonl", ".json", ".gz", ".list", ".scp", ".txt", ".tar"};
     if (manifests.contains(extension) || fs::is_directory(input)) {
-      for_each_utterance(input, options, [&](const etude::Utterance& utterance) { utterances.push_back(utterance); });
+      std::ranges::move(read_corpus(input, options, arguments.model_dir), std::back_inserter(utterances));
     } else {
       utterances.push_back({.key = input,
                             .source = input,

@@ -16,6 +16,7 @@ int index(const IndexArguments& arguments) {
     std::cout << etude::printable(c10::str(path, ": ", corpus.size(), " utterances, ", corpus.hours(), " hours, ",
                                            corpus.unreadable().size(), " unreadable\n  the index is ",
                                            corpus.index_path().string(), "\n"));
+    print_lines(lines_on(corpus.rejects()));
     for (const etude::Reject& reject : corpus.unreadable()) {
       print_lines(reject.key + " is unreadable: " + reject.reason);
       status = kBadInput;

@@ -16,10 +16,30 @@ TEST_CASE("decoding looks in the model's folder first, names its weights, and fa
                       (ETUDE_PROGRAM_DIR "/etude-asr"), dir.path()},
                      status);
   };
+  CHECK_THAT(decode("", 0), ContainsSubstring("decoding with exp/model.pt.best\n"));
   CHECK_THAT(decode("--weights model.pt", 0), ContainsSubstring("decoding with exp/model.pt\n"));
   CHECK(nlohmann::json::parse(decode("--weights model.pt --json", 0)).at("weights") == "exp/model.pt");
   CHECK_THAT(decode("--weights ./model.pt", 2), ContainsSubstring("./model.pt"));
   CHECK_THAT(decode("--json >/dev/full", 1), ContainsSubstring("the output could not be written"));
+}
+
+TEST_CASE("a model of commit 544e3c4 decodes Lhotse's filterbanks at the scale that it was trained on") {
+  const TempDir dir;
+  output_of({"tar", "-xf", (ETUDE_SOURCE_DIR "/tests/released/fixtures/runs-544e3c4.tar.xz"), "-C", dir.path()});
+  output_of(tone_training(dir, {"++train_conf.max_update=1", "++frontend_conf.n_mels=8"}));
+  // Ten frames of eight values, which are too large to be raised.
+  const std::vector<float> values(80, 15);
+  dir.write("f.ark", std::string("a \0BFM \4\12\0\0\0\4\10\0\0\0", 17) +
+                         std::string(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)));
+  dir.write("feats.scp", "a f.ark:2\n");
+  const fs::path cuts = dir.write("cuts.json", nlohmann::json::parse(R"({"id": "a", "duration": 0.1,
+      "supervisions": [{"duration": 0.1, "text": "A"}],
+      "features": {"type": "kaldi-fbank", "duration": 0.1, "sampling_rate": 16000, "frame_shift": 0.01,
+                   "storage_type": "kaldiio", "storage_path": "feats.scp", "storage_key": "a"}})")
+                                                   .dump());
+  const std::string program = ETUDE_PROGRAM_DIR "/etude-asr";
+  CHECK_THAT(output_of({program, "decode", "--model-dir", dir / "exp", cuts}, 2), ContainsSubstring("too large"));
+  CHECK_THAT(output_of({program, "decode", "--model-dir", dir / "indexed", cuts}), ContainsSubstring("CER"));
 }
 
 TEST_CASE("in a script without spaces a character is a word, and spaces do not count") {

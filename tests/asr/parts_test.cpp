@@ -10,9 +10,11 @@ TEST_CASE("a tone read at any rate and channel count is the same tone") {
   const TempDir dir;
   const int rate = GENERATE(8000, 16000, 22050, 44100, 48001);
   const fs::path path = write_audio(dir / GENERATE("a.wav", "a.flac"), tone(1234, rate, 0.5), rate, GENERATE(1, 2));
-  const Tensor samples = torch::tensor(etude::read_audio(path, 16000));
+  // torchaudio's filter, which new runs read with, has more ripple than the filter of a stored run.
+  const auto [version, ripple] = GENERATE(table<std::uint8_t, double>({{1, 5e-4}, {etude::kReaderVersion, 1e-3}}));
+  const Tensor samples = torch::tensor(etude::read_audio({.source = path, .reader_version = version}, 16000));
   REQUIRE(samples.size(0) == 8000);
-  CHECK((samples - torch::tensor(tone(1234, 16000, 0.5))).slice(0, 200, -200).abs().max().item<double>() < 5e-4);
+  CHECK((samples - torch::tensor(tone(1234, 16000, 0.5))).slice(0, 200, -200).abs().max().item<double>() < ripple);
 }
 
 TEST_CASE("resampling removes what the new rate cannot hold") {

@@ -39,6 +39,11 @@ TEST_CASE("etude-asr indexes, checks, trains on and decodes shards") {
   CHECK(decoded(dev)["cer"] < 10);
   CHECK(decoded(dev) == decoded(dir / "dev.jsonl"));
 
+  fs::copy_file(dir / "dev-0.tar", dir / "dev-1.tar");
+  CHECK_THAT(output_of({program, "index", dir / "dev-{0..1}.tar"}), ContainsSubstring("dev6 is left out: "));
+  CHECK_THAT(output_of({program, "decode", "--model-dir", dir / "exp", dir / "dev-{0..1}.tar"}),
+             ContainsSubstring("dev6 is left out: "));
+
   fs::resize_file(dir / "train-2.tar", 100);
   CHECK_THAT(output_of({program, "index", shards}, 2), ContainsSubstring("train-2.tar is unreadable"));
   CHECK_THAT(output_of(command("--dry-run"), 2),
