@@ -123,7 +123,7 @@ TEST_CASE("a disk with no room and a read-only folder lose nothing") {
   train_saving_often(dir / "exp", 1);
   const nlohmann::json full = kVictim.run({{"dir", dir / "exp"}, {"epochs", 2}, {"file_limit", 2500}});
   CHECK_THAT(full["error"], ContainsSubstring("File too large") && ContainsSubstring("untouched"));
-  CHECK(saved_updates(dir / "exp") == std::vector<std::int64_t>{5});
+  CHECK(saved_updates(dir / "exp") == std::vector<std::int64_t>{4, 5});
 
   fs::permissions(dir.path(), fs::perms::others_read | fs::perms::others_exec, fs::perm_options::add);
   fs::permissions(dir / "exp/checkpoints/.lock", fs::perms::owner_write, fs::perm_options::remove);
@@ -210,7 +210,7 @@ TEST_CASE("a run whose loss scale sinks to its floor leaves the last good checkp
   SavingRig rig{.saving = {.dir = dir.path(), .save_interval = 1}, .amp = {torch::kHalf, {.init_scale = 1024}}};
   const auto dial = std::make_shared<Dial>();
   CHECK_THAT(error_of([&] { rig.fit(dial, {}, data); }), ContainsSubstring("11 updates in a row overflowed"));
-  CHECK(saved_updates(dir.path()) == std::vector<std::int64_t>{2});
+  CHECK(saved_updates(dir.path()) == std::vector<std::int64_t>{1, 2});
   CHECK(gap(weights_in(dir / "model.pt"), snapshot(dial)) == 0);
 }
 

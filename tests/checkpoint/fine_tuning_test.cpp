@@ -113,7 +113,7 @@ TEST_CASE("FunASR's fine-tuning keys are read") {
   etude::Section config({nlohmann::json::parse(
       R"({"init_param": ["a.pt", "b.pt::decoder"], "scope_map": "module.,None,enc.,encoder.", "excludes": "ctc,llm."})")});
   const std::vector<etude::PretrainedOptions> all = etude::detail::pretrained_options_from(config);
-  CHECK(all.at(0).ignore_init_mismatch);
+  CHECK(!all.at(0).ignore_init_mismatch);
   CHECK(all.at(0).scope_map.at(0).model.empty());
   CHECK(all.at(0).scope_map.at(1).model == "encoder.");
   CHECK(all.at(1).dst == "decoder");

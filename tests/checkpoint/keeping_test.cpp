@@ -98,7 +98,7 @@ TEST_CASE("a metric that is not reported gives a diagnostic and no best, and a t
   CHECK_THAT(train_scored(by_acc, scores_of("acc_rich", {1, 2})),
              ContainsSubstring("ranked by 'acc', which validation does not report") && ContainsSubstring("acc_rich"));
   CHECK(!fs::exists(dir / "model.pt.best"));
-  CHECK(saved_updates(dir.path()) == Updates{2});
+  CHECK(saved_updates(dir.path()) == Updates{1, 2});
   train_scored(by_acc, scores_of("acc", {9, 9, kNan, 0, kNan, kInf}));
   CHECK(weight_in(dir / "model.pt.best") == 4);
   CHECK_THAT(refusal_of([&] { train_scored({.dir = dir.path()}, scores_of("loss", {1})); }),
@@ -125,7 +125,7 @@ TEST_CASE("saves come by updates, by minutes and with a best validation, and unr
   };
   CHECK(saves({.save_interval = 3, .keep_latest = 99}, {.max_epoch = 1, .accum_grad = 1}) == Updates{3, 6, 9, 12, 14});
   CHECK(saves({.save_interval = 3, .keep_latest = 99}, {.max_epoch = 1, .accum_grad = 4}) == Updates{3, 4});
-  CHECK(saves({.save_interval = 3}, {.max_epoch = 1}) == Updates{14});
+  CHECK(saves({.save_interval = 3}, {.max_epoch = 1}) == Updates{12, 14});
   CHECK(saves({.save_minutes = 1e-12, .keep_latest = 3}, {.max_update = 5}) == Updates{4, 5, 5});
   CHECK(saves({.keep_best = 1}, {.max_update = 7, .validate_interval = 1}) == Updates{2, 7});
 }

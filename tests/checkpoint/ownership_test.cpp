@@ -20,7 +20,7 @@ TEST_CASE("a run whose folder is removed and taken by another fails, and leaves 
       etude::detail::remove_tree(dir / "new");
     }
   };
-  Trip{.saving = {.dir = dir / "new", .keep_latest = 3}, .epochs = 3, .id = 2}.run();
+  Trip{.saving = {.dir = dir / "new"}, .epochs = 3, .id = 2, .keep_latest = 3}.run();
   const std::string weights = read_file(dir / "new/model.pt");
   const Trip old{.saving = saving,
                  .epochs = 5,
@@ -83,7 +83,8 @@ TEST_CASE("a partial checkpoint that is removed during a save is written again, 
     CHECK(outcome.error.empty() != lost);
     CHECK((outcome.error.find(".1.safetensors was removed") != std::string::npos) == lost);
   }
-  CHECK(saved_updates(dir / "exp") == std::vector<std::int64_t>{(lost ? 4 : 8) / ranks});
+  CHECK(saved_updates(dir / "exp") ==
+        (lost ? std::vector<std::int64_t>{4 / ranks} : std::vector<std::int64_t>{4 / ranks, 8 / ranks}));
 }
 
 TEST_CASE("with another validation set, checkpoints are ranked afresh, and the old best are set aside") {

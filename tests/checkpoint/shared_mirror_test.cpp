@@ -194,7 +194,8 @@ TEST_CASE("a folder and a mirror without lineages go on, and are pruned as befor
     SavingRig rig{.saving = mirrored(dir / run, mirror),
                   .optimizer = etude::Sgd{{.momentum = 0.9, .groups = {{.match = {"*.bias"}, .lr = 0.05}}}}};
     rig.saving.keep_best = 2;
-    rig.fit(make_net({.batch_norm = true}), {.max_epoch = 4, .accum_grad = 2, .running_average = {.ema_decay = 0.5}},
+    rig.fit(make_net({.batch_norm = true}),
+            {.max_epoch = 4, .accum_grad = 2, .running_average = {.ema_decay = 0.5, .buffers = false}},
             noisy_loader(18), noisy_loader(4));
     return rig.log.text();
   };

@@ -33,6 +33,18 @@ TEST_CASE("a run without validation survives damage to its newest checkpoint") {
   CHECK(train(4) == -4);
 }
 
+TEST_CASE("fit names the parameters that no pretrained file has had, unless they were excluded") {
+  const TempDir dir;
+  etude::save_pt(dir / "first.pt", {{"first.weight", torch::ones({8, 4})}});
+  etude::save_pt(dir / "bias.pt", {{"first.bias", torch::ones({8})}});
+  const auto net = make_net();
+  etude::load_pretrained(net, {.path = dir / "first.pt", .excludes = {"second.bias"}});
+  etude::load_pretrained(net, {.path = dir / "bias.pt", .excludes = {"second"}});
+  Rig rig;
+  rig.fit(net, {.max_epoch = 1}, make_batches({4}));
+  CHECK_THAT(rig.log.text(), ContainsSubstring("which start at random: second.weight. "));
+}
+
 TEST_CASE("an EMA averages BatchNorm's statistics") {
   const auto net = make_net({.batch_norm = true});
   Tensor expected;

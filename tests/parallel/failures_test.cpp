@@ -14,38 +14,37 @@ void in_backward(const Net& net, const std::function<void()>& action) {
   net.first->bias.register_hook([action](const Tensor&) { action(); });
 }
 
-const RankProgram kSkips("skips", RankProgram::for_each_policy([](const Rank& rank, const std::string& policy) -> json {
-                           std::vector<Batch> batches = make_batches({2, 3, 4, 5, 6, 7, 8, 9, 10, 11});
-                           const auto net = make_net({.batch_norm = true});
-                           std::int64_t size = 0;
-                           in_backward(*net, [&] {
-                             if (size == 7) {
-                               run_out_of_memory();
-                             }
-                           });
-                           net->tamper = [&](const Batch& batch, etude::StepOutput& output) {
-                             size = batch.size();
-                             if (size == 5) {
-                               run_out_of_memory();
-                             }
-                             if (size == 9) {  // two frames cannot spell five labels
-                               const Tensor scores =
-                                   net->predict(batch.x).slice(0, 0, 6).view({2, 1, 3}).log_softmax(2);
-                               output.loss = torch::ctc_loss(scores, torch::tensor({{1, 2, 1, 2, 1}}, batch.x.device()),
-                                                             {2}, {5});
-                             }
-                           };
-                           if (rank.job.value("without", false)) {
-                             batches.erase(batches.begin() + 2, batches.begin() + 8);
-                           }
-                           SavingRig rig = rank.rig(policy);
-                           const etude::Summary summary =
-                               rig.fit(net, {.max_epoch = 1, .accum_grad = 2 / rank.world.size()}, batches);
-                           net->tamper = {};
-                           return {{"weights", weights_of(net)},
-                                   {"counts", {summary.updates, summary.skipped_updates, summary.utterances}},
-                                   {"log", read_file(rig.saving.dir / "metrics.jsonl")}};
-                         }));
+const RankProgram kSkips(
+    "skips", RankProgram::for_each_policy([](const Rank& rank, const std::string& policy) -> json {
+      std::vector<Batch> batches = make_batches({2, 3, 4, 5, 6, 7, 8, 9, 10, 11});
+      const auto net = make_net({.batch_norm = true});
+      std::int64_t size = 0;
+      in_backward(*net, [&] {
+        if (size == 7) {
+          run_out_of_memory();
+        }
+      });
+      net->tamper = [&](const Batch& batch, etude::StepOutput& output) {
+        size = batch.size();
+        if (size == 5) {
+          run_out_of_memory();
+        }
+        if (size == 9) {  // two frames cannot spell five labels
+          const Tensor scores = net->predict(batch.x).slice(0, 0, 6).view({2, 1, 3}).log_softmax(2);
+          output.loss = torch::ctc_loss(scores, torch::tensor({{1, 2, 1, 2, 1}}, batch.x.device()), {2}, {5});
+        }
+      };
+      if (rank.job.value("without", false)) {
+        batches.erase(batches.begin() + 2, batches.begin() + 8);
+      }
+      SavingRig rig = rank.rig(policy);
+      const etude::Summary summary =
+          rig.fit(net, {.max_epoch = 1, .accum_grad = 2 / rank.world.size(), .max_skipped_share = 0.6}, batches);
+      net->tamper = {};
+      return {{"weights", weights_of(net)},
+              {"counts", {summary.updates, summary.skipped_updates, summary.utterances}},
+              {"log", read_file(rig.saving.dir / "metrics.jsonl")}};
+    }));
 
 TEST_CASE("one rank's lack of memory or infinite loss skips that update on all, and is logged", "[ranks]") {
   const json truth = kSkips.alone({{"without", true}});

@@ -137,12 +137,13 @@ TEST_CASE("moments that 2 ranks saved in slices are identical on 1 and on 3, and
   }
 }
 
-const RankProgram kPruning("pruning", RankProgram::for_each_policy([](const Rank& rank, const std::string& policy) {
-                             SavingRig rig = rank.rig(policy, json::object(), policy);
-                             rig.saving.keep_best = 1;
-                             rig.optimizer = etude::Sgd{{.lr = 1.5}};  // so that the loss ends far from its best
-                             return rig.fit(make_net(), {.max_epoch = 20}, noisy_loader(12), noisy_loader(4)).updates;
-                           }));
+const RankProgram kPruning(
+    "pruning", RankProgram::for_each_policy([](const Rank& rank, const std::string& policy) {
+      SavingRig rig = rank.rig(policy, json::object(), policy);
+      rig.saving.keep_best = rig.saving.keep_latest = 1;
+      rig.optimizer = etude::Sgd{{.lr = 1.5}};  // so that the loss ends far from its best
+      return rig.fit(make_net(), {.max_epoch = 20, .max_loss_growth = 0}, noisy_loader(12), noisy_loader(4)).updates;
+    }));
 
 TEST_CASE("4 ranks that save 20 times and keep 1 leave only the best and the latest", "[ranks]") {
   const TempDir dir;

@@ -36,12 +36,15 @@ struct Trip {
   bool mixed = false;
   std::uint64_t seed = 0;
   std::int64_t patience = 0;
+  /// In place of that in `saving`, so that a short run prunes.
+  std::int64_t keep_latest = 1;
   AfterUpdate after{};
   etude::detail::StageProbe probe = [](std::string_view) {};
 
   /// Gives its notices.
   std::string run() const {
     SavingRig rig{.saving = saving, .after = after, .probe = probe};
+    rig.saving.keep_latest = keep_latest;
     const auto model = std::make_shared<Traveller>(id);
     model->rising = !mixed;
     rig.fit(model, {.max_epoch = epochs, .seed = seed, .early_stopping = {.patience = patience}},

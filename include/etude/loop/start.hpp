@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "etude/core/detail/aliases.hpp"
+#include "etude/core/detail/unloaded.hpp"
 #include "etude/loop/collective_call.hpp"
 #include "etude/loop/datasets.hpp"
 #include "etude/loop/resume/run_fingerprint.hpp"
@@ -35,13 +36,24 @@ inline void require_trainable(const NamedTensors& parameters) {
   }
 }
 
+/// Whether the module has come from a file that has weights for all of it.
+inline bool is_from_file(const Components& components) {
+  return components.module.script({}) || !components.exported_parts.empty();
+}
+
+inline void warn_of_unloaded(const Components& components, RankZeroLogger& logger) {
+  if (const auto names = unloaded_among(components.module.parameters()); !names.empty() && !is_from_file(components)) {
+    logger.warn(concat("load_pretrained has found no weights for these parameters, which start at random: ",
+                       list_of(names, 8), ". If they are new, name them in its excludes"));
+  }
+}
+
 /// Collective. Whether the module has trained weights. Rank 0 decides, since all ranks take its weights.
 inline bool is_pretrained(const Components& components, const FitOptions& options) {
   const bool loaded = std::ranges::any_of(components.module.parameters(),
                                           [](const auto& entry) { return entry.second.name() == kPretrained; });
-  const bool from_file = components.module.script({}) || !components.exported_parts.empty();
   return Communicator(components.world)
-      .broadcast_object(options.pretrained.value_or(loaded || from_file), Topic::start);
+      .broadcast_object(options.pretrained.value_or(loaded || is_from_file(components)), Topic::start);
 }
 
 /// The dtype that forward runs in.

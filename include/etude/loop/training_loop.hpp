@@ -113,6 +113,7 @@ class TrainingLoop {
     guard_.restore_freezing_and_modes();
     describe_run();
     if (!run_.resumed()) {
+      warn_of_unloaded(components_, logger_);
       validate_pretrained();
     }
     sync_control();

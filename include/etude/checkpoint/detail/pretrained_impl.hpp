@@ -15,6 +15,7 @@
 #include "etude/checkpoint/pretrained.hpp"
 #include "etude/core/detail/shared_erased.hpp"
 #include "etude/core/detail/tensor_memory.hpp"
+#include "etude/core/detail/unloaded.hpp"
 #include "etude/formats/weights_file.hpp"
 
 namespace etude {
@@ -117,9 +118,6 @@ class LoadPlan {
     const at::NoGradGuard no_grad;
     for (const auto& [name, tensor] : copies_) {
       tensor.copy_(source_.read(name));
-      if (tensor.name().empty()) {
-        torch::autograd::impl::set_name(tensor, kPretrained);
-      }
     }
     return report_;
   }
@@ -211,8 +209,25 @@ class LoadPlan {
   std::set<const void*> excluded_;  // under any of their names
 };
 
+/// Tells `fit` which tensors are pretrained, and which are still random although the user has not said so. A LoRA
+/// adapter is meant to start afresh.
+inline void mark_tensors(const NamedTensors& model, const LoadReport& report, const PretrainedOptions& options) {
+  const std::set<std::string> loaded(report.loaded.begin(), report.loaded.end());
+  const std::set<std::string> missing(report.missing.begin(), report.missing.end());
+  for (const auto& [name, tensor] : model) {
+    if (loaded.contains(name) && (tensor.name().empty() || tensor.name() == kUnloaded)) {
+      torch::autograd::impl::set_name(tensor, kPretrained);
+    } else if (missing.contains(name) && tensor.name().empty() && !options.ignore_init_mismatch &&
+               name.find("lora_") == std::string::npos) {
+      torch::autograd::impl::set_name(tensor, kUnloaded);
+    }
+  }
+}
+
 ETUDE_INLINE LoadReport load_weights(const NamedTensors& model, const PretrainedOptions& options) {
-  return LoadPlan(model, open_weights(options.path), options).load();
+  LoadReport report = LoadPlan(model, open_weights(options.path), options).load();
+  mark_tensors(model, report, options);
+  return report;
 }
 
 }  // namespace detail

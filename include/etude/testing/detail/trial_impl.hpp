@@ -119,7 +119,8 @@ inline testing::RankFunction trial_function(const TrialFit& fit, const testing::
                                  {.max_epoch = 1,
                                   .accum_grad = options.accum_grad,
                                   .grad_clip = options.grad_clip,
-                                  .running_average = {.ema_decay = plan.ema_decay}}});
+                                  .running_average = {.ema_decay = plan.ema_decay},
+                                  .max_skipped_share = 1}});  // the checks count the skips
     result["skipped"] = summary.skipped_updates;
     result["weights"] = testing::pack_tensors(ModuleView(net).parameters());
     result["buffers"] = testing::pack_tensors(ModuleView(net).buffers());
