@@ -75,14 +75,16 @@ TEST_CASE("whatever the scores and the restarts, a run keeps the n best and the 
     for (std::int64_t more = rng.integer(1, 3); more > 0; --more) {
       losses.push_back(losses.empty() || rng.integer(0, 4) > 0 ? static_cast<double>(rng.integer(0, 5)) : kNan);
     }
-    train_scored({.dir = dir.path(), .keep_best = keep}, scores_of("loss", losses));
+    const std::string error =
+        error_of([&] { train_scored({.dir = dir.path(), .keep_best = keep}, scores_of("loss", losses)); });
+    CHECK_THAT(error, ContainsSubstring(std::isnan(losses.back()) ? "the run has failed" : "(no error)"));
     std::set<std::pair<double, std::int64_t>> order;  // the lowest loss first, and of those the newest
     for (std::int64_t epoch = 1; epoch <= std::ssize(losses); ++epoch) {
       if (!std::isnan(losses[epoch - 1])) {
         order.emplace(losses[epoch - 1], -epoch);
       }
     }
-    std::set<std::int64_t> expected{std::ssize(losses)};
+    std::set<std::int64_t> expected{std::max<std::int64_t>(std::ssize(losses) - 1, 1), std::ssize(losses)};
     for (const auto& [loss, epoch] : order | std::views::take(keep)) {
       expected.insert(-epoch);
     }
