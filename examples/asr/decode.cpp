@@ -17,12 +17,12 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Whether the run read stored features at the scale that their files have, as runs did that do not record their input.
+/// Whether the run has read stored features at the scale that their files have.
 bool has_unscaled_features(const fs::path& model_dir) {
   const std::vector<etude::CheckpointInfo> all =
       etude::has_checkpoint(model_dir) ? etude::list_checkpoints(model_dir) : std::vector<etude::CheckpointInfo>{};
   const auto whole = std::ranges::find(all, "", &etude::CheckpointInfo::problem);
-  return whole != all.end() && !etude::read_checkpoint_state(whole->path).value().train_data.contains("input");
+  return whole != all.end() && etude::has_earlier_rules(etude::read_checkpoint_state(whole->path).value().train_data);
 }
 
 std::vector<etude::Utterance> read_corpus(const fs::path& path, etude::CorpusOptions options,

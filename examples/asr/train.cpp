@@ -17,7 +17,7 @@ std::unique_ptr<Task> task_of(const TrainArguments& arguments) {
   }
   const int ranks = arguments.nproc > 1 ? arguments.nproc : 0;
   if (etude::Section(config).has("exported_model")) {
-    return std::make_unique<ExportedTask>(config, arguments, ranks);
+    return std::make_unique<ExportedTask>(config, ranks);
   }
   return std::make_unique<OwnTask>(config, arguments.config, ranks);
 }

@@ -1,53 +1,17 @@
 // The lengths that an exported model takes. Training, validation, a dry run and decoding all go by them.
 #pragma once
 
-#include <caffe2/serialize/inline_container.h>
-
 #include <algorithm>
 #include <cstdint>
-#include <filesystem>
-#include <limits>
 #include <map>
-#include <nlohmann/json.hpp>
 #include <string>
 #include <vector>
 
 #include "etude/config/section.hpp"
+#include "etude/exported/size_range.hpp"
 #include "etude/speech/tokenizer.hpp"
 
 namespace asr {
-
-/// The sizes that one dimension of an input may have, both ends included.
-struct SizeRange {
-  std::int64_t low = 1;
-  std::int64_t high = std::numeric_limits<std::int64_t>::max();
-
-  /// Narrows the range to what a graph of the file allows for the second dimension of this input.
-  void narrow_to(const nlohmann::json& program, std::size_t input) {
-    const nlohmann::json& module = program.at("graph_module");
-    std::vector<std::string> names;
-    for (const nlohmann::json& spec : module.at("signature").at("input_specs")) {
-      if (spec.contains("user_input")) {
-        names.push_back(spec.at("user_input").at("arg").at("as_tensor").at("name"));
-      }
-    }
-    if (input >= names.size()) {
-      return;  // the first step says which inputs the model takes
-    }
-    const nlohmann::json& size = module.at("graph").at("tensor_values").at(names[input]).at("sizes").at(1);
-    if (size.contains("as_int")) {
-      low = high = size.at("as_int");
-      return;
-    }
-    for (const auto& symbol : program.at("range_constraints").items()) {
-      if (size.at("as_expr").at("expr_str").get<std::string>().starts_with("Symbol('" + symbol.key() + "'")) {
-        etude::Section bounds({symbol.value()});
-        low = std::max(low, bounds.get("min_val", low));
-        high = std::min(high, bounds.get("max_val", high));
-      }
-    }
-  }
-};
 
 /// How many frames a transcript needs. A step is one of the encoder's outputs.
 struct Alignment {
@@ -117,26 +81,9 @@ struct Alignment {
 };
 
 struct InputLimits {
-  SizeRange frames{};
-  SizeRange tokens{};
+  etude::SizeRange frames{};
+  etude::SizeRange tokens{};
   Alignment alignment{};
-
-  /// Reads the ranges of a file that `load_exported` has accepted, and whose inputs are a SpeechBatch's.
-  void read_ranges(const std::filesystem::path& path) {
-    try {
-      caffe2::serialize::PyTorchStreamReader archive(path.string());
-      for (const std::string name : {"models/model.json", "models/eval.json", "models/ctc.json"}) {
-        if (archive.hasRecord(name)) {
-          const auto [data, bytes] = archive.getRecord(name);
-          const auto program = nlohmann::json::parse(std::string_view(static_cast<const char*>(data.get()), bytes));
-          frames.narrow_to(program, 0);
-          tokens.narrow_to(program, 2);
-        }
-      }
-    } catch (const std::exception&) {
-      throw etude::InputError(path.string() + " does not say what lengths it takes: export the model again");
-    }
-  }
 
   /// The fewest frames that the model runs on at all. torch.export assumes more than one step.
   std::int64_t fewest_frames() const {

@@ -163,7 +163,8 @@ struct ExportedModel {
   }
 
   void read_limits(etude::Section recipe) {
-    limits.read_ranges(path);
+    limits.frames = module->input_range(/*input=*/0, /*dim=*/1, {"model", "eval", "ctc"});
+    limits.tokens = module->input_range(/*input=*/2, /*dim=*/1);
     recipe.read("ignores_padding", ignores_padding);
     if (recipe.has("alignment")) {
       limits.alignment = Alignment::read(recipe.section("alignment"));

@@ -19,7 +19,7 @@ class ExportedTask final : public Task {
   static constexpr const char* kStateName = "etude-asr-exported";
 
   /// `ranks` is as in ProgramFacts.
-  ExportedTask(const etude::Config& config, const TrainArguments& /*arguments*/, int ranks)
+  ExportedTask(const etude::Config& config, int ranks)
       : config_(config), ranks_(ranks), model_(path_in(config)), recipe_(config, model_, ranks) {
     etude::freeze(model_.module, recipe_.freeze);
     model_.module->recompute(recipe_.recompute);
@@ -33,7 +33,7 @@ class ExportedTask final : public Task {
 
   etude::SpeechDataset open(const std::vector<etude::CorpusSpec>& corpora,
                             etude::SpeechDatasetOptions options) const override {
-    if (is_released(options.stored_run)) {
+    if (etude::has_earlier_rules(options.stored_run)) {
       options.data.limits = ExportedRecipe(config_, model_, ranks_, Inheritance::released).data.limits;
     }
     return {corpora, recipe_.processor.frontend(), std::move(options)};
@@ -42,7 +42,7 @@ class ExportedTask final : public Task {
   etude::SpeechPipeline prepare(const etude::SpeechDataset& train,
                                 const std::optional<etude::CheckpointState>& resumed) override {
     resumes_ = resumed.has_value();
-    released_ = resumed && is_released(resumed->train_data);
+    released_ = resumed && etude::has_earlier_rules(resumed->train_data);
     if (released_) {
       ExportedRecipe stored(config_, model_, ranks_, Inheritance::released);
       recipe_.optimizer = std::move(stored.optimizer);
@@ -139,9 +139,6 @@ class ExportedTask final : public Task {
     etude::interpolate(config);
     return etude::Section(config).require<std::filesystem::path>("exported_model");
   }
-
-  /// Whether a fingerprint of data is that of a run which release 544e3c4 began. That release did not record the input.
-  static bool is_released(const etude::Facts& data) { return !data.empty() && !data.contains("input"); }
 
   /// Does what `etude-export` now does itself.
   void adapt_earlier_export() const {

@@ -15,6 +15,7 @@
 #include "etude/core/error.hpp"
 #include "etude/core/step_output.hpp"
 #include "etude/data/speech_batch.hpp"
+#include "etude/exported/size_range.hpp"
 
 namespace etude {
 
@@ -62,6 +63,10 @@ class ExportedModuleImpl : public torch::nn::Module {
 
   /// Whether the file has a graph of this name. Training's is "model", and evaluation's "eval".
   bool has_graph(const std::string& name) const;
+
+  /// The sizes of an input's dimension that all of these graphs take, as far as the file has them.
+  SizeRange input_range(std::size_t input, std::size_t dim,
+                        const std::vector<std::string>& graphs = {"model", "eval"}) const;
 
   /// Runs the named graph, whatever the module's mode. It throws as `forward` does.
   std::vector<at::Tensor> run(const std::string& name, const std::vector<at::Tensor>& inputs);

@@ -14,6 +14,15 @@
 
 namespace etude {
 
+/// The entry of a SpeechDataset's fingerprint that says whether the data is audio or stored features.
+inline constexpr const char* kInputFact = "input";
+
+/// Whether a stored run's fingerprint of its data is from commit 544e3c4 or before. Such a run goes on with that
+/// commit's filters, and with `reader_version` 1.
+inline bool has_earlier_rules(const Facts& stored_run) {
+  return !stored_run.empty() && !stored_run.contains(kInputFact);
+}
+
 /// The options of SpeechDataset.
 struct SpeechDatasetOptions {
   /// The filters, the sampler, the workers, the slices, the speed perturbation, and the index and epochs of corpora.

@@ -39,6 +39,16 @@ class ExportedFile {
   const std::map<std::string, std::string>& files() const { return files_; }
   const std::string& python_class() const { return python_class_; }
   bool has_graph(const std::string& name) const { return programs_.contains(name); }
+
+  SizeRange input_range(std::size_t input, std::size_t dim, const std::vector<std::string>& graphs) const {
+    SizeRange range;
+    for (const std::string& name : graphs) {
+      if (has_graph(name)) {
+        programs_.at(name).inputs().narrow(range, input, dim);
+      }
+    }
+    return range;
+  }
   bool has_terms() const { return !terms_.empty(); }
 
   /// The name of the graph for a module in this mode. The mode is a constant in each.

@@ -27,6 +27,11 @@ ETUDE_INLINE TermWeights ExportedModuleImpl::term_weights(const std::vector<at::
 
 ETUDE_INLINE bool ExportedModuleImpl::has_graph(const std::string& name) const { return file_->has_graph(name); }
 
+ETUDE_INLINE SizeRange ExportedModuleImpl::input_range(std::size_t input, std::size_t dim,
+                                                       const std::vector<std::string>& graphs) const {
+  return file_->input_range(input, dim, graphs);
+}
+
 ETUDE_INLINE std::vector<at::Tensor> ExportedModuleImpl::run(const std::string& name,
                                                              const std::vector<at::Tensor>& inputs) {
   return file_->run(name, inputs);

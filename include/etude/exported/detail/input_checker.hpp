@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "etude/exported/detail/schema.hpp"
+#include "etude/exported/size_range.hpp"
 
 namespace etude::detail::pt2 {
 
@@ -20,6 +21,8 @@ struct LinearSize {
   std::string symbol{};
   std::int64_t factor = 1;
   std::int64_t offset = 0;
+
+  std::int64_t at(std::int64_t value) const { return (factor * value) + offset; }
 
   /// Reads sympy's form, such as `Add(Mul(Integer(2), Symbol('s6', integer=True)), Integer(1))`. Nothing for any other.
   static std::optional<LinearSize> parse(std::string_view text) {
@@ -104,6 +107,18 @@ class InputChecker {
     }
   }
 
+  /// Narrows `range` to the sizes of this dimension, if the graph has the dimension.
+  void narrow(SizeRange& range, std::size_t input, std::size_t dim) const {
+    if (input >= inputs_.size() || dim >= inputs_[input].sizes.size()) {
+      return;
+    }
+    if (const std::optional<LinearSize>& size = inputs_[input].sizes[dim]) {
+      const auto [low, high] = bounds_of(*size);
+      range.low = std::max(range.low, size->at(low));
+      range.high = high == kUnbounded ? range.high : std::min(range.high, size->at(high));
+    }
+  }
+
  private:
   static constexpr std::int64_t kUnbounded = std::numeric_limits<std::int32_t>::max();
 
@@ -150,6 +165,12 @@ class InputChecker {
     }
   }
 
+  /// The lowest and the highest value of a size's symbol.
+  std::pair<std::int64_t, std::int64_t> bounds_of(const LinearSize& size) const {
+    const auto found = ranges_.find(size.symbol);
+    return found != ranges_.end() ? found->second : std::pair{std::int64_t{0}, size.symbol.empty() ? 0 : kUnbounded};
+  }
+
   const char* export_advice(bool is_untried_one) const {
     if (is_untried_one) {
       return "with etude-export. If the model treats a size of 1 like any other, set ExportedOptions::allow_size_one";
@@ -169,23 +190,21 @@ class InputChecker {
       }
       return;
     }
-    const auto size_at = [&](std::int64_t value) { return (wanted.factor * value) + wanted.offset; };
-    auto [low, high] =
-        ranges_.contains(wanted.symbol) ? ranges_.at(wanted.symbol) : std::pair{std::int64_t{0}, kUnbounded};
+    auto [low, high] = bounds_of(wanted);
     // torch.export assumes that no size is 1, and records no guard for a branch on that. `etude-export` has tried a
     // size of 1, and has lowered the ranges where it works.
-    const bool is_untried = low == 2 && size_at(low) == 2 && min_batch_ == 0;
+    const bool is_untried = low == 2 && wanted.at(low) == 2 && min_batch_ == 0;
     low = std::max(is_untried && allow_size_one_ ? 1 : low,
                    here.dim == 0 && here.input == inputs_.data() ? min_batch_ : 0);
-    if (size < size_at(low) || size > size_at(high) || (size - wanted.offset) % wanted.factor != 0) {
-      refuse("allows ", size_at(low), high == kUnbounded ? " or more" : concat(" to ", size_at(high)),
+    if (size < wanted.at(low) || size > wanted.at(high) || (size - wanted.offset) % wanted.factor != 0) {
+      refuse("allows ", wanted.at(low), high == kUnbounded ? " or more" : concat(" to ", wanted.at(high)),
              wanted.factor > 1 ? concat(", in steps of ", wanted.factor) : "",
              ": pad or filter the data, or export the model ", export_advice(is_untried && size == 1));
     }
     here.value = (size - wanted.offset) / wanted.factor;
     if (const Binding& first = bound.emplace(wanted.symbol, here).first->second; first.value != here.value) {
-      refuse("allows only ", size_at(first.value), ", since it ties that to ", first.what(), " of '", first.input->name,
-             "'");
+      refuse("allows only ", wanted.at(first.value), ", since it ties that to ", first.what(), " of '",
+             first.input->name, "'");
     }
   }
 

@@ -89,6 +89,8 @@ class Program {
     return outputs;
   }
 
+  const InputChecker& inputs() const { return checker_; }
+
  private:
   static constexpr const char* kWeights = "data/weights/";
   static constexpr const char* kConstants = "data/constants/";

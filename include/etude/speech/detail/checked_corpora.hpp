@@ -15,12 +15,6 @@
 
 namespace etude::detail {
 
-/// The entry of a fingerprint that says whether the data is audio or stored features.
-inline constexpr const char* kInput = "input";
-
-/// Whether a fingerprint is from release 544e3c4, which did not record the input.
-inline bool is_released(const Facts& stored_run) { return !stored_run.empty() && !stored_run.contains(kInput); }
-
 /// A run keeps the order that it began with.
 enum class BatchOrder : std::uint8_t {
   whole,           ///< one manifest or its slices, with the index in memory: each epoch is batched whole
@@ -150,7 +144,7 @@ class CheckedCorpora {
   void require_same_scale(const CheckedCorpora& other) const {
     const bool has_choice = this != &other || corpora_.size() > 1 || (has_audio_ && has_features_);
     if ((has_features_ || other.has_features_) && has_choice && !options_.data.allow_mixed_scales &&
-        !is_released(options_.stored_run) && !is_released(other.options_.stored_run)) {
+        !has_earlier_rules(options_.stored_run) && !has_earlier_rules(other.options_.stored_run)) {
       const std::vector<InputScale> own = scales();
       require_one_scale(own, this == &other ? own : other.scales());
     }
@@ -192,7 +186,7 @@ class CheckedCorpora {
   WeightedCorpus open(std::size_t i) const {
     CorpusOptions indexing = options_.data.corpus;
     indexing.seconds_of = indexing.seconds_of ? indexing.seconds_of : etude::seconds_of;
-    indexing.reader_version = is_released(options_.stored_run) ? 1 : indexing.reader_version;
+    indexing.reader_version = has_earlier_rules(options_.stored_run) ? 1 : indexing.reader_version;
     const CorpusSpec& spec = specs_[is_whole() ? 0 : i];
     const ManifestOptions reading{.seconds_of = nullptr,
                                   .slice = static_cast<std::int64_t>(i),

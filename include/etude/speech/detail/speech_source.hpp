@@ -65,7 +65,7 @@ class SpeechSource : public std::enable_shared_from_this<SpeechSource> {
   }
 
   Use use_of(const SpeechPipeline& pipeline, bool training) const {
-    if (is_released(data_.options().stored_run)) {
+    if (has_earlier_rules(data_.options().stored_run)) {
       return {pipeline, training};
     }
     const auto filter =
@@ -91,7 +91,7 @@ class SpeechSource : public std::enable_shared_from_this<SpeechSource> {
       const BatchOrder order = self->data_.slices() > 1
                                    ? self->data_.order()
                                    : order_of(self->data_.specs(), self->data_.options().data, saved);
-      if (order == self->data_.order() && is_released(saved) == !use.filter) {
+      if (order == self->data_.order() && has_earlier_rules(saved) == !use.filter) {
         return std::nullopt;
       }
       std::shared_ptr<const SpeechSource>& source = *use.stored;
@@ -101,7 +101,7 @@ class SpeechSource : public std::enable_shared_from_this<SpeechSource> {
       return source->resumable(source->use_of(use.pipeline, use.training), slice);
     };
     if (use.filter) {
-      return {Internal{}, loader(use, slice), {{kInput, data_.input()}}, reopen};
+      return {Internal{}, loader(use, slice), {{kInputFact, data_.input()}}, reopen};
     }
     return {Internal{}, released_loader(use, slice), {}, reopen};
   }
