@@ -20,6 +20,24 @@ TEST_CASE("a resume applies another learning rate") {
   CHECK(dial->value() == -1.5);
 }
 
+/// LibTorch's SGD under another name, which is therefore saved in LibTorch's own archive.
+struct ArchivedSgd : torch::optim::SGD {
+  using SGD::SGD;
+};
+
+TEST_CASE("a resume applies the other options of an optimizer that saves itself") {
+  const TempDir dir;
+  const auto dial = std::make_shared<Dial>();
+  for (const int epochs : {1, 2}) {
+    const auto options = torch::optim::SGDOptions(1).weight_decay(epochs == 1 ? 0 : 0.5);
+    SavingRig{.saving = {.dir = dir.path()},
+              .optimizer = etude::stock<ArchivedSgd>(options),
+              .scheduler = etude::ConstantLr{}}
+        .fit(dial, {.max_epoch = epochs}, std::vector<Reading>(1));
+  }
+  CHECK(dial->value() == -1.5);
+}
+
 TEST_CASE("a run without validation survives damage to its newest checkpoint") {
   const TempDir dir;
   const auto train = [&](std::int64_t epochs) {

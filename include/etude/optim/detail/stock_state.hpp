@@ -12,6 +12,8 @@
 #include <memory>
 #include <string>
 #include <type_traits>
+#include <typeinfo>
+#include <vector>
 
 #include "etude/core/error.hpp"
 #include "etude/core/state.hpp"
@@ -114,6 +116,25 @@ inline State archived(const torch::optim::Optimizer& optimizer, const NamedTenso
           .tensors = {{"archive", at::from_blob(bytes.data(), {std::ssize(bytes)}, at::kByte).clone()}}};
 }
 
+template <class... Options>
+bool is_any_of(const torch::optim::OptimizerOptions& options) {
+  return ((typeid(options) == typeid(Options)) || ...);
+}
+
+/// LibTorch's `load` also replaces the options by the checkpoint's. LibTorch's own kinds of options are put back, since
+/// they are the user's settings. Another kind may hold state.
+inline void load_keeping_options(torch::optim::Optimizer& optimizer, torch::serialize::InputArchive& archive) {
+  namespace optim = torch::optim;
+  const std::vector<optim::OptimizerParamGroup> before = optimizer.param_groups();
+  optimizer.load(archive);
+  for (std::size_t group = 0; group < before.size(); ++group) {
+    if (is_any_of<optim::LBFGSOptions, optim::SGDOptions, optim::AdamOptions, optim::AdamWOptions,
+                  optim::RMSpropOptions, optim::AdagradOptions>(before[group].options())) {
+      optimizer.param_groups().at(group).set_options(before[group].options().clone());
+    }
+  }
+}
+
 inline void restore_archived(torch::optim::Optimizer& optimizer, const NamedTensors& parameters, const State& state) {
   if (state.values.at("order") != names_of(parameters)) {
     throw InputError(
@@ -123,7 +144,7 @@ inline void restore_archived(torch::optim::Optimizer& optimizer, const NamedTens
   const at::Tensor& bytes = state.tensors.at("archive");
   torch::serialize::InputArchive archive;
   archive.load_from(static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes(), parameters.at(0).second.device());
-  optimizer.load(archive);
+  load_keeping_options(optimizer, archive);
 }
 
 template <class Optim>
