@@ -164,7 +164,8 @@ TEST_CASE("TensorBoard and wandb show a killed and resumed run on two ranks as o
                           "++train_conf.use_wandb=true", "++train_conf.wandb_log_model=true",
                           "++train_conf.wandb_python=" + python(), "++train_conf.wandb_token=" + token});
   const TempDir elsewhere;
-  command[3] = elsewhere.write("tones.yaml", read_file(command[3]) + "HF_TOKEN: " + token + "\n");
+  command[3] = elsewhere.write(
+      "tones.yaml", std::regex_replace(read_file(command[3]), std::regex("max_epoch: 20"), "wandb_token: " + token));
   const std::vector<std::string> offline{
       "WANDB_MODE=offline", "WANDB_ERROR_REPORTING=false",    "HOME=" + dir.path().string(),
       "HF_TOKEN=" + token,  "AWS_SECRET_ACCESS_KEY=" + token, "RCLONE_S3_SECRET_ACCESS_KEY=" + token};

@@ -100,11 +100,12 @@ TEST_CASE("etude-asr reports a recording that is too short for its transcript") 
   const std::vector<std::string> command = tone_training(dir, {"++train_conf.max_epoch=1"});
   write_audio(dir / "audio/train1.wav", tone(400, 16000, 0.01), 16000);
   write_audio(dir / "audio/dev1.wav", {}, 16000);
-  CHECK_THAT(output_of(command), ContainsSubstring("(too short for its transcript): train1"));
+  CHECK_THAT(output_of(command), ContainsSubstring("(too short for its transcript): train1") &&
+                                     ContainsSubstring("(too short for its transcript): dev1"));
   const auto summary = nlohmann::json::parse(read_file(dir / "exp/summary.json"));
   CHECK(summary["utterances"] == 39);
-  CHECK(summary["rejected_utterances"] == 1);
-  CHECK(summary["valid"]["utterances"] == 7);
+  CHECK(summary["rejected_utterances"] == 2);
+  CHECK(summary["valid"]["utterances"] == 6);
 }
 
 TEST_CASE("etude-asr saves on a signal, exits with 75, and goes on as if nothing had happened") {
@@ -154,7 +155,9 @@ TEST_CASE("etude-asr keeps old weights usable when it starts afresh, and loads n
   const std::string brief = "++train_conf.max_update=2";
   output_of(tone_training(dir, {brief}));
   const auto decode = [&](const std::string& weights) {
-    return output_of({kAsr, "decode", "--model-dir", dir / "exp", "--weights", weights, dir / "dev.jsonl"});
+    const std::string output =
+        output_of({kAsr, "decode", "--model-dir", dir / "exp", "--weights", weights, dir / "dev.jsonl"});
+    return output.substr(output.find('\n'));  // the first line names the weights
   };
   const std::string before = decode("model.pt");
   std::string rows = read_file(dir / "train.jsonl");

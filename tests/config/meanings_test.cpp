@@ -75,8 +75,9 @@ TEST_CASE("under fp16, a first batch whose weight is unlike the others does not 
 
 TEST_CASE("a run that has skipped all its updates says so") {
   Rig rig;
-  rig.fit(std::make_shared<Dial>(), {.max_epoch = 1}, std::vector<Reading>{{.grad = kNan}});
-  CHECK_THAT(rig.log.text(), ContainsSubstring("warning: the run has skipped each of its updates"));
+  CHECK_THAT(
+      error_of([&] { rig.fit(std::make_shared<Dial>(), {.max_epoch = 1}, std::vector<Reading>{{.grad = kNan}}); }),
+      ContainsSubstring("1 of its 1 updates were skipped"));
 }
 
 TEST_CASE("jittered lengths give a small corpus other batches in each epoch") {

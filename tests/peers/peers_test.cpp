@@ -137,7 +137,7 @@ TEST_CASE("error rates match jiwer", "[peer]") {
   const auto sentence = [&](std::int64_t least) {
     std::string text;
     for (std::int64_t words = rng.integer(least, 6); words > 0; --words) {
-      text += std::array{"a ", "ab ", "é語 ", "bab "}[rng.integer(0, 3)];
+      text += std::array{"a ", "ab ", "é한 ", "bab "}[rng.integer(0, 3)];
     }
     return etude::collapse_spaces(text);
   };

@@ -227,14 +227,15 @@ TEST_CASE("the best so far is the best that the folder keeps, and a finished run
 TEST_CASE("a run that has skipped every update recommends no weights") {
   const TempDir dir;
   std::ostringstream out;
-  etude::Trainer{std::make_shared<Dial>(),
-                 etude::Sgd{},
-                 etude::ConstantLr{},
-                 on_cpu(),
-                 etude::CheckpointPolicy{{.dir = dir.path()}},
-                 etude::ConsoleReporter{{.stream = &out}}}
-      .fit(std::vector<Reading>{{.grad = kNan}}, {.max_epoch = 2});
-  CHECK_THAT(out.str(), ContainsSubstring("2 skipped so far") && !ContainsSubstring("the weights to use"));
+  etude::Trainer trainer{std::make_shared<Dial>(),
+                         etude::Sgd{},
+                         etude::ConstantLr{},
+                         on_cpu(),
+                         etude::CheckpointPolicy{{.dir = dir.path()}},
+                         etude::ConsoleReporter{{.stream = &out}}};
+  CHECK_THROWS_AS(trainer.fit(std::vector<Reading>{{.grad = kNan}}, {.max_epoch = 2}), etude::Error);
+  CHECK_THAT(out.str(), ContainsSubstring("2 skipped so far") && !ContainsSubstring("the weights to use") &&
+                            !ContainsSubstring("finished"));
 }
 
 TEST_CASE("a row with the parts of a loss takes one line, and a length of speech has three digits") {

@@ -15,7 +15,7 @@ inline std::string count_in_words(std::int64_t count, const std::string& noun) {
   for (std::int64_t at = std::ssize(digits) - 3; at > 0; at -= 3) {
     digits.insert(at, ",");
   }
-  const char* plural = noun.ends_with("ch") ? "es" : "s";
+  const char* plural = noun == "batch" ? "es" : "s";
   return concat(digits, " ", noun, count == 1 ? "" : plural);
 }
 
