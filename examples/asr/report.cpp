@@ -120,17 +120,18 @@ std::string settings_of(const std::vector<RunLog>& runs) {
 }
 
 std::string samples_of(const RunLog& run) {
+  const auto none = [](const std::string& reason) { return "<p class=text>None: " + escaped(reason) + "</p>\n"; };
   const nlohmann::json corpus = run.config.value("valid_data_set_list", nlohmann::json());
   if (!corpus.is_string()) {
-    return "<p>None, since the run names no validation set.</p>\n";
+    return none(run.config_problem.empty() ? "the run names no validation set" : run.config_problem);
   }
   std::vector<std::vector<std::string>> rows{{"Utterance", "Reference", "Hypothesis"}};
   try {
     for (const SampleTranscript& sample : sample_transcripts(run.name, corpus, 5)) {
       rows.push_back({escaped(sample.key), escaped(sample.reference), escaped(sample.hypothesis)});
     }
-  } catch (const etude::InputError& error) {  // the folder may have been copied without its data
-    return "<p class=text>None: " + escaped(error.what()) + "</p>\n";
+  } catch (const std::exception& error) {  // the data may be elsewhere, or the run may have filled the GPU
+    return none(etude::message_of(error));
   }
   return html_table(rows);
 }

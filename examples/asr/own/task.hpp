@@ -46,6 +46,7 @@ class OwnTask final : public Task {
         as_written};
     torch::manual_seed(recipe_.fit.seed);
     model_ = AsrModel(recipe_.architecture.model, profile_->tokens);
+    etude::freeze(model_, recipe_.freeze);
     return {.encode = [this](const etude::Utterance& utterance) { return profile_->encode(utterance.target); },
             .pad_id = etude::AlphabetTokenizer::kBlank,
             .normalize = profile_->cmvn,
@@ -86,7 +87,6 @@ class OwnTask final : public Task {
   etude::ModuleView module() const override { return etude::ModuleView(model_); }
 
   etude::Summary fit(const etude::World& world, const Loaders& data, Opening opening) override {
-    etude::freeze(model_, recipe_.freeze);
     const nlohmann::json config = recipe_.effective_config();
     FolderContent content{
         .dir = recipe_.output_dir,

@@ -48,7 +48,11 @@ struct RunLog {
     checkpoints = etude::list_checkpoints(dir);
     weights = etude::recommended_weights(dir);
     if (std::filesystem::exists(dir / "config.yaml")) {
-      config = etude::without_secrets(etude::load_yaml(dir / "config.yaml").values);
+      try {
+        config = etude::without_secrets(etude::load_yaml(dir / "config.yaml").values);
+      } catch (const etude::InputError& error) {  // the file may be another program's
+        config_problem = error.what();
+      }
     }
   }
 
@@ -91,6 +95,8 @@ struct RunLog {
   /// The weights to use; empty if there are none.
   std::filesystem::path weights;
   nlohmann::json config = nlohmann::json::object();
+  /// Why config.yaml could not be read.
+  std::string config_problem;
 
  private:
   void add(const nlohmann::json& row) {

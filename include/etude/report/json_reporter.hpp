@@ -36,7 +36,7 @@ class JsonReporter {
   void on_notice(const Notice& notice) const;
   /// Writes `summary.json`.
   void on_fit_end(const Run& run) const;
-  /// Appends a row of the kind "failed", if the run had begun.
+  /// Appends a row of the kind "failed", and leaves no `summary.json`, if the run had begun.
   void on_fit_failure(const std::exception_ptr& failure);
   /// Notes that the run has ended well.
   void on_summary(const Summary& /*summary*/) { running_ = false; }

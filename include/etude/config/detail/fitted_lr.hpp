@@ -19,7 +19,12 @@ class FittedLr {
 
   static Cadence cadence() { return Cadence::update; }
   double rate(double base, std::int64_t step) const {
-    return schedule_.rate(base, std::llround(static_cast<double>(step) * speed_));
+    std::int64_t position = std::llround(static_cast<double>(step) * speed_);
+    if (!schedule_.last_step()) {
+      // A trial of a few updates may be resumed as a long run, whose rate would fall to nearly nothing at this pace.
+      position = std::min(position, std::max(step, kMostWarmups * schedule_.peak_step().value_or(0)));
+    }
+    return schedule_.rate(base, position);
   }
   std::optional<std::int64_t> peak_step() const { return fitted(schedule_.peak_step()); }
   std::optional<std::int64_t> last_step() const { return fitted(schedule_.last_step()); }
@@ -34,13 +39,16 @@ class FittedLr {
     speed_ = std::max(speed_, 1.0);
   }
 
-  /// A resumed run keeps its schedule, whatever its new length.
+  /// A resumed run keeps its pace, whatever its new length.
   State save_state() const { return speed_ > 1 ? State{.values = {{"speed", speed_}}} : State{}; }
   void load_state(const State& state) {
     speed_ = state.values.contains("speed") ? state.values.at("speed").get<double>() : 1;
   }
 
  private:
+  /// How far ahead a schedule without an end may get, in lengths of its warm-up. The planned run stays within this.
+  static constexpr std::int64_t kMostWarmups = 20;
+
   std::optional<std::int64_t> fitted(std::optional<std::int64_t> step) const {
     return step ? std::optional<std::int64_t>(std::llround(static_cast<double>(*step) / speed_)) : std::nullopt;
   }

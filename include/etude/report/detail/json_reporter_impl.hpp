@@ -46,11 +46,16 @@ ETUDE_INLINE void JsonReporter::on_fit_failure(const std::exception_ptr& failure
   if (!std::exchange(running_, false) || !std::filesystem::exists(log())) {
     return;
   }
+  detail::remove_path(dir_ / "summary.json");  // a callback or the last upload may fail after on_fit_end
+  std::string message;
   try {
     std::rethrow_exception(failure);
   } catch (const std::exception& error) {
-    append(detail::json_text({{"kind", "failed"}, {"message", message_of(error)}}));
+    message = message_of(error);
+  } catch (...) {
+    message = "an exception that is no std::exception";
   }
+  append(detail::json_text({{"kind", "failed"}, {"message", message}}));
 }
 
 ETUDE_INLINE State JsonReporter::save_state() const {
