@@ -140,7 +140,8 @@ def test_a_folders_config_reaches_nothing_outside_when_it_is_named_itself(tmp_pa
     config = write_folder(tmp_path / "m", {"tokenizer_conf": options}) / "config.yaml"
     with pytest.raises(ExportError, match=r"seg_dict, which is outside its folder"):
         funasr.load(config)
-    assert funasr.load(config, [f"tokenizer_conf.seg_dict={tmp_path / 'words'}"]).files["seg_dict"] == b"a b"
+    overrides = [f"tokenizer_conf.seg_dict={tmp_path / 'words'}", "init_param=null"]
+    assert funasr.load(config, overrides).files["seg_dict"] == b"a b"
 
 
 def test_the_user_may_name_a_file_outside_the_folder(tmp_path: Path) -> None:

@@ -51,6 +51,46 @@ def test_funasr_weights_that_do_not_fit_are_refused_unless_the_user_allows_it(tm
         funasr.load(tmp_path, ["ignore_init_mismatch=true"])
 
 
+def test_funasr_layers_and_adapters_that_the_config_lacks_are_not_dropped(tmp_path: Path) -> None:
+    lora = ["encoder_conf.lora_list=[q]"]
+    funasr_folder("paraformer", tmp_path, {})
+    with pytest.raises(ExportError, match=r"the model lacks, such as encoder\.encoders\.1\."):
+        funasr.load(tmp_path, ["encoder_conf.num_blocks=2"])
+    shallow = funasr.load(tmp_path, ["encoder_conf.num_blocks=2", "ignore_init_mismatch=true"])
+    assert "62 of 62 tensors" in shallow.notes[0]
+    tuned = funasr.load(tmp_path, lora).model.state_dict()
+    torch.save(tuned, tmp_path / "model.pt")
+    with pytest.raises(ExportError, match=r"the model lacks, such as .*lora_B"):
+        funasr.load(tmp_path)
+    torch.testing.assert_close(funasr.load(tmp_path, [*lora, "seed=9"]).model.state_dict(), tuned, rtol=0, atol=0)
+
+
+def test_a_trained_models_config_starts_at_random_only_if_the_user_says_so(tmp_path: Path) -> None:
+    funasr_folder("paraformer", tmp_path, {})
+    with pytest.raises(ExportError, match=r"would start at random and not from .*model\.pt"):
+        funasr.load(tmp_path / "config.yaml")
+    assert "random" in funasr.load(tmp_path / "config.yaml", ["init_param=null"]).notes[0]
+
+
+def test_an_adapter_goes_only_onto_an_unchanged_model_without_one(tmp_path: Path) -> None:
+    folder = str(tiny_models.write_whisper(tmp_path))
+    for override in ("excludes=model.decoder", "encoder_layers=1"):
+        with pytest.raises(ExportError, match="saves only the adapter"):
+            whisper.load(folder, [override], lora=whisper.Lora())
+    whisper.load(folder, ["dropout=0"], lora=whisper.Lora()).model.save_pretrained(folder)
+    with pytest.raises(ExportError, match="holds a LoRA adapter"):
+        whisper.load(folder)
+
+
+def test_a_wav2vec2_that_had_a_language_model_gives_a_processor_that_loads(tmp_path: Path) -> None:
+    folder = tiny_models.write_wav2vec2(tmp_path)
+    edit_json(folder / "tokenizer_config.json", {"processor_class": "Wav2Vec2ProcessorWithLM"})
+    (tmp_path / "run").mkdir()
+    for name, content in wav2vec2.load(str(folder), PLAIN).files.items():
+        (tmp_path / "run" / name).write_bytes(content)
+    assert type(transformers.AutoProcessor.from_pretrained(tmp_path / "run")) is transformers.Wav2Vec2Processor
+
+
 def test_funasr_tokens_keep_their_rows_in_every_layer(tmp_path: Path) -> None:
     trained = funasr_folder("conformer", tmp_path, CONDITIONED)
     old = json.loads((tmp_path / "tokens.json").read_text())
@@ -87,11 +127,13 @@ def test_wav2vec2s_letters_keep_their_rows(tmp_path: Path) -> None:
     trained = safetensors.torch.load_file(folder / "model.safetensors")["lm_head.weight"]
     old = json.loads((folder / "vocab.json").read_text())
     (tmp_path / "other").mkdir()
-    (tmp_path / "other/vocab.json").write_text(json.dumps({"B": 0, "É": 1, "|": 2, "[UNK]": 3, "[PAD]": 4}))
+    (tmp_path / "other/vocab.json").write_text(json.dumps({"B": 0, "b": 1, "|": 2, "[UNK]": 3, "[PAD]": 4, "c": 5}))
     other = transformers.Wav2Vec2CTCTokenizer(str(tmp_path / "other/vocab.json"), unk_token="[UNK]", pad_token="[PAD]")
     other.save_pretrained(tmp_path / "other")
     replaced = wav2vec2.load(str(folder), PLAIN, tokens_from=str(tmp_path / "other"))
     assert replaced.model.lm_head.weight[[0, 2, 3, 4]].equal(trained[[old[t] for t in ("B", "|", "<unk>", "<pad>")]])
+    assert replaced.model.lm_head.weight[5].equal(trained[old["C"]])
+    assert "1 are new: 'b'" in "".join(replaced.notes)
     assert replaced.recipe["blank_id"] == 4
 
     (folder / "vocab.json").write_text(json.dumps(old | {"É": len(old)}))

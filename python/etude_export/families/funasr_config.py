@@ -130,6 +130,16 @@ def _refuse_outside_files(config: Any, given: DictConfig, folder: Path) -> None:
             )
 
 
+def _refuse_random_start(config: Any, source: Path) -> None:
+    """A trained model's own config seldom names the weights that lie beside it."""
+    weights = _listed_files(source.parent).get("init_param")
+    if weights is not None and not config.get("init_param"):
+        raise ExportError(
+            f"{source} has no init_param, so the model would start at random and not from {weights}. Name the folder "
+            f"{source.parent} in place of its config, or add ++init_param=null."
+        )
+
+
 def _refuse_remote_code(config: Any) -> None:
     if config.get("trust_remote_code"):
         raise ExportError(
@@ -205,6 +215,8 @@ def _read(source: Path, overrides: Sequence[str]) -> tuple[Config, Path | None]:
         for key in _USERS_KEYS if source.name == "config.yaml" else ():
             if key not in given:
                 config.pop(key, None)
+        if source.name == "config.yaml" and "model_conf" in config and "init_param" not in given:
+            _refuse_random_start(config, source)
     if source.is_dir() or "model_conf" not in config:
         folder = Path(config["model"]).resolve()
         if not folder.is_dir():

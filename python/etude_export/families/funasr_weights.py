@@ -20,11 +20,22 @@ from .funasr_config import Config, settings_beside
 _VOCABULARY_LAYERS = ("ctc.ctc_lo", "decoder.output_layer", "decoder.embed.0", "encoder.conditioning_layer")
 
 
+def _neighbours(name: str) -> list[str]:
+    """The names that a tensor would have in the next layer of each list, and the name of its LoRA adapter."""
+    parts = name.split(".")
+    later = [[*parts[:at], str(int(part) + 1), *parts[at + 1 :]] for at, part in enumerate(parts) if part.isdigit()]
+    return [".".join(each) for each in (*later, [*parts[:-1], "lora_B"])]
+
+
 class _Receiver:
-    """Takes the model's place in FunASR's loader, and so gets the file's tensors under the model's names."""
+    """Takes the model's place in FunASR's loader, and so gets the file's tensors under the model's names.
+
+    It also asks for their neighbours, to find the trained layers and adapters that the model lacks.
+    """
 
     def __init__(self, model: torch.nn.Module) -> None:
-        self._own = model.state_dict()
+        own = model.state_dict()
+        self._own = {other: torch.empty(0) for name in own for other in _neighbours(name)} | own
         self.tensors: dict[str, Tensor] = {}
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -142,7 +153,14 @@ def load_weights(model: torch.nn.Module, config: Config, folder: Path | None) ->
     if config.get("init_param") is None:
         return ["  weights: random, since the config has no init_param"], {}
     source, excludes = str(config["init_param"]), _items(config.get("excludes"))
-    tensors = _read(model, config, excludes)
+    tensors, allowed = _read(model, config, excludes), config.get("ignore_init_mismatch") is True
+    lost = sorted(set(tensors) - set(model.state_dict()))
+    if lost and not allowed:
+        raise ExportError(
+            f"{source} has trained layers that the model lacks, such as {lost[0]}.\nUse the config that the weights "
+            "were trained with. To do without those layers, add ++ignore_init_mismatch=true."
+        )
+    tensors = {name: tensor for name, tensor in tensors.items() if name not in lost}
     notes, moved = _fit_vocabulary(model, config, folder, tensors)
     unfit = {}
     for name, own in model.state_dict().items():
@@ -152,6 +170,6 @@ def load_weights(model: torch.nn.Module, config: Config, folder: Path | None) ->
             unfit[name] = weights.misfit(name, tensors.pop(name).shape, own.shape)
         elif name not in tensors and not optional:
             unfit[name] = f"{name} is not in the file"
-    notes += weights.check_fit(source, unfit, len(tensors), config.get("ignore_init_mismatch") is True)
+    notes += weights.check_fit(source, unfit, len(tensors), allowed)
     model.load_state_dict(tensors, strict=False)
     return [f"  weights: {len(tensors)} of {len(model.state_dict())} tensors from {source}", *notes], moved

@@ -1,5 +1,6 @@
 """What Hugging Face's families share: loading with changed settings, and the files that from_pretrained reads."""
 
+import contextlib
 import copy
 import dataclasses
 import json
@@ -44,10 +45,21 @@ def _refuse_outside_links(folder: Path) -> None:
                 )
 
 
+def _refuse_adapter(source: str) -> None:
+    """transformers would wrap the layers and freeze them all, and the trained weights would not load again."""
+    with contextlib.suppress(OSError, ValueError):  # loading the config says what is wrong with such a name
+        if transformers.utils.find_adapter_config_file(source) is not None:
+            raise ExportError(
+                f"{source} holds a LoRA adapter. Merge the adapter into its base model with peft's merge_and_unload, "
+                "save that model and its processor to a new folder, and export that folder."
+            )
+
+
 def load_config(source: str, model_type: str, overrides: Sequence[str]) -> Any:
     """The model's config. Each override is key=value, with a value in JSON or a bare word."""
     if os.path.isdir(source):
         _refuse_outside_links(Path(source))
+    _refuse_adapter(source)
     config = from_pretrained(transformers.AutoConfig, source, "config")
     if config.model_type != model_type:
         raise ExportError(

@@ -78,7 +78,9 @@ def _vocabulary(source: str, config: Any, tokenizer: Any, is_replaced: bool) -> 
         own = huggingface.from_pretrained(transformers.AutoTokenizer, source, "tokenizer")
     except ExportError:  # a model that was only pretrained has neither tokens nor an output layer
         return huggingface.Vocabulary(tokens, _HEAD, [None] * needed)
-    rows = weights.rows_by_token(tokens, huggingface.tokens_of(own, max(own.get_vocab().values()) + 1))
+    known = huggingface.tokens_of(own, max(own.get_vocab().values()) + 1)
+    # Published models have capitals, and the usual recipes make a vocabulary in lower case.
+    rows = weights.rows_by_token([t if t in known or t.swapcase() in ids else t.swapcase() for t in tokens], known)
     for role in ("pad_token_id", "unk_token_id", "word_delimiter_token_id"):  # whatever their spelling
         if getattr(tokenizer, role, None) is not None:
             rows[getattr(tokenizer, role)] = getattr(own, role, None)
@@ -97,6 +99,7 @@ def load(source: str, overrides: Sequence[str] = (), *, seed: int = 0, tokens_fr
     if config.ctc_loss_reduction not in ("sum", "mean"):
         refuse_options([("ctc_loss_reduction", config.ctc_loss_reduction, "the loss must be one number", "mean")])
     tokenizer = huggingface.from_pretrained(transformers.AutoTokenizer, tokens_from or source, "tokenizer")
+    tokenizer._set_processor_class("Wav2Vec2Processor")  # the run's folder lacks any language model of the source
     vocabulary = _vocabulary(source, config, tokenizer, tokens_from is not None)
     if tokenizer.pad_token_id != config.pad_token_id:
         raise ExportError(

@@ -13,6 +13,11 @@ from .speech import BatchMaker, SpeechModel
 from .whisper_prompt import describe_prompt
 
 _VOCABULARY_LAYERS = ("model.decoder.embed_tokens.weight", "proj_out.weight")
+# These overrides change the base model without changing a shape. An adapter's files do not record them.
+_BASE_KEYS = (
+    *(f"{side}_{size}" for side in ("encoder", "decoder") for size in ("layers", "attention_heads")),
+    *("excludes", "ignore_init_mismatch", "vocab_size", "activation_function", "scale_embedding"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +67,12 @@ def load(
     seed: int = 0,
 ) -> SpeechModel:
     """Loads a Whisper from a folder or the hub. Each override is key=value, for its config."""
+    for key, _, _ in (override.partition("=") for override in overrides):
+        if lora is not None and key in _BASE_KEYS:
+            raise ExportError(
+                f"++{key} changes the base model, but a run with LoRA saves only the adapter, which is loaded onto "
+                f"{source} as it is. Leave out that key, or the LoRA options."
+            )
     config = huggingface.load_config(source, "whisper", overrides)
     huggingface.refuse_random_options(config, ["encoder_layerdrop", "decoder_layerdrop"])
     tokenizer = huggingface.from_pretrained(transformers.AutoTokenizer, source, "tokenizer")
