@@ -109,6 +109,9 @@ TEST_CASE("front ends, SpecAugment and tokenizers match FunASR's, Hugging Face's
         CHECK(tokenizer->decode(test["ids"][i].get<etude::TokenIds>()) == test["decoded"][i].get<std::string>());
       }
     }
+    if (tokenizer && test.contains("bpemodel")) {  // it was trained with NFKC, and has never seen a snowman
+      CHECK(tokenizer->normalize("ａ，\u3000☃ b") == "a, ☃ b");
+    }
   }
 }
 

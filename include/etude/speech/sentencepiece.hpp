@@ -47,6 +47,16 @@ class SentencePieceTokenizer : public Tokenizer {
     return text;
   }
 
+  /// Applies the model's own rules, such as NFKC and lower case. An unknown piece keeps its text.
+  std::string normalize(const std::string& text) const override {
+    std::vector<std::string> pieces;
+    std::string written;
+    if (!processor_->Encode(text, &pieces).ok() || !processor_->Decode(pieces, &written).ok()) {
+      throw InputError("SentencePiece cannot normalise the transcript '" + text + "'");
+    }
+    return written;
+  }
+
  private:
   std::shared_ptr<sentencepiece::SentencePieceProcessor> processor_;
 };
