@@ -128,6 +128,21 @@ TEST_CASE("validation has no word error rate for a tokenizer that drops the spac
         "model.pt.recommended");
 }
 
+TEST_CASE("a pretrained wav2vec2 is trained at a rate for fine-tuning, unless the config has a rate") {
+  const StoredExports stored;
+  stored.dir.write("plain.yaml", R"(
+exported_model: wav2vec2.pt2
+train_data_set_list: b.jsonl
+output_dir: plain
+device: cpu
+ncpu: 1
+dataset_conf: {batch_size: 4, num_workers: 0}
+train_conf: {max_update: 1}
+)");
+  CHECK_THAT(stored.run({"train", "--config", "plain.yaml"}), ContainsSubstring("group 0: lr 0.0001,"));
+  CHECK_THAT(stored.train("wav2vec2", "b.jsonl", "b.jsonl", 4), ContainsSubstring("group 0: lr 1e-20,"));
+}
+
 TEST_CASE("the checksum of an export's weights changes with any one of them") {
   const etude::ExportedModule model = etude::load_exported(exported_fixture());
   std::set<std::string> sums{asr::checksum_of(etude::ModuleView(model))};

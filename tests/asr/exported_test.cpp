@@ -54,6 +54,7 @@ output_dir: translator
 train_data_set_list: chinese.jsonl
 valid_data_set_list: wordy.jsonl
 dataset_conf: {batch_size: 2, max_left_out_share: 0.6}
+optim_conf: {lr: 0.001}
 train_conf: {max_epoch: 3}
 )");
   dir.write("whisper.yaml", common + R"(
@@ -145,6 +146,16 @@ TEST_CASE("etude-asr trains exported models into folders that FunASR and peft lo
   CHECK_THAT(dry_run("whisper.jsonl", 2), ContainsSubstring("whisper.jsonl:1") && ContainsSubstring("--language"));
   dir.write("yue.jsonl", R"({"source": "audio/dev2.wav", "target": "a tone", "language": "yue"})");
   CHECK_THAT(dry_run("yue.jsonl", 2), ContainsSubstring("the language is 'yue', which"));
+  for (const std::string mark : {"<|zh|>", "<|notimestamps|>", "<|0.00|>"}) {
+    const json row{{"source", "audio/dev4.wav"}, {"target", "a" + mark}, {"language", "zh"}};
+    dir.write("marked.jsonl", read_file(dir / "chinese.jsonl") + "\n" + row.dump());
+    CHECK_THAT(dry_run("marked.jsonl", 2), ContainsSubstring("marked.jsonl:2: the transcript has " + mark));
+  }
+  CHECK_THAT(output_of({"env", "-C", dir.path(), asr, "train", "--config", "whisper.yaml",
+                        "++exported_model=whisper.pt2", "++output_dir=" + (dir / "base").string()},
+                       2),
+             ContainsSubstring("holds the adapter's base model"));
+  CHECK(fs::exists(dir / "base/model.safetensors"));
   const auto earlier_yue = [&](ExportedCopy& copy) {
     recipe_of(copy).erase("languages");
     recipe_of(copy)["prefix_ids"][0] = recipe_of(copy)["prefix_ids"][1].get<int>() - 1;  // <|translate|>

@@ -39,6 +39,20 @@ inline Files hugging_face_files(const ExportedModel& model) {
   return files;
 }
 
+/// A new run sets aside the model that its folder holds, so an adapter there would be left without its base model.
+inline void require_apart_from_base(const std::filesystem::path& dir, const Files& files) {
+  if (!files.contains("adapter_config.json")) {
+    return;
+  }
+  const nlohmann::json base =
+      nlohmann::json::parse(files.at("adapter_config.json")).value("base_model_name_or_path", nlohmann::json());
+  std::error_code code;
+  if (base.is_string() && std::filesystem::equivalent(base.get<std::string>(), dir, code)) {
+    throw etude::InputError("output_dir is " + dir.string() + ", which holds the adapter's base model: train into " +
+                            "another folder");
+  }
+}
+
 /// Makes `generate` use the task of a multilingual Whisper's training prompts, and their language if they all have the
 /// same. With several languages, `generate` detects the language.
 inline void set_generation_prompt(Files& files, const std::set<etude::TokenIds>& prompts) {
@@ -68,8 +82,7 @@ inline void set_generation_prompt(Files& files, const std::set<etude::TokenIds>&
 /// A command that transcribes a recording with a finished run's folder.
 inline std::vector<std::string> hugging_face_command(const std::filesystem::path& dir, const ExportedModel& model) {
   // transformers reads an adapter's generation config from the base model's folder.
-  const bool is_adapter = model.weights_file.starts_with("adapter");
-  const std::string options = is_adapter && model.module->files().contains("generation_config.json")
+  const std::string options = model.is_adapter() && model.module->files().contains("generation_config.json")
                                   ? c10::str(", generation_config=t.GenerationConfig.from_pretrained(", dir, ")")
                                   : "";
   return {"python", "-c",

@@ -69,6 +69,8 @@ struct ExportedModel {
            (normalizes(config) || normalizes(config.value("model_conf", nlohmann::json())));
   }
 
+  /// Whether the run hands on only a LoRA adapter, which Python puts on the base model.
+  bool is_adapter() const { return weights_file.starts_with("adapter"); }
   bool has_ctc() const { return module->has_graph("ctc"); }
 
   /// Whether the file's weights have been trained. FunASR's are random without an `init_param`.

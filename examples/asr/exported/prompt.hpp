@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cctype>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 
@@ -45,8 +46,10 @@ class WhisperPrompt {
 
   bool is_multilingual() const { return model_.languages ? !model_.languages->empty() : has_language(); }
 
-  /// Throws InputError for a language that the model lacks, and if neither the utterance nor the export names one.
+  /// Throws InputError for a language that the model lacks, if neither the utterance nor the export names one, and for
+  /// a transcript that has a prompt or timestamps of its own.
   etude::TokenIds operator()(const etude::Utterance& utterance) const {
+    require_plain(utterance.target);
     const auto written = etude::Section({utterance.extras()}).get("language", std::string());
     const std::string name = plain_name(written);
     const std::string code = name.substr(0, name.find_first_of("-_"));  // without a region, as in de-AT
@@ -87,6 +90,23 @@ class WhisperPrompt {
  private:
   /// Whether the export's prompt has a language, before the task and <|notimestamps|>.
   bool has_language() const { return model_.prefix_ids.size() == 3; }
+
+  /// Whisper's decoded output may have such marks. The model would learn to write them after <|notimestamps|>.
+  void require_plain(const std::string& transcript) const {
+    static const std::set<std::string> marks{"startoftranscript", "startofprev", "transcribe", "translate",
+                                             "notimestamps"};
+    for (std::size_t start = transcript.find("<|"); start != std::string::npos;
+         start = transcript.find("<|", start + 2)) {
+      const std::size_t end = transcript.find("|>", start + 2);
+      const std::string name = end == std::string::npos ? "" : transcript.substr(start + 2, end - start - 2);
+      const bool is_time =
+          name.find('.') != std::string::npos && name.find_first_not_of("0123456789.") == std::string::npos;
+      if (is_time || marks.contains(name) || (!name.empty() && find(name))) {
+        throw etude::InputError("the transcript has <|" + name + "|>, but etude-asr writes the prompt itself, and " +
+                                "trains without timestamps: take such marks out, and use the field \"language\"");
+      }
+    }
+  }
 
   static std::string plain_name(const std::string& written) {
     std::string name = etude::collapse_spaces(written);

@@ -54,6 +54,19 @@ inline etude::Config over_own_config(etude::Config config, const ExportedModel& 
   return config;
 }
 
+/// Adam's own default of 0.001 suits an adapter, but ruins a pretrained Whisper or wav2vec2 within a few updates.
+inline etude::Config with_fine_tuning_rate(etude::Config config, const ExportedModel& model, Inheritance rules) {
+  const auto given = [&](const char* key) { return config.values.value(key, nlohmann::json()); };
+  const nlohmann::json options = given("optim_conf");
+  const bool is_adam = given("optim").is_null() || given("optim") == "adam" || given("optim") == "adamw";
+  const bool lacks_rate = options.is_null() || (options.is_object() && options.value("lr", nlohmann::json()).is_null());
+  if (rules == Inheritance::present && model.family != Family::funasr && !model.is_adapter() && is_adam && lacks_rate &&
+      given("optimizers").is_null()) {
+    config.values["optim_conf"]["lr"] = model.family == Family::whisper ? 1e-5 : 1e-4;
+  }
+  return config;
+}
+
 /// Removes from the model's sections what the export has found that FunASR does not read, since it may be a secret.
 inline etude::Config without_unread_keys(etude::Config config, const ExportedModel& model) {
   for (const std::string& key : model.unread_keys) {
@@ -71,7 +84,7 @@ class ExportedRecipe : public Recipe {
   /// `ranks` is as in ProgramFacts.
   ExportedRecipe(const etude::Config& config, const ExportedModel& model, int ranks,
                  Inheritance rules = Inheritance::present)
-      : Recipe(without_unread_keys(over_own_config(config, model, rules), model),
+      : Recipe(without_unread_keys(over_own_config(with_fine_tuning_rate(config, model, rules), model, rules), model),
                {.ranking = model.has_stat("acc") ? etude::Criterion{"acc", etude::Better::higher} : etude::Criterion{},
                 .ranks = ranks},
                /*default_pad_multiple=*/1),

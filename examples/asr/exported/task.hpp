@@ -52,6 +52,9 @@ class ExportedTask final : public Task {
       adapt_earlier_export();
     }
     content_ = describe_folder();
+    if (!resumes_ && model_.is_adapter()) {
+      require_apart_from_base(content_.dir, content_.files);
+    }
     // The tokens follow from the settings and the files that make the model's meaning.
     std::string settings =
         c10::str(content_.state.at("meaning").dump(), recipe_.has_tags, released_, model_.module->metadata().dump());
