@@ -91,6 +91,43 @@ TEST_CASE("a repeat in shards is left out by name, and another utterance with th
   CHECK(etude::Corpus(joined, all_readers()).size() == 4);
 }
 
+TEST_CASE("a shard that is left over from before the transcripts were corrected is refused") {
+  const TempDir dir;
+  write_tar(dir / "s/0.tar", pairs_for({"a", "b"}));
+  write_tar(dir / "s/1.tar", {{"b.txt", "OLD"}, {"b.wav", wav_bytes(5, 1)}});
+  CHECK_THAT(refusal_of([&] { etude::Corpus(dir / "s", all_readers()); }),
+             ContainsSubstring("1.tar:1: 'b' is also at ") && ContainsSubstring("0.tar:2, with the same recording"));
+  std::string other = wav_bytes(5, 1);
+  other.back() ^= 1;
+  write_tar(dir / "s/1.tar", {{"b.txt", "ANOTHER"}, {"b.wav", other}, {"c.txt", "A"}, {"c.wav", wav_bytes(90, 1)}});
+  CHECK(keys_in(etude::Corpus(dir / "s", all_readers())) == KeyList{"a", "b", "b", "c"});
+
+  for (const int shard : {0, 1}) {
+    write_tar(dir / c10::str("t/audio_", shard, ".tar"), {{"x.wav", other}});
+  }
+  dir.write("t/tarred_audio_manifest.json", nemo_row("x.wav", 0) + nemo_row("x.wav", 1, {{"text", "TRANSLATED"}}));
+  CHECK(etude::Corpus(dir / "t", all_readers()).size() == 2);
+}
+
+TEST_CASE("a tarred set to which NeMo has added shards is read by its newest manifest, unless another is named") {
+  const TempDir dir;
+  std::string rows;
+  KeyList keys;
+  for (const int version : {0, 1, 2}) {
+    keys.push_back(c10::str(version, ".wav"));
+    write_tar(dir / c10::str("t/audio_", version, ".tar"), {{keys.back(), wav_bytes(5, version)}});
+    CHECK((version == 0 || etude::Corpus(dir / "t", all_readers()).size() == keys.size() - 1));
+    rows += nemo_row(keys.back(), version);
+    dir.write(c10::str("t/tarred_audio_manifest", version > 0 ? c10::str("_version_", version) : "", ".json"), rows);
+    CHECK(keys_in(etude::Corpus(dir / "t", all_readers())) == keys);
+  }
+  CHECK(keys_in(etude::Corpus(dir / "t/audio_{1..2}.tar", all_readers())) == KeyList{"1.wav", "2.wav"});
+  CHECK(keys_in(etude::Corpus(dir / "t/tarred_audio_manifest.json", all_readers())) == KeyList{"0.wav"});
+  etude::CorpusOptions stored = all_readers();
+  stored.reader_version = 1;
+  CHECK(keys_in(etude::Corpus(dir / "t", stored)) == KeyList{"0.wav"});
+}
+
 TEST_CASE("a key may start with a dot, and members that make no utterance are named") {
   const TempDir dir;
   Members members = pairs_for({".a", "..b.1", "c"});

@@ -16,6 +16,7 @@ class NemoForm final : public CorpusForm {
 
   Paths files_in(const std::filesystem::path& folder) override {
     if (found_.stamps.watch(folder / kManifest)) {
+      implied_.insert(folder / kManifest);
       return {folder / kManifest};
     }
     return paths_in(folder, [&](const std::string& name) {
@@ -39,6 +40,7 @@ class NemoForm final : public CorpusForm {
     if (id >= 0 && found_.stamps.watch(folder / kManifest)) {
       if (found_.files.empty() || found_.files.back().path != folder / kManifest) {
         found_.files.push_back({this, folder / kManifest, folder});
+        implied_.insert(folder / kManifest);
       }
       found_.files.back().shards.emplace(id, path);
       return true;
@@ -73,7 +75,7 @@ class NemoForm final : public CorpusForm {
     const bool takes_all = file.shards.empty() || own_shard_id(file.path) >= 0;
     std::int64_t id = 0;
     const auto target = builder.row_reader([&](const Utterance& utterance) { rows[id].kept.add(utterance); });
-    LineReader reader(file.path, target->sink.on_progress);
+    LineReader reader(manifest_of(file, builder), target->sink.on_progress);
     JsonRows(reader, [&](JsonRow row) {
       if (!row.has("shard_id")) {
         row.fail(R"(no "shard_id" field, which a tarred set's rows have: add it)");
@@ -147,6 +149,21 @@ class NemoForm final : public CorpusForm {
       throw InputError(concat(folder.string(), " has ", list_of(names), " for shard ", id, ": keep one of them there"));
     }
     return names.empty() ? plain : folder / names.front();
+  }
+
+  /// When NeMo adds shards to a set, it writes all rows into a manifest with the next version, and keeps the old
+  /// manifests. A path that names the set, or its shards, means the newest manifest.
+  std::filesystem::path manifest_of(const CorpusFile& file, IndexBuilder& builder) const {
+    std::filesystem::path newest = file.path;
+    for (int version = 1; implied_.contains(file.path) && builder.options().reader_version > 1; ++version) {
+      const std::filesystem::path next = file.tar_folder / concat("tarred_audio_manifest_version_", version, ".json");
+      builder.watch(next);
+      if (std::error_code code; !std::filesystem::exists(next, code)) {
+        break;
+      }
+      newest = next;
+    }
+    return newest;
   }
 
   /// The shards that are listed even if the manifest has no row for them.
@@ -224,6 +241,8 @@ class NemoForm final : public CorpusForm {
     return part.finish();
   }
 
+  /// The manifests that were found beside the shards, and that the user has not named.
+  std::set<std::filesystem::path> implied_;
   /// The names in each folder that have one start, by their numbers.
   std::map<std::filesystem::path, std::map<std::int64_t, std::vector<std::string>>> numbered_;
 };

@@ -22,10 +22,11 @@ inline std::string identity_of(const Utterance& u, const std::string& source) {
 }
 
 /// A shard's keys need not differ from another shard's, so utterances that agree in all this are only likely to be one.
-/// Their members' bytes decide.
+/// Their members' bytes decide. Only a manifest, such as NeMo's, may give one recording several transcripts.
 inline std::string likeness_of(const Utterance& u) {
+  const bool has_manifest = u.file && *u.file != u.source;
   return u.key + "\n" + little_endian(u.bytes) + little_endian(u.start) + little_endian(u.duration.value_or(0)) +
-         u.target;
+         (has_manifest ? u.target : "");
 }
 
 /// One part of an index as it will be written, with the faults that were found in the part's source.

@@ -25,7 +25,7 @@ class RepeatFinder {
   }
 
   /// Marks each member of a shard that repeats an earlier member; gives nothing if there is no repeat. Throws
-  /// InputError for a repeat in a manifest, which its owner can mend.
+  /// InputError for a repeat in a manifest, which its owner can mend, and for a repeat with another transcript.
   std::vector<bool> find(const std::filesystem::path& path) const {
     std::vector<std::uint32_t> places(hashes_.size());
     std::iota(places.begin(), places.end(), 0);
@@ -36,7 +36,8 @@ class RepeatFinder {
       const auto end =
           std::find_if(first, places.end(), [&](std::uint32_t place) { return hashes_[place] != hashes_[*first]; });
       if (end - first > 1) {
-        compare(index ? *index : index.emplace(path), {first, end}, repeats);
+        const IndexFile& open = index ? *index : index.emplace(path);
+        compare(open, with_equal_middles(open, {first, end}), repeats);
       }
       first = end;
     }
@@ -44,6 +45,25 @@ class RepeatFinder {
   }
 
  private:
+  /// Recordings of one length, in shards that each count their keys from 0, are all alike. A few bytes tell most of
+  /// those recordings apart, so that the corpus is not read whole.
+  std::vector<std::uint32_t> with_equal_middles(const IndexFile& index, std::span<const std::uint32_t> places) const {
+    std::map<std::string, std::vector<std::uint32_t>> by_middle;
+    for (const std::uint32_t place : places) {
+      const Utterance u = index.at(place);
+      const bool is_member = by_likeness_[place];
+      by_middle[is_member ? InputFile(u.audio_path(), u.offset, u.bytes).read_up_to(u.bytes / 2, 64) : ""].push_back(
+          place);
+    }
+    std::vector<std::uint32_t> left;
+    for (const auto& [middle, equal] : by_middle) {
+      if (equal.size() > 1) {
+        left.insert(left.end(), equal.begin(), equal.end());
+      }
+    }
+    return left;
+  }
+
   void compare(const IndexFile& index, std::span<const std::uint32_t> places, std::vector<bool>& repeats) const {
     std::map<std::string, std::size_t> seen;
     for (const std::uint32_t place : places) {
@@ -61,6 +81,11 @@ class RepeatFinder {
                                 index.at(other->second).where(),
                                 u.has_key ? ": give each utterance a key of its own"
                                           : R"(: remove one, or give each a "key" of its own to use both)"));
+      }
+      if (const Utterance first = index.at(other->second); first.target != u.target) {
+        throw InputError(concat(u.where(), ": '", u.key, "' is also at ", first.where(),
+                                ", with the same recording and another transcript: remove the shard that is out of ",
+                                "date, or name the shards as two corpora of a mixture to use both"));
       }
       repeats.resize(hashes_.size());
       repeats[place] = true;

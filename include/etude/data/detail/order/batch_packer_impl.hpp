@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "etude/data/detail/order/batch_packer.hpp"
+
 namespace etude::detail {
 
 /// At most `count` lengths, in rising order, that leave the least padding. `histogram` counts utterances by length.
