@@ -2,6 +2,7 @@
 #include <regex>
 
 #include "etude/speech/fbank.hpp"
+#include "etude/speech/wav_frontend.hpp"
 #include "support/clips.hpp"
 
 namespace testing {
@@ -195,6 +196,14 @@ TEST_CASE("stored features are not mixed with audio on another scale, and a run 
   const fs::path kaldi = stored("kaldi", [](const Tensor& x) { return x; });
   const fs::path quieter = stored("quieter", [](const Tensor& x) { return x - std::log(100); });  // by 20 dB
   CHECK_NOTHROW(open({{audio}, {kaldi}, {quieter}}));
+  const etude::Cmvn cmvn{open({{audio}}).cmvn().mean, std::vector(20, 6.5F)};  // the deviations of FunASR's models
+  const auto with_cmvn =
+      std::make_shared<etude::WavFrontend>(etude::WavFrontendOptions{.fbank = {.n_mels = 20}, .cmvn = cmvn});
+  const auto open_with_cmvn = [&](const fs::path& path, bool allow = false) {
+    return etude::SpeechDataset(path, with_cmvn, {.data = {.allow_mixed_scales = allow}});
+  };
+  CHECK_NOTHROW(open_with_cmvn(kaldi));
+  CHECK_NOTHROW(open_with_cmvn(quieter));
   for (const fs::path& other : {stored("unit", [](const Tensor& x) { return x - (2 * std::log(32768)); }),
                                 stored("cmvn", [](const Tensor& x) { return (x - x.mean(0)) / x.std(0); })}) {
     const auto names_it = ContainsSubstring("the stored features of " + other.string());
@@ -204,6 +213,8 @@ TEST_CASE("stored features are not mixed with audio on another scale, and a run 
     CHECK_THAT(refusal_of([&] { open({{audio}, {other}}); }), ContainsSubstring("dataset_conf.allow_mixed_scales"));
     CHECK_NOTHROW(open({{audio}, {other}}, /*allow=*/true));
     CHECK_NOTHROW(open({{other}}).require_same_scale(open({{other}})));
+    CHECK_THAT(refusal_of([&] { open_with_cmvn(other); }), names_it && ContainsSubstring("the model's CMVN"));
+    CHECK_NOTHROW(open_with_cmvn(other, /*allow=*/true));
   }
   CHECK(open({{audio}}).for_training({.encode = letter_ids}).fingerprint().at("input") == "audio");
   CHECK(open({{kaldi}}).for_validation({.encode = letter_ids}).fingerprint().at("input") == "stored features");

@@ -57,7 +57,7 @@ TEST_CASE("no speed, stretch or padding takes a batch beyond the model's frames"
   const auto loader =
       clips_set(path, {.sampler = {.batch_size = 2, .num_shapes = GENERATE(0, 2)}, .speed_perturb = {0.9, 1, 1.1}})
           .for_training(pipeline);
-  CHECK(reasons_in(loader) == Reasons{{"long if slow", "longer than the model takes"}});
+  CHECK(loader.rejects().empty());
   for (int epoch = 0; epoch < 12; ++epoch) {
     loader.set_epoch(epoch);
     for (const etude::SpeechBatch& batch : loader) {
@@ -65,6 +65,32 @@ TEST_CASE("no speed, stretch or padding takes a batch beyond the model's frames"
       REQUIRE((batch.speech.lengths >= 4 * batch.text.lengths).all().item<bool>());
     }
   }
+}
+
+TEST_CASE("an utterance that would be too long if it were slowed keeps its own speed") {
+  const TempDir dir;
+  const fs::path path = write_clips(dir, {{"fits slowed", 1.358}, {"fits as it is", 1.359}, {"too long", 1.51}});
+  const TempDir other;
+  const std::vector<etude::CorpusSpec> mixture{{write_clips(other, {}, 1)}, {path}};
+  const etude::SpeechDataset dataset(mixture, std::make_shared<SlowFrames>(), {.data = {.speed_perturb = {0.9}}});
+  const auto loader = dataset.for_training({.encode = letter_ids, .max_frames = 150});
+  std::map<std::string, std::int64_t> frames;
+  for (const etude::SpeechBatch& batch : loader) {
+    for (std::int64_t i = 0; i < std::ssize(batch.keys); ++i) {
+      frames[batch.keys[i]] = batch.speech.lengths[i].item<std::int64_t>();
+    }
+  }
+  CHECK(frames ==
+        std::map<std::string, std::int64_t>{{"fits slowed", 150}, {"fits as it is", 135}, {"ordinary0", 111}});
+}
+
+TEST_CASE("a recording without samples is left out, though the front end pads it") {
+  const TempDir dir;
+  const etude::SpeechDataset dataset(write_clips(dir, {{"empty", 0}}, 2),
+                                     std::make_shared<etude::WhisperFeatureExtractor>());
+  const Reasons truth{{"empty", "too short for its transcript"}};
+  CHECK(reasons_in(dataset.for_training({.encode = letter_ids})) == truth);
+  CHECK(reasons_in(dataset.for_validation({.encode = letter_ids})) == truth);
 }
 
 TEST_CASE("validation leaves out what would exhaust the memory unless the user allows it, and may not be empty") {

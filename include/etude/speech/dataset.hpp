@@ -30,7 +30,8 @@ class SpeechDataset {
                 SpeechDatasetOptions options = {})
       : SpeechDataset(std::vector<CorpusSpec>{CorpusSpec{path}}, std::move(frontend), std::move(options)) {}
 
-  /// The data set of a mixture. Throws InputError also if stored features are on another scale than the rest.
+  /// The data set of a mixture. Throws InputError also if stored features are on another scale than the rest, or
+  /// than the front end's CMVN.
   SpeechDataset(const std::vector<CorpusSpec>& corpora, std::shared_ptr<const Frontend> frontend,
                 SpeechDatasetOptions options = {}) {
     detail::require_option(frontend != nullptr, "the front end", "null", "a Frontend, such as an Fbank");

@@ -26,6 +26,8 @@ class Frontend {
   virtual std::int64_t max_samples() const { return std::numeric_limits<std::int64_t>::max(); }
   /// Whether `forward` draws random numbers, so that its features may not be kept for another epoch.
   virtual bool is_random() const { return false; }
+  /// Whether the front end normalises by a corpus's statistics, which stored features must then fit.
+  virtual bool has_cmvn() const { return false; }
 
   /// [frames, output_size] in fp32, from samples in [-1, 1].
   virtual at::Tensor forward(std::vector<float> samples, Rng& rng) const = 0;

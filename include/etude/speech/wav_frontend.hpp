@@ -40,6 +40,7 @@ class WavFrontend : public Frontend {
   std::int64_t output_size() const override { return options_.fbank.n_mels * options_.lfr_m; }
   std::int64_t num_frames(std::int64_t samples) const override;
   bool is_random() const override { return fbank_.is_random(); }
+  bool has_cmvn() const override { return options_.cmvn.has_value(); }
   at::Tensor forward(std::vector<float> samples, Rng& rng) const override;
   at::Tensor from_features(const at::Tensor& features) const override;
 

@@ -45,6 +45,8 @@ struct SpeechBatchMaker {
   std::function<at::Tensor(std::size_t, const Utterance&, double, Rng&)> features_of;
   /// With `num_shapes`: the most frames that a shape's length stands for.
   std::function<std::int64_t(std::int64_t)> frames_for{};
+  /// Whether the model takes an utterance at a slower speed. An utterance that would be too long keeps its own speed.
+  std::function<bool(std::size_t, const Utterance&, double)> may_slow{};
 
   SpeechBatch operator()(const Indices& indices, Rng& rng) const {
     SpeechBatch batch;
@@ -54,7 +56,8 @@ struct SpeechBatchMaker {
     for (const std::size_t index : indices) {
       const Utterance utterance = sampler[index];
       const TokenIds ids = targets_of(pipeline, utterance);
-      const double speed = draw_speed(speeds, rng);
+      const double drawn = draw_speed(speeds, rng);
+      const double speed = drawn < 1 && may_slow && !may_slow(index, utterance, drawn) ? 1 : drawn;
       const at::Tensor features = features_of(index, utterance, speed, rng);
       const double most_stretch = static_cast<double>(pipeline.max_frames) / static_cast<double>(features.size(0));
       speech.push_back(augment(pipeline.normalize ? pipeline.normalize(features) : features,

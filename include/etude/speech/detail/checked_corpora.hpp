@@ -62,6 +62,10 @@ class CheckedCorpora {
     if (is_measured()) {
       find_input();
       require_same_scale(*this);
+      if (has_features_ && frontend_->has_cmvn() && !options_.data.allow_mixed_scales &&
+          !has_earlier_rules(options_.stored_run)) {
+        std::ranges::for_each(scales(), require_normalized);
+      }
     }
   }
 
@@ -162,7 +166,7 @@ class CheckedCorpora {
                          Rng& rng) const {
     const std::size_t slot = first_slots_[first] + index;
     const Corpus& corpus = corpora_[first + utterance.corpus].corpus;
-    const std::size_t place = slot - first_slots_[first + utterance.corpus];
+    const std::size_t place = place_of(first, index, utterance);
     if (const auto fault = corpus.faults_.find(place); fault != corpus.faults_.end()) {
       throw UnreadableUtterance(index, utterance.key, fault->second.reason);
     }
@@ -177,7 +181,20 @@ class CheckedCorpora {
     return features;
   }
 
+  /// The samples that a recording has at a speed. The other arguments are as for `features_of`.
+  std::int64_t samples_at(std::size_t first, std::size_t index, const Utterance& utterance, double speed) const {
+    const Corpus& corpus = corpora_[first + utterance.corpus].corpus;
+    const std::int64_t samples = corpus.extents_.get()[place_of(first, index, utterance)];
+    const std::int64_t step = std::llround(speed * 1000);  // as `change_speed` resamples
+    return ((samples * 1000) + step - 1) / step;
+  }
+
  private:
+  /// The utterance's place in its own corpus.
+  std::size_t place_of(std::size_t first, std::size_t index, const Utterance& utterance) const {
+    return first_slots_[first] + index - first_slots_[first + utterance.corpus];
+  }
+
   CorpusSampler unfiltered(const std::vector<WeightedCorpus>& corpora) const {
     return {corpora, {}, options_.data.epochs};
   }

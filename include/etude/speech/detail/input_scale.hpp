@@ -48,4 +48,16 @@ inline void require_one_scale(const std::vector<InputScale>& these, const std::v
   }
 }
 
+/// After a front end's CMVN, the values lie around 0. FunASR's statistics put features that were normalised before at
+/// about -2, and those of samples in [-1, 1] at about -3. A recording that is 20 dB quieter moves by 0.7.
+inline void require_normalized(const InputScale& scale) {
+  if (scale.is_stored && std::abs(scale.median) > std::max(1.5, 3 * scale.deviation)) {
+    throw InputError(concat(scale.name,
+                            " are not on the scale of the model's CMVN, after which their values lie around ",
+                            std::setprecision(3), scale.median,
+                            ", and not 0. Use the audio, or store Kaldi's filterbanks without CMVN; if the difference ",
+                            "is meant, set dataset_conf.allow_mixed_scales"));
+  }
+}
+
 }  // namespace etude::detail

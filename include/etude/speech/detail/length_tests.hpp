@@ -26,6 +26,10 @@ inline std::int64_t frames_for(const Frontend& frontend, const SpeechDatasetOpti
                                        : frontend.num_frames((source_len + margin) * frontend.sample_rate() / 100);
 }
 
+inline bool model_takes(const Frontend& frontend, const SpeechPipeline& pipeline, std::int64_t samples) {
+  return samples <= frontend.max_samples() && frontend.num_frames(samples) <= pipeline.max_frames;
+}
+
 /// All that decides on one utterance.
 struct UtteranceLengths {
   /// As the limits count them.
@@ -38,6 +42,8 @@ struct UtteranceLengths {
   std::int64_t min_frames;
   /// False for an unreadable utterance whose length is only a guess.
   bool is_measured;
+  /// Whether the recording has no samples, though a front end pads it to some frames.
+  bool is_empty;
   /// Whether the pipeline's `encode` has thrown.
   bool is_refused;
 };
@@ -66,7 +72,7 @@ struct LengthTests {
   std::vector<LengthTest> for_training(bool lifted) const {
     std::vector<LengthTest> tests{refused()};
     add_limits(tests, Origin::user, limits_of(Origin::user));
-    add_model(tests, data.speed_perturb.empty() ? 1 : std::ranges::min(data.speed_perturb));
+    add_model(tests);
     const BatchPacker packer(data.sampler);
     const LengthTest oversized{
         data.may_keep_oversized ? Origin::defaults : Origin::user, packer.why_oversized(),
@@ -85,7 +91,7 @@ struct LengthTests {
 
   std::vector<LengthTest> for_validation() const {
     std::vector<LengthTest> tests{refused()};
-    add_model(tests, 1);
+    add_model(tests);
     const std::int64_t allowed = data.limits.max_source_length;
     const std::int64_t most = std::max(source_len_of(kMostValidationSeconds), allowed == kNoLimit ? 0 : allowed);
     tests.push_back(
@@ -125,24 +131,22 @@ struct LengthTests {
     }
   }
 
-  /// A faster speed needs no test, since `augment` lengthens what it has made too short.
-  void add_model(std::vector<LengthTest>& tests, double slowest_speed) const {
-    const std::int64_t step = std::llround(slowest_speed * 1000);  // as `change_speed` resamples
+  /// Speeds need no test: the batch maker does not slow an utterance beyond the model's length, and `augment` lengthens
+  /// an utterance that has become too short.
+  void add_model(std::vector<LengthTest>& tests) const {
     const std::int64_t most_stored =
         frontend->max_samples() < kNoLimit ? frontend->num_frames(frontend->max_samples()) : kNoLimit;
-    const auto is_too_long = [this, step, most_stored](const UtteranceLengths& u) {
-      if (u.samples == 0) {
-        return u.frames > std::min(most_stored, pipeline.max_frames);
-      }
-      const std::int64_t samples = ((u.samples * 1000) + step - 1) / step;
-      return samples > frontend->max_samples() || frontend->num_frames(samples) > pipeline.max_frames;
+    const auto is_too_long = [this, most_stored](const UtteranceLengths& u) {
+      return u.samples == 0 ? u.frames > std::min(most_stored, pipeline.max_frames)
+                            : !model_takes(*frontend, pipeline, u.samples);
     };
     tests.push_back({Origin::model, "longer than the model takes",
                      [is_too_long](const UtteranceLengths& u) { return u.is_measured && is_too_long(u); }});
     tests.push_back({Origin::model, concat("more than the ", pipeline.max_tokens, " tokens that the model takes"),
                      [this](const UtteranceLengths& u) { return u.tokens > pipeline.max_tokens; }});
-    tests.push_back({Origin::model, "too short for its transcript",
-                     [](const UtteranceLengths& u) { return u.is_measured && u.frames < u.min_frames; }});
+    tests.push_back({Origin::model, "too short for its transcript", [](const UtteranceLengths& u) {
+                       return u.is_measured && (u.frames < u.min_frames || (u.is_empty && u.tokens > 0));
+                     }});
   }
 
   /// A ceiling leaves out only utterances that a default limit would have left out.

@@ -149,6 +149,11 @@ class SpeechSource : public std::enable_shared_from_this<SpeechSource> {
         return frames_for(*self->data_.frontend(), self->data_.options(), length, self->data_.is_whole() ? 1 : 3);
       };
     }
+    if (use.filter) {
+      make.may_slow = [self, slice, pipeline = use.pipeline](std::size_t index, const Utterance& u, double speed) {
+        return model_takes(*self->data_.frontend(), pipeline, self->data_.samples_at(slice, index, u, speed));
+      };
+    }
     return {sampler, make, data.loader};
   }
 

@@ -202,6 +202,7 @@ class UtteranceFilter {
         .frames = is_stored ? extent - Corpus::kStoredFrames : rules_.frontend->num_frames(extent),
         .min_frames = member.min_frames ? member.min_frames.get()[place] : 0,
         .is_measured = extent > 0 || !member.corpus.faults_.contains(place),
+        .is_empty = extent == 0,
         .is_refused = member.tokens.get()[place] == kRefused};
     const auto failed = std::ranges::find_if(tests_, [&](const LengthTest& test) { return test.is_unfit(lengths); });
     return failed != tests_.end() ? &*failed : nullptr;
