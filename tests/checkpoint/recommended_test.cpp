@@ -2,6 +2,7 @@
 #include <torch/csrc/jit/api/module.h>
 
 #include "support/ranks.hpp"
+#include "support/waiting.hpp"
 
 namespace testing {
 namespace {
@@ -15,6 +16,7 @@ struct Walker : Dial {
   }
   double goal;
   double broken_from = kInf;
+  Tensor table = register_buffer("table", torch::zeros({1}));
 };
 
 struct Walk {
@@ -110,6 +112,104 @@ TEST_CASE("only pretrained weights are validated first, and that moves no count"
   CHECK(fs::exists(dir / "model.pt.initial") == walk.options.pretrained.value_or(walk.loads));
 }
 
+TEST_CASE("the loss chooses the weights while the first criterion has no score, and that criterion may be corrected") {
+  const TempDir dir;
+  Walk walk{.saving = {.dir = dir.path(), .keep_best = 1, .criteria = {{"acc", etude::Better::higher}}},
+            .goal = GENERATE(0.0, 1.0),
+            .loads = true};
+  CHECK(walk.run().weights == dir / (walk.goal == 0 ? "model.pt.initial" : "model.pt.best"));
+  CHECK(walk.weight("model.pt.recommended") == walk.goal);
+  CHECK_THAT(walk.log.text(), ContainsSubstring("the loss ranks them instead"));
+  walk.saving.criteria = {{"errors"}};
+  walk.run();
+  CHECK(walk.weight("model.pt.recommended") == 4);
+}
+
+TEST_CASE("a run's folder loads the weights that the run hands on") {
+  const auto [goal, excludes, weight] = GENERATE(
+      table<double, std::vector<std::string>, double>({{0, {}, 0}, {1, {}, 1}, {2.4, {}, 2.5}, {1, {"w"}, 1}}));
+  const TempDir dir;
+  Walk{.saving = {.dir = dir.path(), .average_best = excludes.empty() ? 4 : 0, .export_excludes = excludes},
+       .goal = goal,
+       .loads = excludes.empty()}
+      .run();
+  const auto dial = std::make_shared<Dial>();
+  const fs::path read = etude::load_pretrained(dial, {.path = dir.path()}).path;
+  CHECK(dial->value() == weight);
+  CHECK(read == (excludes.empty() ? etude::recommended_weights(dir.path()) : dir / "checkpoints/000001-update-1"));
+}
+
+TEST_CASE("the initial and the recommended weights pass through a mirror") {
+  const TempDir dir;
+  // Before version 1.63, rclone always wrote in place.
+  const fs::path rclone = dir.write("rclone", "#!/bin/sh\nexec '" ETUDE_RCLONE "' --inplace --transfers=1 \"$@\"\n");
+  fs::permissions(rclone, fs::perms::owner_all);
+  Walk walk{.saving = {.mirror = {.remote = dir / "mirror", .rclone = rclone}}, .goal = 1, .loads = true};
+  const auto run = [&](const char* folder, std::int64_t epochs) {
+    walk.saving.dir = dir / folder;
+    walk.options.max_epoch = epochs;
+    const fs::path weights = walk.run().weights;
+    CHECK_THAT(walk.log.text(), !ContainsSubstring("is gone"));
+    CHECK(walk.weight("model.pt.initial") == 0);
+    CHECK(etude::recommended_weights(dir / "mirror") == dir / "mirror" / weights.filename());
+    return weights.filename();
+  };
+  walk.data = {{.grad = 0}};
+  CHECK(run("a", 1) == "model.pt.initial");
+  walk.loads = false;
+  walk.data = {{.grad = -1}};
+  CHECK(run("b", 2) == "model.pt.best");
+  CHECK(run("a", 2) == "model.pt.best");  // this folder is behind, and its link is to the initial weights
+  fs::remove(dir / "a/model.pt.initial");
+  CHECK(run("a", 2) == "model.pt.best");
+}
+
+TEST_CASE("a mirror has the initial weights before its first checkpoint, and they alone do not refuse a restart") {
+  const TempDir dir;
+  const fs::path rclone =
+      dir.write("rclone", "#!/bin/sh\ncase \"$*\" in *manifest.json*) touch '" + (dir / "failed").string() +
+                              "'; exit 1;; esac\nexec '" ETUDE_RCLONE "' \"$@\"\n");
+  fs::permissions(rclone, fs::perms::owner_all);
+  Walk walk{.saving = {.dir = dir / "a", .mirror = {.remote = dir / "mirror", .rclone = rclone, .wait_seconds = 0}},
+            .options = {.max_epoch = 2},
+            .loads = true,
+            .after = {[&](etude::Run& run) {
+              if (run.updates() == 2) {
+                await_condition([&] { return fs::exists(dir / "failed"); });
+              }
+            }}};
+  walk.run();
+  CHECK(etude::WeightsFile(dir / "mirror/model.pt.initial").read("w").item<double>() == 0);
+  walk.saving = {.dir = dir / "b", .mirror = {.remote = dir / "mirror", .rclone = ETUDE_RCLONE}};
+  CHECK(walk.run().weights == dir / "b/model.pt.initial");
+  CHECK((read_file(dir / "mirror/model.pt.initial") == read_file(dir / "b/model.pt.initial")));
+}
+
+TEST_CASE("pretrained weights that no checkpoint policy keeps do not excuse a run that has diverged") {
+  const std::vector<Reading> growing{{.loss = 1}, {.loss = 1e4}, {.loss = 1e4}, {.loss = 1e4}};
+  const etude::FitOptions options{.max_epoch = 1, .pretrained = true};
+  CHECK_THAT(error_of([&] { Rig{}.fit(std::make_shared<Dial>(), options, growing, growing); }),
+             ContainsSubstring("diverged"));
+  const TempDir dir;
+  SavingRig rig{.saving = {.dir = dir.path()}};
+  CHECK(rig.fit(std::make_shared<Dial>(), options, growing, growing).updates == 4);
+}
+
+TEST_CASE("a run with a new output layer fails if it diverges") {
+  const TempDir dir;
+  etude::save_pt(dir / "base.pt", etude::ModuleView(make_net()).state_dict());
+  const std::vector<Batch> data = make_batches({4, 4, 4, 4});
+  const auto fit = [&](const char* folder, const std::vector<std::string>& excludes) {
+    const auto net = make_net();
+    etude::load_pretrained(net, {.path = dir / "base.pt", .excludes = excludes});
+    return SavingRig{
+        .saving = {.dir = dir / folder}, .optimizer = etude::Sgd{{.lr = 50}}, .scheduler = etude::ConstantLr{}}
+        .fit(net, {.max_epoch = 2}, data, data);
+  };
+  CHECK(fit("whole", {}).weights == dir / "whole/model.pt.initial");
+  CHECK_THAT(error_of([&] { fit("new", {"second"}); }), ContainsSubstring("diverged"));
+}
+
 TEST_CASE("a TorchScript module is pretrained, and a run without checkpoints says that it has not improved") {
   torch::jit::Module module("Scripted");
   module.register_parameter("w", torch::zeros({1}, torch::requires_grad()), /*is_buffer=*/false);
@@ -173,6 +273,8 @@ TEST_CASE("a run that skips most of its updates fails each time, and recommends 
     CHECK(!fs::exists(dir / "model.pt.best"));
     CHECK(!fs::exists(dir / "model.pt.recommended"));
     CHECK(etude::recommended_weights(dir.path()).empty());
+    CHECK_THAT(refusal_of([&] { etude::load_pretrained(std::make_shared<Dial>(), {.path = dir.path()}); }),
+               ContainsSubstring("no sound weights"));
   }
   walk.options.max_skipped_share = 1;
   CHECK(walk.run().weights == dir / "model.pt.best");

@@ -20,7 +20,7 @@ struct ScopeRule {
 
 /// Which weights to load, and into which modules. Modules and tensors are named as in a ParamGroup.
 struct PretrainedOptions {
-  /// A `.pt` or safetensors file; or a checkpoint, or a run's folder for its latest one.
+  /// A `.pt` or safetensors file; or a checkpoint, or a run's folder for the weights that the run hands on.
   std::filesystem::path path{};
   /// Of the rules under which the file has a tensor, the last wins. A `module.` prefix needs no rule.
   std::vector<ScopeRule> scope_map{};

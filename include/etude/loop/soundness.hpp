@@ -58,12 +58,14 @@ class Soundness {
                             : "Mend the cause that the notices of the skips name, or raise max_skipped_share");
   }
 
-  /// Pretrained weights that have been validated compete with the later weights instead. Those that have not may start
-  /// with a loss that is far below that of an ordinary batch, so their limit is higher.
+  /// Pretrained weights that the checkpoint policy has kept compete with the later weights in validation instead. Other
+  /// pretrained weights may start with a loss that is far below that of an ordinary batch, so their limit is higher.
+  /// Neither holds for weights with a random part, which are of no use untrained.
   std::string divergence() const {
     const LossTrend& trend = state_.loss_trend;
     const double growth = options_.max_loss_growth * (state_.pretrained ? 10 : 1);
-    if (growth == 0 || state_.initial_scores || !trend.has_grown(growth)) {
+    const bool competes = state_.pretrained && state_.initial_weights_kept && state_.valid;
+    if (growth == 0 || competes || !trend.has_grown(growth)) {
       return "";
     }
     return concat(

@@ -56,6 +56,18 @@ inline bool is_pretrained(const Components& components, const FitOptions& option
       .broadcast_object(options.pretrained.value_or(loaded || is_from_file(components)), Topic::start);
 }
 
+/// Collective. Whether `load_pretrained` has left a parameter random, apart from a LoRA adapter's. Rank 0 decides.
+inline bool has_random_parts(const Components& components) {
+  const NamedTensors parameters = components.module.parameters();
+  const auto is_loaded = [](const auto& entry) { return entry.second.name() == kPretrained; };
+  const auto is_random = [&](const auto& entry) {
+    return !is_loaded(entry) && entry.first.find("lora_") == std::string::npos;
+  };
+  const bool found = !is_from_file(components) && std::ranges::any_of(parameters, is_loaded) &&
+                     std::ranges::any_of(parameters, is_random);
+  return Communicator(components.world).broadcast_object(found, Topic::start);
+}
+
 /// The dtype that forward runs in.
 inline at::ScalarType autocast_of(const Precision& precision, at::Device device) {
   at::ScalarType dtype = at::kFloat;

@@ -121,8 +121,9 @@ class TrainingLoop {
   }
 
   void validate_pretrained() {
-    state_.pretrained = is_pretrained(components_, options_);
-    if (state_.pretrained && run_.validates()) {
+    const bool pretrained = is_pretrained(components_, options_);
+    state_.pretrained = pretrained && !has_random_parts(components_);
+    if (pretrained && run_.validates()) {
       const Metrics scores = components_.validate_aside(validator_, {});
       validator_.set_initial_scores(scores);
       metrics_.skip_time();

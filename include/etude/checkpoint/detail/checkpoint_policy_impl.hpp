@@ -105,7 +105,7 @@ class CheckpointManager final : public Checkpointer {
     std::erase_if(state.parts, [](const auto& part) { return part.first != "model"; });
     awaits_shards_ = state.writers > 1;
     writer_.start({.state = copy_.take(std::move(state)), .history = history_, .initial = true});
-    return true;
+    return score_in(scores, options_.criteria.front().metric) || score_in(scores, Criterion{}.metric);
   }
 
   void close() override {
@@ -252,8 +252,10 @@ class CheckpointManager final : public Checkpointer {
     const Metrics& metrics = run_.validation()->metrics;
     for (const Criterion& criterion : options_.criteria) {
       if (!metrics.contains(criterion.metric) && unreported_.insert(criterion.metric).second) {
-        warn(concat("checkpoints are ranked by '", criterion.metric, "', which validation does not report, so none is ",
-                    "kept as the best: ", suggest(criterion.metric, names_of(metrics))));
+        const bool leads = criterion.metric == options_.criteria.front().metric && metrics.contains("loss");
+        warn(concat("checkpoints are ranked by '", criterion.metric, "', which validation does not report, so ",
+                    leads ? "the loss ranks them instead: " : "none is kept by that metric: ",
+                    suggest(criterion.metric, names_of(metrics))));
       }
     }
     return metrics;

@@ -69,7 +69,8 @@ class Exporter {
   void export_all(const RunHistory& history, bool average) {
     const std::vector<UsedWeights> latest{UsedWeights(store_.path_of(history.ranking.entries.back().name))};
     export_weights(options_.dir / kLatestWeights, latest, options_.export_excludes);
-    const std::vector<std::string> ranked = history.ranking.best(options_.criteria.front(), options_.keep_best);
+    const std::vector<std::string> ranked =
+        history.ranking.best(history.ranking.leading(options_.criteria), options_.keep_best);
     if (ranked.empty()) {
       best_scores_.reset();
     } else if (std::error_code code;
@@ -91,8 +92,9 @@ class Exporter {
   /// After `export_all`: the pretrained weights, and the best checkpoint's or else the latest, as far as they are
   /// sound.
   Recommendation recommendation(const RunHistory& history) const {
-    Recommendation choice(options_.criteria.front());
-    if (std::error_code code; score_in(history.initial.scores, options_.criteria.front().metric) &&
+    const Criterion criterion = history.ranking.leading(options_.criteria);
+    Recommendation choice(criterion);
+    if (std::error_code code; score_in(history.initial.scores, criterion.metric) &&
                               std::filesystem::exists(options_.dir / kInitialWeights, code)) {
       choice.add(kInitialWeights, history.initial.scores);
     }

@@ -16,25 +16,7 @@ namespace etude {
 ETUDE_INLINE bool has_checkpoint(const std::filesystem::path& dir) { return !detail::Store(dir).names().empty(); }
 
 ETUDE_INLINE std::filesystem::path recommended_weights(const std::filesystem::path& dir) {
-  const auto has = [&](const char* name) {
-    std::error_code code;
-    return std::filesystem::is_regular_file(dir / name, code);
-  };
-  if (has(detail::kRecommendedWeights)) {
-    for (const std::string& name : detail::files_in(dir, detail::is_export)) {
-      if (detail::is_same_export(dir / name, dir / detail::kRecommendedWeights)) {
-        return dir / name;  // the link's own name comes last
-      }
-    }
-  }
-  if (has(detail::kBestWeights)) {
-    return dir / detail::kBestWeights;
-  }
-  if (!has(detail::kLatestWeights)) {
-    return {};
-  }
-  const std::optional<detail::RunHistory> history = detail::history_in(detail::newest_in(dir));
-  return !history || history->ranking.entries.back().sound ? dir / detail::kLatestWeights : "";
+  return detail::recommended_in(dir);
 }
 
 namespace detail {

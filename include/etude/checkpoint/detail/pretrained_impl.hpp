@@ -33,17 +33,43 @@ ETUDE_INLINE Notice LoadReport::notice() const {
 namespace detail {
 
 struct WeightSource {
+  std::filesystem::path path{};
   std::map<std::string, Shape> shapes{};
   std::function<at::Tensor(const std::string&)> read{};
 };
+
+/// The weights that a run hands on. If `export_excludes` has left tensors out of that file, or the file is gone, the
+/// best checkpoint serves, or else the latest.
+inline std::filesystem::path weights_of_run(const std::filesystem::path& dir) {
+  const std::filesystem::path newest = newest_in(dir);
+  const CheckpointReader saved(newest);
+  std::filesystem::path file = recommended_in(dir);
+  if (!file.empty() && names_of(WeightsFile(file).shapes()) == names_of(stored_names(saved))) {
+    return file;
+  }
+  const RunHistory history = RunHistory::of(saved);
+  for (const std::string& name : history.ranking.best(history.ranking.leading(history.criteria), 1)) {
+    if (Store(dir).has(name)) {
+      return Store(dir).path_of(name);
+    }
+  }
+  if (!history.ranking.entries.back().sound) {
+    throw InputError(concat("the run in ", dir.string(),
+                            " has no sound weights: to load its latest all the same, name ", newest.string()));
+  }
+  return newest;
+}
 
 inline WeightSource open_weights(const std::filesystem::path& path) {
   std::error_code code;
   if (!std::filesystem::is_directory(path, code)) {
     const WeightsFile file(path);
-    return {file.shapes(), [file](const std::string& name) { return file.read(name); }};
+    return {path, file.shapes(), [file](const std::string& name) { return file.read(name); }};
   }
-  if (!std::filesystem::exists(newest_in(path) / kManifestFile, code)) {
+  if (newest_in(path) != path) {
+    return open_weights(weights_of_run(path));
+  }
+  if (!std::filesystem::exists(path / kManifestFile, code)) {
     // In the order in which Hugging Face's from_pretrained looks for them.
     for (const char* name :
          {"model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"}) {
@@ -53,9 +79,9 @@ inline WeightSource open_weights(const std::filesystem::path& path) {
     }
     throw InputError(path.string() + " is a folder, but no checkpoint or run: name the file of weights in it");
   }
-  const std::shared_ptr<const UsedWeights> weights = make_shared_erased<UsedWeights>(newest_in(path));
+  const std::shared_ptr<const UsedWeights> weights = make_shared_erased<UsedWeights>(path);
   const std::map<std::string, Shape> stored = weights->checkpoint().shapes("model");
-  WeightSource source{.read = [weights](const std::string& name) { return weights->read(name); }};
+  WeightSource source{.path = path, .read = [weights](const std::string& name) { return weights->read(name); }};
   for (const auto& [name, first] : weights->names()) {
     source.shapes[name] = stored.at(first);
   }
@@ -83,7 +109,7 @@ inline std::optional<std::string> other_weight_norm_name(const std::string& name
 class LoadPlan {
  public:
   LoadPlan(const NamedTensors& model, const WeightSource& source, const PretrainedOptions& options)
-      : source_(source), options_(options), report_{.path = options.path.string()} {
+      : source_(source), options_(options), report_{.path = source.path.string()} {
     require_matches("excludes", options.excludes, names_of(model));
     if (!options.dst.empty()) {
       require_matches("dst", {options.dst}, names_of(model));

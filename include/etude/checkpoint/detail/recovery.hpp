@@ -23,6 +23,29 @@ inline std::filesystem::path newest_in(const std::filesystem::path& path) {
   return names.empty() ? path : store.path_of(names.back());
 }
 
+/// See `recommended_weights`.
+inline std::filesystem::path recommended_in(const std::filesystem::path& dir) {
+  const auto has = [&](const char* name) {
+    std::error_code code;
+    return std::filesystem::is_regular_file(dir / name, code);
+  };
+  if (has(kRecommendedWeights)) {
+    for (const std::string& name : files_in(dir, is_export)) {
+      if (is_same_export(dir / name, dir / kRecommendedWeights)) {
+        return dir / name;  // the link's own name comes last
+      }
+    }
+  }
+  if (has(kBestWeights)) {
+    return dir / kBestWeights;
+  }
+  if (!has(kLatestWeights)) {
+    return {};
+  }
+  const std::optional<RunHistory> history = history_in(newest_in(dir));
+  return !history || history->ranking.entries.back().sound ? dir / kLatestWeights : "";
+}
+
 /// A folder's newest checkpoint that is whole, and the newer, damaged checkpoints.
 struct NewestCheckpoint {
   struct Damage {
@@ -186,11 +209,13 @@ class Recovery {
     history_ = RunHistory::of(*chosen_);
     history_.origin = origin;
     history_.ranking.entries.back().name = path.filename().string();
-    CheckpointOptions earlier = options_;
-    earlier.criteria = history_.criteria;
-    if (json_of(options_.criteria) != json_of(earlier.criteria) && !history_.ranking.best_by_any(earlier).empty()) {
+    const auto has_ranked = [&](const Criterion& criterion) {
+      return !history_.ranking.best(criterion, options_.keep_best).empty();
+    };
+    if (json_of(options_.criteria) != json_of(history_.criteria) &&
+        std::ranges::any_of(history_.criteria, has_ranked)) {
       throw InputError(concat("cannot resume from ", chosen_->place(), ": its checkpoints were kept by the criteria ",
-                              json_of(earlier.criteria).dump(), ", not ", json_of(options_.criteria).dump(),
+                              json_of(history_.criteria).dump(), ", not ", json_of(options_.criteria).dump(),
                               ". Put those back, or resume from it into a new folder, which ranks afresh"));
     }
     std::erase_if(history_.ranking.entries, [&](const Retention::Entry& entry) {

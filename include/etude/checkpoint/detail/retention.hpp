@@ -41,9 +41,16 @@ struct Retention {
     return names;
   }
 
+  /// The criterion that chooses the weights to hand on: the first, or the loss if no checkpoint has the first's score.
+  Criterion leading(const std::vector<Criterion>& criteria) const {
+    return best(criteria.front(), 1).empty() ? Criterion{} : criteria.front();
+  }
+
   std::set<std::string> best_by_any(const CheckpointOptions& options) const {
+    std::vector<Criterion> criteria = options.criteria;
+    criteria.front() = leading(criteria);
     std::set<std::string> names;
-    for (const Criterion& criterion : options.criteria) {
+    for (const Criterion& criterion : criteria) {
       const std::vector<std::string> top = best(criterion, options.keep_best);
       names.insert(top.begin(), top.end());
     }

@@ -51,7 +51,8 @@ struct TrainerState {
   std::set<std::string> warned_stats{};
   std::set<std::string> unreadable{};
   std::int64_t dropped_utterances = 0;
-  /// Whether the run began from trained weights; their validation; and whether the checkpoint policy has kept them.
+  /// Whether the run began from wholly trained weights; any first validation; and whether the checkpoint policy has
+  /// kept the weights of that validation.
   bool pretrained = false;
   std::optional<Metrics> initial_scores{};
   bool initial_weights_kept = false;

@@ -80,8 +80,12 @@ class MirrorDownload {
     return false;
   }
 
-  /// The checkpoints that the run keeps, and that only the mirror has.
+  /// The pretrained weights and the checkpoints that the run keeps, and that only the mirror has.
   void restore_missing(const RunHistory& history) const {
+    if (std::error_code code; !history.initial.mark.empty() && listing_.files.contains(kInitialWeights) &&
+                              !std::filesystem::exists(remote_.dir() / kInitialWeights, code)) {
+      remote_.copy_files(remote_.name(), remote_.dir(), {kInitialWeights}, RemoteFolder::kKeep);
+    }
     for (const std::string& name : listing_.whole) {
       if (history.ranking.keeps(name) && !store_.has(name)) {
         download(name);
@@ -107,7 +111,9 @@ class MirrorDownload {
       set_aside(remote_.dir() / "tensorboard");
     }
     std::vector<std::string> patterns{RemoteFolder::logs()};
-    std::ranges::copy_if(listing_.files, std::back_inserter(patterns), is_export);
+    std::ranges::copy_if(listing_.files, std::back_inserter(patterns),
+                         [](const std::string& name) { return is_export(name) && name != kInitialWeights; });
+    remove_path(remote_.dir() / kRecommendedWeights);  // rclone may write in place, and so through the link
     remote_.copy_files(remote_.name(), remote_.dir(), patterns, RemoteFolder::kReplace);
     RunHistory older = theirs;
     older.ranking.entries.pop_back();

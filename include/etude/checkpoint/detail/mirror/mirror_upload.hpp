@@ -46,6 +46,11 @@ class MirrorUpload {
     const RemoteListing before = claimed_ ? checked_listing(*history) : claim(*history);
     set_other_branches_aside(*history, before);
     remote_.copy_files(stage_.files(), remote_.name(), {RemoteFolder::logs()}, RemoteFolder::kCompare);
+    if (before.whole.empty() && std::ranges::count(files, kInitialWeights) > 0) {
+      // No checkpoint has these weights, so a run that is resumed from the mirror could not make them again.
+      remote_.copy_files(stage_.files(), remote_.name(), {kInitialWeights}, RemoteFolder::kReplace);
+      uploaded_[kInitialWeights] = std::filesystem::last_write_time(stage_.files() / kInitialWeights);
+    }
     for (auto name = staged.rbegin(); name != staged.rend(); ++name) {  // NOLINT(modernize-loop-convert)
       if (history->ranking.keeps(*name) && std::ranges::find(before.whole, *name) == before.whole.end()) {
         upload_checkpoint(*name, before);  // the newest first, since it is worth the most

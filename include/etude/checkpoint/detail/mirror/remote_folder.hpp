@@ -177,9 +177,11 @@ class RemoteFolder {
     return made;
   }
 
-  /// Weights without a checkpoint cannot be resumed, and only their own run may replace them.
+  /// Trained weights without a checkpoint cannot be resumed, and only their own run may replace them.
   void require_no_orphans(const RemoteListing& listing) const {
-    if (listing.whole.empty() && std::ranges::any_of(listing.files, is_export) && !listing.run_ids.contains(run_id())) {
+    const auto is_trained = [](const std::string& file) { return is_export(file) && file != kInitialWeights; };
+    if (listing.whole.empty() && std::ranges::any_of(listing.files, is_trained) &&
+        !listing.run_ids.contains(run_id())) {
       throw ForeignMirror(name() + " holds another run's weights, and no checkpoint to resume: name a new folder");
     }
   }
