@@ -124,10 +124,10 @@ TEST_CASE("the warning about a skipped update names the utterance that is too sh
         etude::ctc_loss(head(batch.speech.values), batch.text.values, batch.speech.sizes, batch.text.sizes)};
   };
   std::ostringstream out;
-  const etude::Summary summary = etude::Trainer{
-      etude::with_loss(torch::nn::Linear(2, 3), step), etude::Sgd{}, etude::ConstantLr{}, on_cpu(),
-      etude::ConsoleReporter{
-          {.stream = &out}}}.fit(std::vector{batch_with(4), batch_with(3)}, {.max_epoch = 1, .accum_grad = 2});
+  const etude::Summary summary =
+      etude::Trainer{etude::with_loss(torch::nn::Linear(2, 3), step), etude::Sgd{}, etude::ConstantLr{}, on_cpu(),
+                     etude::ConsoleReporter{{.stream = &out}}}
+          .fit(std::vector{batch_with(4), batch_with(3)}, {.max_epoch = 1, .accum_grad = 2, .max_skipped_share = 1});
   CHECK(summary.skipped_updates == 1);
   const std::string text = std::regex_replace(out.str(), std::regex(R"(\s+)"), " ");
   CHECK_THAT(text,
