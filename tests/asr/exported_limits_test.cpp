@@ -89,7 +89,7 @@ TEST_CASE("utterances that an exported model cannot take are left out by name, a
 
   stored.dir.write("odd.jsonl", flawed + (waveform ? "" : stored.row("endless", 801000, "A")));
   const json hypotheses = stored.decode("odd.jsonl").at("hypotheses");
-  CHECK(hypotheses.at("blip") == "");
+  CHECK(hypotheses.at("blip").get<std::string>().empty());
   CHECK(hypotheses.size() == (waveform ? 2 : 3));
 }
 

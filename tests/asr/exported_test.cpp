@@ -40,7 +40,7 @@ train_conf: {max_epoch: 15}
 recompute: encoder.encoders.*
 )");
   dir.write("whisper.jsonl", R"({"source": "audio/dev2.wav", "target": "a tone"}
-{"source": "audio/dev4.wav", "target": "a note", "language": "Chinese"})");
+{"source": "audio/dev4.wav", "target": "a note", "lang": "Chinese"})");
   // The tiny Whisper takes 32 tokens.
   const std::string chinese = R"({"source": "audio/dev2.wav", "target": "a tone", "language": "<|ZH|>"})";
   dir.write("chinese.jsonl", chinese);

@@ -145,6 +145,7 @@ TEST_CASE("a frozen BatchNorm in TorchScript keeps its statistics, with a warnin
 /// Subtracts a running mean of its inputs, which is in a small buffer or in a large table.
 struct Centering : Net {
   explicit Centering(std::int64_t rows) : Net({}), centre(register_buffer("centre", torch::zeros({rows, 4}))) {}
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): on purpose
   etude::StepOutput forward(const Batch& batch) {
     const Batch centred{.x = batch.x - centre[0], .y = batch.y};
     if (is_training()) {

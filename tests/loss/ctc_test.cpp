@@ -71,6 +71,18 @@ TEST_CASE("a transcript that is too long for its frames gives infinity, or nothi
   });
 }
 
+TEST_CASE("zero_infinity does not give a model that has diverged a loss of 0", "[device][lattice]") {
+  const LossPath path;
+  const Tensor logits = torch::zeros({2, 3, 2, 4}, path.device);
+  logits[0].select(2, 2).fill_(1e10);
+  logits[1].select(2, 3).fill_(-kInf);
+  const etude::LossOptions options{.zero_infinity = true, .per_utterance = true};
+  const Tensor targets = torch::tensor({{3}, {3}});
+  const Tensor truth = torch::tensor({kInf, 0.0}, torch::kFloat);
+  CHECK(etude::ctc_loss(logits.select(2, 0), targets, {3, 3}, {1, 1}, options).cpu().equal(truth));
+  CHECK(etude::rnnt_loss(logits, targets, {3, 3}, {1, 1}, options).cpu().equal(truth));
+}
+
 TEST_CASE("a logit that is NaN or infinite spoils the loss, also under zero_infinity", "[device][lattice]") {
   const LossPath path;
   for (const std::int64_t column : {0, 3, 17, 34}) {

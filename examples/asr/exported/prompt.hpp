@@ -50,7 +50,8 @@ class WhisperPrompt {
   /// a transcript that has a prompt or timestamps of its own.
   etude::TokenIds operator()(const etude::Utterance& utterance) const {
     require_plain(utterance.target);
-    const auto written = etude::Section({utterance.extras()}).get("language", std::string());
+    etude::Section fields({utterance.extras()});
+    const auto written = fields.get(fields.has("language") ? "language" : "lang", std::string());  // NeMo's name
     const std::string name = plain_name(written);
     const std::string code = name.substr(0, name.find_first_of("-_"));  // without a region, as in de-AT
     etude::TokenIds ids = model_.prefix_ids;

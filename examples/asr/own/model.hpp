@@ -140,29 +140,16 @@ class AsrModelImpl : public torch::nn::Module {
     return frames;
   }
 
-  LossSum sum_for(const etude::SpeechBatch& batch) const {
-    if (is_training()) {
-      return {};
-    }
-    const torch::Tensor text = batch.text.values.cpu();
-    const torch::Tensor too_short = torch::empty({batch.size()}, torch::kBool);
-    for (std::int64_t i = 0; i < batch.size(); ++i) {
-      const std::span<const std::int64_t> ids = row(text, i, batch.text.sizes[i]);
-      too_short.data_ptr<bool>()[i] = batch.speech.sizes[i] < min_frames({ids.begin(), ids.end()});
-    }
-    return {too_short};
-  }
-
-  /// The mean over utterances.
+  /// The mean over utterances. A stored run's validation may have utterances that are too short to spell, and takes no
+  /// loss from them.
   torch::Tensor ctc(const torch::Tensor& states, const etude::SpeechBatch& batch) const {
-    const LossSum sum = sum_for(batch);
-    return sum(etude::linear_ctc_loss(states, head_->weight, head_->bias, batch.text.values, frames_of(batch.speech),
-                                      batch.text.sizes, sum.options())) /
+    return etude::linear_ctc_loss(states, head_->weight, head_->bias, batch.text.values, frames_of(batch.speech),
+                                  batch.text.sizes, {.zero_infinity = !is_training()}) /
            batch.size();
   }
 
   torch::Tensor transducer_loss(const torch::Tensor& states, const etude::SpeechBatch& batch) {
-    return transducer_->loss(states, frames_of(batch.speech), batch.text, sum_for(batch)) / batch.size();
+    return transducer_->loss(states, frames_of(batch.speech), batch.text) / batch.size();
   }
 
   std::vector<std::string> greedy(const torch::Tensor& states, const etude::Padded& speech) {

@@ -6,7 +6,6 @@
 #include <cstdint>
 #include <vector>
 
-#include "asr/own/loss_sum.hpp"
 #include "etude/config/section.hpp"
 #include "etude/data/padding.hpp"
 #include "etude/loss/transducer.hpp"
@@ -55,22 +54,21 @@ class TransducerImpl : public torch::nn::Module {
         lm_head_(register_module("lm_head", torch::nn::Linear(width, classes))) {}
 
   /// The sum over the utterances.
-  torch::Tensor loss(const torch::Tensor& states, const std::vector<std::int64_t>& frames, const etude::Padded& text,
-                     const LossSum& sum) {
+  torch::Tensor loss(const torch::Tensor& states, const std::vector<std::int64_t>& frames, const etude::Padded& text) {
     const torch::Tensor before = torch::constant_pad_nd(text.values, {options_.context_size, 0});
     const torch::Tensor predictions = predict(before.unfold(1, options_.context_size, 1));
     const torch::Tensor encoded = from_encoder_(states);
     const torch::Tensor predicted = from_predictor_(predictions);
     const etude::Joiner joiner{head_->weight, head_->bias};
-    const etude::LossOptions options = sum.options();
+    const etude::LossOptions options{.zero_infinity = !is_training()};
     if (options_.prune_range == 0) {
-      return sum(etude::joiner_rnnt_loss(encoded, predicted, joiner, text.values, frames, text.sizes, options));
+      return etude::joiner_rnnt_loss(encoded, predicted, joiner, text.values, frames, text.sizes, options);
     }
     const auto [simple, bounds] =
         etude::simple_rnnt_loss(am_head_(states), lm_head_(predictions), text.values, frames, text.sizes,
                                 {.band = options_.prune_range, .lm_scale = options_.lm_scale}, options);
-    return sum(etude::pruned_rnnt_loss(encoded, predicted, joiner, bounds, text.values, frames, text.sizes, options))
-        .add(sum(simple), options_.simple_loss_weight);
+    return etude::pruned_rnnt_loss(encoded, predicted, joiner, bounds, text.values, frames, text.sizes, options)
+        .add(simple, options_.simple_loss_weight);
   }
 
   /// The likeliest token at each step, for one utterance's [frames, width].

@@ -88,6 +88,7 @@ class Recommendation {
   /// The scores, if there was a choice. It is a warning if the pretrained weights have won.
   std::optional<Notice> notice() const {
     std::vector<std::string> scores;
+    scores.reserve(candidates_.size());
     for (const auto& [file, score] : candidates_) {
       scores.push_back(score ? concat(std::setprecision(4), *score, " for ", file) : "none for " + file);
     }

@@ -136,16 +136,17 @@ struct Graph {
   void find_last_uses() {
     std::vector<bool> needed(slots);
     std::ranges::for_each(slots_in(outputs), [&](Slot slot) { needed[slot] = true; });
-    for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
-      node->last_uses.clear();
+    for (std::size_t i = nodes.size(); i-- > 0;) {
+      auto& node = nodes[i];
+      node.last_uses.clear();
       const auto note_use = [&](Slot slot) {
         if (!needed[slot]) {
           needed[slot] = true;
-          node->last_uses.push_back(slot);
+          node.last_uses.push_back(slot);
         }
       };
-      std::ranges::for_each(node->writes(), note_use);
-      std::ranges::for_each(node->reads(), note_use);
+      std::ranges::for_each(node.writes(), note_use);
+      std::ranges::for_each(node.reads(), note_use);
     }
   }
 

@@ -70,19 +70,18 @@ class ChunkedLoss : public torch::CustomClassHolder {
         probabilities = layer.forward(chunk);
         table.slice(0, begin, begin + chunk_rows_).copy_(softmax_and_pick(probabilities, columns_of(chunk)));
       }
-      const Alignments found = lattices_.align(group, rows, table, trains);
+      const Alignments found = lattices_.align(group, rows, table, trains, options_.zero_infinity);
       losses_.slice(0, group.begin, group.end).copy_(found.losses);
       occupancies_.push_back(found.occupancy);
       if (at_once) {
-        add_gradients(layer, rows, found.occupancy, gradient_factors(losses_, options_.zero_infinity),
+        add_gradients(layer, rows, found.occupancy, gradient_factors(losses_),
                       rows.size() <= chunk_rows_ ? probabilities : at::Tensor());
       }
     }
     if (at_once) {
       grads_ = layer.grads();
     }
-    const at::Tensor losses = reported(losses_, options_.zero_infinity);
-    return options_.per_utterance ? losses.clone() : losses.sum();
+    return options_.per_utterance ? losses_.clone() : losses_.sum();
   }
 
   Inputs<at::Tensor> backward(const Inputs<at::Tensor>& inputs, const at::Tensor& upstream) {
@@ -94,7 +93,7 @@ class ChunkedLoss : public torch::CustomClassHolder {
       return {scaled(made->states), scaled(made->predicted), scaled(made->weight), scaled(made->bias)};
     }
     OutputLayer layer(inputs, activation_, dtype_, wanted_);
-    const at::Tensor factors = gradient_factors(losses_, options_.zero_infinity) * upstream;
+    const at::Tensor factors = gradient_factors(losses_) * upstream;
     auto occupancy = occupancies_.begin();
     for (const Group& group : groups_) {
       add_gradients(layer, lattices_.rows_of(group), *occupancy++, factors, {});

@@ -137,7 +137,8 @@ class LatticeRows {
   }
 
   /// `table` and the occupancy have a row for each of the group's rows.
-  Alignments align(const Group& group, const Rows& rows, const at::Tensor& table, bool with_occupancy) const {
+  Alignments align(const Group& group, const Rows& rows, const at::Tensor& table, bool with_occupancy,
+                   bool zero_infinity) const {
     const std::int64_t count = group.end - group.begin;
     const auto [frames, contexts] = extent_of(group);
     const at::Tensor whole = at::full({count, frames, contexts, table.size(1)}, -kInfinity, table.options());
@@ -145,7 +146,7 @@ class LatticeRows {
     Alignments result = loss::align({whole, at::IntArrayRef(text_.frames).slice(group.begin, count),
                                      at::IntArrayRef(text_.tokens).slice(group.begin, count),
                                      labels_.defined() ? labels_.slice(0, group.begin, group.end) : labels_},
-                                    with_occupancy);
+                                    with_occupancy, zero_infinity);
     if (with_occupancy) {
       result.occupancy = result.occupancy.flatten(0, 2).index_select(0, rows[Rows::cell]);
     }

@@ -111,8 +111,7 @@ inline Alignments align_transducer_with_aten(const LatticeBatch& batch, const at
   return {0 - total.flatten(), taken.gather(0, places.expand({-1, table.size(0), -1, 2})).exp_().transpose(0, 1)};
 }
 
-/// The table must have at least one utterance and one frame. Nothing beyond an utterance's lengths affects its result.
-inline Alignments align(const LatticeBatch& batch, bool with_occupancy) {
+inline Alignments align_on_device(const LatticeBatch& batch, bool with_occupancy) {
   if (has_cpu_kernels(batch.table)) {
     return align_on_cpu(batch, with_occupancy);
   }
@@ -128,14 +127,20 @@ inline Alignments align(const LatticeBatch& batch, bool with_occupancy) {
   return result;
 }
 
-/// Applies `zero_infinity`.
-inline at::Tensor reported(const at::Tensor& losses, bool zero_infinity) {
-  return zero_infinity ? losses.masked_fill(losses.isinf(), 0) : losses;
+/// The table must have at least one utterance and one frame. Nothing beyond an utterance's lengths affects its result.
+inline Alignments align(const LatticeBatch& batch, bool with_occupancy, bool zero_infinity) {
+  Alignments result = align_on_device(batch, with_occupancy);
+  if (zero_infinity && result.losses.isinf().any().item<bool>()) {
+    // The losses of a model that has diverged overflow too. Such a model has alignments, and must not get a loss of 0.
+    LatticeBatch possible = batch;
+    possible.table = at::zeros_like(batch.table).masked_fill_(batch.table.isneginf(), -kInfinity);
+    const at::Tensor has_none = align_on_device(possible, /*with_occupancy=*/false).losses.isinf();
+    result.losses = result.losses.masked_fill(result.losses.isinf() & has_none, 0);
+  }
+  return result;
 }
 
-/// The factor for each utterance's gradient: 1, or NaN if the loss that is reported is not finite.
-inline at::Tensor gradient_factors(const at::Tensor& losses, bool zero_infinity) {
-  return (reported(losses, zero_infinity) * 0) + 1;
-}
+/// The factor for each utterance's gradient: 1, or NaN if the loss is not finite.
+inline at::Tensor gradient_factors(const at::Tensor& losses) { return (losses * 0) + 1; }
 
 }  // namespace etude::detail::loss

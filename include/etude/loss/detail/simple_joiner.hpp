@@ -50,16 +50,16 @@ inline at::Tensor simple_table(const at::Tensor& given_am, const at::Tensor& giv
 /// Gives a table's losses, which are known already, their gradient.
 struct LatticeFunction : torch::autograd::Function<LatticeFunction> {
   static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& /*table*/,
-                            const Alignments& found, bool zero_infinity) {
-    context->save_for_backward({found.occupancy, gradient_factors(found.losses, zero_infinity)});
-    return reported(found.losses, zero_infinity).clone();
+                            const Alignments& found) {
+    context->save_for_backward({found.occupancy, gradient_factors(found.losses)});
+    return found.losses.clone();
   }
 
   static std::vector<at::Tensor> backward(torch::autograd::AutogradContext* context,
                                           const std::vector<at::Tensor>& upstream) {
     refuse_second_derivative();
     const std::vector<at::Tensor> saved = context->get_saved_variables();
-    return {saved[0] * (-saved[1] * upstream[0]).view({-1, 1, 1, 1}), at::Tensor(), at::Tensor()};
+    return {saved[0] * (-saved[1] * upstream[0]).view({-1, 1, 1, 1}), at::Tensor()};
   }
 };
 

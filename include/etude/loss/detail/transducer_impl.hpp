@@ -72,8 +72,8 @@ ETUDE_INLINE SimpleRnntLoss simple_rnnt_loss(const at::Tensor& am, const at::Ten
   const at::Tensor lengths = at::stack({at::tensor(frames), at::tensor(tokens)}).to(am.device());
   const at::Tensor table =
       simple_table(am, lm, rows.columns().view({am.size(0), -1, 2}), lengths[0], lengths[1], simple);
-  const Alignments found = align({table.detach(), frames, tokens}, /*with_occupancy=*/true);
-  const at::Tensor losses = LatticeFunction::apply(table, found, options.zero_infinity);
+  const Alignments found = align({table.detach(), frames, tokens}, /*with_occupancy=*/true, options.zero_infinity);
+  const at::Tensor losses = LatticeFunction::apply(table, found);
   return {options.per_utterance ? losses : losses.sum(),
           {band_starts(found.occupancy, lengths[0], lengths[1], simple.band), simple.band}};
 }
