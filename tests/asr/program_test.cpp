@@ -138,7 +138,7 @@ TEST_CASE("etude-asr inspects a run, and fine-tunes from it") {
                                            "++excludes=head", "++freeze_param=subsampling"})),
              ContainsSubstring("2 excluded: head.weight") && ContainsSubstring("it trains 7,942 parameters"));
   const auto weight = [&](const std::string& run, const std::string& name) {
-    return etude::WeightsFile(dir / run / "model.pt").read(name);
+    return etude::WeightsFile(dir / run / (run == "exp" ? "model.pt.recommended" : "model.pt")).read(name);
   };
   CHECK(weight("tuned", "subsampling.out.weight").equal(weight("exp", "subsampling.out.weight")));
   CHECK(!weight("tuned", "blocks.0.norm.weight").equal(weight("exp", "blocks.0.norm.weight")));
