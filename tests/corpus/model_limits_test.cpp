@@ -107,6 +107,15 @@ TEST_CASE("validation leaves out what would exhaust the memory unless the user a
              ContainsSubstring("nothing is left of the validation data") && ContainsSubstring("'2000 s'"));
 }
 
+TEST_CASE("validation is refused if it would leave out most of its utterances, unless that is allowed") {
+  const TempDir dir;
+  const fs::path path = write_clips(dir, {{"a", 2}, {"b", 2}, {"c", 2}, {"d", 2}, {"e", 2}, {"f", 2}}, 2);
+  const etude::SpeechPipeline pipeline{.encode = letter_ids, .max_frames = 150};
+  CHECK_THAT(refusal_of([&] { clips_set(path).for_validation(pipeline); }),
+             ContainsSubstring("validation would leave out 6 of 8 utterances"));
+  CHECK(keys_from(clips_set(path, {.max_left_out_share = 1}).for_validation(pipeline)).size() == 2);
+}
+
 TEST_CASE("default limits give way rather than lose over 1% of the hours, and the user's limits are obeyed") {
   const TempDir dir;
   std::vector<Clip> clips;

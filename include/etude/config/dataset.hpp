@@ -38,7 +38,7 @@ struct DataOptions {
   bool may_keep_oversized = true;
   /// The share of a training corpus's hours that may be left out because the model cannot take the utterances.
   double max_left_out_share = 0.2;
-  /// Whether stored features may be mixed with audio, or with other stored features, that is on another scale.
+  /// Whether stored features may be on another scale than the other input, or than the front end's CMVN.
   bool allow_mixed_scales = false;
 
   /// The sampler for validation: in one order, and leaving nothing out.

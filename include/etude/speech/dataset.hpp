@@ -73,7 +73,7 @@ class SpeechDataset {
   }
 
   /// Once each utterance that the model takes, without augmentation. An utterance of over 120 s is left out unless
-  /// `max_source_length` allows it. Throws InputError if nothing is left.
+  /// `max_source_length` allows it. Throws InputError if too little is left.
   Loader<SpeechBatch> for_validation(SpeechPipeline pipeline) const {
     detail::check(pipeline);
     pipeline.augment = {};

@@ -113,7 +113,7 @@ class SpeechSource : public std::enable_shared_from_this<SpeechSource> {
       return filtered;
     }
     use.pipeline.min_frames = nullptr;
-    Loader<SpeechBatch> plain = loader(use, slice);
+    const Loader<SpeechBatch> plain = loader(use, slice);
     return has_same_utterances(data_.options().stored_run, plain.fingerprint()) ? plain : filtered;
   }
 

@@ -75,9 +75,8 @@ class UtteranceFilter {
     for (const auto& [name, found] : tallies) {
       if (training_) {
         require_enough(name, found, key_of);
-      } else if (found.kept.count == 0 && found.all().count > 0) {
-        throw InputError(concat("nothing is left of the validation data ", name, " (", found.left_out().listed(key_of),
-                                "): validate on utterances that the model takes"));
+      } else {
+        require_enough_to_validate(name, found, key_of);
       }
       if (found.left_out().count > 0) {
         notices_.push_back({.message = concat(name, ": ", training_ ? "training" : "validation", " leaves out ",
@@ -107,6 +106,8 @@ class UtteranceFilter {
   using Origin = LengthTest::Origin;
 
   static constexpr double kMostDefaultShare = 0.01;
+  /// So many utterances may be left out, whatever their share of the hours.
+  static constexpr std::int64_t kFew = 5;
   /// In the columns, for a transcript that `encode` refuses.
   static constexpr std::uint32_t kRefused = std::numeric_limits<std::uint32_t>::max();
   /// So many refused transcripts of a corpus are given `encode`'s own words.
@@ -239,14 +240,26 @@ class UtteranceFilter {
       throw InputError(concat(name, ": training would leave out ", lost.out_of(all), "; ", lost.listed(key_of),
                               ". Split those utterances, or set that key to the most that you want to train on"));
     }
-    constexpr std::int64_t few = 5;
     const double most = rules_.data.max_left_out_share;
     if (const Amount& lost = found.by.at(Origin::model);
-        most < 1 && ((lost.count > few && lost.hours > most * all.hours) ||
+        most < 1 && ((lost.count > kFew && lost.hours > most * all.hours) ||
                      static_cast<double>(lost.count) > std::max(most, 0.5) * static_cast<double>(all.count))) {
       throw InputError(concat(name, ": the model cannot take ", lost.out_of(all), "; ", lost.listed(key_of),
                               ". Correct the data, or raise dataset_conf.max_left_out_share from ", most,
                               " to train without those utterances"));
+    }
+  }
+
+  /// What is left of the validation data chooses the best weights.
+  void require_enough_to_validate(const std::string& name, const Tally& found, const KeyOf& key_of) const {
+    const Amount lost = found.left_out();
+    if (found.kept.count == 0 && lost.count > 0) {
+      throw InputError(concat("nothing is left of the validation data ", name, " (", lost.listed(key_of),
+                              "): validate on utterances that the model takes"));
+    }
+    if (lost.count > std::max(kFew, found.kept.count) && rules_.data.max_left_out_share < 1) {
+      throw InputError(concat(name, ": validation would leave out ", lost.out_of(found.all()), "; ",
+                              lost.listed(key_of), ". Correct the data, or set dataset_conf.max_left_out_share to 1"));
     }
   }
 
