@@ -30,6 +30,8 @@ TEST_CASE("an init_param that would leave parameters random is refused, unless t
   CHECK_THAT(tune({"++encoder_conf.output_size=16"}, 2), ContainsSubstring("does not fit the model"));
   CHECK_THAT(tune({"++encoder_conf.num_blocks=2", "--dry-run"}, 2),
              ContainsSubstring("would stay random: blocks.1.") && ContainsSubstring("excludes"));
+  CHECK_THAT(tune({"++encoder_conf.attention_heads=3"}, 2),
+             ContainsSubstring("encoder_conf.attention_heads was 2 and is 3"));
   const std::string on_ranks = tune({"++encoder_conf.num_blocks=2", "--nproc", "2"}, 2);
   CHECK_THAT(on_ranks, ContainsSubstring("would stay random"));
   CHECK(on_ranks.find("etude-asr: ") == on_ranks.rfind("etude-asr: "));

@@ -189,7 +189,7 @@ class ExportedTask final : public Task {
         .files = model_.family == Family::funasr ? recipe_.processor.files() : hugging_face_files(model_),
         .meaning_key = "meaning",
         .ignored_keys = recipe_.rest.ignored_keys(),
-        .weights = recipe_.output_dir / "model.pt"};
+        .weights = recipe_.output_dir};
     nlohmann::json config = recipe_.saved_config(model_);
     content.files["config.yaml"] = etude::to_yaml(config);
     if (model_.family == Family::funasr) {

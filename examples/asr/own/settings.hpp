@@ -44,6 +44,16 @@ struct Architecture {
     model_conf.finish();
   }
 
+  /// The settings that change what the weights mean, and no tensor's shape: their values as text, by key.
+  nlohmann::json hidden_settings() const {
+    const auto text = [](const nlohmann::json& value) { return value.dump(); };
+    return {{"frontend_conf.fs", text(fbank.fs)},
+            {"frontend_conf.subtract_mean", text(fbank.subtract_mean)},
+            {"encoder_conf.attention_heads", text(model.encoder.attention_heads)},
+            {"encoder_conf.positional_encoding", text(model.encoder.positional_encoding)},
+            {"encoder_conf.distance_penalty", text(model.encoder.distance_penalty)}};
+  }
+
   etude::FbankOptions fbank;
   ModelOptions model;
 };

@@ -81,6 +81,14 @@ class OwnTask final : public Task {
                               origin.tokens_file().string() +
                               " shows: start with a new output layer, by ++excludes=head");
     }
+    if (!options.ignore_init_mismatch && origin.has_architecture()) {
+      const std::string changed =
+          changes(origin.architecture().hidden_settings(), recipe_.architecture.hidden_settings());
+      if (!changed.empty()) {
+        throw etude::InputError(report.path + " was trained with other settings: " + changed +
+                                ". Undo that, or set ignore_init_mismatch to true");
+      }
+    }
     return report;
   }
 

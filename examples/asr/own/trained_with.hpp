@@ -45,6 +45,10 @@ class TrainedWith {
                                           {state_.at("mean"), state_.at("std")}};
   }
 
+  bool has_architecture() const {
+    return !state_.is_null() || (tokens().is_array() && std::filesystem::exists(dir_ / ("config.yaml" + suffix_)));
+  }
+
   Architecture architecture() const {
     etude::Config given = state_.is_null() ? etude::load_yaml(dir_ / ("config.yaml" + suffix_)) : etude::Config{};
     for (const auto& [key, text] : state_.is_null() ? etude::Facts{} : state_.at("model").get<etude::Facts>()) {
