@@ -39,6 +39,7 @@ SMALLER = {
     "build/tuned \\": "build/tuned --updates 2 \\",
     "an4_whisper.yaml": "an4_whisper.yaml ++train_conf.max_update=2",
     "an4_transducer.yaml": "an4_transducer.yaml ++train_conf.max_epoch=2",
+    "recipes --python": "recipes --models paraformer --precisions fp32 --threads 2 --rounds 1 --no-compile --python",
     "--rounds 7": "--rounds 1 --no-compile",
 }
 DATA = {"train_data_set_list": "train.jsonl", "valid_data_set_list": "dev.jsonl", "device": "cpu"}

@@ -55,7 +55,7 @@ def whisper() -> dict[str, Any]:
     features = processor(audio, sampling_rate=16000, return_tensors="pt").input_features
     ids = []
     for row in rows:
-        processor.tokenizer.set_prefix_tokens(language=row.get("language", "en"))
+        processor.tokenizer.set_prefix_tokens(language=row.get("language", row.get("lang", "en")))
         ids.append(processor.tokenizer(row["target"]).input_ids[1:])
     labels = torch.tensor(ids)
     loss = model(input_features=features, labels=labels).loss.item()
