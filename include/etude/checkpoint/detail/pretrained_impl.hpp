@@ -41,7 +41,7 @@ struct WeightSource {
 /// The weights that a run hands on. If `export_excludes` has left tensors out of that file, or the file is gone, the
 /// best checkpoint serves, or else the latest.
 inline std::filesystem::path weights_of_run(const std::filesystem::path& dir) {
-  const std::filesystem::path newest = newest_in(dir);
+  std::filesystem::path newest = newest_in(dir);
   const CheckpointReader saved(newest);
   std::filesystem::path file = recommended_in(dir);
   if (!file.empty() && names_of(WeightsFile(file).shapes()) == names_of(stored_names(saved))) {
