@@ -150,7 +150,10 @@ def test_the_user_may_name_a_file_outside_the_folder(tmp_path: Path) -> None:
     assert funasr.load(folder, [f"tokenizer_conf.seg_dict={tmp_path / 'words'}"]).files["seg_dict"] == b"a b"
 
 
-def test_an_export_has_the_model_and_its_training_and_no_secret(tmp_path: Path) -> None:
+def test_an_export_has_the_model_and_its_training_and_no_secret(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setenv("HF_TOKEN", SECRET)
     path = tiny_models.write_funasr_config("transformer", tmp_path)
     config = json.loads(path.read_text())
     config |= dict.fromkeys(["HF_TOKEN", "WANDB_API_KEY", "token", "unheard_of", "output_dir"], SECRET)

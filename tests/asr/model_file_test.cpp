@@ -176,6 +176,21 @@ TEST_CASE("a run does not save a text of the model's sections that its export ha
   CHECK(json::parse(read_file(dir / "exp/summary.json")).at("updates") == 2);
 }
 
+TEST_CASE("training transcripts in another case than the model's tokens are refused") {
+  const TempDir dir;
+  AuthoredModel model(dir);
+  std::string rows;
+  for (json row : read_rows(model.data)) {
+    row["target"] = "AÉa";
+    rows += row.dump() + "\n";
+  }
+  model.data = dir.write("capitals.jsonl", rows);
+  CHECK_THAT(model.train("exp", {}, 2), ContainsSubstring("8 of the transcripts' 12 tokens are unknown") &&
+                                            ContainsSubstring("dataset_conf.max_unknown_share to 0.67"));
+  CHECK(!fs::exists(dir / "exp"));
+  CHECK_THAT(model.train("exp", {"++dataset_conf.max_unknown_share=0.67"}), ContainsSubstring("warning: "));
+}
+
 TEST_CASE("no refusal of etude-asr quotes a secret") {
   const TempDir dir;
   const AuthoredModel model(dir);

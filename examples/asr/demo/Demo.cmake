@@ -75,8 +75,8 @@ if(DEFINED epochs)
 endif()
 execute_process(COMMAND ${train} COMMAND_ERROR_IS_FATAL ANY)
 
-message("\nDecoding ${label}, with the average of the five best checkpoints, and an n-gram model of the training transcripts:")
+message("\nDecoding ${label}, with the recommended weights and an n-gram model of the training transcripts:")
 execute_process(
-  COMMAND "${ASR}" decode --model-dir "${WORK}/exp" --weights model.pt.avg5 --lm "${WORK}/data/train.jsonl" --show 6
+  COMMAND "${ASR}" decode --model-dir "${WORK}/exp" --lm "${WORK}/data/train.jsonl" --show 6
     "${WORK}/data/test.jsonl"
   COMMAND_ERROR_IS_FATAL ANY)
