@@ -18,18 +18,27 @@ install(FILES "${PROJECT_BINARY_DIR}/etude.pc" "${PROJECT_BINARY_DIR}/etude-comp
 install(FILES ${etude_sources} DESTINATION share/etude/src COMPONENT library)
 install(FILES LICENSE examples/wandb/follow.py DESTINATION share/etude COMPONENT library)
 
+# The component "programs" is etude-asr with its own copy of every library but the machine's.
 if(TARGET etude-asr)
-  # It keeps using the libraries that it was built against, even those inside the build tree.
-  get_directory_property(library_dirs LINK_DIRECTORIES)
-  get_filename_component(torch_dir "${c10_LIBRARY}" DIRECTORY)
-  set_target_properties(etude-asr PROPERTIES INSTALL_RPATH "${library_dirs};${torch_dir}" INSTALL_RPATH_USE_LINK_PATH ON)
+  set_target_properties(etude-asr PROPERTIES INSTALL_RPATH "$ORIGIN/../lib/etude")
+  # An RPATH also serves the libraries' own dependencies, which a RUNPATH would not.
+  target_link_options(etude-asr PRIVATE "LINKER:--disable-new-dtags")
   install(TARGETS etude-asr DESTINATION bin COMPONENT programs)
-  install(FILES examples/asr/conf/an4.yaml DESTINATION share/etude COMPONENT programs)
+  install(SCRIPT cmake/InstallLibraries.cmake COMPONENT programs)
+  install(CODE "etude_install_libraries([[$<TARGET_FILE:etude-asr>]] \"\${CMAKE_INSTALL_PREFIX}/lib/etude\")" COMPONENT programs)
+  install(FILES LICENSE examples/wandb/follow.py examples/asr/conf/an4.yaml DESTINATION share/etude COMPONENT programs)
 endif()
 
 if(PROJECT_IS_TOP_LEVEL)
   set(CPACK_GENERATOR TGZ)
   set(CPACK_PACKAGE_FILE_NAME "etude-${PROJECT_VERSION}")
-  set(CPACK_INSTALL_CMAKE_PROJECTS "${PROJECT_BINARY_DIR};etude;library;/")
+  set(CPACK_COMPONENTS_ALL library)
+  if(TARGET etude-asr)
+    list(APPEND CPACK_COMPONENTS_ALL programs)
+  endif()
+  set(CPACK_ARCHIVE_COMPONENT_INSTALL ON)
+  set(CPACK_COMPONENT_INCLUDE_TOPLEVEL_DIRECTORY ON)
+  set(CPACK_ARCHIVE_LIBRARY_FILE_NAME "${CPACK_PACKAGE_FILE_NAME}")
+  set(CPACK_ARCHIVE_PROGRAMS_FILE_NAME "etude-asr-${PROJECT_VERSION}-${CMAKE_SYSTEM_PROCESSOR}")
   include(CPack)
 endif()

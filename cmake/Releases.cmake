@@ -15,6 +15,8 @@ set(etude_SndFile_release https://github.com/libsndfile/libsndfile/archive/refs/
   ffe12ef8add3eaca876f04087734e6e8e029350082f3251f565fa9da55b52121)
 set(etude_utf8proc_release https://github.com/JuliaStrings/utf8proc/archive/refs/tags/v2.11.3.tar.gz
   abfed50b6d4da51345713661370290f4f4747263ee73dc90356299dfc7990c78)
+set(etude_protozero_release https://github.com/mapbox/protozero/archive/refs/tags/v1.7.1.tar.gz
+  27e0017d5b3ba06d646a3ec6391d5ccc8500db821be480aefd2e4ddc3de5ff99)
 set(etude_platform "${CMAKE_SYSTEM_NAME} on ${CMAKE_SYSTEM_PROCESSOR}")
 if(etude_platform STREQUAL "Darwin on arm64")
   set(etude_Torch_release "https://download.pytorch.org/libtorch/cpu/libtorch-macos-arm64-${ETUDE_TORCH_VERSION}.zip")

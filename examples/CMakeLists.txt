@@ -36,7 +36,7 @@ if(TARGET SndFile::sndfile)
   else()
     message(STATUS "etude-asr will not read shards: for those, add libarchive to CMAKE_PREFIX_PATH")
   endif()
-  target_link_libraries(etude-asr PRIVATE "$<TARGET_NAME_IF_EXISTS:HDF5::hdf5>")
+  target_link_libraries(etude-asr PRIVATE "$<TARGET_NAME_IF_EXISTS:HDF5::hdf5>" "$<TARGET_NAME_IF_EXISTS:protozero::protozero>")
 
   etude_add_program(etude-finetune example_base torchscript/finetune.cpp)
   etude_add_program(etude-transcribe example_base torchscript/transcribe.cpp)

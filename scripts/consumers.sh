@@ -16,7 +16,7 @@ cached() { sed -n "s/^$1:[A-Z]*=//p" "$build/CMakeCache.txt"; }
 torch=$(realpath "$(cached Torch_DIR)/../../..") json=$(realpath "$(cached nlohmann_json_DIR)/../../..")
 
 cp -r tests/consumers tests/exported/fixtures/ctc.pt2 "$work"
-cpack --config "$build/CPackConfig.cmake" -B "$work/package" >/dev/null
+cpack --config "$build/CPackConfig.cmake" -D CPACK_COMPONENTS_ALL=library -B "$work/package" >/dev/null
 mkdir "$work/unpacked"
 tar -xzf "$work"/package/etude-*.tar.gz -C "$work/unpacked" --strip-components=1
 cmake --install "$build" --prefix "$work/installed" >/dev/null
