@@ -2,6 +2,8 @@
 #pragma once
 
 #include <concepts>
+#include <optional>
+#include <stop_token>
 #include <tuple>
 #include <type_traits>
 #include <utility>
@@ -34,13 +36,15 @@ class Trainer {
   /// checkpoint, it starts from the model's present weights with a fresh optimizer state and schedule. Throws
   /// InputError if an option, the data or a checkpoint is to blame, and Error if the run cannot go on: another rank has
   /// failed, too many updates were skipped, or a save keeps failing. It also throws Error if the run ends with weights
-  /// that have diverged, or whose values or validation loss are not finite.
+  /// that have diverged, or whose values or validation loss are not finite. A request through `stop` on any rank
+  /// ends the run within one batch, with the status `cancelled`; an unfinished update or validation counts for nothing.
   template <class Train, class Valid>
     requires(!std::same_as<std::remove_cvref_t<Valid>, FitOptions>)
-  Summary fit(Train&& train, Valid&& valid, const FitOptions& options = {}) {
+  Summary fit(Train&& train, Valid&& valid, const FitOptions& options = {}, const std::stop_token& stop = {}) {
     if constexpr (kUsable && detail::check_training_source<Train>()) {
       scheduler_reset_.before_fit(scheduler_);
       detail::Components components = detail::components_of(model_, optimizer_, scheduler_, policies_);
+      components.stop = stop;
       if constexpr (!std::same_as<Valid, detail::NoData>) {
         components.validate = detail::run_validation;
         components.validate_aside = detail::run_validation_aside;
@@ -55,16 +59,23 @@ class Trainer {
 
   /// Collective. Trains without validation.
   template <class Train>
-  Summary fit(Train&& train, const FitOptions& options = {}) {
-    return fit(train, detail::NoData{}, options);
+  Summary fit(Train&& train, const FitOptions& options = {}, const std::stop_token& stop = {}) {
+    return fit(train, detail::NoData{}, options, stop);
   }
 
   /// Collective. The weighted means of the loss and the stats over `valid`, in evaluation mode. It throws as `fit`
   /// does.
   template <class Valid>
   Report validate(Valid&& valid) {
-    return detail::validate(detail::components_of(model_, optimizer_, scheduler_, policies_),
-                            detail::validation_sources(model_, valid));
+    return validate(valid, {}).value();
+  }
+
+  /// Collective. The same, or nothing if a stop is requested through `stop` on any rank.
+  template <class Valid>
+  std::optional<Report> validate(Valid&& valid, const std::stop_token& stop) {
+    detail::Components components = detail::components_of(model_, optimizer_, scheduler_, policies_);
+    components.stop = stop;
+    return detail::validate(std::move(components), detail::validation_sources(model_, valid));
   }
 
   /// The model that the trainer was built from.

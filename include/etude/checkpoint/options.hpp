@@ -10,14 +10,6 @@
 
 namespace etude {
 
-/// A validation metric to rank checkpoints by.
-struct Criterion {
-  /// "loss", or the name of a stat.
-  std::string metric = "loss";
-  /// Which way the metric improves.
-  Better better = Better::lower;
-};
-
 /// A copy of the run in object storage, made with rclone.
 struct MirrorOptions {
   /// A folder of this run's own, as rclone names it: "s3:bucket/runs/a". Empty turns the mirror off.

@@ -15,6 +15,25 @@ enum class Better : std::uint8_t {
   higher,  ///< as an accuracy does
 };
 
+/// A validation metric to rank weights by. Of equal values, the weights with the lower loss rank first.
+struct Criterion {
+  /// "loss", or the name of a stat.
+  std::string metric = "loss";
+  /// Which way the metric improves.
+  Better better = Better::lower;
+};
+
+/// Turns down weights that are worse than the run's starting weights on a second validation set. Such weights are never
+/// the best, recommended or averaged weights. The starting weights are validated first, and compete.
+struct RegressionGuard {
+  /// A named set's metric, such as "general/wer"; empty turns the guard off.
+  std::string metric{};
+  /// Which way the metric improves.
+  Better better = Better::lower;
+  /// By how much the metric may be worse than that of the starting weights, in the metric's own unit.
+  double margin = 0;
+};
+
 /// Ends a run once a validation metric has stopped improving.
 struct EarlyStopping {
   /// Stop after this many validations in a row without improvement; 0 never stops.
@@ -110,6 +129,17 @@ struct FitOptions {
   double max_loss_growth = 20;
   /// BatchNorm in a frozen part keeps its statistics, and normalises with them. False goes on updating them.
   bool freeze_batch_norm = true;
+  /// Leave the best weights in the module however the run ends, from a copy of the trained parameters and the buffers
+  /// in the host's memory. It needs validation data.
+  bool restore_best_weights = false;
+  /// What makes weights the best. Unset, it is the checkpoint policy's first criterion, or else early stopping's
+  /// metric.
+  std::optional<Criterion> ranking{};
+  /// Off by default.
+  RegressionGuard guard{};
+  /// Random operators on the CPU draw from a generator of the run's own, which other threads neither see nor disturb.
+  /// False seeds the process's default generator instead, for a custom operator that reads that generator itself.
+  bool own_generator = true;
 };
 
 }  // namespace etude

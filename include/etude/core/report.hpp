@@ -48,7 +48,7 @@ enum class Span : std::uint8_t {
   valid,  ///< one validation
 };
 
-/// A run's best validation so far, by the metric that ranks its checkpoints, or else by early stopping's.
+/// A run's best validation so far, by `FitOptions::ranking`.
 struct BestScore {
   /// The metric's name.
   std::string metric = "loss";
@@ -136,6 +136,26 @@ enum class Status : std::uint8_t {
   finished,       ///< the run reached max_epoch or max_update
   early_stopped,  ///< early stopping's patience ran out, or a callback asked
   preempted,      ///< the run was told to save and leave
+  cancelled,      ///< a stop was requested through the `std::stop_token`
+};
+
+/// Where a set of weights comes from.
+enum class WeightsSource : std::uint8_t {
+  last,     ///< the run's last update
+  best,     ///< the run's best validation
+  initial,  ///< the run's start: nothing has beaten these weights
+  average,  ///< the checkpoint policy's mean of the best checkpoints
+};
+
+/// Describes the weights that `fit` has left in the module. With a running average, `last` and `best` mean that
+/// average.
+struct ModuleWeights {
+  /// Where the weights come from.
+  WeightsSource source = WeightsSource::last;
+  /// The updates that the run had applied when it took these weights.
+  std::int64_t updates = 0;
+  /// The weights' validation metrics; empty if no validation has seen these weights.
+  Metrics scores{};
 };
 
 /// The outcome of `fit`.
@@ -165,11 +185,20 @@ struct Summary {
   /// The weights to use, if the checkpoint policy has written any: the winner among the weights that the run was given,
   /// its best checkpoint and its average. It is set after `on_fit_end`.
   std::filesystem::path weights{};
+  /// The weights in the module: the last, unless `restore_best_weights` is set.
+  ModuleWeights module_weights{};
+  /// The validations whose weights the guard has turned down.
+  std::int64_t guard_rejections = 0;
 };
 
-/// "finished", "early_stopped" or "preempted".
+/// "finished", "early_stopped", "preempted" or "cancelled".
 inline std::string to_string(Status status) {
-  return std::array{"finished", "early_stopped", "preempted"}.at(static_cast<std::size_t>(status));
+  return std::array{"finished", "early_stopped", "preempted", "cancelled"}.at(static_cast<std::size_t>(status));
+}
+
+/// "last", "best", "initial" or "average".
+inline std::string to_string(WeightsSource source) {
+  return std::array{"last", "best", "initial", "average"}.at(static_cast<std::size_t>(source));
 }
 
 /// "train", "epoch" or "valid".

@@ -10,6 +10,7 @@
 #include <iterator>
 #include <memory>
 #include <optional>
+#include <stop_token>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -113,14 +114,18 @@ class Loader {
     return facts;
   }
 
-  /// A pass over batches `first`, `first + stride`, ..., bound for `device`. The others are not built. Throws
-  /// InputError for a stride below 1.
-  BatchStream<Batch> stream(std::int64_t first = 0, std::int64_t stride = 1, at::Device device = at::kCPU) const {
+  /// A pass over batches `first`, `first + stride`, ..., bound for `device`. The others are not built. Once
+  /// a stop is requested, no further batch is begun, and the pass ends. Throws InputError for a stride below 1.
+  BatchStream<Batch> stream(std::int64_t first = 0, std::int64_t stride = 1, at::Device device = at::kCPU,
+                            const std::stop_token& stop = {}) const {
     detail::require_option(first >= 0 && stride >= 1, "a stream's stride", stride, "at least 1, from batch 0 or later");
     const std::int64_t left = std::max<std::int64_t>(0, std::ssize(*batches_) - first);
     const bool pin = options_.pin_memory && device.is_cuda();
     const bool built_ahead = options_.num_workers > 0;  // otherwise `make` may write each batch over the last
     const auto build = [=, make = make_, sampler = sampler_, batches = batches_, key = key_](std::size_t step) {
+      if (stop.stop_requested()) {
+        return Loaded<Batch>{};
+      }
       const std::int64_t index = first + (static_cast<std::int64_t>(step) * stride);
       Indices indices = batches->at(index);
       auto loaded = load(make, *sampler, indices,
@@ -143,7 +148,7 @@ class Loader {
     top_up();
     return BatchStream<Batch>([=, read_ahead = batches_->read_ahead(stride)] {
       std::optional<Loaded<Batch>> loaded;
-      if (pool->taken() < count) {
+      if (pool->taken() < count && !stop.stop_requested()) {
         if (read_ahead) {
           read_ahead(first + (pool->taken() * stride));
         }
@@ -151,7 +156,7 @@ class Loader {
         loaded.emplace(pool->take());
         top_up();
       }
-      return loaded;
+      return stop.stop_requested() ? std::nullopt : std::move(loaded);
     });
   }
 

@@ -72,9 +72,10 @@ class SlicedLoader {
 
   /// Batches are numbered across the slices, so windows and ranks go on across their borders. The loader must
   /// outlive the stream.
-  BatchStream<Batch> stream(std::int64_t first = 0, std::int64_t stride = 1, at::Device device = at::kCPU) const {
-    return only_ ? only_->stream(first, stride, device)
-                 : BatchStream<Batch>(Pass{this, seed_, epoch_, first, stride, device});
+  BatchStream<Batch> stream(std::int64_t first = 0, std::int64_t stride = 1, at::Device device = at::kCPU,
+                            const std::stop_token& stop = {}) const {
+    return only_ ? only_->stream(first, stride, device, stop)
+                 : BatchStream<Batch>(Pass{this, seed_, epoch_, first, stride, device, stop});
   }
 
   /// Starts a pass over all batches. Here an unreadable utterance is an InputError.
@@ -129,6 +130,7 @@ class SlicedLoader {
     std::int64_t next;  // counted from the start of `slice`
     std::int64_t stride;
     at::Device device;
+    std::stop_token stop;
     std::int64_t slice = -1;
     std::int64_t size = 0;
     std::optional<BatchStream<Batch>> stream{};
@@ -136,7 +138,7 @@ class SlicedLoader {
     std::optional<Loaded<Batch>> operator()() {
       while (next >= size) {
         stream.reset();
-        if (slice + 1 == owner->slices_) {
+        if (slice + 1 == owner->slices_ || stop.stop_requested()) {
           return std::nullopt;
         }
         next -= size;
@@ -144,7 +146,7 @@ class SlicedLoader {
         loader.set_seed(detail::derive_seed(seed, detail::Draw::slice, 0, slice));
         loader.set_epoch(epoch);
         size = static_cast<std::int64_t>(loader.size());
-        stream = loader.stream(next, stride, device);
+        stream = loader.stream(next, stride, device, stop);
       }
       next += stride;
       return stream.value().next_loaded();

@@ -15,7 +15,7 @@ ETUDE_INLINE Summary fit(Components& components, const DataSource& train, const 
   return call.run([&] { return TrainingLoop(components, call, train, valid, options).run(); });
 }
 
-ETUDE_INLINE Report validate(Components components, const std::vector<DataSource>& valid) {
+ETUDE_INLINE std::optional<Report> validate(Components components, const std::vector<DataSource>& valid) {
   require_option(!valid.empty(), "the list of validation sets", "empty", "one or more");
   CollectiveCall call(components);
   return call.run([&] {
@@ -36,11 +36,12 @@ ETUDE_INLINE Report validate(Components components, const std::vector<DataSource
   });
 }
 
-ETUDE_INLINE void run_validation(Validator& validator, bool scheduled, bool may_stop) {
+ETUDE_INLINE bool run_validation(Validator& validator, bool scheduled, bool may_stop) {
   validator.run(scheduled, may_stop);
+  return true;
 }
 
-ETUDE_INLINE Metrics run_validation_aside(Validator& validator, const WeightReader& read) {
+ETUDE_INLINE Metrics run_validation_aside(Validator& validator, const WeightReader& read, WeightsSource /*source*/) {
   return validator.run_aside(read);
 }
 

@@ -61,13 +61,20 @@ class TrainingLoop {
         soundness_(options_, state_, strategy_, components.module, world_),
         validator_(components, data_, unreadable_, run_, state_, guard_, ema_, metrics_, logger_, strategy_,
                    soundness_),
-        connector_{
-            fingerprint_, {components, strategy_, ema_},
-            state_,       call_state_,
-            run_,         data_,
-            guard_,       schedules_,
-            metrics_,     logger_,
-            soundness_,   [this](const WeightReader& read) { return components_.validate_aside(validator_, read); }} {
+        connector_{fingerprint_,
+                   {components, strategy_, ema_},
+                   state_,
+                   call_state_,
+                   run_,
+                   data_,
+                   guard_,
+                   schedules_,
+                   metrics_,
+                   logger_,
+                   soundness_,
+                   [this](const WeightReader& read) {
+                     return components_.validate_aside(validator_, read, WeightsSource::average);
+                   }} {
     if (world_.device().is_cpu()) {  // where a resumed run has to be exact
       exact_script_.emplace(components, kScriptOptimization);
     }
@@ -126,7 +133,7 @@ class TrainingLoop {
     const bool pretrained = is_pretrained(components_, options_);
     state_.pretrained = pretrained && !has_random_parts(components_);
     if (pretrained && run_.validates()) {
-      const Metrics scores = components_.validate_aside(validator_, {});
+      const Metrics scores = components_.validate_aside(validator_, {}, WeightsSource::initial);
       validator_.set_initial_scores(scores);
       metrics_.skip_time();
       state_.initial_weights_kept = checkpointer_ && checkpointer_->save_initial_weights(scores);

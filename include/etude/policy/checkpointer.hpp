@@ -30,7 +30,7 @@ struct RunState {
   /// Only rank 0's values are stored. The values may hold infinities and NaN, which JSON text cannot and MessagePack
   /// can.
   nlohmann::json values = nlohmann::json::object();
-  /// By part ("model", "optimizer", "average" and "extras"), and then by name.
+  /// By part ("model", "optimizer", "average", "best" and "extras"), and then by name.
   std::map<std::string, std::map<std::string, TensorShard>> parts{};
   /// How many ranks, from rank 0, have tensors of their own to store.
   int writers = 1;
@@ -123,10 +123,16 @@ struct StateAccess {
   /// the run has neither diverged nor skipped too many updates. Call it only from `save_if_due`.
   std::function<bool()> is_sound{};
   /// Collective. The validation metrics of other weights, which only rank 0 reads. The run stays as it was, and no
-  /// callback is called. Call it only from `save_if_due`, in a run that validates.
+  /// callback is called. They are empty if the run is cancelled meanwhile. Call it only from `save_if_due`, in a run
+  /// that validates.
   std::function<Metrics(const WeightReader& read)> validate{};
   /// The validation metrics of the pretrained weights; empty if the run has none, or its validation data has changed.
   std::function<Metrics()> initial_scores{};
+  /// Collective. As `validate`, for the pretrained weights once the validation data has changed. The result becomes
+  /// `initial_scores`. It may also be called after `restore`, and has to be if the run has a guard.
+  std::function<Metrics(const WeightReader& read)> validate_initial{};
+  /// Whether `FitOptions::guard` lets weights with these validation metrics be handed on. True without a guard.
+  std::function<bool(const Metrics& scores)> passes_guard{};
 };
 
 /// The places from which a run can be resumed.

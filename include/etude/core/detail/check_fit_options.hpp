@@ -32,6 +32,7 @@ inline FitOptions check(const FitOptions& o) {
                  "from 0 to 1");
   require_option(o.max_loss_growth == 0 || o.max_loss_growth > 1, "max_loss_growth", o.max_loss_growth,
                  "above 1, or 0 for no limit");
+  require_option(o.guard.margin >= 0, "guard.margin", o.guard.margin, "0 or more");
   return o;
 }
 

@@ -10,6 +10,7 @@
 #include <mutex>
 #include <string>
 
+#include "etude/core/detail/run_context.hpp"
 #include "etude/core/error.hpp"
 
 namespace etude::detail {
@@ -24,16 +25,10 @@ class DeviceNote {
   static constexpr std::int64_t kUnwritten = std::numeric_limits<std::int64_t>::min();
 
   /// Input that the host would have refused, had it seen the values.
-  static DeviceNote& bad_input() {
-    static DeviceNote note;
-    return note;
-  }
+  static DeviceNote& bad_input();
 
   /// Why a training batch's loss is infinite.
-  static DeviceNote& infinite_loss() {
-    static DeviceNote note;
-    return note;
-  }
+  static DeviceNote& infinite_loss();
 
   /// The numbers' address, for any GPU. The first call allocates, so it must not be in a capture.
   std::int64_t* open(Describe describe) {
@@ -71,6 +66,22 @@ class DeviceNote {
   std::int64_t* numbers_ = nullptr;
   Describe describe_ = nullptr;
 };
+
+/// Each run has its own notes, so that no run is blamed for the input of another thread.
+struct DeviceNotes {
+  DeviceNote bad_input;
+  DeviceNote infinite_loss;
+
+  /// The notes of this thread's run, or else the process's.
+  static DeviceNotes& current() {
+    static DeviceNotes outside_runs;
+    const RunContext* run = RunContext::current();
+    return run != nullptr ? *run->notes : outside_runs;
+  }
+};
+
+inline DeviceNote& DeviceNote::bad_input() { return DeviceNotes::current().bad_input; }
+inline DeviceNote& DeviceNote::infinite_loss() { return DeviceNotes::current().infinite_loss; }
 
 /// Throws InputError if a GPU has found bad input in the work that it has done so far.
 inline void require_no_bad_input_on_device() {

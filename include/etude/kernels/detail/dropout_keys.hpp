@@ -9,14 +9,15 @@
 #include <mutex>
 #include <utility>
 
+#include "etude/core/detail/run_context.hpp"
 #include "etude/core/detail/scoped_value.hpp"
 
 namespace etude::detail::kernels {
 
-/// The trainer seeds the CPU's default generator for each batch, and `recompute` puts its state back. So a call's key
+/// The trainer seeds the run's CPU generator for each batch, and `recompute` puts its state back. So a call's key
 /// follows from the batch's seed and from the calls before it, on any device.
 inline std::int64_t draw_key() {
-  at::Generator generator = at::detail::getDefaultCPUGenerator();
+  at::Generator generator = default_generator(at::kCPU);
   const std::scoped_lock lock(generator.mutex());
   return static_cast<std::int64_t>(generator.get<at::CPUGeneratorImpl>()->random64());
 }

@@ -7,6 +7,8 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
+#include <stop_token>
 #include <string>
 #include <tuple>
 #include <vector>
@@ -22,8 +24,8 @@ StateAccess state_access_of(CheckpointConnector& connector);
 
 // Likewise, only a program that gives `fit` validation data compiles the code that validates.
 class Validator;
-void run_validation(Validator& validator, bool scheduled, bool may_stop);
-Metrics run_validation_aside(Validator& validator, const WeightReader& read);
+bool run_validation(Validator& validator, bool scheduled, bool may_stop);
+Metrics run_validation_aside(Validator& validator, const WeightReader& read, WeightsSource source);
 
 /// Runs the model on one batch.
 using Step = c10::function_ref<StepOutput()>;
@@ -69,6 +71,8 @@ struct Components {
   std::function<std::map<std::string, std::int64_t>()> fused_operators{};
   /// The names of the modules that run an exported graph. The root's name is empty.
   std::vector<std::string> exported_parts{};
+  /// The caller's means to cancel the call.
+  std::stop_token stop{};
 };
 
 template <class M>
@@ -177,6 +181,6 @@ Components components_of(M& model, O& optimizer, S& scheduler, std::tuple<Polici
 struct DataSource;
 Summary fit(Components& components, const DataSource& train, const std::vector<DataSource>& valid,
             const FitOptions& options);
-Report validate(Components components, const std::vector<DataSource>& valid);
+std::optional<Report> validate(Components components, const std::vector<DataSource>& valid);
 
 }  // namespace etude::detail

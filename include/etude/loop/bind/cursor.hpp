@@ -8,6 +8,7 @@
 #include <memory>
 #include <optional>
 #include <ranges>
+#include <stop_token>
 #include <type_traits>
 #include <vector>
 
@@ -112,9 +113,11 @@ using Cursor = std::function<std::optional<Loaded<Batch>>()>;
 /// advanced until the next batch is asked for. `before_draw(index)` is called before the source makes a batch.
 template <class Source>
 Cursor<BatchOf<Source>> open_cursor(Source& source, std::int64_t first, std::int64_t stride, at::Device device,
-                                    const std::function<void(std::int64_t)>& before_draw) {
+                                    const std::function<void(std::int64_t)>& before_draw, const std::stop_token& stop) {
   using Batch = BatchOf<Source>;
-  if constexpr (requires { source.stream(first, stride, device).next_loaded(); }) {
+  if constexpr (requires { source.stream(first, stride, device, stop).next_loaded(); }) {
+    return [stream = source.stream(first, stride, device, stop)]() mutable { return stream.next_loaded(); };
+  } else if constexpr (requires { source.stream(first, stride, device).next_loaded(); }) {
     return [stream = source.stream(first, stride, device)]() mutable { return stream.next_loaded(); };
   } else if constexpr (std::ranges::random_access_range<Source> && std::ranges::sized_range<Source>) {
     return [&source, next = first, stride, before_draw]() mutable -> std::optional<Loaded<Batch>> {
@@ -128,9 +131,12 @@ Cursor<BatchOf<Source>> open_cursor(Source& source, std::int64_t first, std::int
     drain(&source);
     before_draw(0);
     auto at = std::make_shared<decltype(std::begin(source))>(std::begin(source));
-    return [&source, at, index = std::int64_t{0}, next = first, stride,
-            before_draw]() mutable -> std::optional<Loaded<Batch>> {
+    return [&source, at, index = std::int64_t{0}, next = first, stride, before_draw,
+            stop]() mutable -> std::optional<Loaded<Batch>> {
       for (; index < next && *at != std::end(source); ++*at) {
+        if (stop.stop_requested()) {
+          return std::nullopt;
+        }
         before_draw(++index);
       }
       next += stride;

@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <ranges>
+#include <stop_token>
 #include <string>
 #include <tuple>
 #include <utility>
@@ -69,8 +70,9 @@ struct DataSource {
   std::function<void(const Facts&)> restore_order{};
   std::function<std::optional<std::int64_t>()> size{};
   std::function<DataSize()> data_size{};
-  /// Starts a pass over batches `first`, `first + stride`, ...
-  std::function<Next(std::int64_t first, std::int64_t stride, at::Device, const BeforeDraw&)> open{};
+  /// Starts a pass over batches `first`, `first + stride`, ... The pass may end early once a stop is requested.
+  std::function<Next(std::int64_t first, std::int64_t stride, at::Device, const BeforeDraw&, const std::stop_token&)>
+      open{};
 };
 
 /// As much as can be known of a source without drawing a batch from it.
@@ -168,8 +170,8 @@ DataSource erase_source(M& model, Given& given, const RunModel& run_model) {
   erased.data_size = [&source] { return data_size_of(source); };
   erased.open = [&source, weigh, run_model, inexact_terms = erased.inexact_terms](
                     std::int64_t first, std::int64_t stride, at::Device device,
-                    const DataSource::BeforeDraw& before_draw) {
-    return DataSource::Next([cursor = open_cursor(source, first, stride, device, before_draw), weigh, run_model,
+                    const DataSource::BeforeDraw& before_draw, const std::stop_token& stop) {
+    return DataSource::Next([cursor = open_cursor(source, first, stride, device, before_draw, stop), weigh, run_model,
                              inexact_terms]() -> std::optional<HostBatch> {
       std::optional<Loaded<Batch>> loaded = cursor();
       return loaded ? std::optional(host_batch_of(std::move(*loaded), weigh, run_model, inexact_terms)) : std::nullopt;

@@ -36,6 +36,8 @@ struct PassOptions {
   bool keeps_batches = false;
   /// Called with a batch's place in the order of all ranks' batches, before the source makes it.
   DataSource::BeforeDraw before_draw{};
+  /// Cuts the pass short.
+  std::stop_token stop{};
 };
 
 class BatchPrefetcher {
@@ -48,10 +50,10 @@ class BatchPrefetcher {
       const auto before_draw = [draw = options.before_draw, ranks = ranks_, rank = world.rank()](std::int64_t own) {
         draw((own * ranks) + rank);
       };
-      next_ = source.open(options.max_local_batches, 1, device_, before_draw);
+      next_ = source.open(options.max_local_batches, 1, device_, before_draw, options.stop);
     } else {
       index_ = options.taken + world.rank();
-      next_ = source.open(index_, ranks_, device_, options.before_draw);
+      next_ = source.open(index_, ranks_, device_, options.before_draw, options.stop);
     }
     if (device_.is_cuda()) {
       copies_.emplace(device_);

@@ -176,7 +176,7 @@ class Capture {
   /// Gives the weights that the segment trains.
   static Tensors check_segment(const Segment& segment, const Tensors& leaves, const at::Tensor& keys,
                                const SegmentState& state, const SideEffectGuard& guard) {
-    const at::Tensor host_draws = at::detail::getDefaultCPUGenerator().get_state();
+    const at::Tensor host_draws = default_generator(at::kCPU).get_state();
     Tensors weights;
     {
       CaptureChecker check_segment(state.device,
@@ -195,7 +195,7 @@ class Capture {
         refuse_capture("one of its results is on the host: compute that outside it");
       }
     }
-    if (!state.device.is_cpu() && !host_draws.equal(at::detail::getDefaultCPUGenerator().get_state())) {
+    if (!state.device.is_cpu() && !host_draws.equal(default_generator(at::kCPU).get_state())) {
       refuse_capture("it draws random numbers on the host, as layer drop does: draw them outside, and pass them in");
     }
     return weights;

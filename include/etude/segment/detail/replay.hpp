@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "etude/core/detail/run_context.hpp"
 #include "etude/core/state.hpp"
 #include "etude/kernels/detail/mode.hpp"
 
@@ -21,7 +22,7 @@ class ReplayState {
  public:
   ReplayState(at::Device device, NamedTensors buffers) : device_(device), buffers_(std::move(buffers)) {
     for (const at::Device place : device.is_cpu() ? std::vector{device} : std::vector<at::Device>{at::kCPU, device}) {
-      at::Generator generator = at::globalContext().defaultGenerator(place);
+      at::Generator generator = default_generator(place);
       const std::scoped_lock lock(generator.mutex());
       settings_.push_back({place, generator.get_state(), at::autocast::is_autocast_enabled(place.type()),
                            at::autocast::get_autocast_dtype(place.type())});
@@ -39,7 +40,7 @@ class ReplayState {
   void restore() const {
     kernels::set_mode(kernels_);
     for (const Settings& saved : settings_) {
-      at::Generator generator = at::globalContext().defaultGenerator(saved.device);
+      at::Generator generator = default_generator(saved.device);
       const std::scoped_lock lock(generator.mutex());
       generator.set_state(saved.random);
       at::autocast::set_autocast_enabled(saved.device.type(), saved.autocast);
