@@ -18,7 +18,7 @@ target_compile_definitions(etude-bench PRIVATE "ETUDE_PEERS_SCRIPT=\"${CMAKE_CUR
 configure_file(wandb/follow.py "${PROJECT_BINARY_DIR}/share/etude/follow.py" COPYONLY)
 
 if(TARGET SndFile::sndfile)
-  add_executable(etude-asr asr/main.cpp asr/decode.cpp asr/index.cpp asr/inspect.cpp asr/prepare.cpp asr/report.cpp asr/train.cpp)
+  add_executable(etude-asr asr/main.cpp asr/convert.cpp asr/decode.cpp asr/index.cpp asr/inspect.cpp asr/prepare.cpp asr/report.cpp asr/train.cpp)
   set_target_properties(etude-asr PROPERTIES UNITY_BUILD ON)
   target_compile_options(etude-asr PRIVATE "${etude_lightly_optimised}")
   target_include_directories(etude-asr PRIVATE "${CMAKE_CURRENT_SOURCE_DIR}")

@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/../include/etude"
 
 declare -A level=([core]=0 [formats]=1 [kernels]=1 [amp]=2 [checkpoint]=2 [data]=2 [loop]=2 [loss]=2 [optim]=2 [parallel]=2
-  [report]=2 [segment]=2 [config]=3 [exported]=3 [serving]=4 [speech]=4 [trainer.hpp]=3 [check_kernels.hpp]=4 [etude.hpp]=4
+  [report]=2 [segment]=2 [config]=3 [exported]=3 [serving]=5 [speech]=4 [trainer.hpp]=3 [check_kernels.hpp]=4 [etude.hpp]=4
   [testing]=4 [testing.hpp]=5)
 folder_of() {
   folder=${1%%/*}

@@ -59,6 +59,19 @@ struct SampleTranscript {
 std::vector<SampleTranscript> sample_transcripts(const std::filesystem::path& model_dir, const std::string& corpus,
                                                  std::size_t count);
 
+struct ConvertArguments {
+  std::filesystem::path model_dir{};
+  std::filesystem::path weights{};
+  std::filesystem::path exported_model{};
+  /// The files that the run started from, in place of those that its checkpoint names.
+  std::vector<std::filesystem::path> init_params{};
+  /// The served files. Without any, the output is a ggml file.
+  std::vector<std::filesystem::path> into{};
+  std::filesystem::path output{};
+};
+/// Writes a run's weights into the files of another runtime.
+int convert(const ConvertArguments& arguments);
+
 struct IndexArguments {
   std::vector<std::string> corpora{};
   etude::CorpusOptions options{};

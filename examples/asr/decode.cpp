@@ -5,6 +5,7 @@
 #include <iostream>
 #include <set>
 
+#include "asr/chosen_weights.hpp"
 #include "asr/commands.hpp"
 #include "asr/corpora.hpp"
 #include "asr/exported/recognizer.hpp"
@@ -69,23 +70,6 @@ std::vector<etude::Utterance> read_inputs(const DecodeArguments& arguments) {
     }
   }
   return utterances;
-}
-
-/// A name is looked for in the model's folder first, unless it begins with "./" or "../".
-fs::path weights_path(const DecodeArguments& arguments) {
-  const fs::path& given = arguments.weights;
-  if (given.empty()) {
-    const fs::path latest = arguments.model_dir / "model.pt";
-    const fs::path recommended = etude::recommended_weights(arguments.model_dir);
-    if (recommended.empty() && fs::exists(latest)) {
-      throw etude::InputError("the run in " + arguments.model_dir.string() +
-                              " has no sound weights: to decode with its latest all the same, add --weights model.pt");
-    }
-    return recommended.empty() ? latest : recommended;
-  }
-  const bool from_here = *given.begin() == "." || *given.begin() == "..";
-  const bool in_folder = !from_here && (fs::exists(arguments.model_dir / given) || !fs::exists(given));
-  return in_folder ? arguments.model_dir / given : given;
 }
 
 Recognizer recognizer_of(const DecodeArguments& arguments, const fs::path& weights) {
@@ -157,7 +141,7 @@ void print_text(const std::vector<etude::Utterance>& utterances, const Results& 
 }  // namespace
 
 int decode(const DecodeArguments& arguments) {
-  const fs::path weights = weights_path(arguments);
+  const fs::path weights = chosen_weights(arguments.model_dir, arguments.weights);
   const Recognizer model = recognizer_of(arguments, weights);
   const std::vector<etude::Utterance> utterances = read_inputs(arguments);
   if (!arguments.json) {
@@ -178,7 +162,7 @@ int decode(const DecodeArguments& arguments) {
 std::vector<SampleTranscript> sample_transcripts(const fs::path& model_dir, const std::string& corpus,
                                                  std::size_t count) {
   const DecodeArguments arguments{.model_dir = model_dir, .inputs = {corpus}};
-  const Recognizer model = recognizer_of(arguments, weights_path(arguments));
+  const Recognizer model = recognizer_of(arguments, chosen_weights(arguments.model_dir, arguments.weights));
   const std::vector<etude::Utterance> utterances = read_inputs(arguments);
   const torch::NoGradGuard no_grad;
   std::vector<SampleTranscript> samples;

@@ -18,6 +18,21 @@ void add_corpus_options(CLI::App& command, etude::CorpusOptions& options) {
   command.add_flag("--use-features", options.use_features, "Take stored features where there is audio too");
 }
 
+CLI::App* add_convert(CLI::App& app, asr::ConvertArguments& arguments) {
+  CLI::App* convert = app.add_subcommand("convert", "Write a run's weights into the file that a runtime serves");
+  convert->add_option("--model-dir", arguments.model_dir, "The output_dir of a training run")->required();
+  convert->add_option("--weights", arguments.weights,
+                      "A weights file, or its name in the model's folder [the recommended weights]");
+  convert->add_option("--exported-model", arguments.exported_model, "The run's .pt2 file, if it has moved");
+  CLI::App* target = convert->add_option_group("Target")->require_option(1);
+  CLI::Option* into = target->add_option("--into", arguments.into,
+                                         "A served ONNX or TorchScript file; repeat it for each of a model's");
+  target->add_option("--to", "ggml: a new file of Whisper for whisper.cpp")->check(CLI::IsMember({"ggml"}));
+  convert->add_option("--init-param", arguments.init_params, "The run's init_param, if it has moved")->needs(into);
+  convert->add_option("-o,--output", arguments.output, "The file to write, or the folder for several")->required();
+  return convert;
+}
+
 /// A command's status, if all that the command has printed has arrived.
 int if_printed(int status) {
   if (!std::cout.flush()) {
@@ -71,6 +86,9 @@ int run(int argc, char** argv) {
       ->required();
   add_corpus_options(*decode, decoding.corpus);
 
+  asr::ConvertArguments converting;
+  const CLI::App* convert = add_convert(app, converting);
+
   asr::IndexArguments indexing;
   CLI::App* index = app.add_subcommand("index", "Index corpora ahead of training, and list what is unreadable");
   index->add_option("CORPUS", indexing.corpora, "Anything that train_data_set_list may name")->required();
@@ -105,6 +123,9 @@ int run(int argc, char** argv) {
   }
   if (*report) {
     return if_printed(asr::report(run_dirs, page));
+  }
+  if (*convert) {
+    return if_printed(asr::convert(converting));
   }
   if (*index) {
     return if_printed(asr::index(indexing));

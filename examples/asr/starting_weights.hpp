@@ -31,6 +31,24 @@ struct StartingWeights {
     }
   }
 
+  /// What `add` was given. A tensor of another shape was either refused at the start, or ignored.
+  std::vector<etude::PretrainedOptions> options() const {
+    std::vector<etude::PretrainedOptions> all;
+    for (const nlohmann::json& part : parts) {
+      if (part.size() == 2 && !all.empty()) {
+        all.back().scope_map.push_back({part.at(0), part.at(1)});
+      } else {
+        all.push_back({.path = files.at(all.size()),
+                       .excludes = part.at(2),
+                       .ignore_init_mismatch = true,
+                       .src = part.at(0),
+                       .dst = part.at(1),
+                       .file_excludes = part.at(3)});
+      }
+    }
+    return all;
+  }
+
   /// Throws unless these are the weights that the run in `dir` began with. A resume need not name them again.
   void require_same(const StartingWeights& began_with, const std::filesystem::path& dir) const {
     const auto same_file = [](const std::string& a, const std::string& b) {

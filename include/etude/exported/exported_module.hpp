@@ -21,7 +21,10 @@ namespace etude {
 
 namespace detail {
 class ExportedFile;
+namespace pt2 {
+class Program;
 }
+}  // namespace detail
 
 /// The options of `load_exported`.
 struct ExportedOptions {
@@ -97,6 +100,9 @@ class ExportedModuleImpl : public torch::nn::Module {
 
   /// The files that `etude-export` has packed beside the model, such as its tokenizer: their bytes by name.
   const std::map<std::string, std::string>& files() const;
+
+  /// The graph of this name, which the file must have.
+  const detail::pt2::Program& program(detail::Internal key, const std::string& name) const;
 
  private:
   std::shared_ptr<detail::ExportedFile> file_;

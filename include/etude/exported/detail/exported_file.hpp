@@ -39,6 +39,7 @@ class ExportedFile {
   const std::map<std::string, std::string>& files() const { return files_; }
   const std::string& python_class() const { return python_class_; }
   bool has_graph(const std::string& name) const { return programs_.contains(name); }
+  const pt2::Program& program(const std::string& name) const { return programs_.at(name); }
 
   SizeRange input_range(std::size_t input, std::size_t dim, const std::vector<std::string>& graphs) const {
     SizeRange range;

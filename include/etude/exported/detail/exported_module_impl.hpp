@@ -64,6 +64,11 @@ ETUDE_INLINE const nlohmann::json& ExportedModuleImpl::metadata() const { return
 
 ETUDE_INLINE const std::map<std::string, std::string>& ExportedModuleImpl::files() const { return file_->files(); }
 
+ETUDE_INLINE const detail::pt2::Program& ExportedModuleImpl::program(detail::Internal /*key*/,
+                                                                     const std::string& name) const {
+  return file_->program(name);
+}
+
 ETUDE_INLINE ExportedModule load_exported(const std::filesystem::path& path, const ExportedOptions& options) {
   return {std::make_shared<ExportedModuleImpl>(path, options)};
 }

@@ -116,6 +116,11 @@ class Program {
     return written;
   }
 
+  /// The graph's inputs, without the user's.
+  const Values& arguments() const { return arguments_; }
+  /// The place of each input by its kind and name, as in "parameter encoder.weight".
+  const std::map<std::string, std::size_t>& places() const { return places_; }
+
   const InputChecker& inputs() const { return checker_; }
 
  private:

@@ -64,7 +64,7 @@ class Aliases {
     return operand != nullptr && operand->kind == Operand::Kind::slot ? operand : nullptr;
   }
 
- private:
+  /// The slot that stands for all slots that may share memory with this slot.
   Slot root(Slot slot) const {
     while (parents_[slot] != slot) {
       slot = parents_[slot];
@@ -72,6 +72,7 @@ class Aliases {
     return slot;
   }
 
+ private:
   void join(Slot result, Slot argument) {
     const Slot kept = root(argument);
     const Slot other = root(result);

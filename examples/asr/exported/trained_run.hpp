@@ -1,0 +1,152 @@
+// A run of an exported model, checked against its export: the weights that it started from, and those that it made.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "asr/chosen_weights.hpp"
+#include "asr/commands.hpp"
+#include "asr/exported/recognizer.hpp"
+#include "asr/exported/task.hpp"
+
+namespace asr {
+
+class TrainedRun {
+ public:
+  /// Throws InputError unless the folder has a run of an exported model, and the export is that run's.
+  explicit TrainedRun(const ConvertArguments& arguments)
+      : dir_(arguments.model_dir),
+        weights_(chosen_weights(dir_, arguments.weights)),
+        config_(config_of(arguments, weights_)),
+        model_(path_in(config_)),
+        start_(recorded_start()) {
+    require_own_export();
+    etude::load_pretrained(model_.module, {.path = weights_, .strict = true});
+  }
+
+  const std::filesystem::path& weights() const { return weights_; }
+  const etude::ExportedModule& tuned() const { return model_.module; }
+
+  /// The model as the export has it.
+  etude::ExportedModule exported() const { return etude::load_exported(model_.path); }
+
+  /// The `init_param`s that the run loaded over the export's weights, at the paths `moved` if any are given.
+  std::vector<etude::PretrainedOptions> init_params(const std::vector<std::filesystem::path>& moved) const {
+    std::vector<etude::PretrainedOptions> all = start_.options();
+    if (!moved.empty()) {
+      all.resize(moved.size());
+    }
+    for (std::size_t i = 0; i < all.size(); ++i) {
+      all[i].path = moved.empty() ? all[i].path : moved[i];
+      if (!std::filesystem::exists(all[i].path)) {
+        throw etude::InputError("the run started from " + all[i].path.string() +
+                                ", which is not there: name those weights with --init-param");
+      }
+    }
+    return all;
+  }
+
+  /// The export, and the run's own files and checkpoints.
+  std::vector<std::filesystem::path> files() const {
+    std::vector<std::filesystem::path> files{model_.path, weights_, dir_ / model_.weights_file};
+    for (const auto& entry : std::filesystem::directory_iterator(dir_)) {
+      const std::string name = entry.path().filename().string();
+      if (name.starts_with("model.pt") || name.starts_with("config") || model_.module->files().contains(name)) {
+        files.push_back(entry.path());
+      }
+    }
+    if (std::filesystem::is_directory(dir_ / "checkpoints")) {
+      for (const auto& entry : std::filesystem::recursive_directory_iterator(dir_ / "checkpoints")) {
+        files.push_back(entry.path());
+      }
+    }
+    return files;
+  }
+
+ private:
+  static etude::Config config_of(const ConvertArguments& arguments, const std::filesystem::path& weights) {
+    if (!std::filesystem::is_directory(arguments.model_dir) || !std::filesystem::exists(weights)) {
+      throw etude::InputError(
+          "there is no " +
+          (std::filesystem::is_directory(arguments.model_dir) ? weights : arguments.model_dir).string() +
+          ": check --model-dir and --weights");
+    }
+    const std::optional<etude::Config> config =
+        exported_config({.model_dir = arguments.model_dir, .exported_model = arguments.exported_model}, weights);
+    if (!config) {
+      throw etude::InputError(arguments.model_dir.string() +
+                              " has no run of an exported model, and no other runtime has a file of etude-asr's own "
+                              "model: decode that with `etude-asr decode`, or train a model from etude-export");
+    }
+    return *config;
+  }
+
+  static std::filesystem::path path_in(const etude::Config& config) {
+    auto path = etude::Section(config).require<std::filesystem::path>("exported_model");
+    if (!std::filesystem::exists(path)) {
+      throw etude::InputError("there is no " + path.string() +
+                              ", which converting needs: name the run's file with --exported-model");
+    }
+    return path;
+  }
+
+  /// Weights that a later run has set aside have a number, which their run's other files have too.
+  std::string number() const {
+    const std::string extension = weights_.extension().string();
+    return std::filesystem::exists(dir_ / ("config.yaml" + extension)) ? extension : "";
+  }
+
+  /// Empty if no checkpoint of the weights' run is left. The served file's values then still have to match.
+  StartingWeights recorded_start() const {
+    if (!number().empty() || !etude::has_checkpoint(dir_)) {
+      return {};
+    }
+    for (const etude::CheckpointInfo& info : etude::list_checkpoints(dir_)) {
+      if (info.problem.empty()) {
+        std::map<std::string, nlohmann::json> states = etude::read_checkpoint_state(info.path).value().states;
+        const nlohmann::json& state = states[ExportedTask::kStateName];
+        return state.contains("start") ? state.at("start").get<StartingWeights>() : StartingWeights{};
+      }
+    }
+    return {};
+  }
+
+  /// Settings that give the same weights another meaning, as the run's folder and the export have them.
+  std::string changed_settings() const {
+    if (model_.family == Family::funasr) {
+      const Keys parts{"/encoder", "/decoder", "/predictor"};
+      return config_.values.contains("encoder")
+                 ? changes(values_of(config_.values, parts), values_of(model_.config, parts), model_.unread_keys)
+                 : "";
+    }
+    const std::string name = model_.is_adapter() ? "adapter_config.json" : "config.json";
+    std::ifstream kept(dir_ / (name + number()));
+    if (!kept) {
+      return "";
+    }
+    const Keys keys{
+        "/lora_alpha",          "/use_rslora",         "/encoder_attention_heads", "/decoder_attention_heads",
+        "/activation_function", "/num_attention_heads"};
+    return changes(values_of(nlohmann::json::parse(kept, nullptr, false), keys),
+                   values_of(nlohmann::json::parse(model_.packed(name).bytes, nullptr, false), keys));
+  }
+
+  void require_own_export() const {
+    const bool has_others =
+        !start_.exported.empty() && start_.exported != checksum_of(etude::ModuleView(model_.module));
+    if (const std::string problem = has_others ? "it has other weights" : changed_settings(); !problem.empty()) {
+      throw etude::InputError(model_.path.string() + " is not the export that the run in " + dir_.string() +
+                              " began with: " + problem + ". Name the run's own export with --exported-model");
+    }
+  }
+
+  std::filesystem::path dir_;
+  std::filesystem::path weights_;
+  etude::Config config_;
+  ExportedModel model_;
+  StartingWeights start_;
+};
+
+}  // namespace asr
