@@ -76,7 +76,8 @@ def _norm(tensor: Tensor) -> float:
     return float(torch.linalg.vector_norm(tensor.detach().nan_to_num(0, 0, 0) * 1.0))
 
 
-def _difference(actual: Tensor, expected: Tensor, floor: float) -> str | None:
+def difference_of(actual: Tensor, expected: Tensor, floor: float) -> str | None:
+    """Says how two tensors differ, unless they agree to the tolerance. A norm under `floor` counts as `floor`."""
     if actual.shape != expected.shape:
         return f"has the shape {list(actual.shape)} instead of {list(expected.shape)}"
     if expected.is_floating_point() or expected.is_complex():
@@ -97,7 +98,7 @@ def _first_difference(kind: str, actual: Mapping[str, Tensor], expected: Mapping
     for name, value in expected.items():
         if name not in actual:
             return f"the {kind} '{name}' is missing"
-        if difference := _difference(actual[name], value, floor):
+        if difference := difference_of(actual[name], value, floor):
             return f"the {kind} '{name}' {difference}"
     return None
 
@@ -156,7 +157,7 @@ class Check:
             return _finish(outputs, loss, parameters, buffers)
 
     def _check_terms(self, archive: Archive, batch: Batch, expected: Mapping[str, Tensor]) -> None:
-        if difference := _difference(sum_of_terms(expected, self.scales), expected["loss"], 1e-3):
+        if difference := difference_of(sum_of_terms(expected, self.scales), expected["loss"], 1e-3):
             raise ExportError(
                 f"On the batch with {describe(batch)}, the scaled sum of the terms {difference}, which is the step's "
                 "loss. Return every part of the loss as a Term, with a scale that is the same for all batches."
@@ -164,7 +165,7 @@ class Check:
         name = term_weights.graph_name(self.graph.name)
         results = interpreter.run(archive.programs[name], archive.constants[name], list(fresh(batch).values()))
         for output, result in zip(self.weight_outputs, results, strict=True):
-            if difference := _difference(result, expected[output], 1e-3):
+            if difference := difference_of(result, expected[output], 1e-3):
                 raise ExportError(
                     f"On the batch with {describe(batch)}, '{output}' {difference} when it is computed before the "
                     "forward pass. Compute the weight from the batch alone, without operations in place."

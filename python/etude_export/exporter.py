@@ -13,6 +13,8 @@ from . import attributes, term_weights
 from .archive import Archive, check_storable
 from .batches import Batch, Example, batched_inputs, name_inputs, parameter_names, single_rows
 from .check import Check, ModelFailure
+from .decoding import Decoder, DecodingGraphs, trace_decoder
+from .decoding_check import check_decoder
 from .divisors import add_missing_weight
 from .errors import ExportError
 from .graph_json import SerializedGraph, serialize_graph
@@ -80,6 +82,7 @@ def _plan(
     by_keyword: bool,
     inputs: tuple[str, ...],
     keep_in_eval: Collection[str],
+    reserved: Sequence[str],
 ) -> list[Graph]:
     step = step or (lambda model, /, *args, **kwargs: model(*args, **kwargs))
     graphs = [
@@ -88,6 +91,7 @@ def _plan(
     ]
     _refuse_unclear_modes(graphs[0])
     taken = [graph.name for graph in graphs] + [term_weights.graph_name(graph.name) for graph in graphs]
+    taken += reserved
     for name, other in others.items():
         if name in taken or not (name.isidentifier() and name.isascii()):
             raise ExportError(
@@ -144,6 +148,7 @@ class _Draft:
     weights: dict[str, torch.Tensor]
     metadata: dict[str, Any]
     files: Mapping[str, bytes]
+    decoding: DecodingGraphs | None
 
     def write(self, training: Sequence[Batch], evaluation: Sequence[Batch]) -> Archive:
         """Writes it with ranges that admit these batches in each mode, and gives what is read back."""
@@ -162,6 +167,10 @@ class _Draft:
             "min_batch": 1 if _has_batch_of_one(training) else 2,
             "min_eval_batch": 1 if _has_batch_of_one(evaluation) else 2,
         }
+        if self.decoding:
+            metadata["decoding"] = self.decoding.metadata
+            for name, graph in self.decoding.graphs.items():
+                programs[name], constants[name] = graph.program, graph.constants
         Archive(programs, self.weights, constants, metadata, self.files).write(self.path)
         return Archive.read(self.path)
 
@@ -202,6 +211,32 @@ def _write_and_check(draft: _Draft, batches: list[Batch]) -> tuple[Archive, int,
     return draft.write(*admitted) if notes else archive, min(map(len, admitted)), notes
 
 
+def _no_decoder(error: ExportError) -> str:
+    return f"The file has no graphs for its decoder. {str(error).splitlines()[0]}"
+
+
+def _trace_all(
+    planned: list[Graph], batches: list[Batch], decoder: Decoder | None, custom_operators: Collection[str]
+) -> tuple[dict[str, Trace], DecodingGraphs | None, list[str]]:
+    """Gives the traces of the graphs that are not cut out of the decoder's, the decoder's graphs, and notes."""
+    traces: dict[str, Trace] = {}
+
+    def add_traces(graphs: list[Graph]) -> None:
+        for graph in graphs:
+            selected = [graph.select(batch) for batch in batches]
+            assigned = rehearse(graph, min(selected, key=lambda batch: sum(x.numel() for x in batch.values())))
+            traces[graph.name] = trace(graph, selected, assigned)
+
+    add_traces(planned[:2])
+    decoding, notes = None, []
+    try:
+        decoding = decoder and trace_decoder(planned[0].model, decoder, batches, custom_operators)
+    except ExportError as error:  # the model can still be trained
+        notes.append(_no_decoder(error))
+    add_traces([graph for graph in planned[2:] if not (decoding and graph.name in decoding.parts)])
+    return traces, decoding, notes
+
+
 def _check_weights(evaluation: Trace, batches: list[Batch], found_weight: str | None, splittable: bool) -> list[str]:
     """Gives notes on how the loss is weighed."""
     notes = []
@@ -234,6 +269,7 @@ def export(
     recipe: Mapping[str, Any] | None = None,
     files: Mapping[str, bytes] | None = None,
     splittable: bool = True,
+    decoder: Decoder | None = None,
 ) -> ExportReport:
     """Writes a model's training and evaluation graphs and its weights to a file for etude::load_exported.
 
@@ -257,6 +293,8 @@ def export(
         files: Files to carry along, by name.
         splittable: Whether split batches must give the update of the joined batch. Pass False for a loss whose rows
             depend on each other, such as a contrastive loss.
+        decoder: What the graphs `encode` and `decode` are made from. If they cannot be made, or differ from the model's
+            own inference, the file lacks them and the report says why.
 
     Raises:
         ExportError: With what to change, and the model's line where it is known.
@@ -271,31 +309,39 @@ def export(
     weights = _weights(model)
     check_storable(weights)
     named = name_inputs(batches, parameter_names(step)[1:] if step else parameter_names(model.forward))
-    planned = _plan(model, step, graphs or {}, isinstance(batches[0], Mapping), tuple(named[0]), keep_in_eval)
+    by_keyword, reserved = isinstance(batches[0], Mapping), ["encode", "decode"] if decoder else []
+    planned = _plan(model, step, graphs or {}, by_keyword, tuple(named[0]), keep_in_eval, reserved)
 
     with attributes.restored(model):
-        traces, serialized = [], []
         with Patcher(model, stand_ins or {}).applied():
-            for graph in planned:
-                selected = [graph.select(batch) for batch in named]
-                assigned = rehearse(graph, min(selected, key=lambda batch: sum(x.numel() for x in batch.values())))
-                traces.append(trace(graph, selected, assigned))
-        traces[0], traces[1], found_weight = add_missing_weight(traces[0], traces[1])
-        for graph, traced in zip(planned, traces, strict=True):
+            traces, decoding, decoding_notes = _trace_all(planned, named, decoder, custom_operators)
+        traces["model"], traces["eval"], found_weight = add_missing_weight(traces["model"], traces["eval"])
+        serialized = []
+        for graph in planned:
+            if decoding and graph.name in decoding.parts:
+                serialized.append(decoding.part(graph))
+                continue
+            traced = traces[graph.name]
             written = serialize_graph(graph, traced, custom_operators)
             check_storable(written.constants)
             scales = traced.scales if graph.name in ("model", "eval") else {}
             serialized.append((Check(graph, list(traced.outputs), scales, traced.guards, written.lines), written))
-        metadata = {"version": _METADATA_VERSION, "inputs": list(named[0]), **_describe_outputs(traces[0], traces[1])}
+        metadata: dict[str, Any] = {"version": _METADATA_VERSION, "inputs": list(named[0])}
+        metadata |= _describe_outputs(traces["model"], traces["eval"])
         if recipe is not None:
             metadata["recipe"] = dict(recipe)
+        if decoding:
+            try:
+                decoding = check_decoder(decoding, weights, named)
+            except ExportError as error:
+                decoding, decoding_notes = None, [_no_decoder(error)]
 
         try:
             with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
-                draft = _Draft(Path(folder) / path.name, serialized, weights, metadata, files or {})
+                draft = _Draft(Path(folder) / path.name, serialized, weights, metadata, files or {}, decoding)
                 archive, checked, notes = _write_and_check(draft, named)
                 if metadata["loss"]:
-                    notes += _check_weights(traces[1], named, found_weight, splittable)
+                    notes += _check_weights(traces["eval"], named, found_weight, splittable)
                 draft.path.replace(path)
         except OSError as error:
             raise ExportError(f"Cannot write {path}: {error.strerror}.") from error
@@ -303,4 +349,5 @@ def export(
     inputs = {name: f"[{', '.join(map(str, sizes))}]" for name, sizes in ranges.items()}
     if terms := [f"{term['scale']:g} x {term['name']}" for term in metadata.get("terms", [])]:
         notes.insert(0, f"  loss:    {' + '.join(terms)}")
-    return ExportReport(path, inputs, metadata["outputs"], [graph.name for graph in planned], checked, notes)
+    names = [*(graph.name for graph in planned), *(decoding.graphs if decoding else ())]
+    return ExportReport(path, inputs, metadata["outputs"], names, checked, notes + decoding_notes)

@@ -7,11 +7,13 @@ FAMILY.pt2 is the model before training. FAMILY.safetensors has batch.I.INPUT fo
 eval_loss, of batch 0 after training and under its seed. FAMILY.pairs.safetensors has losses, weights and final.NAME
 after 10 updates, each with the weighted mean of the gradients of batches 2J and 2J + 1, as two ranks compute it.
 FAMILY.no_dropout.safetensors has the same after 20 updates without dropout, whose masks etude's kernels draw otherwise.
+FAMILY.decoded.safetensors, for a model with a decoder, has what `references` in toolkit_searches.py gives.
 """
 
 import argparse
 import contextlib
 import copy
+import dataclasses
 import gc
 import sys
 import tempfile
@@ -26,6 +28,7 @@ from safetensors.torch import save_file
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that the package need not be installed
 
 import tiny_models
+import toolkit_searches
 from etude_export.batches import Batch, fresh
 from etude_export.families.speech import SpeechModel
 from etude_export.steps import name_outputs
@@ -106,8 +109,11 @@ def write(family: str, folder: Path) -> None:
         loaded = tiny_models.load("paraformer" if family == UNTIED else family, Path(scratch))
     if family == UNTIED:
         loaded.model.predictor.register_forward_pre_hook(untie, with_kwargs=True)
+        loaded = dataclasses.replace(loaded, decoder=None)
     gc.freeze()  # or the collector goes through the imported libraries again and again
     print(loaded.export(folder / f"{family}.pt2"), flush=True)
+    if loaded.decoder:
+        save_file(toolkit_searches.references(loaded), folder / f"{family}.decoded.safetensors")
     batches = make_batches(family, loaded)
     inputs = {f"batch.{index}.{name}": value for index, batch in enumerate(batches) for name, value in batch.items()}
     save_file(inputs | train(loaded, batches, 1, learning_rate(family)), folder / f"{family}.safetensors")

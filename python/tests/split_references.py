@@ -7,6 +7,7 @@ stat.NAME for the joined batch's loss and terms, and final.NAME for each paramet
 `rate`.
 """
 
+import dataclasses
 import sys
 import tempfile
 from pathlib import Path
@@ -25,7 +26,8 @@ from references import learning_rate
 def write(case: str, folder: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         loaded, joined, _ = tiny_models.load_split_case(case, Path(scratch))
-    print(loaded.export(folder / f"{case}.pt2"), flush=True)
+    # An update needs only the graphs for training and evaluation.
+    print(dataclasses.replace(loaded, graphs={}, decoder=None).export(folder / f"{case}.pt2"), flush=True)
     outputs = name_outputs(loaded.step(loaded.model, **fresh(joined)))
     outputs["loss"].backward()
     rate = learning_rate(case)

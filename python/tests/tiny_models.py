@@ -114,7 +114,10 @@ def write_whisper(folder: Path) -> Path:
     )
     torch.manual_seed(0)
     model = transformers.WhisperForConditionalGeneration(config)
-    model.generation_config = transformers.GenerationConfig(decoder_start_token_id=start, is_multilingual=True)
+    model.generation_config = transformers.GenerationConfig(
+        **{"decoder_start_token_id": start, "eos_token_id": end, "pad_token_id": end, "is_multilingual": True},
+        **{"max_length": 32, "suppress_tokens": [*range(start, len(vocabulary))], "begin_suppress_tokens": [26, end]},
+    )
     for part in (model, tokenizer, transformers.WhisperFeatureExtractor(feature_size=20, chunk_length=1)):
         part.save_pretrained(folder)
     return folder

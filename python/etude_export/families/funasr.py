@@ -21,6 +21,7 @@ from torch import Tensor
 
 from ..errors import ExportError, summarise
 from .funasr_config import Config, carried_files, read_config, remove_unread_text
+from .funasr_decoders import decoder_of, encoder_states
 from .funasr_stand_ins import stand_ins_for
 from .funasr_terms import step
 from .funasr_weights import load_weights
@@ -107,9 +108,8 @@ def _build(config: Config) -> tuple[torch.nn.Module, int]:
 
 
 def _ctc(model: torch.nn.Module, speech: Tensor, speech_lengths: Tensor) -> dict[str, Tensor]:
-    states, frames = model.encode(speech if model.normalize is None else speech.clone(), speech_lengths)
-    last = states[0] if isinstance(states, tuple) else states  # with intermediate CTC, it comes with other layers'
-    return {"log_probs": model.ctc.log_softmax(last), "frames": frames.long()}
+    states, frames = encoder_states(model, speech, speech_lengths)
+    return {"log_probs": model.ctc.log_softmax(states), "frames": frames}
 
 
 def _sense_voice_ctc(model: SenseVoiceSmall, speech: Tensor, speech_lengths: Tensor) -> dict[str, Tensor]:
@@ -186,6 +186,7 @@ def load(source: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Speec
     unread = remove_unread_text(config, sections, _words_in_code(model, config))
     tokens = [token for token in range(1, model.vocab_size) if token != model.blank_id]
     prefixes = _sense_voice_prefixes(model) if is_sense_voice else [[]]
+    alignment = _alignment(model, input_size)
     return SpeechModel(
         model,
         step,
@@ -205,6 +206,7 @@ def load(source: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Speec
         files=files,
         stand_ins=stand_ins_for(model),
         graphs={} if model.ctc is None else {"ctc": _sense_voice_ctc if is_sense_voice else _ctc},
-        alignment=_alignment(model, input_size),
+        alignment=alignment,
         notes=notes,
+        decoder=None if is_sense_voice else decoder_of(model, config, subsamples=alignment.stride > 1),
     )

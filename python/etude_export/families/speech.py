@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..batches import Batch
+from ..decoding import Decoder
 from ..errors import ExportError
 from ..exporter import ExportReport, export
 from ..stand_ins import StandIns
@@ -96,6 +97,7 @@ class SpeechModel:
     alignment: Alignment = dataclasses.field(default_factory=Alignment)
     notes: Sequence[str] = ()
     """Lines for the report, about the weights and the tokens."""
+    decoder: Decoder | None = None
 
     def _ignores_padding(self) -> bool:
         """Whether the CTC head gives a short utterance the same scores in a batch as alone."""
@@ -131,6 +133,7 @@ class SpeechModel:
             graphs=self.graphs,
             recipe=defaults | fed | {"specaug_in_graph": False} | self.recipe,
             files=self.files,
+            decoder=self.decoder,
         )
         return dataclasses.replace(report, notes=[*self.notes, *report.notes])
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..errors import ExportError, summarise
 from . import huggingface
 from .speech import BatchMaker, SpeechModel
+from .whisper_decoder import decoder_of
 from .whisper_prompt import describe_prompt
 
 _VOCABULARY_LAYERS = ("model.decoder.embed_tokens.weight", "proj_out.weight")
@@ -93,6 +94,7 @@ def load(
     }
     savers = [transformers.WhisperProcessor(extractor, tokenizer).save_pretrained, extractor.save_pretrained]
     savers.append(model.generation_config.save_pretrained)
+    decoder = decoder_of(model, tokenizer.eos_token_id)
     if lora is None:
         recipe |= {"weights_file": "model.safetensors", "weight_names": huggingface.untied_names(model)}
         savers.append(model.config.save_pretrained)
@@ -106,4 +108,4 @@ def load(
         huggingface.IGNORED_LABEL,
         fixed_frames=2 * config.max_source_positions,
     )
-    return SpeechModel(model, _step, batches, recipe, huggingface.saved_files(*savers), notes=notes)
+    return SpeechModel(model, _step, batches, recipe, huggingface.saved_files(*savers), notes=notes, decoder=decoder)
