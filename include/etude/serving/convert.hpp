@@ -12,12 +12,16 @@
 #include "etude/serving/detail/completeness.hpp"
 #include "etude/serving/merge.hpp"
 
+#ifdef ETUDE_WITH_PROTOZERO
+#include "etude/serving/onnx.hpp"
+#endif
+
 namespace etude {
 
 namespace detail {
 
-inline Placement write_served(const TunedWeights& /*weights*/, const InputFile& served,
-                              const std::filesystem::path& /*output*/, OutputFiles& /*files*/) {
+inline Placement write_served(const TunedWeights& weights, const InputFile& served, const std::filesystem::path& output,
+                              OutputFiles& files) {
   const std::string start = served.read_up_to(0, 32);
   if (start.starts_with("lmgg")) {
     served.fail("it is a ggml file, and such a file is written anew: use `--to ggml`, or save_ggml");
@@ -25,6 +29,11 @@ inline Placement write_served(const TunedWeights& /*weights*/, const InputFile& 
   if (start.starts_with("version https://git-lfs")) {
     served.fail("it is a Git LFS pointer, not the model: fetch that with `git lfs pull`");
   }
+#ifdef ETUDE_WITH_PROTOZERO
+  if (is_onnx(served)) {
+    return write_onnx(weights, served, output, files);
+  }
+#endif
   served.fail("it is neither an ONNX nor a TorchScript file: check the path");
 }
 

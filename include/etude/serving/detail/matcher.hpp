@@ -158,13 +158,14 @@ class WeightMatcher {
         return pieces.source;
       }
       if (SourcePtr source = match_similar(tensor, observed)) {
+        require_no_other_input(tensor, source->weights);
         return source;
       }
       if (pieces.doubt) {
         refuse_unknown(tensor, "holds a piece of " + pieces.doubt->name + ", but cannot be rebuilt from such pieces");
       }
     }
-    require_constant(tensor, observed.uniform());
+    require_constant(tensor, observed);
     // A table of sines, whose largest value is cos 0, may have just the size of an embedding.
     if (!observed.uniform() && observed.values().squeeze().dim() >= 2 && observed.values().max().item<float>() != 1) {
       matches_.placement.unmatched.emplace(observed.values().numel(), tensor.name);
@@ -225,21 +226,31 @@ class WeightMatcher {
     return share_source(std::move(source));
   }
 
-  void require_constant(const ServedTensor& tensor, bool uniform) const {
+  static bool names_weight(const std::string& name, const TunedWeight& weight) {
+    return name_distance(name, weight.name) || name_distance(name, weight.tied_names);
+  }
+
+  void require_no_other_input(const ServedTensor& tensor, const std::vector<const TunedWeight*>& inputs) const {
     for (const TunedWeight& weight : *weights_) {
-      const auto is_named = [&](const std::string& name) {
-        return name_distance(name, weight.name) || name_distance(name, weight.tied_names);
-      };
-      if (!has_real_values(weight) || (weight.is_buffer && !weight.changed)) {
-        continue;
-      }
-      if (is_named(tensor.name) || (!tensor.uses.empty() && is_named(tensor.uses.front().name))) {
-        refuse_unknown(tensor, "does not hold the starting values of " + weight.name);
-      }
-      // Zeros in a weight's shape are also recorded as made from that weight.
-      if (weight.changed && !uniform && std::ranges::any_of(tensor.folded_from, is_named)) {
+      if (weight.changed && std::ranges::find(inputs, &weight) == inputs.end() &&
+          std::ranges::any_of(tensor.folded_from,
+                              [&](const std::string& name) { return names_weight(name, weight); })) {
         refuse_unknown(tensor, "was computed from " + weight.name + " in a way that cannot be repeated");
       }
+    }
+  }
+
+  void require_constant(const ServedTensor& tensor, const ObservedTensor& observed) const {
+    for (const TunedWeight& weight : *weights_) {
+      if (has_real_values(weight) && (weight.changed || !weight.is_buffer) &&
+          (names_weight(tensor.name, weight) ||
+           (!tensor.uses.empty() && names_weight(tensor.uses.front().name, weight)))) {
+        refuse_unknown(tensor, "does not hold the starting values of " + weight.name);
+      }
+    }
+    // Zeros in a weight's shape are also recorded as made from that weight.
+    if (!observed.uniform() || observed.sample().front() != 0) {
+      require_no_other_input(tensor, {});
     }
     if (tensor.origin == Origin::weights) {
       refuse_unknown(tensor, "was made of weights, but is no known form of this run's starting weights");
