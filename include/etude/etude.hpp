@@ -17,6 +17,7 @@
 #include "etude/data/features.hpp"
 #include "etude/data/read_manifest.hpp"
 #include "etude/data/resample.hpp"
+#include "etude/data/samples.hpp"
 #include "etude/data/sliced_loader.hpp"
 #include "etude/data/speech_batch.hpp"
 #include "etude/exported/exported_module.hpp"

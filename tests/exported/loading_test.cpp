@@ -150,7 +150,7 @@ TEST_CASE("a cast of a weight inside an exported no_grad scope does not take its
                         .graphs = {std::make_shared<pt2::Graph>(pt2::Graph{.nodes = {inner}})}};
   const etude::Autocast autocast(torch::kCPU, torch::kBFloat16);
   pt2::Values stack{false};
-  pt2::control_flow_kernel(scope, {})(scope, stack, torch::kCPU);
+  pt2::control_flow_kernel(scope, {})(scope, stack, {torch::kCPU});
   CHECK(torch::mm(weight, weight).requires_grad());
 }
 
@@ -249,7 +249,8 @@ TEST_CASE("an exported CTC loss refuses a label that is no class, but not in the
                                    torch::tensor({length}),
                                    0,
                                    false};
-    return refusal_of([&] { etude::detail::pt2::own_operator("etude::ctc_loss", "").kernel({}, stack, torch::kCPU); });
+    return refusal_of(
+        [&] { etude::detail::pt2::own_operator("etude::ctc_loss", "").kernel({}, stack, {torch::kCPU}); });
   };
   CHECK(refusal(2, 2) == "(no error)");
   CHECK(refusal(-100, 1) == "(no error)");
@@ -278,7 +279,7 @@ TEST_CASE("an exported file may take a batch of one in evaluation only") {
 
 TEST_CASE("an exported graph computes its sizes as Python does") {
   const auto python = [](const char* target, std::vector<c10::IValue> stack) {
-    etude::detail::pt2::size_kernel(target, stack.size())({}, stack, torch::kCPU);
+    etude::detail::pt2::size_kernel(target, stack.size())({}, stack, {torch::kCPU});
     return c10::str(stack.front());
   };
   CHECK(python("_operator.floordiv", {-7, 2}) == "-4");

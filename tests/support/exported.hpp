@@ -70,7 +70,8 @@ struct FlatBatch {
 
 /// Lets the rigs train an exported model, under the name "model".
 struct HoldsExported : torch::nn::Module {
-  explicit HoldsExported(const fs::path& path) : model(register_module("model", etude::load_exported(path))) {}
+  explicit HoldsExported(const etude::ExportedModule& held) : model(register_module("model", held)) {}
+  explicit HoldsExported(const fs::path& path) : HoldsExported(etude::load_exported(path)) {}
 
   etude::StepOutput forward(const FlatBatch& batch) {
     if (batch.seed != 0) {

@@ -105,7 +105,7 @@ class Corpus {
   void leave_out(const std::function<const std::string*(std::size_t)>& reason_for);
 
   /// Follows from the size and the time of an utterance's own file. It is 0 for a member of a shard or an archive,
-  /// which the index watches, and kNoFile for a file that is not there.
+  /// which the index watches, and for a recording in memory; and kNoFile for a file that is not there.
   static std::uint32_t file_stamp(const Utterance& utterance);
   static constexpr std::uint32_t kNoFile = 1;
   /// Throws InputError if the utterance's shard or archive has been rewritten since it was indexed.

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -93,7 +94,7 @@ struct CorpusOptions {
   std::uint8_t reader_version = kReaderVersion;
 };
 
-/// A corpus of a mixture, by its path.
+/// A corpus of a mixture, by its path or in memory.
 struct CorpusSpec {
   /// Anything that Corpus opens.
   std::filesystem::path path{};
@@ -101,6 +102,8 @@ struct CorpusSpec {
   std::string name{};
   /// As in WeightedCorpus.
   std::optional<double> weight{};
+  /// Utterances that are in memory, as from `make_manifest`. `path` is then only their name in messages.
+  std::shared_ptr<const Manifest> manifest{};
 };
 
 /// How a CorpusSampler mixes and shuffles, and where an epoch ends. By default it has as many hours as all the corpora.

@@ -80,6 +80,8 @@ struct Utterance {
   bool unit_scale = false;
   /// The rules by which the utterance was read, and by which its recording or its features will be.
   std::uint8_t reader_version = kReaderVersion;
+  /// For a recording in memory: the bytes that its file would have. `source` is then only its name in messages.
+  std::shared_ptr<const std::string> recording{};
 
   /// The manifest's other fields.
   nlohmann::json extras() const;

@@ -5,10 +5,13 @@
 #include <torch/nn/pimpl.h>
 
 #include <concepts>
+#include <cstddef>
 #include <filesystem>
 #include <map>
 #include <memory>
 #include <nlohmann/json.hpp>
+#include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -22,9 +25,23 @@ namespace etude {
 namespace detail {
 class ExportedFile;
 namespace pt2 {
-class Program;
+class BoundProgram;
 }
+
+struct CopyOptions {
+  bool shares = false;
+  std::optional<at::Device> device{};
+};
+
+/// A base that comes before Module, so that the file outlives the module's tensors. LibTorch may crash if two threads
+/// drop the last two references to a copy-on-write storage at once, and the copies' files hold one last reference.
+class HoldsExportedFile {
+ protected:
+  std::shared_ptr<ExportedFile> file_;
+};
 }  // namespace detail
+
+class ExportedModule;
 
 /// The options of `load_exported`.
 struct ExportedOptions {
@@ -36,11 +53,26 @@ struct ExportedOptions {
 };
 
 /// A module with the Python model's tree of names, its tied weights and its frozen ones. It calls the file's operators
-/// under ordinary autograd, on the device that its weights are on.
-class ExportedModuleImpl : public torch::nn::Module {
+/// under ordinary autograd, on the device that its weights are on. Several threads may run its graphs and copy it at
+/// once, while nothing writes to the module, as training and a training graph's BatchNorm do.
+class ExportedModuleImpl : private detail::HoldsExportedFile, public torch::nn::Module {
  public:
   /// The same as `load_exported`.
   explicit ExportedModuleImpl(const std::filesystem::path& path, const ExportedOptions& options = {});
+
+  /// The same as `load_exported` of bytes.
+  ExportedModuleImpl(std::span<const std::byte> bytes, const ExportedOptions& options, const std::string& name);
+
+  /// For `clone` and `lazy_clone`.
+  ExportedModuleImpl(const ExportedModuleImpl& source, const detail::CopyOptions& options);
+
+  /// A cheap copy, with the same ties, modes and wrappers. It shares the graphs, and the memory of each parameter that
+  /// is frozen now until either module writes to that parameter. So nothing that is done to one module changes the
+  /// other.
+  ExportedModule lazy_clone() const;
+
+  /// A copy with weights and buffers of its own, on `device` if that is given.
+  std::shared_ptr<torch::nn::Module> clone(const std::optional<at::Device>& device = std::nullopt) const override;
 
   /// Runs the graph for the module's mode. Inputs and outputs are flattened. Arguments that were no tensors at the
   /// export are left out; an output that is a number becomes a tensor, and None an undefined one. Throws InputError for
@@ -102,10 +134,11 @@ class ExportedModuleImpl : public torch::nn::Module {
   const std::map<std::string, std::string>& files() const;
 
   /// The graph of this name, which the file must have.
-  const detail::pt2::Program& program(detail::Internal key, const std::string& name) const;
+  const detail::pt2::BoundProgram& program(detail::Internal key, const std::string& name) const;
 
  private:
-  std::shared_ptr<detail::ExportedFile> file_;
+  /// LibTorch calls it when the module's parent is cloned.
+  void clone_(torch::nn::Module& other, const std::optional<at::Device>& device) override;
 };
 
 /// The module holder that `load_exported` gives.
@@ -114,6 +147,10 @@ TORCH_MODULE(ExportedModule);
 /// Reads a `.pt2` file from `etude-export` or `torch.export.save`. Nothing in it is run as code or as a pickle. A file
 /// that is damaged, or that has an operator which is unknown or reaches outside tensors, is an InputError.
 ExportedModule load_exported(const std::filesystem::path& path, const ExportedOptions& options = {});
+
+/// Reads such a file from its bytes, which are not needed afterwards. Messages call the file by `name`.
+ExportedModule load_exported(std::span<const std::byte> bytes, const ExportedOptions& options = {},
+                             const std::string& name = "the .pt2 file in memory");
 
 }  // namespace etude
 

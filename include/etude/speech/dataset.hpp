@@ -1,10 +1,11 @@
-// Manifests, shards or stored features as a loader of SpeechBatch. It needs libsndfile.
+// Manifests, shards, stored features or samples in memory as a loader of SpeechBatch. It needs libsndfile.
 #pragma once
 
 #include <filesystem>
 #include <memory>
 #include <vector>
 
+#include "etude/data/samples.hpp"
 #include "etude/speech/detail/speech_source.hpp"
 
 namespace etude {
@@ -29,6 +30,14 @@ class SpeechDataset {
   SpeechDataset(const std::filesystem::path& path, std::shared_ptr<const Frontend> frontend,
                 SpeechDatasetOptions options = {})
       : SpeechDataset(std::vector<CorpusSpec>{CorpusSpec{path}}, std::move(frontend), std::move(options)) {}
+
+  /// The data set of recordings in memory, which it copies. It is what the same recordings in files give, and touches
+  /// no file. Throws InputError as `make_manifest` does, and for more than `max_unreadable` bad recordings.
+  SpeechDataset(const std::vector<SpeechSample>& samples, std::shared_ptr<const Frontend> frontend,
+                SpeechDatasetOptions options = {})
+      : SpeechDataset(std::vector<CorpusSpec>{CorpusSpec{
+                          .path = "the samples", .manifest = std::make_shared<const Manifest>(make_manifest(samples))}},
+                      std::move(frontend), std::move(options)) {}
 
   /// The data set of a mixture. Throws InputError also if stored features are on another scale than the rest, or
   /// than the front end's CMVN.

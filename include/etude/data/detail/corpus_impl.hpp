@@ -134,7 +134,7 @@ ETUDE_INLINE void Corpus::leave_out(const std::function<const std::string*(std::
 }
 
 ETUDE_INLINE std::uint32_t Corpus::file_stamp(const Utterance& utterance) {
-  if (utterance.bytes > 0) {
+  if (utterance.bytes > 0 || utterance.recording) {
     return 0;
   }
   try {

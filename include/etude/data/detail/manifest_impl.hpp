@@ -11,7 +11,7 @@ ETUDE_INLINE nlohmann::json Utterance::extras() const {
 }
 
 ETUDE_INLINE std::filesystem::path Utterance::audio_path() const {
-  if (!file || source.starts_with('/')) {
+  if (!file || recording || source.starts_with('/')) {
     return source;
   }
   std::error_code code;

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <map>
 #include <string>
 #include <vector>
@@ -19,7 +18,8 @@ class Archive {
   static constexpr std::uint64_t kMaxTextBytes = std::uint64_t{256} << 20U;
   static constexpr std::int64_t kMaxJsonValues = 8'000'000;
 
-  explicit Archive(const std::filesystem::path& path) : file_(path), zip_(file_) {
+  /// The file must outlive the archive.
+  explicit Archive(const InputFile& file) : file_(file), zip_(file_) {
     if (has("data.pkl")) {
       throw Refusal("it is from torch.save or TorchScript, not from torch.export: export the model with etude-export");
     }
@@ -119,7 +119,7 @@ class Archive {
     return at::empty({0}, options).set_(bytes.storage(), begin, shape, strides);
   }
 
-  InputFile file_;
+  const InputFile& file_;
   ZipDirectory zip_;
   std::uint64_t claimed_ = 0;
   std::map<std::string, at::Tensor> records_;

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstddef>
-#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
@@ -22,13 +21,12 @@ struct AutocastScope {
 
   /// The type of the export's device.
   std::string exported_on{};
-  /// The model's parameters that the file has in fp32.
-  std::shared_ptr<const std::vector<at::Tensor>> weights{};
   /// For each input of the scope's graph: whether it was fp32 at the export, and whether the graph writes to it.
   std::vector<bool> was_float{};
   std::vector<bool> written{};
 
-  void operator()(const Node& node, Values& stack, at::Device device) const {
+  void operator()(const Node& node, Values& stack, const RunContext& context) const {
+    const at::Device device = context.device;
     Values inputs(stack.begin() + kOwnArguments, stack.end());
     std::vector<std::pair<at::Tensor, at::Tensor>> write_backs;
     std::optional<Autocast> scope;
@@ -37,19 +35,16 @@ struct AutocastScope {
       const at::ScalarType outer = at::autocast::get_autocast_dtype(device.type());
       const at::ScalarType asked = stack[1].isNone() ? outer : stack[1].toScalarType();
       const at::ScalarType inner = stack[2].toBool() ? asked : at::kFloat;
-      if (at::autocast::is_autocast_enabled(device.type()) && inner != outer && has_weights_in(outer)) {
+      if (at::autocast::is_autocast_enabled(device.type()) && inner != outer &&
+          context.weight_dtypes[static_cast<std::size_t>(outer)]) {
         write_backs = widen(inputs, outer);
       }
       scope.emplace(device, inner);
     }
-    stack = node.graphs[0]->run(std::move(inputs), device);
+    stack = node.graphs[0]->run(std::move(inputs), context);
     for (const auto& [narrow, wide] : write_backs) {
       narrow.copy_(wide);
     }
-  }
-
-  bool has_weights_in(at::ScalarType dtype) const {
-    return std::ranges::any_of(*weights, [&](const at::Tensor& weight) { return weight.scalar_type() == dtype; });
   }
 
   /// Gives each input that the graph writes to, with its copy.

@@ -12,9 +12,9 @@
 namespace etude::detail::pt2 {
 
 /// Runs a node's graph on what follows the node's own arguments.
-inline void run_nested(const Graph& graph, Values& stack, std::ptrdiff_t own_arguments, at::Device device) {
+inline void run_nested(const Graph& graph, Values& stack, std::ptrdiff_t own_arguments, const RunContext& context) {
   stack.erase(stack.begin(), stack.begin() + own_arguments);
-  stack = graph.run(std::move(stack), device);
+  stack = graph.run(std::move(stack), context);
 }
 
 /// The kernel for such a node, whose operands are flattened. `scope` is what an autocast scope has to know.
@@ -26,10 +26,10 @@ inline Kernel control_flow_kernel(const Node& shape, AutocastScope scope) {
     return name == wanted;
   };
   if (is("wrap_with_set_grad_enabled", 1, 1)) {
-    return [](const Node& node, Values& stack, at::Device device) {
+    return [](const Node& node, Values& stack, const RunContext& context) {
       const at::AutoGradMode mode(stack[0].toBool());
       const UncachedCasts uncached;  // older versions of LibTorch would reuse a cast that has no gradient
-      run_nested(*node.graphs[0], stack, 1, device);
+      run_nested(*node.graphs[0], stack, 1, context);
     };
   }
   if (is("wrap_with_autocast", 1, AutocastScope::kOwnArguments)) {
@@ -40,9 +40,9 @@ inline Kernel control_flow_kernel(const Node& shape, AutocastScope scope) {
     return scope;
   }
   if (is("cond", 2, 1)) {
-    return [](const Node& node, Values& stack, at::Device device) {
+    return [](const Node& node, Values& stack, const RunContext& context) {
       const bool chosen = (stack[0].isTensor() ? stack[0].toTensor().item() : stack[0].toScalar()).toBool();
-      run_nested(*node.graphs[chosen ? 0 : 1], stack, 1, device);
+      run_nested(*node.graphs[chosen ? 0 : 1], stack, 1, context);
     };
   }
   refuse_operator(shape.target);

@@ -1,32 +1,30 @@
-// All that a `.pt2` file holds, ready to run.
+// All that a `.pt2` file holds, ready to run with one module's tensors.
 #pragma once
 
 #include <algorithm>
-#include <filesystem>
 #include <map>
+#include <memory>
 #include <set>
 #include <string>
 #include <vector>
 
 #include "etude/core/detail/batch_info.hpp"
 #include "etude/exported/detail/label_count.hpp"
+#include "etude/exported/detail/model_record.hpp"
 #include "etude/exported/detail/whole_graph.hpp"
 #include "etude/exported/exported_module.hpp"
 
 namespace etude::detail {
 
+/// Several threads may run its graphs, and copy it, at once.
 class ExportedFile {
  public:
-  /// The version of `extra/etude.json`.
-  static constexpr std::int64_t kVersion = 1;
-
   /// Registers the file's modules and tensors with `root`.
-  ExportedFile(const std::filesystem::path& path, const ExportedOptions& options, torch::nn::Module& root)
-      : path_(path.string()) {
+  ExportedFile(const InputFile& file, const ExportedOptions& options, torch::nn::Module& root) : path_(file.name()) {
     const c10::InferenceMode trainable(false);
     try {
       try {
-        read(options, root);
+        read(file, options, root);
       } catch (const nlohmann::json::exception& error) {
         pt2::refuse_damaged(error.what());
       }
@@ -35,26 +33,61 @@ class ExportedFile {
     }
   }
 
-  const nlohmann::json& metadata() const { return metadata_; }
-  const std::map<std::string, std::string>& files() const { return files_; }
-  const std::string& python_class() const { return python_class_; }
+  /// Registers a copy of the source's modules and tensors with `root`.
+  ExportedFile(ExportedFile& source, const torch::nn::Module& source_root, const CopyOptions& options,
+               torch::nn::Module& root)
+      : path_(source.path_),
+        record_(source.record_),
+        chosen_(source.chosen_),
+        install_wrappers_(source.install_wrappers_) {
+    if (!source.tree_.is_all_of(source_root)) {
+      throw Error("the model from " + path_ +
+                  " has been given other tensors or submodules, which cannot be copied with it: register those with a "
+                  "module that holds the model");
+    }
+    const c10::InferenceMode trainable(false);
+    std::set<const c10::StorageImpl*> written;
+    for (const auto& entry : source.programs_) {
+      entry.second.list_written(written);
+    }
+    pt2::TensorCopier copier(options.device);
+    if (options.shares) {
+      source.shared_.share(source.tree_.frozen(written), copier, shared_);
+    }
+    tree_ = source.tree_.copy(copier);
+    for (const auto& [name, program] : source.programs_) {
+      programs_.try_emplace(name, program, copier, written);
+    }
+    tree_.build(root, record_->module_types);
+    root.train(source_root.is_training());
+    for (const auto& [name, module] : tree_.modules()) {  // a parent comes before its children
+      module->train(source.tree_.modules().at(name)->is_training());
+    }
+    if (install_wrappers_ != nullptr) {
+      (this->*install_wrappers_)(root);
+    }
+  }
+
+  const nlohmann::json& metadata() const { return record_->metadata; }
+  const std::map<std::string, std::string>& files() const { return record_->files; }
+  const std::string& python_class() const { return record_->python_class; }
   bool has_graph(const std::string& name) const { return programs_.contains(name); }
-  const pt2::Program& program(const std::string& name) const { return programs_.at(name); }
+  const pt2::BoundProgram& program(const std::string& name) const { return programs_.at(name); }
 
   SizeRange input_range(std::size_t input, std::size_t dim, const std::vector<std::string>& graphs) const {
     SizeRange range;
     for (const std::string& name : graphs) {
       if (has_graph(name)) {
-        programs_.at(name).inputs().narrow(range, input, dim);
+        programs_.at(name).program().inputs().narrow(range, input, dim);
       }
     }
     return range;
   }
-  bool has_terms() const { return !terms_.empty(); }
+  bool has_terms() const { return !record_->terms.empty(); }
 
   /// The name of the graph for a module in this mode. The mode is a constant in each.
   std::string graph_for(bool training) const {
-    if (!has_graph("eval") && trains_at_.empty()) {
+    if (!has_graph("eval") && record_->trains_at.empty()) {
       return "model";
     }
     for (const auto& [name, module] : tree_.modules()) {
@@ -65,7 +98,7 @@ class ExportedFile {
       }
     }
     if (!training && !has_graph("eval")) {
-      throw InputError(concat(path_, " has no graph for evaluation, and its ", trains_at_,
+      throw InputError(concat(path_, " has no graph for evaluation, and its ", record_->trains_at,
                               " is in training mode: export ",
                               "the model with etude-export, which writes both graphs, or do without validation"));
     }
@@ -74,7 +107,7 @@ class ExportedFile {
 
   std::vector<at::Tensor> run(const std::string& name, const std::vector<at::Tensor>& inputs) {
     std::vector<at::Tensor> outputs = all_outputs(name, inputs, run_caller_);
-    if (counts_labels_.contains(name)) {
+    if (record_->counts_labels.contains(name)) {
       outputs.pop_back();
     }
     return outputs;
@@ -85,25 +118,25 @@ class ExportedFile {
     // A replay runs every term's backward, and that of a mean over nothing is not finite even with a seed of 0.
     const ScopedValue eager(SegmentHost::current, step_caller_ && has_empty_term() ? nullptr : SegmentHost::current);
     const std::vector<at::Tensor> outputs = all_outputs(graph, inputs, step_caller_);
-    if (!loss_) {
+    if (!record_->loss) {
       throw InputError(concat(path_,
                               " does not say which output is the loss: export the model with etude-export, or make ",
                               "the StepOutput from what forward gives"));
     }
-    StepOutput output{.loss = outputs.at(*loss_)};
-    if (weight_) {
-      output.weight = outputs.at(*weight_).detach();
-    } else if (terms_.size() == 1) {
-      output.weight = outputs.at(terms_.front().weight).detach();
-    } else if (counts_labels_.contains(graph)) {
+    StepOutput output{.loss = outputs.at(*record_->loss)};
+    if (record_->weight) {
+      output.weight = outputs.at(*record_->weight).detach();
+    } else if (record_->terms.size() == 1) {
+      output.weight = outputs.at(record_->terms.front().weight).detach();
+    } else if (record_->counts_labels.contains(graph)) {
       output.weight = outputs.back().detach();
     } else if (!inputs.empty() && inputs.front().dim() > 0) {
       output.weight = inputs.front().size(0);
     }
-    for (const auto& [name, place] : stats_) {
+    for (const auto& [name, place] : record_->stats) {
       output.stats[name] = outputs.at(place).defined() ? outputs.at(place).detach() : at::Tensor();
     }
-    for (const Term& term : terms_) {
+    for (const Term& term : record_->terms) {
       output.terms[term.name] = {.loss = outputs.at(term.loss), .scale = term.scale, .weight = outputs.at(term.weight)};
     }
     if (has_terms()) {
@@ -120,18 +153,20 @@ class ExportedFile {
     std::vector<at::Tensor> results;
     try {
       const at::NoGradGuard no_grad;
-      results = programs_.at(training ? kTrainingWeights : kEvaluationWeights).run(inputs, at::kCPU);
+      const pt2::SharedWeights::Reading shared(shared_);
+      results =
+          programs_.at(training ? kTrainingWeights : kEvaluationWeights).run(inputs, tree_.context(at::kCPU), &shared);
     } catch (const InputError&) {
       return {};  // a step may make other inputs of the batch, and if it does not, `step` names the fault
     }
-    if (results.size() != terms_.size() + (weight_ ? 1 : 0)) {
+    if (results.size() != record_->terms.size() + (record_->weight ? 1 : 0)) {
       throw InputError(path_ + " is damaged, since it does not give a weight for each term: export the model again");
     }
     TermWeights weights;
-    for (std::size_t i = 0; i < terms_.size(); ++i) {
-      weights[terms_[i].name] = results[i].item<double>();
+    for (std::size_t i = 0; i < record_->terms.size(); ++i) {
+      weights[record_->terms[i].name] = results[i].item<double>();
     }
-    if (weight_ || terms_.size() == 1) {
+    if (record_->weight || record_->terms.size() == 1) {
       weights[kWholeLoss] = results.back().item<double>();
     } else {
       weights[kWholeLoss] = inputs.empty() || inputs[0].dim() == 0 ? 1 : static_cast<double>(inputs[0].size(0));
@@ -167,27 +202,29 @@ class ExportedFile {
       }
     }
     chosen_ = chosen;
-    run_caller_ = step_caller_ = nullptr;
-    if (chosen.contains("")) {
-      run_caller_ = pt2::WholeGraph<Lazy>(root, {});
-      step_caller_ = pt2::WholeGraph<Lazy>(root, losses());
-      chosen.clear();
-    }
-    for (auto& [name, program] : programs_) {
-      program.run_as(pt2::SegmentPlanner<Lazy>(tree_.modules(), chosen).rewrite(program.graph()));
-    }
+    install_wrappers_ = chosen.empty() ? nullptr : &ExportedFile::install_wrappers<Lazy>;
+    install_wrappers<Lazy>(root);
   }
 
  private:
   static constexpr const char* kTrainingWeights = "model_term_weights";
   static constexpr const char* kEvaluationWeights = "eval_term_weights";
 
-  struct Term {
-    std::string name{};
-    std::size_t loss = 0;  // these two are places among the outputs
-    std::size_t weight = 0;
-    double scale = 1;
-  };
+  using Term = pt2::ModelRecord::Term;
+
+  template <class Lazy>
+  void install_wrappers(torch::nn::Module& root) {
+    std::map<std::string, Wrapper> chosen = chosen_;
+    run_caller_ = step_caller_ = nullptr;
+    if (chosen.contains("")) {
+      run_caller_ = pt2::WholeGraph<Lazy>(root, {});
+      step_caller_ = pt2::WholeGraph<Lazy>(root, losses());
+      chosen.clear();
+    }
+    for (auto& [name, bound] : programs_) {
+      bound.run_as(pt2::SegmentPlanner<Lazy>(tree_.modules(), chosen).rewrite(bound.graph()));
+    }
+  }
 
   static std::string quoted(const std::string& name) { return name.empty() ? "the whole model" : "'" + name + "'"; }
 
@@ -198,123 +235,87 @@ class ExportedFile {
 
   /// The places of the outputs whose gradients `step` keeps.
   std::vector<std::size_t> losses() const {
-    std::vector<std::size_t> places{loss_.value_or(0)};
-    std::ranges::transform(terms_, std::back_inserter(places), &Term::loss);
+    std::vector<std::size_t> places{record_->loss.value_or(0)};
+    std::ranges::transform(record_->terms, std::back_inserter(places), &Term::loss);
     return places;
   }
 
   std::vector<at::Tensor> all_outputs(const std::string& name, const std::vector<at::Tensor>& inputs,
-                                      const pt2::Program::Caller& caller) {
+                                      const pt2::BoundProgram::Caller& caller) {
     if (!has_graph(name)) {
       throw InputError(concat(path_, " has no graph '", name, "': ", suggest(name, names_of(programs_))));
     }
     const at::Device given = inputs.empty() || !inputs.front().defined() ? at::kCPU : inputs.front().device();
-    return programs_.at(name).run(inputs, tree_.device().value_or(given), caller);
+    // `graphed` knows its weights by their identity. Only a trainer's thread captures, and no other runs that module.
+    const bool may_capture = SegmentHost::current != nullptr &&
+                             std::ranges::count(chosen_, Wrapper::graphed, &decltype(chosen_)::value_type::second) > 0;
+    const pt2::SharedWeights::Reading shared(shared_);
+    return programs_.at(name).run(inputs, tree_.context(tree_.device().value_or(given)),
+                                  may_capture ? nullptr : &shared, caller);
   }
 
-  void read(const ExportedOptions& options, torch::nn::Module& root) {
-    pt2::Archive archive(path_);
-    if (archive.has("extra/etude.json")) {
-      read_metadata(archive.parse("extra/etude.json"));
-    }
-    for (const std::string& name : archive.names_in("extra/files/")) {
-      if (("/" + name + "/").find("/../") != std::string::npos || name.starts_with('/')) {
-        pt2::refuse_damaged("the name '" + name + "' leads out of its folder");
-      }
-      files_[name] = archive.text("extra/files/" + name);
-    }
+  void read(const InputFile& file, const ExportedOptions& options, torch::nn::Module& root) {
+    pt2::Archive archive(file);
+    pt2::ModelRecord record;
+    record.read_extras(archive);
     pt2::GraphContext context{.custom_operators = options.custom_operators, .allow_size_one = options.allow_size_one};
-    read_program("model", archive, context);
-    trains_at_ = context.trains_at;
-    python_class_ = context.root_type.substr(context.root_type.rfind('.') + 1);
-    std::erase_if(python_class_, [](char letter) { return static_cast<unsigned char>(letter) < ' '; });
+    read_program("model", archive, context, record);
+    record.trains_at = context.trains_at;
+    record.python_class = context.root_type.substr(context.root_type.rfind('.') + 1);
+    std::erase_if(record.python_class, [](char letter) { return static_cast<unsigned char>(letter) < ' '; });
     for (const std::string& name : archive.names_in("models/")) {
       if (name.ends_with(".json") && name != "model.json") {
-        read_program(name.substr(0, name.rfind('.')), archive, context);
+        read_program(name.substr(0, name.rfind('.')), archive, context, record);
       }
     }
-    pt2::expect(!has_terms() || (has_graph(kTrainingWeights) && has_graph(kEvaluationWeights)),
+    pt2::expect(record.terms.empty() || (has_graph(kTrainingWeights) && has_graph(kEvaluationWeights)),
                 "the graphs for the weights of its loss terms are missing");
     tree_.build(root, context.module_types);
-    called_ = names_of(context.module_types);
+    record.module_types = std::move(context.module_types);
+    record_ = make_shared_erased<pt2::ModelRecord>(std::move(record));
   }
 
-  void read_metadata(nlohmann::json metadata) {
-    metadata_ = std::move(metadata);
-    if (const std::int64_t version = pt2::integer_in(metadata_.at("version")); version != kVersion) {
-      throw pt2::Refusal(concat("it has the version ", version, " of etude-export's format, and this etude reads ",
-                                kVersion, ": upgrade etude"));
-    }
-    const auto place_of = [&outputs = pt2::array_in(metadata_.at("outputs"))](const nlohmann::json& name) {
-      const auto found = std::ranges::find(outputs, name);
-      pt2::expect(found != outputs.end(), "the loss, the weight or a stat is none of the outputs");
-      return static_cast<std::size_t>(found - outputs.begin());
-    };
-    if (!metadata_.at("loss").is_null()) {
-      loss_ = place_of(metadata_.at("loss"));
-    }
-    if (!metadata_.at("weight").is_null()) {
-      weight_ = place_of(metadata_.at("weight"));
-    }
-    for (const nlohmann::json& name : pt2::array_in(metadata_.at("stats"))) {
-      stats_[pt2::string_in(name)] = place_of(name);
-    }
-    const nlohmann::json terms = metadata_.value("terms", nlohmann::json::array());
-    for (const nlohmann::json& term : pt2::array_in(terms)) {
-      terms_.push_back({.name = pt2::string_in(term.at("name")),
-                        .loss = place_of(term.at("name")),
-                        .weight = place_of(term.at("weight")),
-                        .scale = term.at("scale").get<double>()});
-    }
-    min_batch_ = pt2::integer_in(metadata_.at("min_batch")) > 1 ? 2 : 1;
-    min_eval_batch_ = pt2::integer_in(metadata_.at("min_eval_batch")) > 1 ? 2 : 1;
-  }
-
-  void read_program(const std::string& name, pt2::Archive& archive, pt2::GraphContext& context) {
+  void read_program(const std::string& name, pt2::Archive& archive, pt2::GraphContext& context,
+                    pt2::ModelRecord& record) {
     nlohmann::json source = archive.parse("models/" + name + ".json");
     pt2::require_known_version(source);
-    if (loss_ && !weight_ && !has_terms() && pt2::is_one_of(name, {"model", "eval"}) &&
-        pt2::append_label_count(source, *loss_)) {
-      counts_labels_.insert(name);
+    if (record.loss && !record.weight && record.terms.empty() && pt2::is_one_of(name, {"model", "eval"}) &&
+        pt2::append_label_count(source, *record.loss)) {
+      record.counts_labels.insert(name);
     }
-    std::int64_t min_batch = name == "model" ? min_batch_ : min_eval_batch_;
-    if (has_terms() && (name == kTrainingWeights || name == kEvaluationWeights)) {
+    std::int64_t min_batch = name == "model" ? record.min_batch : record.min_eval_batch;
+    if (!record.terms.empty() && (name == kTrainingWeights || name == kEvaluationWeights)) {
       min_batch = 1;  // a program may repeat a lone row for `step`, and still has to weigh that row
     }
-    programs_.try_emplace(name, archive, name, source, tree_, context, min_batch);
+    pt2::Values arguments;
+    const auto program = make_shared_erased<pt2::Program>(archive, name, source, tree_, context, min_batch, arguments);
+    programs_.try_emplace(name, program, std::move(arguments));
   }
 
   std::vector<std::string> called_modules(const std::string& pattern) const {
+    const std::vector<std::string> called = names_of(record_->module_types);
     std::vector<std::string> names;
-    std::ranges::copy_if(called_, std::back_inserter(names), [&](const std::string& name) {
+    std::ranges::copy_if(called, std::back_inserter(names), [&](const std::string& name) {
       return name_matches(pattern, name) && std::ranges::count(pattern, '.') == std::ranges::count(name, '.');
     });
     if (names.empty()) {
       throw InputError(concat(
           "the model from ", path_, " calls no submodule '", pattern, "': ",
-          tree_.modules().contains(pattern) ? "name its parts, as in '" + pattern + ".*'" : suggest(pattern, called_)));
+          tree_.modules().contains(pattern) ? "name its parts, as in '" + pattern + ".*'" : suggest(pattern, called)));
     }
     return names;
   }
 
   std::string path_;
-  nlohmann::json metadata_;
-  std::map<std::string, std::string> files_;
-  std::optional<std::size_t> loss_;  // these three are places among the outputs
-  std::optional<std::size_t> weight_;
-  std::map<std::string, std::size_t> stats_;
-  std::vector<Term> terms_;
-  std::set<std::string> counts_labels_;  // the graphs to which the loader has added the weight, as the last output
-  std::string python_class_;
-  std::int64_t min_batch_ = 0;
-  std::int64_t min_eval_batch_ = 0;
+  std::shared_ptr<const pt2::ModelRecord> record_;
+  pt2::SharedWeights shared_;
   pt2::ModuleTree tree_;
-  std::map<std::string, pt2::Program> programs_;
-  std::string trains_at_;
-  std::vector<std::string> called_;
+  std::map<std::string, pt2::BoundProgram> programs_;
   std::map<std::string, Wrapper> chosen_;
-  pt2::Program::Caller run_caller_;  // these two are empty unless the whole model is graphed
-  pt2::Program::Caller step_caller_;
+  /// Null unless a wrapper is chosen, so that only a program that chooses one compiles the wrappers.
+  void (ExportedFile::*install_wrappers_)(torch::nn::Module&) = nullptr;
+  pt2::BoundProgram::Caller run_caller_;  // these two are empty unless the whole model is graphed
+  pt2::BoundProgram::Caller step_caller_;
 };
 
 }  // namespace etude::detail

@@ -8,8 +8,39 @@
 
 namespace etude {
 
-ETUDE_INLINE ExportedModuleImpl::ExportedModuleImpl(const std::filesystem::path& path, const ExportedOptions& options)
-    : file_(detail::make_shared_erased<detail::ExportedFile>(path, options, *this)) {}
+ETUDE_INLINE ExportedModuleImpl::ExportedModuleImpl(const std::filesystem::path& path, const ExportedOptions& options) {
+  file_ = detail::make_shared_erased<detail::ExportedFile>(detail::InputFile(path), options, *this);
+}
+
+ETUDE_INLINE ExportedModuleImpl::ExportedModuleImpl(std::span<const std::byte> bytes, const ExportedOptions& options,
+                                                    const std::string& name) {
+  const std::string_view content(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  file_ = detail::make_shared_erased<detail::ExportedFile>(detail::InputFile(name, content), options, *this);
+}
+
+ETUDE_INLINE ExportedModuleImpl::ExportedModuleImpl(const ExportedModuleImpl& source,
+                                                    const detail::CopyOptions& options) {
+  file_ = detail::make_shared_erased<detail::ExportedFile>(*source.file_, source, options, *this);
+}
+
+ETUDE_INLINE ExportedModule ExportedModuleImpl::lazy_clone() const {
+  return {std::make_shared<ExportedModuleImpl>(*this, detail::CopyOptions{.shares = true})};
+}
+
+ETUDE_INLINE std::shared_ptr<torch::nn::Module> ExportedModuleImpl::clone(
+    const std::optional<at::Device>& device) const {
+  return std::make_shared<ExportedModuleImpl>(*this, detail::CopyOptions{.device = device});
+}
+
+ETUDE_INLINE void ExportedModuleImpl::clone_(torch::nn::Module& other, const std::optional<at::Device>& device) {
+  const auto* source = dynamic_cast<const ExportedModuleImpl*>(&other);
+  if (source == nullptr || source == this) {
+    throw Error("a cloned module has no exported model of its own: load or clone the model in that module's reset()");
+  }
+  static_cast<torch::nn::Module&>(*this) = torch::nn::Module();
+  file_ = detail::make_shared_erased<detail::ExportedFile>(*source->file_, *source,
+                                                           detail::CopyOptions{.device = device}, *this);
+}
 
 ETUDE_INLINE std::vector<at::Tensor> ExportedModuleImpl::forward(const std::vector<at::Tensor>& inputs) {
   return file_->run(file_->graph_for(is_training()), inputs);
@@ -64,13 +95,18 @@ ETUDE_INLINE const nlohmann::json& ExportedModuleImpl::metadata() const { return
 
 ETUDE_INLINE const std::map<std::string, std::string>& ExportedModuleImpl::files() const { return file_->files(); }
 
-ETUDE_INLINE const detail::pt2::Program& ExportedModuleImpl::program(detail::Internal /*key*/,
-                                                                     const std::string& name) const {
+ETUDE_INLINE const detail::pt2::BoundProgram& ExportedModuleImpl::program(detail::Internal /*key*/,
+                                                                          const std::string& name) const {
   return file_->program(name);
 }
 
 ETUDE_INLINE ExportedModule load_exported(const std::filesystem::path& path, const ExportedOptions& options) {
   return {std::make_shared<ExportedModuleImpl>(path, options)};
+}
+
+ETUDE_INLINE ExportedModule load_exported(std::span<const std::byte> bytes, const ExportedOptions& options,
+                                          const std::string& name) {
+  return {std::make_shared<ExportedModuleImpl>(bytes, options, name)};
 }
 
 }  // namespace etude

@@ -6,6 +6,7 @@
 #include <ATen/core/ivalue.h>
 
 #include <algorithm>
+#include <bitset>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -95,8 +96,20 @@ struct ModuleCall {
 struct Graph;
 struct Node;
 
+/// What one run tells the nodes about its module. The graph holds nothing of a module, so a module's copies share it.
+struct RunContext {
+  RunContext(at::Device where) : device(where) {}
+  /// Most kernels need only the device.
+  operator at::Device() const { return device; }
+
+  /// Stands for the device that the model was exported on.
+  at::Device device;
+  /// The present dtypes of the parameters that the file has in fp32, which a parallel policy may keep in 16 bits.
+  std::bitset<static_cast<std::size_t>(at::ScalarType::NumOptions)> weight_dtypes{};
+};
+
 /// Replaces the arguments on the stack by the results.
-using Kernel = std::function<void(const Node&, Values& stack, at::Device)>;
+using Kernel = std::function<void(const Node&, Values& stack, const RunContext&)>;
 
 struct Node {
   std::string target{};
@@ -150,8 +163,7 @@ struct Graph {
     }
   }
 
-  /// `device` stands for the device that the model was exported on.
-  Values run(Values arguments, at::Device device) const {
+  Values run(Values arguments, const RunContext& context) const {
     if (arguments.size() != inputs.size()) {
       throw Error(
           concat("an exported graph of ", inputs.size(), " inputs got ", arguments.size(), ": export it again"));
@@ -163,7 +175,7 @@ struct Graph {
     Values stack;
     for (const Node& node : nodes) {
       try {
-        call(node, frame, stack, device);
+        call(node, frame, stack, context);
       } catch (const c10::Error& error) {
         if (is_out_of_memory(error)) {
           throw;  // the trainer recovers from that
@@ -172,17 +184,17 @@ struct Graph {
       }
     }
     for (const Operand& output : outputs) {
-      stack.push_back(output.value(frame, device));
+      stack.push_back(output.value(frame, context.device));
     }
     return stack;
   }
 
  private:
-  static void call(const Node& node, Values& frame, Values& stack, at::Device device) {
+  static void call(const Node& node, Values& frame, Values& stack, const RunContext& context) {
     for (const Operand& operand : node.operands) {
-      stack.push_back(operand.value(frame, device));
+      stack.push_back(operand.value(frame, context.device));
     }
-    node.kernel(node, stack, device);
+    node.kernel(node, stack, context);
     TORCH_CHECK(stack.size() >= node.results.size(), "it has given too few results");
     for (std::size_t i = 0; i < node.results.size(); ++i) {
       const Result& result = node.results[i];

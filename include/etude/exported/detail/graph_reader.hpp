@@ -19,8 +19,6 @@ struct GraphContext {
   std::vector<std::string> custom_operators{};
   bool allow_size_one = false;
   std::string exported_on = "cpu";
-  /// The parameters that the file has in fp32, which a parallel policy may keep in 16 bits.
-  std::shared_ptr<std::vector<at::Tensor>> weights = make_shared_erased<std::vector<at::Tensor>>();
   /// The class of the model itself, with its Python module.
   std::string root_type{};
   /// The class of each submodule that is called.
@@ -114,7 +112,7 @@ class GraphReader {
     if (!known) {
       refuse_operator(node.target);  // by its own name, and not by an argument's name
     }
-    AutocastScope scope{.exported_on = context_.exported_on, .weights = context_.weights};
+    AutocastScope scope{.exported_on = context_.exported_on};
     for (const json& input : inputs) {
       const Union given(input.at("arg"));
       if (given.kind == "as_graph") {

@@ -128,13 +128,13 @@ class LimitFitter {
 
   static Kernel fitting(Kernel kernel, std::vector<std::size_t> places, std::optional<int> dtype_at) {
     return [kernel = std::move(kernel), places = std::move(places), dtype_at](const Node& node, Values& stack,
-                                                                              at::Device device) {
+                                                                              const RunContext& context) {
       const at::ScalarType dtype =
           dtype_at && stack[*dtype_at].isInt() ? stack[*dtype_at].toScalarType() : narrow_dtype_in(stack);
       for (std::size_t i = 0; is_narrow(dtype) && i < places.size(); ++i) {
         stack[places[i]] = fitted_to(dtype, stack[places[i]]);
       }
-      kernel(node, stack, device);
+      kernel(node, stack, context);
     };
   }
 

@@ -1,8 +1,8 @@
 // One of a file's graphs, with its signature: which of its inputs are weights, and which outputs are the user's.
 #pragma once
 
-#include <array>
 #include <map>
+#include <mutex>
 #include <optional>
 #include <set>
 #include <string>
@@ -16,21 +16,16 @@
 #include "etude/exported/detail/input_paths.hpp"
 #include "etude/exported/detail/limits.hpp"
 #include "etude/exported/detail/module_tree.hpp"
-#include "etude/exported/detail/passes/passes.hpp"
-#include "etude/kernels/detail/mode.hpp"
 
 namespace etude::detail::pt2 {
 
+/// It holds none of a module's tensors, so a module's copies share it. Any thread may call it.
 class Program {
  public:
-  /// From the user's inputs to the user's outputs.
-  using Body = std::function<Values(const Values&)>;
-  /// Calls the body with the inputs, in its own way.
-  using Caller = std::function<Values(const Program&, const Body&, const Values&)>;
-
-  /// Reads the graph of this name, and adds its parameters and buffers to the tree.
+  /// Reads the graph of this name, and adds its parameters and buffers to the tree. `arguments` gets the graph's
+  /// inputs, without the user's.
   Program(Archive& archive, const std::string& name, const json& source, ModuleTree& tree, GraphContext& context,
-          std::int64_t min_batch)
+          std::int64_t min_batch, Values& arguments)
       : checker_(source.at("range_constraints"), min_batch, context.allow_size_one),
         decomposed_(source.at("verifiers") != json::array({"TRAINING"})) {
     const json& module = source.at("graph_module");
@@ -39,7 +34,7 @@ class Program {
                           archive.parse(concat(kConstants, name, "_constants_config.json")).at("config")};
     context.exported_on = device_type_ = device_type_in(graph);
     for (const json& spec : array_in(module.at("signature").at("input_specs"))) {
-      read_input(Union(spec), graph, archive, indexes, tree);
+      arguments.push_back(read_input(Union(spec), graph, archive, indexes, tree));
     }
     read_guards(source);
     for (const auto& [key, entry] : object_in(indexes.weights)) {  // any that this graph does not take
@@ -49,32 +44,20 @@ class Program {
     for (const json& spec : array_in(module.at("signature").at("output_specs"))) {
       read_output(Union(spec));
     }
-    expect(arguments_.size() == graph_.inputs.size() && updates_.size() == graph_.outputs.size(),
+    expect(arguments.size() == graph_.inputs.size() && updates_.size() == graph_.outputs.size(),
            "a graph does not match its signature");
     for (const auto& [key, place] : places_) {
-      if (key.starts_with("parameter ") && arguments_[place].toTensor().scalar_type() == at::kFloat) {
-        context.weights->push_back(arguments_[place].toTensor());
+      if (key.starts_with("parameter ")) {
+        tree.note_read(arguments[place].toTensor());
       }
     }
     LimitFitter::fit(graph_, holds_limit_);
-    run_as(graph_);
   }
 
   const Graph& graph() const { return graph_; }
 
-  /// Runs this graph in place of the file's own, which it was made from.
-  void run_as(Graph graph) {
-    rewritten_ = with_own_losses(std::move(graph));
-    fused_ = {};
-  }
-
-  /// The graph that runs under KernelPolicy.
-  const Graph& fused(at::Device device) {
-    std::optional<Graph>& made = fused_[device.is_cpu() ? 0 : 1];
-    return made ? *made : made.emplace(with_fused_operators(rewritten_, !device.is_cpu()));
-  }
-
-  std::vector<at::Tensor> run(const std::vector<at::Tensor>& inputs, at::Device device, const Caller& caller = {}) {
+  /// The user's inputs as the graph takes them. Throws InputError for inputs that the export does not allow.
+  Values checked(const std::vector<at::Tensor>& inputs, at::Device device) const {
     if (decomposed_ && at::GradMode::is_enabled()) {
       throw InputError(
           "the exported model has been through run_decompositions, which drops no_grad and detach, so its gradients "
@@ -84,40 +67,40 @@ class Program {
     for (const Guard& guard : guards_) {
       guard.check(inputs);
     }
-    for (const std::size_t place : constants_) {
-      arguments_[place] = arguments_[place].toTensor().to(device);
-    }
     Values given(inputs.size());
     for (std::size_t i = 0; i < inputs.size(); ++i) {
       given[i] = inputs_[i].second ? c10::IValue(inputs[i].item()) : inputs[i].to(device);
     }
-    const Body body = [&](const Values& values) { return run_body(values, device); };
-    const Values results = caller ? caller(*this, body, given) : body(given);
-    std::vector<at::Tensor> outputs(results.size());
-    std::ranges::transform(results, outputs.begin(), as_tensor);
+    return given;
+  }
+
+  /// Runs a graph that was made from this program's, and gives the user's outputs.
+  Values run(const Graph& graph, Values arguments, const Values& inputs, const RunContext& context) const {
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      arguments[inputs_[i].first] = inputs[i];
+    }
+    const Values results = graph.run(arguments, context);
+    Values outputs;
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      if (updates_[i]) {
+        const at::NoGradGuard no_grad;
+        arguments[*updates_[i]].toTensor().copy_(results[i].toTensor());
+      } else {
+        outputs.push_back(results[i]);
+      }
+    }
     return outputs;
   }
 
-  /// The tensors that the graph reads, and that are neither the user's nor the module's.
-  std::vector<at::Tensor> constants() const {
-    std::vector<at::Tensor> tensors(all_constants_.size());
-    std::ranges::transform(all_constants_, tensors.begin(), [&](auto place) { return arguments_[place].toTensor(); });
-    return tensors;
-  }
+  /// The places of the tensors that are neither the user's nor the module's, and of those that follow the run's device.
+  const std::vector<std::size_t>& constants() const { return all_constants_; }
+  const std::vector<std::size_t>& moving_constants() const { return constants_; }
 
   /// For each of the user's inputs, whether the graph may write to it.
-  std::vector<bool> written_inputs() const {
-    const Aliases aliases(graph_);
-    std::vector<bool> written;
-    written.reserve(inputs_.size());
-    for (const auto& [place, is_number] : inputs_) {
-      written.push_back(!is_number && aliases.is_written_from(graph_.inputs[place], 0));
-    }
-    return written;
-  }
+  const std::vector<bool>& written_inputs() const { return writes().inputs; }
+  /// For each of the graph's inputs, whether a run may change it.
+  const std::vector<bool>& written_arguments() const { return writes().arguments; }
 
-  /// The graph's inputs, without the user's.
-  const Values& arguments() const { return arguments_; }
   /// The place of each input by its kind and name, as in "parameter encoder.weight".
   const std::map<std::string, std::size_t>& places() const { return places_; }
 
@@ -132,23 +115,29 @@ class Program {
     json constants;
   };
 
-  Values run_body(const Values& inputs, at::Device device) {
-    Values arguments = arguments_;
-    for (std::size_t i = 0; i < inputs.size(); ++i) {
-      arguments[inputs_[i].first] = inputs[i];
-    }
-    const Values results =
-        (kernels::current_mode() == kernels::Mode::on ? fused(device) : rewritten_).run(arguments, device);
-    Values outputs;
-    for (std::size_t i = 0; i < results.size(); ++i) {
-      if (updates_[i]) {
-        const at::NoGradGuard no_grad;
-        arguments[*updates_[i]].toTensor().copy_(results[i].toTensor());
-      } else {
-        outputs.push_back(results[i]);
+  struct Writes {
+    std::vector<bool> inputs;
+    std::vector<bool> arguments;
+  };
+
+  /// Only a copy and a whole `graphed` need to know, so the graph is searched on first use.
+  const Writes& writes() const {
+    const std::scoped_lock lock(mutex_);
+    if (!writes_) {
+      const Aliases aliases(graph_);
+      Writes found{.inputs = {}, .arguments = running_statistics(graph_, aliases)};
+      for (const auto& [place, is_number] : inputs_) {
+        found.inputs.push_back(!is_number && aliases.is_written_from(graph_.inputs[place], 0));
       }
+      for (std::size_t place = 0; place < graph_.inputs.size(); ++place) {
+        if (aliases.is_written_from(graph_.inputs[place], 0) ||
+            std::ranges::count(updates_, std::optional(place)) > 0) {
+          found.arguments[place] = true;
+        }
+      }
+      writes_ = std::move(found);
     }
-    return outputs;
+    return *writes_;
   }
 
   /// A model that was exported on a GPU may also have tensors on the host.
@@ -169,20 +158,14 @@ class Program {
                                                                    : ModuleTree::Kind::frozen;
   }
 
-  static at::Tensor as_tensor(const c10::IValue& value) {
-    if (value.isScalar()) {
-      return c10::scalar_to_tensor(value.toScalar());
-    }
-    return value.isTensor() ? value.toTensor() : at::Tensor();
-  }
-
-  void read_input(const Union& spec, const json& graph, Archive& archive, const Indexes& indexes, ModuleTree& tree) {
-    const std::size_t place = arguments_.size();
-    c10::IValue& argument = arguments_.emplace_back();
+  /// Gives the input's value, or None for an input of the user's.
+  c10::IValue read_input(const Union& spec, const json& graph, Archive& archive, const Indexes& indexes,
+                         ModuleTree& tree) {
+    const std::size_t place = holds_limit_.size();
     holds_limit_.push_back(false);
     python_arguments_ += is_one_of(spec.kind, {"constant_input", "user_input"}) ? 1 : 0;
     if (spec.kind == "constant_input") {
-      return;  // the graph has its value built in
+      return {};  // the graph has its value built in
     }
     if (spec.kind == "user_input") {
       if (const std::string* name = OperandReader::name_in(spec.value.at("arg"))) {
@@ -196,7 +179,7 @@ class Program {
         inputs_.emplace_back(place, is_number);
         places_["user_input " + *name] = place;
       }
-      return;
+      return {};
     }
     if (!is_one_of(spec.kind, {"parameter", "buffer", "tensor_constant"})) {
       throw Refusal("it has an input of the kind " + spec.kind + ", which etude lacks: keep only tensors in the model");
@@ -207,19 +190,18 @@ class Program {
     const at::Tensor tensor = archive.tensor(saved ? kWeights : kConstants, name, entry);
     if (spec.kind == "tensor_constant") {
       all_constants_.push_back(place);
-      argument = tensor;
       holds_limit_.back() = LimitFitter::holds_limit(tensor);
       if (string_in(entry.at("tensor_meta").at("device").at("type")) == device_type_) {
         constants_.push_back(place);
       }
-      return;
+      return tensor;
     }
     const bool persistent = spec.value.value("persistent", true);
-    argument = tree.add(name, tensor, persistent ? kind_of(entry) : ModuleTree::Kind::non_persistent);
     places_[spec.kind + " " + name] = place;
     if (spec.kind == "buffer") {
       buffers_.insert(string_in(spec.value.at("arg").at("name")));
     }
+    return tree.add(name, tensor, persistent ? kind_of(entry) : ModuleTree::Kind::non_persistent);
   }
 
   void read_guards(const json& source) {
@@ -260,10 +242,7 @@ class Program {
   bool decomposed_;
   std::string device_type_;
   Graph graph_;
-  Graph rewritten_;
-  std::array<std::optional<Graph>, 2> fused_;  // for the CPU, and for a GPU
-  /// The graph's inputs, without the user's. The rest are places in it.
-  Values arguments_;
+  // The places are among the graph's inputs.
   std::vector<std::pair<std::size_t, bool>> inputs_;  // and whether it is a number
   std::vector<std::size_t> constants_;                // the constants that follow the run's device
   std::vector<bool> holds_limit_;                     // for each input of the graph
@@ -271,6 +250,8 @@ class Program {
   std::map<std::string, std::size_t> places_;
   std::set<std::string> buffers_;
   std::vector<std::size_t> all_constants_;
+  mutable std::mutex mutex_;
+  mutable std::optional<Writes> writes_;
 };
 
 }  // namespace etude::detail::pt2

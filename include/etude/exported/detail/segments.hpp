@@ -193,7 +193,7 @@ class SegmentPlanner {
 
   /// The body's results, and then the clones that are to be copied back.
   static Values run_on_clones(const Graph& body, Values inputs, const std::vector<WrittenInput>& written,
-                              at::Device device) {
+                              const RunContext& context) {
     Values clones;
     for (const WrittenInput& input : written) {
       inputs[input.place] = inputs[input.place].toTensor().clone();
@@ -201,7 +201,7 @@ class SegmentPlanner {
         clones.push_back(inputs[input.place]);
       }
     }
-    Values results = body.run(std::move(inputs), device);
+    Values results = body.run(std::move(inputs), context);
     results.insert(results.end(), clones.begin(), clones.end());
     return results;
   }
@@ -209,7 +209,7 @@ class SegmentPlanner {
   Kernel kernel(const std::string& path, const std::vector<WrittenInput>& all_written) const {
     const std::shared_ptr<torch::nn::Module>& module = modules_.at(path);
     return [module, wrapper = chosen_.at(path), own = joined(module->parameters(), module->buffers()), all_written](
-               const Node& node, Values& stack, at::Device device) {
+               const Node& node, Values& stack, const RunContext& context) {
       std::vector<WrittenInput> written;
       Tensors originals;
       for (const WrittenInput& input : all_written) {
@@ -222,9 +222,9 @@ class SegmentPlanner {
         }
       }
       // Backward keeps this function, and with it the graph. The address tells one module's segments apart.
-      const auto function = [body = node.graphs.front(), own, written, device](const SegmentValues::Packed& arguments,
-                                                                               std::size_t /*address*/) {
-        return SegmentValues::pack(run_on_clones(*body, SegmentValues::unpack(arguments, own), written, device), own);
+      const auto function = [body = node.graphs.front(), own, written, context](const SegmentValues::Packed& arguments,
+                                                                                std::size_t /*address*/) {
+        return SegmentValues::pack(run_on_clones(*body, SegmentValues::unpack(arguments, own), written, context), own);
       };
       const SegmentValues::Packed arguments = SegmentValues::pack(stack, own);
       const std::size_t address = std::hash<std::shared_ptr<const Graph>>()(node.graphs.front());

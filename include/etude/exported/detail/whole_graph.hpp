@@ -3,11 +3,10 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <map>
 #include <memory>
 #include <vector>
 
-#include "etude/exported/detail/program.hpp"
+#include "etude/exported/detail/bound_program.hpp"
 #include "etude/exported/detail/segments.hpp"
 
 namespace etude::detail::pt2 {
@@ -20,7 +19,7 @@ inline bool reads_values(const Graph& graph) {
   });
 }
 
-/// A Program's Caller. The checks of the inputs stay outside, and so run for each batch. A template only so that a
+/// A BoundProgram's Caller. The checks of the inputs stay outside, and so run for each batch. A template only so that a
 /// program without an exported model does not compile the wrapper.
 template <class Lazy = void>
 class WholeGraph {
@@ -30,21 +29,18 @@ class WholeGraph {
       : root_(std::shared_ptr<torch::nn::Module>(std::shared_ptr<void>(), &root)),  // the root owns this object
         trained_(std::move(trained)) {}
 
-  Values operator()(const Program& program, const Program::Body& body, const Values& inputs) {
-    if (!written_.contains(&program)) {
-      written_[&program] = program.written_inputs();
-    }
+  Values operator()(const BoundProgram& program, const BoundProgram::Body& body, const Values& inputs) const {
     // The two numbers tell the programs apart, and a program's callers.
     const auto function = [&](const SegmentValues::Packed& packed, std::size_t /*program*/, bool /*all_trained*/) {
-      return SegmentValues::pack(run(body, SegmentValues::unpack(packed, {}), written_.at(&program)), {});
+      return SegmentValues::pack(run(body, SegmentValues::unpack(packed, {}), program.program().written_inputs()), {});
     };
     return SegmentValues::unpack(graphed_in(root_, program.constants(), function, SegmentValues::pack(inputs, {}),
-                                            std::hash<const Program*>()(&program), trained_.empty()),
+                                            std::hash<const BoundProgram*>()(&program), trained_.empty()),
                                  {});
   }
 
  private:
-  Values run(const Program::Body& body, Values inputs, const std::vector<bool>& written) const {
+  Values run(const BoundProgram::Body& body, Values inputs, const std::vector<bool>& written) const {
     for (std::size_t i = 0; i < inputs.size(); ++i) {
       if (written[i]) {
         inputs[i] = inputs[i].toTensor().clone();
@@ -61,7 +57,6 @@ class WholeGraph {
 
   ModuleView root_;
   std::vector<std::size_t> trained_;
-  std::map<const Program*, std::vector<bool>> written_;
 };
 
 }  // namespace etude::detail::pt2

@@ -9,7 +9,9 @@
 #include <cerrno>
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
+#include <string_view>
 #include <system_error>
 #include <utility>
 
@@ -50,9 +52,17 @@ class InputFile {
     }
   }
 
+  /// Bytes in memory, as if they were a file called `name`. They must outlive the object, which has no descriptor.
+  InputFile(std::filesystem::path name, std::string_view bytes)
+      : path_(std::move(name)), descriptor_(-1), size_(bytes.size()), memory_(bytes) {}
+
   InputFile(const InputFile&) = delete;
   InputFile& operator=(const InputFile&) = delete;
-  ~InputFile() { ::close(descriptor_); }
+  ~InputFile() {
+    if (descriptor_ >= 0) {
+      ::close(descriptor_);
+    }
+  }
 
   const std::filesystem::path& path() const { return path_; }
   int descriptor() const { return descriptor_; }
@@ -64,8 +74,11 @@ class InputFile {
 
   /// Reads the whole file or member in one call, and no byte beyond. Later reads come from memory.
   void load() {
-    ::posix_fadvise(descriptor_, 0, 0, POSIX_FADV_RANDOM);
-    loaded_ = read(0, size_, "it");
+    if (!memory_) {
+      ::posix_fadvise(descriptor_, 0, 0, POSIX_FADV_RANDOM);
+      loaded_ = read(0, size_, "it");
+      memory_ = loaded_;
+    }
   }
 
   [[noreturn]] void fail(const std::string& problem) const { throw Damaged(name() + ": " + problem); }
@@ -94,9 +107,9 @@ class InputFile {
   }
 
   void read_into(void* target, std::uint64_t offset, std::uint64_t count) const {
-    if (!loaded_.empty() && count > 0) {
+    if (memory_ && count > 0) {
       expect_range(offset, count, "its end");
-      loaded_.copy(static_cast<char*>(target), count, offset);
+      memory_->copy(static_cast<char*>(target), count, offset);
       return;
     }
     for (std::uint64_t done = 0; done < count;) {
@@ -126,6 +139,7 @@ class InputFile {
   std::uint64_t start_ = 0;
   bool is_member_ = false;
   std::string loaded_;
+  std::optional<std::string_view> memory_;
 };
 
 /// A checksum of all the bytes of a file or a member.

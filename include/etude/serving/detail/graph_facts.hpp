@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "etude/exported/detail/program.hpp"
+#include "etude/exported/detail/bound_program.hpp"
 #include "etude/exported/exported_module.hpp"
 #include "etude/serving/detail/lora.hpp"
 
@@ -20,7 +20,7 @@ using Branches = std::map<std::string, NameSet>;
 
 /// The parameters and buffers on which a graph's outputs depend. `counts(place)` picks the outputs.
 template <class Counts>
-NameSet weights_behind(const pt2::Program& program, const Counts& counts) {
+NameSet weights_behind(const pt2::BoundProgram& program, const Counts& counts) {
   const pt2::Graph& graph = program.graph();
   const pt2::Aliases aliases(graph);
   std::vector<bool> needed(graph.slots);
@@ -40,7 +40,7 @@ NameSet weights_behind(const pt2::Program& program, const Counts& counts) {
     }
   }
   NameSet names;
-  for (const auto& [key, place] : program.places()) {
+  for (const auto& [key, place] : program.program().places()) {
     if (!key.starts_with("user_input ") && is_needed(graph.inputs[place])) {
       names.insert(key.substr(key.find(' ') + 1));
     }
@@ -48,11 +48,11 @@ NameSet weights_behind(const pt2::Program& program, const Counts& counts) {
   return names;
 }
 
-inline NameSet weights_behind(const pt2::Program& program) {
+inline NameSet weights_behind(const pt2::BoundProgram& program) {
   return weights_behind(program, [](std::size_t /*place*/) { return true; });
 }
 
-inline const pt2::Program& evaluation_of(const ExportedModuleImpl& module) {
+inline const pt2::BoundProgram& evaluation_of(const ExportedModuleImpl& module) {
   return module.program({}, module.has_graph("eval") ? "eval" : "model");
 }
 
@@ -113,17 +113,18 @@ inline void collect_factors(const pt2::Graph& graph, const std::string& layer, s
 }
 
 /// The constant mask that this submodule reads, if there is one.
-inline at::Tensor mask_in(const pt2::Program& program, const std::string& layer) {
+inline at::Tensor mask_in(const pt2::BoundProgram& program, const std::string& layer) {
   const pt2::Graph& graph = program.graph();
+  const pt2::Values arguments = program.arguments();
   for (const pt2::Node& node : graph.nodes) {
     if (node.calls.empty() || node.calls.back().path != layer) {
       continue;
     }
     for (const pt2::Slot slot : node.reads()) {
       const auto place = static_cast<std::size_t>(std::ranges::find(graph.inputs, slot) - graph.inputs.begin());
-      if (place < graph.inputs.size() && program.arguments()[place].isTensor() &&
-          program.arguments()[place].toTensor().scalar_type() == at::kBool) {
-        return program.arguments()[place].toTensor().cpu();
+      if (place < graph.inputs.size() && arguments[place].isTensor() &&
+          arguments[place].toTensor().scalar_type() == at::kBool) {
+        return arguments[place].toTensor().cpu();
       }
     }
   }

@@ -29,10 +29,11 @@ inline BatchOrder order_of(const std::vector<CorpusSpec>& specs, const DataOptio
   }
   // Slices are the other way to hold a large manifest.
   const bool any_size = saved.contains("utterances") || (data.data_split_num > 1 && data.index_above_mb > 0);
-  const bool whole =
-      specs.size() == 1 && !data.corpus.use_features && data.epochs.epoch_hours == 0 &&
-      data.epochs.epoch_updates == 0 &&
-      !needs_index(specs[0].path, any_size ? std::numeric_limits<double>::infinity() : data.index_above_mb);
+  const bool whole = specs.size() == 1 && !data.corpus.use_features && data.epochs.epoch_hours == 0 &&
+                     data.epochs.epoch_updates == 0 &&
+                     (specs[0].manifest ? data.data_split_num == 1
+                                        : !needs_index(specs[0].path, any_size ? std::numeric_limits<double>::infinity()
+                                                                               : data.index_above_mb));
   return whole ? BatchOrder::whole : BatchOrder::windows;
 }
 
@@ -210,7 +211,10 @@ class CheckedCorpora {
                                   .num_slices = slices(),
                                   .on_progress = indexing.on_progress,
                                   .reader_version = indexing.reader_version};
-    Corpus corpus = is_whole() ? Corpus(read_manifest(spec.path, reading), spec.path) : Corpus(spec.path, indexing);
+    const auto from_files = [&] {
+      return is_whole() ? Corpus(read_manifest(spec.path, reading), spec.path) : Corpus(spec.path, indexing);
+    };
+    Corpus corpus = spec.manifest ? Corpus(*spec.manifest, spec.path) : from_files();
     corpus.options_ = indexing;
     corpus.options_.num_workers = options_.data.loader.num_workers;
     return {std::move(corpus), spec.name, spec.weight};

@@ -23,7 +23,9 @@ class SoundFile {
  public:
   /// With `load`, the whole file is read now, in one call.
   SoundFile(const Utterance& utterance, bool load)
-      : file_(existing(utterance.audio_path()), utterance.offset, utterance.bytes),
+      : recording_(utterance.recording),
+        file_(recording_ ? InputFile(utterance.source, std::string_view(*recording_))
+                         : InputFile(existing(utterance.audio_path()), utterance.offset, utterance.bytes)),
         is_strict_(utterance.reader_version > 1) {
     if (load) {
       file_.load();
@@ -36,7 +38,7 @@ class SoundFile {
     static std::mutex mutex;  // libsndfile keeps the reason for a failed open in a global
     const std::scoped_lock lock(mutex);
     sound_.reset(sf_open_virtual(&io, SFM_READ, &info_, this));
-    if (!sound_ && !file_.is_member()) {  // a format without a header is known by its extension
+    if (!sound_ && !file_.is_member() && !recording_) {  // a format without a header is known by its extension
       place_ = size(this);
       sound_.reset(sf_open(std::filesystem::absolute(file_.path()).c_str(), SFM_READ, &(info_ = {})));
     }
@@ -155,6 +157,7 @@ class SoundFile {
     return count;
   }
 
+  std::shared_ptr<const std::string> recording_;
   InputFile file_;
   /// Off for the rules of version 1, under which a stored run may have read a part of a recording.
   bool is_strict_;

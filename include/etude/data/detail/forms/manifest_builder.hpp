@@ -150,7 +150,8 @@ class ManifestBuilder {
   /// Refuses a relative path that names two files. Most paths start with a folder that is in only one of the two
   /// places, or is the same folder in both, and that is found out once.
   void require_one_place(const Utterance& utterance) {
-    if (utterance.source.starts_with('/') || utterance.beside_manifest_first || utterance.bytes == kInSharShard) {
+    if (utterance.recording || utterance.source.starts_with('/') || utterance.beside_manifest_first ||
+        utterance.bytes == kInSharShard) {
       return;
     }
     const std::size_t slash = utterance.source.find('/');

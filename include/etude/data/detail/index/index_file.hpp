@@ -128,6 +128,9 @@ class IndexFile {
       records_ += encoded.records;
       content.add(encoded.content.text());
     }
+    if (std::ranges::any_of(manifest.utterances, [](const Utterance& u) { return u.recording != nullptr; })) {
+      std::ranges::transform(manifest.utterances, std::back_inserter(recordings_), &Utterance::recording);
+    }
     RejectList rejects(summary_.rejects);
     for (const Reject& reject : manifest.rejects) {
       rejects.add(reject.reason, [&] { return reject.key; });
@@ -160,6 +163,7 @@ class IndexFile {
       const auto after = std::ranges::upper_bound(summary_.parts, index, {}, &IndexPart::first);
       Utterance utterance = in.utterance(table_[index], *(after - 1));
       expect(in.good());
+      utterance.recording = recordings_.empty() ? nullptr : recordings_[index];
       visit(index, std::move(utterance));
     }
   }
@@ -183,6 +187,8 @@ class IndexFile {
   // An index in memory has these two in place of the file.
   std::string records_;
   std::vector<IndexEntry> entries_;
+  /// Empty unless a recording is in memory too.
+  std::vector<std::shared_ptr<const std::string>> recordings_;
 
   IndexTrailer trailer_;
   std::span<const IndexEntry> table_;

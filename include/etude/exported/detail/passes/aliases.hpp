@@ -140,4 +140,31 @@ class Aliases {
   bool reads_strides_ = false;
 };
 
+/// For each input of the graph, whether it may be a norm's running statistics. No schema says that a norm writes to
+/// them.
+inline std::vector<bool> running_statistics(const Graph& graph, const Aliases& aliases) {
+  std::vector<Slot> slots;
+  for (const Node& node : graph.nodes) {
+    for (std::size_t i = 0; node.schema && i < std::min(node.operands.size(), node.schema->arguments().size()); ++i) {
+      if (node.schema->arguments()[i].name().starts_with("running_")) {
+        std::ranges::copy(slots_in(node.operands[i]), std::back_inserter(slots));
+      }
+    }
+    for (const auto& nested : node.graphs) {
+      const std::vector<bool> inside = running_statistics(*nested, Aliases(*nested));
+      for (std::size_t i = 0; i < inside.size(); ++i) {
+        if (const Operand* operand = Aliases::operand_for(node, *nested, i); inside[i] && operand != nullptr) {
+          slots.push_back(operand->slot);
+        }
+      }
+    }
+  }
+  std::vector<bool> found;
+  found.reserve(graph.inputs.size());
+  for (const Slot input : graph.inputs) {
+    found.push_back(std::ranges::any_of(slots, [&](Slot slot) { return aliases.may_share_memory(input, slot); }));
+  }
+  return found;
+}
+
 }  // namespace etude::detail::pt2

@@ -130,9 +130,9 @@ class Pattern {
     std::ranges::for_each(members_, [&](std::size_t member) { body.nodes.push_back(in_->remove(member)); });
     body.find_last_uses();
     node.kernel = [own, fused = std::move(fused), body = make_shared_erased<Graph>(std::move(body))](
-                      const Node&, Values& stack, at::Device device) {
+                      const Node&, Values& stack, const RunContext& context) {
       const std::vector<at::Tensor> results = fused(stack.data());
-      stack = results.empty() ? body->run(Values(stack.begin() + own, stack.end()), device)
+      stack = results.empty() ? body->run(Values(stack.begin() + own, stack.end()), context)
                               : Values(results.begin(), results.end());
     };
     in_->graph.nodes[place] = std::move(node);
