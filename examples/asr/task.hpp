@@ -17,6 +17,7 @@ namespace asr {
 struct Loaders {
   etude::SlicedLoader<etude::SpeechBatch> train;
   std::optional<etude::Loader<etude::SpeechBatch>> valid;
+  std::optional<etude::Loader<etude::SpeechBatch>> guard{};
 };
 
 /// The pipeline calls these members in their order.
@@ -64,6 +65,11 @@ etude::Summary run_trainer(const Model& model, Recipe& recipe, const etude::Worl
                          etude::Profiler{recipe.profiler},
                          std::move(folder),
                          etude::WandbReporter{recipe.wandb}};
+  if (data.guard) {  // a bare metric's name means the first set's, so the guard's set never counts in the ranking
+    return trainer.fit(data.train,
+                       std::tuple{etude::named("valid", data.valid.value()), etude::named("guard", *data.guard)},
+                       recipe.fit);
+  }
   return data.valid ? trainer.fit(data.train, *data.valid, recipe.fit) : trainer.fit(data.train, recipe.fit);
 }
 

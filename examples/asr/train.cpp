@@ -52,10 +52,12 @@ int dry_run(const Recipe& recipe, const Loaders& data, const std::vector<etude::
   const etude::DryRun found = etude::dry_run(data.train, recipe.fit.seed, etude::ProgressBar());
   print_lines("training: " + to_string(found));
   std::int64_t unreadable = std::ssize(found.unreadable);
-  if (data.valid) {
-    const etude::DryRun checked = etude::dry_run(*data.valid, 0, etude::ProgressBar());
-    print_lines("validation: " + to_string(checked));
-    unreadable += std::ssize(checked.unreadable);
+  for (const auto& [name, set] : {std::pair{"validation: ", &data.valid}, {"guard: ", &data.guard}}) {
+    if (*set) {
+      const etude::DryRun checked = etude::dry_run(**set, 0, etude::ProgressBar());
+      print_lines(name + to_string(checked));
+      unreadable += std::ssize(checked.unreadable);
+    }
   }
   return found.batches == 0 || unreadable > recipe.fit.max_unreadable ? kBadInput : 0;
 }
@@ -116,6 +118,13 @@ Prepared prepare(Task& task, const etude::World& world) {
   if (valid_set) {
     // Here an unknown token only counts as an error, until the scores can no longer rank the checkpoints.
     review(*valid_set, /*training=*/false, std::max(recipe.max_unknown_share, 0.5));
+  }
+  if (recipe.guard_data_set_list) {
+    const etude::SpeechDataset guard_set =
+        task.open({{*recipe.guard_data_set_list}}, recipe.dataset_options(/*training=*/false, {}));
+    guard_set.require_same_scale(train_set);
+    std::ranges::copy(guard_set.notices(), std::back_inserter(notices));
+    data.guard = guard_set.for_validation(pipeline);
   }
   StartingWeights weights = load_weights(task, resumed.has_value(), notices);
   defaults.finish(task.module(), notices);

@@ -108,22 +108,22 @@ namespace etude::detail {
 /// The epoch loop. With several ranks, all take the same steps.
 ETUDE_INLINE Summary TrainingLoop::run() {
   begin_fit();  // resumes a checkpoint, if there is one; otherwise validates pretrained weights
-  while (has_epochs_left()) {
+  while (has_work_left()) {
     BatchPrefetcher batches = begin_epoch();
+    after_update();  // if the run was cancelled just there
     while (may_update() && control_.epoch_goes_on()) {
       update(batches);
       control_.set_has_data(batches.more());
       sync_control();  // the ranks learn of each other's data, and of requests to stop or to save
-      if (validation_due() && control_.epoch_goes_on()) {
-        validate();
-      }
-      save_if_due(control_.epoch_goes_on() ? SavePoint::update : SavePoint::last_update);
+      after_update();  // validates and saves, where those are due
     }
     if (interrupted() || control_.epoch_goes_on()) {
       break;
     }
     report_epoch(batches);
-    validate();
+    if (!validate()) {
+      break;
+    }
     end_epoch();
     save_if_due(SavePoint::epoch);
   }
@@ -135,7 +135,7 @@ ETUDE_INLINE Summary TrainingLoop::run() {
 
 /// One update. On a GPU all of it is only queued: the device decides whether to skip, and the host reads that later.
 ETUDE_INLINE void TrainingLoop::update(BatchPrefetcher& batches) {
-  guard_.begin_update(hooks_.on_update_begin);
+  guard_.begin_update(hooks_, /*again=*/std::exchange(state_.open.update, true));
   const FrozenStatistics::Scope frozen = frozen_statistics_.hold();  // BatchNorm in frozen parts
 
   // Gradient accumulation: forward and backward on each micro-batch, with the loss scaled under fp16. At an epoch's end
@@ -154,7 +154,13 @@ ETUDE_INLINE void TrainingLoop::update(BatchPrefetcher& batches) {
 
   // The all-reduce: the strategy sums the gradients, and the weights of their batches, over the ranks. etude's own
   // strategies began the sum during backward, and finish it here.
-  ReducedWindow window = accumulator_.all_reduce(metrics_.next_update());
+  std::optional<ReducedWindow> whole =
+      accumulator_.all_reduce(metrics_.next_update(), components_.stop.stop_requested());
+  if (!whole) {
+    frozen_statistics_.restore();
+    return;  // the run has been cancelled within the window, which a resumed run takes again
+  }
+  ReducedWindow& window = *whole;
 
   PendingStep step = stepper_.begin_step(window);
   if (window.has_gradients()) {

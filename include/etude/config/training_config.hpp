@@ -151,6 +151,8 @@ class TrainingConfig {
   ConsoleOptions console{};
   /// The kernel policy; on unless `train_conf.kernels` is false.
   KernelPolicy kernels{};
+  /// The manifest that `fit.guard` watches, if there is one. Pass it to `fit` as the second set, named "guard".
+  std::optional<std::filesystem::path> guard_data_set_list{};
 
  private:
   void read_top(bool reads_corpora);

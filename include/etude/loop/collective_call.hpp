@@ -60,7 +60,7 @@ class CollectiveCall {
       throw Error("the parallel policy's make_strategy has returned null: return a Strategy");
     }
     if (strategy_->traits().weights_move) {
-      no_fusion_.emplace(components_, kScriptFusion);
+      no_fusion_.emplace(components_);
     }
     return *strategy_;
   }
@@ -107,7 +107,7 @@ class CollectiveCall {
   CommBackend* backend_;
   RankZeroLogger logger_;
   std::unique_ptr<Strategy> strategy_;
-  std::optional<ScriptSwitchesOff> no_fusion_;
+  std::optional<ScriptSettings<NoScriptFusion>> no_fusion_;
 };
 
 }  // namespace etude::detail

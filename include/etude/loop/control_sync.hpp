@@ -13,7 +13,14 @@ namespace etude::detail {
 /// A request on any rank applies to all ranks, from the next `all_gather` on.
 class ControlSync {
  public:
-  enum Request : std::uint8_t { kStop = 1, kSave = 2, kPreempt = 4, kCompareWeights = 8, kAgreeOnKernels = 16 };
+  enum Request : std::uint8_t {
+    kStop = 1,
+    kSave = 2,
+    kPreempt = 4,
+    kCompareWeights = 8,
+    kAgreeOnKernels = 16,
+    kCancel = 32
+  };
 
   ControlSync(RankZeroLogger& logger, bool stop_with_shortest)
       : logger_(logger), stop_with_shortest_(stop_with_shortest) {}

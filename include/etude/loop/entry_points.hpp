@@ -5,18 +5,29 @@
 #include <string>
 #include <vector>
 
+#include "etude/loop/run_scope.hpp"
 #include "etude/loop/training_loop.hpp"
 
 namespace etude::detail {
 
 ETUDE_INLINE Summary fit(Components& components, const DataSource& train, const std::vector<DataSource>& valid,
                          const FitOptions& options) {
+  const RunScope scope(options.own_generator ? std::optional(options.seed) : std::nullopt);
   CollectiveCall call(components);
-  return call.run([&] { return TrainingLoop(components, call, train, valid, options).run(); });
+  return call.run([&] {
+    TrainingLoop loop(components, call, train, valid, options);
+    try {
+      return loop.run();
+    } catch (...) {
+      loop.restore_best_after_failure();
+      throw;
+    }
+  });
 }
 
 ETUDE_INLINE std::optional<Report> validate(Components components, const std::vector<DataSource>& valid) {
   require_option(!valid.empty(), "the list of validation sets", "empty", "one or more");
+  const RunScope scope(/*seed=*/0);
   CollectiveCall call(components);
   return call.run([&] {
     const std::vector<DatasetInfo> infos = all_gather_info(valid, Communicator(components.world));
@@ -32,17 +43,17 @@ ETUDE_INLINE std::optional<Report> validate(Components components, const std::ve
     for (const Report& report : reports) {
       call.logger().report(report);
     }
-    return combined_report(reports);
+    return reports.empty() ? std::nullopt : std::optional(combined_report(reports));
   });
 }
 
 ETUDE_INLINE bool run_validation(Validator& validator, bool scheduled, bool may_stop) {
-  validator.run(scheduled, may_stop);
-  return true;
+  return validator.run(scheduled, may_stop);
 }
 
-ETUDE_INLINE Metrics run_validation_aside(Validator& validator, const WeightReader& read, WeightsSource /*source*/) {
-  return validator.run_aside(read);
+ETUDE_INLINE std::optional<Metrics> run_validation_aside(Validator& validator, const WeightReader& read,
+                                                         WeightsSource source) {
+  return validator.run_aside(read, source);
 }
 
 ETUDE_INLINE StateAccess state_access_of(CheckpointConnector& connector) {
@@ -50,8 +61,15 @@ ETUDE_INLINE StateAccess state_access_of(CheckpointConnector& connector) {
           .restore = [&connector](const SavedState& saved,
                                   bool allow_changed_data) { connector.restore(saved, allow_changed_data); },
           .is_sound = [&connector] { return connector.is_sound(); },
-          .validate = connector.validate_aside,
-          .initial_scores = [&connector] { return connector.state.initial_scores.value_or(Metrics{}); }};
+          .validate =
+              [&connector](const WeightReader& read) { return connector.validate_aside(read, WeightsSource::average); },
+          .initial_scores = [&connector] { return connector.state.initial_scores.value_or(Metrics{}); },
+          .validate_initial =
+              [&connector](const WeightReader& read) { return connector.validate_aside(read, WeightsSource::initial); },
+          .passes_guard =
+              [&connector](const Metrics& scores) {
+                return passes(connector.run.options().guard, scores, connector.state.initial_scores);
+              }};
 }
 
 }  // namespace etude::detail

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <set>
 #include <span>
+#include <stop_token>
 #include <string>
 #include <utility>
 #include <vector>
@@ -32,24 +34,29 @@ class Evaluator {
         unreadable_(unreadable),
         device_(components.world.device()),
         seed_(seed),
+        stop_(components.stop),
         torch_(device_, /*deterministic=*/false),
         mode_(components.module, /*training=*/false),
         clock_(device_),
         outputs_(device_) {}
 
-  /// Collective. The means over all ranks' batches.
-  Report run(const DataSource& source, const DatasetInfo& info, const Hook<const TaskProgress&>& on_progress) {
+  /// Collective. The means over all ranks' batches; nothing if any rank has been asked to stop.
+  std::optional<Report> run(const DataSource& source, const DatasetInfo& info,
+                            const Hook<const TaskProgress&>& on_progress) {
     {
       ProgressTask task(communicator_.rank() == 0 ? ProgressCallback(std::cref(on_progress)) : nullptr,
                         "validating" + (source.name ? " " + *source.name : ""), "batches");
       const std::int64_t size = source.size().value_or(0);
       const auto seed_source = [this](std::int64_t index) { torch_.seed(derive_seed(seed_, Draw::source, -1, index)); };
-      BatchPrefetcher batches(source, communicator_.world(), {.sharding = info.sharding, .before_draw = seed_source},
-                              clock_);
+      BatchPrefetcher batches(source, communicator_.world(),
+                              {.sharding = info.sharding, .before_draw = seed_source, .stop = stop_}, clock_);
       while (goes_on(batches.more())) {
         evaluate(batches.take());
         task.advance(info.sharding == DataSharding::per_rank ? 1 : communicator_.size(), size);
       }
+    }
+    if (cancelled_) {
+      return std::nullopt;
     }
     Report report = all_reduce(info);
     report.name = source.name.value_or("");
@@ -62,12 +69,20 @@ class Evaluator {
 
   /// Gives `more`, whether this rank has another batch. The ranks exchange this flag now and then, so that a rank's
   /// failure is soon known, and so that a finished rank does not take the other ranks for stalled.
+  /// If a rank can be asked to stop, the ranks exchange before each batch, and all stop together.
   bool goes_on(bool more) {
-    if (!more || batches_ % kBatchesPerExchange == 0) {
-      while (!communicator_.all_reduce_and(!more, Topic::validation) && !more) {
+    bool exchanges = !more || cancellable_ || batches_ % kBatchesPerExchange == 0;
+    while (exchanges) {
+      bool any_has_more = false;
+      const nlohmann::json own = nlohmann::json::array({more, stop_.stop_possible(), stop_.stop_requested()});
+      for (const nlohmann::json& theirs : communicator_.all_gather_object(own, Topic::validation)) {
+        any_has_more = any_has_more || theirs[0].get<bool>();
+        cancellable_ = cancellable_ || theirs[1].get<bool>();
+        cancelled_ = cancelled_ || theirs[2].get<bool>();
       }
+      exchanges = !more && any_has_more && !cancelled_;
     }
-    return more;
+    return more && !cancelled_;
   }
 
   void evaluate(MicroBatch batch) {
@@ -134,6 +149,9 @@ class Evaluator {
   const UnreadableUtterances& unreadable_;
   at::Device device_;
   std::uint64_t seed_;
+  std::stop_token stop_;
+  bool cancellable_ = false;  // on any rank
+  bool cancelled_ = false;
   TorchState torch_;
   ModeScope mode_;
   torch::NoGradGuard no_grad_;
@@ -146,14 +164,18 @@ class Evaluator {
   std::set<std::string> warned_;
 };
 
-/// Collective. One report for each validation set.
+/// Collective. One report for each validation set; none at all if any rank has been asked to stop.
 inline std::vector<Report> evaluate_sets(const Components& components, const std::vector<DataSource>& sets,
                                          std::span<const DatasetInfo> infos, RankZeroLogger& logger,
                                          const UnreadableUtterances& unreadable, std::uint64_t seed) {
   std::vector<Report> reports;
   for (std::size_t set = 0; set < sets.size(); ++set) {
     Evaluator evaluator(components, logger, unreadable, seed);
-    reports.push_back(evaluator.run(sets[set], infos[set], components.hooks.on_progress));
+    std::optional<Report> report = evaluator.run(sets[set], infos[set], components.hooks.on_progress);
+    if (!report) {
+      return {};
+    }
+    reports.push_back(std::move(*report));
   }
   return reports;
 }

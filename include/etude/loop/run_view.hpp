@@ -18,6 +18,8 @@ struct CallState {
   bool data_changed = false;
   bool validates = false;
   bool saves = false;
+  /// Whether the module has been given the weights that TrainerState::kept describes.
+  bool restored_best = false;
   std::int64_t rejected_utterances = 0;
   /// The time that TrainerState::seconds does not have yet.
   Stopwatch watch{};
@@ -79,10 +81,24 @@ class RunView final : public Run {
             .train = progress.batches == 0 && state_.train ? *state_.train : metrics_.epoch_report(),
             .valid = state_.valid,
             .dropped_utterances = state_.dropped_utterances,
-            .unreadable_utterances = std::ssize(state_.unreadable)};
+            .unreadable_utterances = std::ssize(state_.unreadable),
+            .module_weights = module_weights(),
+            .guard_rejections = state_.guard_rejections};
   }
 
  private:
+  ModuleWeights module_weights() const {
+    const std::int64_t updates = state_.progress.updates;
+    if (call_.restored_best) {
+      return state_.kept.value();
+    }
+    if (state_.valid && state_.valid->updates == updates) {
+      return {WeightsSource::last, updates, state_.valid->metrics};
+    }
+    return updates == 0 ? ModuleWeights{WeightsSource::initial, 0, state_.initial_scores.value_or(Metrics{})}
+                        : ModuleWeights{WeightsSource::last, updates};
+  }
+
   void request_with_save(ControlSync::Request request, const std::string& name) {
     if (!call_.saves) {
       throw Error("a callback called " + name + ", but nothing can save: give the trainer a CheckpointPolicy");

@@ -85,6 +85,10 @@ inline RunFingerprint checked_fingerprint(const Components& components, const Da
   if (data.valid().empty() && options.early_stopping.patience > 0) {
     throw InputError("early stopping needs validation data: pass some to fit, or set its patience to 0");
   }
+  if (data.valid().empty() && (options.restore_best_weights || !options.guard.metric.empty())) {
+    throw InputError(concat(options.restore_best_weights ? "restore_best_weights" : "the guard",
+                            " needs validation data: pass some to fit"));
+  }
   if (data.valid().empty() && !schedules.watchers().empty()) {
     throw InputError(
         concat("the scheduler watches '", schedules.watchers().front()->metric(), "': pass validation data to fit"));

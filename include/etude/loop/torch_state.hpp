@@ -8,42 +8,50 @@
 #include <algorithm>
 #include <cstdint>
 #include <mutex>
+#include <optional>
 #include <utility>
 #include <vector>
 
+#include "etude/core/detail/run_context.hpp"
 #include "etude/core/module_view.hpp"
+#include "etude/loop/shared_setting.hpp"
 
 namespace etude::detail {
 
+class DeterministicAlgorithms {
+ public:
+  DeterministicAlgorithms() { at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false); }
+  DeterministicAlgorithms(const DeterministicAlgorithms&) = delete;
+  DeterministicAlgorithms& operator=(const DeterministicAlgorithms&) = delete;
+  ~DeterministicAlgorithms() { at::globalContext().setDeterministicAlgorithms(was_on_, was_warn_only_); }
+
+ private:
+  bool was_on_ = at::globalContext().deterministicAlgorithms();
+  bool was_warn_only_ = at::globalContext().deterministicAlgorithmsWarnOnly();
+};
+
 class TorchState {
  public:
-  TorchState(at::Device device, bool deterministic)
-      : device_guard_(device),
-        was_deterministic_(at::globalContext().deterministicAlgorithms()),
-        was_warn_only_(at::globalContext().deterministicAlgorithmsWarnOnly()),
-        deterministic_(deterministic) {
+  TorchState(at::Device device, bool deterministic) : device_guard_(device) {
     borrow(at::kCPU);
     if (!device.is_cpu()) {
       borrow(device);
     }
     if (deterministic) {
-      at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
+      deterministic_.emplace();
     }
   }
   TorchState(const TorchState&) = delete;
   TorchState& operator=(const TorchState&) = delete;
 
   ~TorchState() {
-    if (deterministic_) {
-      at::globalContext().setDeterministicAlgorithms(was_deterministic_, was_warn_only_);
-    }
     for (auto& [generator, state] : generators_) {
       const std::scoped_lock lock(generator.mutex());
       generator.set_state(state);
     }
   }
 
-  /// Seeds the default generators of the CPU and of this device.
+  /// Seeds the run's generator on the CPU, and the default generator of a GPU.
   void seed(std::uint64_t seed) {
     for (auto& [generator, state] : generators_) {
       const std::scoped_lock lock(generator.mutex());
@@ -53,15 +61,13 @@ class TorchState {
 
  private:
   void borrow(at::Device device) {
-    at::Generator generator = at::globalContext().defaultGenerator(device);
+    at::Generator generator = default_generator(device);
     const std::scoped_lock lock(generator.mutex());
     generators_.emplace_back(generator, generator.get_state());
   }
 
   c10::DeviceGuard device_guard_;
-  bool was_deterministic_;
-  bool was_warn_only_;
-  bool deterministic_;
+  std::optional<SharedSetting<DeterministicAlgorithms>> deterministic_;
   std::vector<std::pair<at::Generator, at::Tensor>> generators_;
 };
 

@@ -1,6 +1,7 @@
 // The driver of one call to `fit`. It builds the parts, and has the steps of the algorithm in trainer.hpp.
 #pragma once
 
+#include <iomanip>
 #include <memory>
 #include <optional>
 #include <utility>
@@ -59,10 +60,11 @@ class TrainingLoop {
         stepper_(strategy_, components.optimizer, components.precision, guard_.buffers(), clock_, options_,
                  world_.device()),
         soundness_(options_, state_, strategy_, components.module, world_),
-        validator_(components, data_, unreadable_, run_, state_, guard_, ema_, metrics_, logger_, strategy_,
-                   soundness_),
+        best_(options_.restore_best_weights, strategy_, components.module, state_.kept),
+        selector_(options_, state_, best_, soundness_, logger_),
+        validator_(components, data_, unreadable_, run_, state_, guard_, ema_, metrics_, logger_, strategy_, selector_),
         connector_{fingerprint_,
-                   {components, strategy_, ema_},
+                   {components, strategy_, ema_, best_},
                    state_,
                    call_state_,
                    run_,
@@ -72,11 +74,11 @@ class TrainingLoop {
                    metrics_,
                    logger_,
                    soundness_,
-                   [this](const WeightReader& read) {
-                     return components_.validate_aside(validator_, read, WeightsSource::average);
+                   [this](const WeightReader& read, WeightsSource source) {
+                     return validate_aside(read, source).value_or(Metrics{});
                    }} {
     if (world_.device().is_cpu()) {  // where a resumed run has to be exact
-      exact_script_.emplace(components, kScriptOptimization);
+      exact_script_.emplace(components);
     }
   }
 
@@ -84,14 +86,32 @@ class TrainingLoop {
   Summary run();
   void update(BatchPrefetcher& batches);
 
+  /// The strategy's `finish` comes next, which makes the weights whole.
+  void restore_best_after_failure() noexcept {
+    try {
+      if (!call_state_.restored_best) {
+        best_.restore();
+      }
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the first failure is the one to report
+    }
+  }
+
  private:
   /// Whether a stop was asked for, as opposed to a limit being reached.
   bool interrupted() const { return call_state_.status != Status::finished; }
+  bool cancelled() const { return call_state_.status == Status::cancelled; }
+  /// Whether the run is left where it is, to be resumed or dropped, and so gets no verdict.
+  bool suspended() const { return cancelled() || call_state_.status == Status::preempted; }
   /// The metrics have read any step that could reach `max_update`.
   bool may_update() const {
     return !interrupted() && (options_.max_update == 0 || state_.progress.updates < options_.max_update);
   }
   bool has_epochs_left() const { return may_update() && state_.progress.epochs < options_.max_epoch; }
+  /// Whether a cancelled run has yet to do what follows its last update, which may have reached `max_update`.
+  bool has_work_left() const {
+    return has_epochs_left() ||
+           (state_.open.after_update && !interrupted() && state_.progress.epochs < options_.max_epoch);
+  }
   bool joins_batches() const { return options_.accum_grad > 1 || world_.size() > 1; }
   bool validation_due() { return run_.validates() && metrics_.every(options_.validate_interval); }
 
@@ -112,7 +132,8 @@ class TrainingLoop {
     if (call_state_.saves) {
       checkpointer_ = components_.make_checkpointer(run_, connector_);
     }
-    validator_.begin_fit(checkpointer_.get(), may_update());
+    selector_.begin_fit(checkpointer_.get());
+    validator_.begin_fit(call_state_.saves, may_update());
     for (const DatasetInfo& info : data_.infos()) {
       call_state_.rejected_utterances += count_of(info.rejects);
       unreadable_.add_known(info.unreadable);
@@ -124,6 +145,10 @@ class TrainingLoop {
     if (!run_.resumed()) {
       warn_of_unloaded(components_, logger_);
       validate_pretrained();
+    } else if (is_on(options_.guard) && !cancelled() && state_.initial_scores.value_or(Metrics{}).empty()) {
+      throw InputError(
+          "the guard has no baseline on the new validation data, since the run's starting weights are gone: put "
+          "model.pt.initial back, or turn the guard off");
     }
     sync_control();
     metrics_.skip_time();
@@ -132,12 +157,30 @@ class TrainingLoop {
   void validate_pretrained() {
     const bool pretrained = is_pretrained(components_, options_);
     state_.pretrained = pretrained && !has_random_parts(components_);
-    if (pretrained && run_.validates()) {
-      const Metrics scores = components_.validate_aside(validator_, {}, WeightsSource::initial);
-      validator_.set_initial_scores(scores);
-      metrics_.skip_time();
-      state_.initial_weights_kept = checkpointer_ && checkpointer_->save_initial_weights(scores);
+    if (!run_.validates() || (!pretrained && !is_on(options_.guard))) {
+      return;
     }
+    const std::optional<Metrics> scores = validate_aside({}, WeightsSource::initial);
+    metrics_.skip_time();
+    if (!scores) {
+      unstarted_ = true;
+      return;
+    }
+    std::vector<std::string> items;
+    for (const auto& [name, value] : *scores) {
+      items.push_back(concat(name, " ", std::setprecision(4), value));
+    }
+    logger_.notify({.message = "before the first update, the pretrained weights have " + list_of(items, items.size())});
+    state_.initial_weights_kept =
+        checkpointer_ ? checkpointer_->save_initial_weights(*scores) : state_.kept.has_value();
+  }
+
+  std::optional<Metrics> validate_aside(const WeightReader& read, WeightsSource source) {
+    std::optional<Metrics> scores = components_.validate_aside(validator_, read, source);
+    if (!scores) {
+      call_state_.status = Status::cancelled;
+    }
+    return scores;
   }
 
   void describe_run() {
@@ -151,7 +194,7 @@ class TrainingLoop {
     if (components_.optimizer.needs_closure() && (options_.grad_clip > 0 || options_.grad_noise.scale > 0)) {
       logger_.notify({.message = "L-BFGS needs the loss's true gradient, so grad_clip and grad_noise have no effect"});
     }
-    if (run_.resumed() && !interrupted() && !has_epochs_left()) {
+    if (run_.resumed() && !interrupted() && !has_work_left()) {
       logger_.notify({.message = "this run has reached its end already: to go on, raise max_epoch or max_update"});
     }
     if (!run_.resumed() || call_state_.data_changed) {
@@ -164,7 +207,7 @@ class TrainingLoop {
   BatchPrefetcher begin_epoch() {
     set_activity(world_, "the start of epoch ", run_.epoch());
     Progress& progress = state_.progress;
-    if (progress.batches == 0) {
+    if (!std::exchange(state_.open.epoch, true) && progress.batches == 0) {
       state_.max_local_batches = 0;
       state_.epoch = {};
       guard_.begin_epoch(hooks_.on_epoch_begin);
@@ -192,9 +235,10 @@ class TrainingLoop {
 
     const bool keeps_batches =
         (train.has_loss_terms || components_.optimizer.needs_closure()) && options_.accum_grad > 1;
-    BatchPrefetcher batches(
-        train, world_, {data_.train_sharding(), progress.batches, state_.max_local_batches, keeps_batches, seed_source},
-        clock_);
+    BatchPrefetcher batches(train, world_,
+                            {data_.train_sharding(), progress.batches, state_.max_local_batches, keeps_batches,
+                             seed_source, components_.stop},
+                            clock_);
     control_.set_has_data(batches.more());
     sync_control();
     if (progress.batches == 0) {
@@ -205,10 +249,11 @@ class TrainingLoop {
 
   /// Whether this rank takes another batch into the window.
   bool takes_another(BatchPrefetcher& batches) const {
-    if (traits_.stop_with_shortest && accumulator_.micro_batches() > 0) {
-      return communicator_.all_reduce_and(batches.more(), Topic::batch);
+    if (accumulator_.micro_batches() == 0) {
+      return batches.more();  // as this rank has told the other ranks
     }
-    return batches.more();
+    const bool more = !components_.stop.stop_requested() && batches.more();
+    return traits_.stop_with_shortest ? communicator_.all_reduce_and(more, Topic::batch) : more;
   }
 
   void read_previous_step() {
@@ -223,6 +268,7 @@ class TrainingLoop {
   void before_optimizer_step(ScaledGradients& gradients) {
     guard_.observe_gradients(metrics_.next_update());
     ema_.before_step();
+    best_.follow_trainable();
     if (!hooks_.on_before_optimizer_step.empty()) {
       call_on_whole_gradients(gradients, strategy_, communicator_, components_.precision.loss_scale().defined(),
                               [this](const Gradients& whole) {
@@ -233,6 +279,8 @@ class TrainingLoop {
   }
 
   void end_update(const AccumulationWindow& sums, PendingStep step, std::vector<double> rates) {
+    state_.open.update = false;
+    state_.open.after_update = true;
     state_.progress.batches += sums.batches;
     state_.max_local_batches += sums.max_local_batches;
     if (traits_.synchronize_each_update) {
@@ -271,6 +319,9 @@ class TrainingLoop {
     if (kernels_.has_news()) {
       control_.request(ControlSync::kAgreeOnKernels);
     }
+    if (components_.stop.stop_requested()) {
+      control_.request(ControlSync::kCancel);
+    }
     metrics_.merge(control_.all_gather(metrics_.take_unmerged()));
     if (control_.take(ControlSync::kCompareWeights)) {
       guard_.replicas().all_gather_edits();
@@ -281,19 +332,36 @@ class TrainingLoop {
     if (control_.take(ControlSync::kStop) && !interrupted()) {
       call_state_.status = Status::early_stopped;
     }
+    if (control_.take(ControlSync::kCancel) && !interrupted() && state_.progress.epochs < options_.max_epoch) {
+      call_state_.status = Status::cancelled;
+    }
+  }
+
+  /// Validates and saves, where those are due.
+  void after_update() {
+    if (!state_.open.after_update || cancelled() || (validation_due() && control_.epoch_goes_on() && !validate())) {
+      return;
+    }
+    state_.open.after_update = false;
+    save_if_due(control_.epoch_goes_on() ? SavePoint::update : SavePoint::last_update);
   }
 
   /// A validation that only `max_update` called for is not `scheduled`: a longer run would not have validated there.
-  void validate(bool scheduled = true) {
+  /// Gives false if the validation has been cancelled.
+  bool validate(bool scheduled = true) {
     if (!run_.validates()) {
-      return;
+      return true;
     }
     set_activity(world_, "validation");
     metrics_.all_reduce();
     metrics_.count_time();
-    components_.validate(validator_, scheduled, may_update());
+    const bool whole = components_.validate(validator_, scheduled, may_update());
+    if (!whole) {
+      call_state_.status = Status::cancelled;
+    }
     sync_control();
     metrics_.skip_time();
+    return whole;
   }
 
   void save_if_due(SavePoint point) {
@@ -308,6 +376,10 @@ class TrainingLoop {
 
   /// Reports the epoch's training, once its data has run out.
   void report_epoch(BatchPrefetcher& batches) {
+    state_.open.after_update = true;  // until the epoch has ended
+    if (std::exchange(state_.open.epoch_reported, true)) {
+      return;
+    }
     const std::vector<BatchInfo> left = batches.drain();
     if (state_.progress.batches == 0) {
       throw InputError(concat("the training data has no batches in epoch ", run_.epoch(),
@@ -334,6 +406,7 @@ class TrainingLoop {
     metrics_.report_logged(Span::epoch);
     ++state_.progress.epochs;
     state_.progress.batches = 0;
+    state_.open = {};
     sync_control();
   }
 
@@ -345,34 +418,41 @@ class TrainingLoop {
         checkpointer_->close();
         sound = checkpointer_->weights_file();
       }
-      throw Error(concat("the run has failed: ", fault, ". ",
-                         sound.empty() ? "It leaves no weights to use"
-                                       : "The best weights from before the failure are in " + sound.string()));
+      const std::string place = sound.empty() && state_.kept ? "the module" : sound.string();
+      throw Error(concat(
+          "the run has failed: ", fault, ". ",
+          place.empty() ? "It leaves no weights to use" : "The best weights from before the failure are in " + place));
     }
     if (state_.progress.updates == 0 && state_.progress.skipped_updates > 0) {
       logger_.warn("the run has skipped each of its updates, so the model has not been trained at all");
     }
-    validator_.warn_unless_improved();
+    selector_.warn_unless_improved(call_state_.saves);
   }
 
   Summary end_fit() {
     set_activity(world_, "the end of the run");
     metrics_.all_reduce();
     // Otherwise an epoch's report has covered the last updates, or a resumed run's next report will.
-    if (state_.progress.batches > 0 && call_state_.status != Status::preempted) {
+    if (state_.progress.batches > 0 && !(suspended() && call_state_.saves)) {
       if (options_.log_interval > 0) {
         metrics_.report_interval();
       }
       metrics_.report_leftover_logged();
       guard_.warn_of_unused();
     }
-    save_if_due(SavePoint::end);
-    if (call_state_.status != Status::preempted) {
+    if (!unstarted_) {
+      save_if_due(SavePoint::end);
+    }
+    if (!suspended()) {
       require_sound_ending();
     }
     guard_.synchronize(state_.lead_rank);
-    if (ema_.apply()) {
+    call_state_.restored_best = best_.restore();
+    if (call_state_.restored_best || ema_.apply()) {
       guard_.all_gather_weights();
+    }
+    if (call_state_.restored_best) {
+      strategy_.synchronize(state_.lead_rank);  // each rank's copy has the buffers as its validation left them
     }
     call_.finish_strategy();
     hooks_.on_fit_end(run_);
@@ -395,6 +475,7 @@ class TrainingLoop {
   RankZeroLogger& logger_;
   Communicator communicator_;
   FitOptions options_;
+  bool unstarted_ = false;  // cancelled before the starting weights had a score, so that there is nothing to save
   bool told_of_plan_ = false;
   bool told_of_inexact_terms_ = false;
 
@@ -406,7 +487,7 @@ class TrainingLoop {
   StrategyTraits traits_;
   TrainerState state_;
   CallState call_state_;
-  std::optional<ScriptSwitchesOff> exact_script_;
+  std::optional<ScriptSettings<NoScriptOptimization>> exact_script_;
   TorchState torch_;
   ModeScope mode_;
   PhaseClock clock_;
@@ -421,6 +502,8 @@ class TrainingLoop {
   GradientAccumulator accumulator_;
   OptimizerStepper stepper_;
   Soundness soundness_;
+  BestWeights best_;
+  WeightSelector selector_;
   Validator validator_;
   CheckpointConnector connector_;
   std::unique_ptr<Checkpointer> checkpointer_;

@@ -1,9 +1,8 @@
-// A validation within a run: its hooks, the EMA in place of the weights, the best score, and early stopping.
+// A validation within a run: its hooks, the EMA in place of the weights, and early stopping.
 #pragma once
 
 #include <algorithm>
 #include <cmath>
-#include <iomanip>
 #include <string>
 #include <utility>
 #include <vector>
@@ -13,7 +12,7 @@
 #include "etude/loop/guard/module_guard.hpp"
 #include "etude/loop/guard/weight_swap.hpp"
 #include "etude/loop/metrics/metrics_aggregator.hpp"
-#include "etude/loop/soundness.hpp"
+#include "etude/loop/weight_selector.hpp"
 
 namespace etude::detail {
 
@@ -21,7 +20,7 @@ class Validator {
  public:
   Validator(const Components& components, const Datasets& data, const UnreadableUtterances& unreadable, Run& run,
             TrainerState& state, ModuleGuard& guard, WeightEma& ema, MetricsAggregator& metrics, RankZeroLogger& logger,
-            const Strategy& strategy, const Soundness& soundness)
+            const Strategy& strategy, WeightSelector& selector)
       : components_(components),
         data_(data),
         unreadable_(unreadable),
@@ -32,18 +31,12 @@ class Validator {
         metrics_(metrics),
         logger_(logger),
         strategy_(strategy),
-        soundness_(soundness) {}
+        selector_(selector) {}
 
-  /// Call after any resume. The checkpointer, which may be null, chooses the metric of the best score if it ranks.
-  void begin_fit(const Checkpointer* checkpointer, bool may_stop) {
-    saves_ = checkpointer != nullptr;
+  /// Call after any resume.
+  void begin_fit(bool saves, bool may_stop) {
+    saves_ = saves;
     const EarlyStopping& rule = run_.options().early_stopping;
-    BestScore& best = state_.best;
-    if (const std::optional<BestScore> kept = saves_ ? checkpointer->best_score() : std::nullopt) {
-      best = *kept;
-    } else if (best.metric != rule.metric || best.better != rule.better || !best.value) {
-      best = {rule.metric, rule.better};
-    }
     state_.early_stopper.watch(rule);
     if (state_.early_stopper.exhausted(rule) && may_stop) {
       run_.request_stop();
@@ -51,26 +44,23 @@ class Validator {
   }
 
   /// Collective. Only a `scheduled` validation counts for early stopping. `may_stop` is false once the run is ending.
-  void run(bool scheduled, bool may_stop) {
+  /// Gives false if the validation has been cancelled.
+  bool run(bool scheduled, bool may_stop) {
     guard_.synchronize(state_.lead_rank);
     const bool averaged = ema_.apply();
+    bool whole = false;
     try {
       if (averaged) {
         guard_.all_gather_weights();
       }
-      guard_.tell_model_of_updates();
-      const std::string edited_early = guard_.call(components_.hooks.on_validation_begin);
-      score();
-      if (scheduled) {
+      const std::string edited_early = begin(averaged);
+      whole = score();
+      if (whole && scheduled) {
         check_patience(may_stop);
       }
-      const std::string edited_late = guard_.call(components_.hooks.on_validation_end);
-      if (averaged) {
-        warn_of_lost_edit(std::max(edited_early, edited_late));
-      } else {
-        warn_of_late_edit(edited_late);
+      if (whole) {
+        end(averaged, edited_early);
       }
-      metrics_.report_logged(Span::valid);
     } catch (...) {
       ema_.withdraw();
       throw;
@@ -79,23 +69,33 @@ class Validator {
       guard_.all_gather_weights();
     }
     guard_.share_buffers(state_.lead_rank);
+    return whole;
   }
 
-  /// Collective. The metrics of the weights that `read` gives, or of the present weights if `read` is empty. Nothing is
-  /// counted or reported, and no hook is called.
-  Metrics run_aside(const WeightReader& read) {
+  /// Collective. The metrics of the weights that `read` gives, or of the present weights if `read` is empty. The
+  /// weights compete, but nothing is counted or reported, and no hook is called. A cancelled validation gives no
+  /// metrics.
+  std::optional<Metrics> run_aside(const WeightReader& read, WeightsSource source) {
     set_activity(run_.world(), "validation");
     guard_.synchronize(state_.lead_rank);
     guard_.tell_model_of_updates();
     WeightSwap swap(strategy_, components_.module, run_.world());
-    Metrics metrics;
+    std::optional<Metrics> metrics;
     try {
       if (read) {
         swap.load(read);
         guard_.all_gather_weights();
       }
-      metrics = combined_report(evaluate()).metrics;
+      const std::vector<Report> reports = evaluate();
       guard_.check(ModuleGuard::Editor::model);
+      if (!reports.empty()) {
+        metrics = combined_report(reports).metrics;
+        if (source == WeightsSource::initial) {
+          selector_.enter_initial(*metrics);
+        } else {
+          selector_.enter_average(*metrics);
+        }
+      }
     } catch (...) {
       swap.restore();
       throw;
@@ -103,27 +103,6 @@ class Validator {
     swap.restore();
     guard_.all_gather_weights();
     return metrics;
-  }
-
-  /// Takes the metrics of the pretrained weights, which each later validation has to beat.
-  void set_initial_scores(const Metrics& metrics) {
-    state_.initial_scores = metrics;
-    state_.best.value = score_in(metrics, state_.best.metric);
-    std::vector<std::string> items;
-    for (const auto& [name, value] : metrics) {
-      items.push_back(concat(name, " ", std::setprecision(4), value));
-    }
-    logger_.notify({.message = "before the first update, the pretrained weights have " + list_of(items, items.size())});
-  }
-
-  /// For a run whose checkpoint policy does not choose between the pretrained weights and the run's own.
-  void warn_unless_improved() const {
-    const BestScore& best = state_.best;
-    const std::optional<double> initial = score_in(state_.initial_scores.value_or(Metrics{}), best.metric);
-    if (initial && state_.valid && !state_.initial_weights_kept && !beats(best.value, initial, best.better)) {
-      logger_.warn(concat("no validation has beaten the pretrained weights, whose ", best.metric, " was ", *initial,
-                          ": go on using those, and try a lower learning rate"));
-    }
   }
 
   /// `weight` names a weight that a callback has edited since it was scored, or is empty.
@@ -142,34 +121,52 @@ class Validator {
                          run_.options().seed);
   }
 
-  void score() {
+  /// Gives the name of a weight that a callback has edited. A checkpoint lacks the edits of a running average, so a
+  /// validation of the average begins afresh after a resume.
+  std::string begin(bool averaged) {
+    guard_.tell_model_of_updates();
+    if (std::exchange(state_.open.validation, true) && !averaged) {
+      guard_.repeat(components_.hooks.on_validation_resume);
+      return "";
+    }
+    return guard_.call(components_.hooks.on_validation_begin);
+  }
+
+  /// Gives false, and changes nothing, if the validation has been cancelled.
+  bool score() {
+    guard_.buffers().take();
     std::vector<Report> reports = evaluate();
+    guard_.check(ModuleGuard::Editor::model);
+    if (reports.empty()) {
+      guard_.buffers().restore();
+      return false;
+    }
     for (Report& report : reports) {
       report = metrics_.with_position(std::move(report));
     }
-    guard_.check(ModuleGuard::Editor::model);
+    state_.open.validation = false;
     ++state_.validations;
     state_.valid = combined_report(reports);
-    update_best(state_.valid->metrics, reports);
+    selector_.enter_own(state_.valid->metrics);
+    if (const BestScore& best = state_.best; state_.valid->metrics.contains(best.metric)) {
+      const auto own =
+          std::ranges::find_if(reports, [&](const Report& set) { return best.metric.starts_with(set.name + "/"); });
+      (own != reports.end() ? *own : reports.front()).best = best;
+    }
     for (const Report& report : reports) {
       logger_.report(report);
     }
+    return true;
   }
 
-  /// Marks the report of the set that has the metric.
-  void update_best(const Metrics& metrics, std::vector<Report>& sets) {
-    BestScore& best = state_.best;
-    if (!metrics.contains(best.metric)) {
-      return;
+  void end(bool averaged, const std::string& edited_early) {
+    const std::string edited_late = guard_.call(components_.hooks.on_validation_end);
+    if (averaged) {
+      warn_of_lost_edit(std::max(edited_early, edited_late));
+    } else {
+      warn_of_late_edit(edited_late);
     }
-    const std::optional<double> value = score_in(metrics, best.metric);
-    best.is_new = beats(value, best.value, best.better) && soundness_.fault_in_figures().empty();
-    if (best.is_new) {
-      best.value = value;
-    }
-    const auto own =
-        std::ranges::find_if(sets, [&](const Report& set) { return best.metric.starts_with(set.name + "/"); });
-    (own != sets.end() ? *own : sets.front()).best = best;
+    metrics_.report_logged(Span::valid);
   }
 
   void check_patience(bool may_stop) {
@@ -200,7 +197,7 @@ class Validator {
   MetricsAggregator& metrics_;
   RankZeroLogger& logger_;
   const Strategy& strategy_;
-  const Soundness& soundness_;
+  WeightSelector& selector_;
   bool saves_ = false;
   bool told_of_lost_edit_ = false;
   bool told_of_late_edit_ = false;

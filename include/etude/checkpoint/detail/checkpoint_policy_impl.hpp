@@ -83,7 +83,7 @@ class CheckpointManager final : public Checkpointer {
     const Metrics scores = fresh_scores();
     const bool at_interval = point == SavePoint::update && run_.every(options_.save_interval);
     const bool due = requested || at_interval || point == SavePoint::epoch || point == SavePoint::end ||
-                     (!scores.empty() && history_.ranking.would_rank(scores, options_));
+                     (!scores.empty() && state_.passes_guard(scores) && history_.ranking.would_rank(scores, options_));
     if (due && position() != saved_position_) {
       save(scores, point);
     } else if (point == SavePoint::end) {
@@ -203,6 +203,9 @@ class CheckpointManager final : public Checkpointer {
       saved_position_ = position();
       review_ranking();
     }
+    if (is_on(run_.options().guard)) {
+      validate_initial_weights();
+    }
     pass_on_notices();
   }
 
@@ -261,31 +264,55 @@ class CheckpointManager final : public Checkpointer {
     return metrics;
   }
 
-  bool ends_well() const { return run_.summary().status != Status::preempted && history_.ranking.entries.back().sound; }
+  bool ends_well() const {
+    const Status status = run_.summary().status;
+    return status != Status::preempted && status != Status::cancelled && history_.ranking.entries.back().sound;
+  }
 
-  /// Collective. The validation metrics of an export.
-  Metrics validate_export(const std::string& name) const {
+  /// Collective. The metrics that `validate` gives for an export.
+  Metrics validate_export(const std::string& name, const std::function<Metrics(const WeightReader&)>& validate) const {
     if (communicator_.rank() > 0) {
-      return state_.validate([](const std::string& /*tensor*/) { return at::Tensor(); });
+      return validate([](const std::string& /*tensor*/) { return at::Tensor(); });
     }
     const WeightsFile file(options_.dir / name);
     const std::map<std::string, Shape> shapes = file.shapes();
-    return state_.validate(
+    return validate(
         [&](const std::string& tensor) { return shapes.contains(tensor) ? file.read(tensor) : at::Tensor(); });
+  }
+
+  /// Collective. Gives the pretrained weights a score again, if other validation data has taken their score away.
+  void validate_initial_weights() {
+    if (!history_.initial.mark.empty() && history_.initial.scores.empty() &&
+        communicator_.all_reduce_and(!lock_ || has_mark(options_.dir / kInitialWeights, history_.initial.mark),
+                                     Topic::checkpoint)) {
+      history_.initial.scores = validate_export(kInitialWeights, state_.validate_initial);
+    }
+  }
+
+  /// Collective. An average that has not passed the guard is removed, since people take that file by habit.
+  void enter_average(const std::string& average, Recommendation& choice) {
+    const Metrics scores = validate_export(average, state_.validate);
+    if (!state_.passes_guard(scores)) {
+      run_on_rank_zero(communicator_, [&] {
+        writer_.require_own_folder();
+        remove_path(options_.dir / average);
+        warn(concat("removed ", average, ", which has not passed the guard"));
+      });
+    } else if (!scores.empty()) {
+      choice.add(average, scores);
+    }
   }
 
   /// Collective. Validates the exports that have no score yet, and chooses the weights to hand on.
   void recommend() {
     const bool validates = ends_well() && run_.validates();
-    if (validates && !history_.initial.mark.empty() && history_.initial.scores.empty() &&
-        communicator_.all_reduce_and(!lock_ || has_mark(options_.dir / kInitialWeights, history_.initial.mark),
-                                     Topic::checkpoint)) {
-      history_.initial.scores = validate_export(kInitialWeights);
+    if (validates) {
+      validate_initial_weights();
     }
     const std::string average = communicator_.broadcast_object(writer_.exporter().average(), Topic::checkpoint);
     Recommendation choice = writer_.exporter().recommendation(history_);
     if (validates && !average.empty()) {
-      choice.add(average, validate_export(average));
+      enter_average(average, choice);
     }
     run_on_rank_zero(communicator_, [&] {
       writer_.require_own_folder();
@@ -309,7 +336,8 @@ class CheckpointManager final : public Checkpointer {
     set_activity(run_.world(), "the save after update ", run_.updates());
     require_own_folder();
     wait_for_writer();  // there is one copy, and the writer may still be reading it
-    history_.ranking.entries.push_back({Store::name_of(++serial_, run_.updates()), scores, state_.is_sound()});
+    history_.ranking.entries.push_back(
+        {Store::name_of(++serial_, run_.updates()), scores, state_.is_sound(), !state_.passes_guard(scores)});
     history_.ranking.trim(options_);
     history_.lineage.writer = writer_id_;
     history_.lineage.serials[writer_id_] = serial_;

@@ -89,18 +89,18 @@ class Exporter {
     }
   }
 
-  /// After `export_all`: the pretrained weights, and the best checkpoint's or else the latest, as far as they are
-  /// sound.
+  /// After `export_all`: the pretrained weights, and the best checkpoint's or else the latest, as far as they may
+  /// be chosen.
   Recommendation recommendation(const RunHistory& history) const {
     const Criterion criterion = history.ranking.leading(options_.criteria);
-    Recommendation choice(criterion);
+    Recommendation choice({criterion, history.ranking.ties_by_loss});
     if (std::error_code code; score_in(history.initial.scores, criterion.metric) &&
                               std::filesystem::exists(options_.dir / kInitialWeights, code)) {
       choice.add(kInitialWeights, history.initial.scores);
     }
     if (best_scores_) {
       choice.add(kBestWeights, *best_scores_);
-    } else if (const Retention::Entry& latest = history.ranking.entries.back(); latest.sound) {
+    } else if (const Retention::Entry& latest = history.ranking.entries.back(); latest.may_be_chosen()) {
       choice.add(kLatestWeights, latest.scores);
     }
     return choice;

@@ -56,12 +56,12 @@ struct RunHistory {
   InitialWeights initial{};
 
   nlohmann::json to_json() const {
-    return {{"lineage", lineage}, {"kept", ranking.entries}, {"criteria", json_of(criteria)},
-            {"origin", origin},   {"spared", spared},        {"initial", initial}};
+    return {{"lineage", lineage}, {"kept", ranking.entries}, {"criteria", json_of(criteria)},       {"origin", origin},
+            {"spared", spared},   {"initial", initial},      {"ties_by_loss", ranking.ties_by_loss}};
   }
 
   static RunHistory from_json(const nlohmann::json& entry) {
-    RunHistory history{.ranking = {entry.at("kept")},
+    RunHistory history{.ranking = {entry.at("kept"), entry.value("ties_by_loss", false)},
                        .criteria = criteria_in(entry.at("criteria")),
                        .origin = entry.at("origin"),
                        .spared = entry.value("spared", std::set<std::string>{}),

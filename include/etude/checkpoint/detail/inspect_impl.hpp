@@ -41,7 +41,9 @@ inline std::vector<CheckpointInfo> describe_checkpoints(const std::filesystem::p
         reader.verify();
       }
       std::erase_if(ranking.entries, [&](const auto& entry) { return history.spared.contains(entry.name); });
-      ranking.entries.push_back({name, info.scores, history.ranking.entries.back().sound});
+      ranking.entries.push_back(history.ranking.entries.back());
+      ranking.entries.back().name = name;
+      ranking.ties_by_loss = history.ranking.ties_by_loss;
     } catch (const Error& error) {
       info.problem = error.what();
     }

@@ -53,7 +53,7 @@ inline std::filesystem::path weights_of_run(const std::filesystem::path& dir) {
       return Store(dir).path_of(name);
     }
   }
-  if (!history.ranking.entries.back().sound) {
+  if (!history.ranking.entries.back().may_be_chosen()) {
     throw InputError(concat("the run in ", dir.string(),
                             " has no sound weights: to load its latest all the same, name ", newest.string()));
   }

@@ -10,7 +10,7 @@
 
 #include "etude/checkpoint/detail/run_files.hpp"
 #include "etude/checkpoint/options.hpp"
-#include "etude/core/detail/scores.hpp"
+#include "etude/core/detail/ranking.hpp"
 #include "etude/formats/detail/zip.hpp"
 
 namespace etude::detail {
@@ -55,20 +55,20 @@ inline void link_export(const std::filesystem::path& from, const std::filesystem
   rename_path(partial, to);
 }
 
-/// The files that compete. Of equal scores the first that was added wins.
+/// The files that compete. Of equals the first that was added wins.
 class Recommendation {
  public:
-  explicit Recommendation(Criterion criterion) : criterion_(std::move(criterion)) {}
+  explicit Recommendation(Ranking ranking) : ranking_(std::move(ranking)) {}
 
   void add(const std::string& file, const Metrics& scores) {
-    candidates_.push_back({file, score_in(scores, criterion_.metric)});
+    candidates_.push_back({file, scores, score_in(scores, ranking_.criterion.metric)});
   }
 
   /// The winner's file; empty if there is no candidate. The latest weights win as long as they have no score.
   std::string winner() const {
     const Candidate* best = nullptr;
     for (const Candidate& next : candidates_) {
-      if (best == nullptr || beats(next.score, best->score, criterion_.better) ||
+      if (best == nullptr || ranking_.beats(next.scores, best->scores) ||
           (next.file == kLatestWeights && !next.score)) {
         best = &next;
       }
@@ -89,13 +89,13 @@ class Recommendation {
   std::optional<Notice> notice() const {
     std::vector<std::string> scores;
     scores.reserve(candidates_.size());
-    for (const auto& [file, score] : candidates_) {
+    for (const auto& [file, all, score] : candidates_) {
       scores.push_back(score ? concat(std::setprecision(4), *score, " for ", file) : "none for " + file);
     }
     if (scores.size() < 2) {
       return std::nullopt;
     }
-    const std::string list = concat("validation's ", criterion_.metric, " is ", list_of(scores));
+    const std::string list = concat("validation's ", ranking_.criterion.metric, " is ", list_of(scores));
     if (winner() != kInitialWeights) {
       return Notice{.message = concat(list, ", so ", winner(), " is recommended")};
     }
@@ -107,10 +107,11 @@ class Recommendation {
  private:
   struct Candidate {
     std::string file;
+    Metrics scores;
     std::optional<double> score;
   };
 
-  Criterion criterion_;
+  Ranking ranking_;
   std::vector<Candidate> candidates_;
 };
 

@@ -43,7 +43,7 @@ inline std::filesystem::path recommended_in(const std::filesystem::path& dir) {
     return {};
   }
   const std::optional<RunHistory> history = history_in(newest_in(dir));
-  return !history || history->ranking.entries.back().sound ? dir / kLatestWeights : "";
+  return !history || history->ranking.entries.back().may_be_chosen() ? dir / kLatestWeights : "";
 }
 
 /// A folder's newest checkpoint that is whole, and the newer, damaged checkpoints.

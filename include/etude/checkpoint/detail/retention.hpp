@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "etude/checkpoint/options.hpp"
-#include "etude/core/detail/scores.hpp"
+#include "etude/core/detail/ranking.hpp"
 
 namespace etude::detail {
 
@@ -24,18 +24,23 @@ struct Retention {
     Metrics scores{};
     /// False for weights that must not be handed on.
     bool sound = true;
-    NLOHMANN_DEFINE_TYPE_INTRUSIVE_WITH_DEFAULT(Entry, name, scores, sound)
+    /// True for weights that the guard has turned down, or has not seen.
+    bool rejected = false;
+    NLOHMANN_DEFINE_TYPE_INTRUSIVE_WITH_DEFAULT(Entry, name, scores, sound, rejected)
+
+    bool may_be_chosen() const { return sound && !rejected; }
   };
 
-  /// Up to `count` names, the best first. Of two equals the newer wins, and unsound weights never rank.
+  /// Up to `count` names, the best first. Of two equals the newer wins.
   std::vector<std::string> best(const Criterion& criterion, std::int64_t count) const {
-    std::vector<std::pair<std::string, double>> scored;
+    std::vector<std::pair<std::string, const Metrics*>> scored;
     for (auto entry = entries.rbegin(); entry != entries.rend(); ++entry) {  // NOLINT(modernize-loop-convert)
-      if (const std::optional<double> score = score_in(entry->scores, criterion.metric); score && entry->sound) {
-        scored.emplace_back(entry->name, criterion.better == Better::lower ? *score : -*score);
+      if (entry->may_be_chosen() && score_in(entry->scores, criterion.metric)) {
+        scored.emplace_back(entry->name, &entry->scores);
       }
     }
-    std::ranges::stable_sort(scored, {}, &std::pair<std::string, double>::second);
+    const Ranking order{criterion, ties_by_loss};
+    std::ranges::stable_sort(scored, [&](const auto& a, const auto& b) { return order.beats(*a.second, *b.second); });
     std::vector<std::string> names = names_of(scored);
     names.resize(std::min(count, std::ssize(names)));
     return names;
@@ -88,6 +93,8 @@ struct Retention {
   bool keeps(const std::string& name) const { return std::ranges::find(entries, name, &Entry::name) != entries.end(); }
 
   std::vector<Entry> entries{};
+  /// As in Ranking.
+  bool ties_by_loss = true;
 };
 
 inline nlohmann::json json_of(const std::vector<Criterion>& criteria) {

@@ -80,7 +80,8 @@ class Store {
     const std::vector<std::string> parts = split(name, '.');
     return name == "manifest.json" || name == "state.json" ||
            (parts.size() == 3 && number_after("", parts[1]) && parts[2] == "safetensors" &&
-            (parts[0] == "model" || parts[0] == "optimizer" || parts[0] == "average" || parts[0] == "extras"));
+            (parts[0] == "model" || parts[0] == "optimizer" || parts[0] == "average" || parts[0] == "best" ||
+             parts[0] == "extras"));
   }
 
   /// Removes pruned checkpoints, and partial checkpoints left by a run that died.

@@ -25,7 +25,7 @@ StateAccess state_access_of(CheckpointConnector& connector);
 // Likewise, only a program that gives `fit` validation data compiles the code that validates.
 class Validator;
 bool run_validation(Validator& validator, bool scheduled, bool may_stop);
-Metrics run_validation_aside(Validator& validator, const WeightReader& read, WeightsSource source);
+std::optional<Metrics> run_validation_aside(Validator& validator, const WeightReader& read, WeightsSource source);
 
 /// Runs the model on one batch.
 using Step = c10::function_ref<StepOutput()>;

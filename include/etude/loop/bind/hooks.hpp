@@ -80,6 +80,9 @@ struct Hooks {
   /// `on_epoch_begin` again, for a run that resumes within an epoch. A callback with state is not called again, since
   /// the checkpoint restores its state.
   Hook<Run&> on_epoch_resume;
+  /// The same for an update and a validation that a cancelled run had begun.
+  Hook<Run&> on_update_resume;
+  Hook<Run&> on_validation_resume;
 
   /// The callback must outlive these hooks.
   template <class T>
@@ -95,6 +98,12 @@ struct Hooks {
 #undef ETUDE_ADD
     if constexpr (Takes_on_epoch_begin<T, Run&> && !Stateful<T>) {
       on_epoch_resume.add([&callback](Run& run) { callback.on_epoch_begin(run); });
+    }
+    if constexpr (Takes_on_update_begin<T, Run&> && !Stateful<T>) {
+      on_update_resume.add([&callback](Run& run) { callback.on_update_begin(run); });
+    }
+    if constexpr (Takes_on_validation_begin<T, Run&> && !Stateful<T>) {
+      on_validation_resume.add([&callback](Run& run) { callback.on_validation_begin(run); });
     }
   }
 };

@@ -103,9 +103,14 @@ class ModuleGuard {
     call(hook);
   }
 
-  void begin_update(const Hook<Run&>& hook) {
+  /// `again` is for an update that a cancelled run had begun.
+  void begin_update(const Hooks& hooks, bool again) {
     tell_model_of_updates();
-    call(hook);
+    if (again) {
+      repeat(hooks.on_update_resume);
+    } else {
+      call(hooks.on_update_begin);
+    }
     changes_.require_ties();
   }
 

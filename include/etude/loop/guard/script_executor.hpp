@@ -4,12 +4,11 @@
 #include <torch/csrc/jit/api/function_impl.h>
 #include <torch/csrc/jit/runtime/graph_executor.h>
 
-#include <array>
+#include <optional>
 #include <set>
-#include <span>
-#include <vector>
 
 #include "etude/loop/bind/components.hpp"
+#include "etude/loop/shared_setting.hpp"
 
 #if __has_include(<torch/csrc/jit/codegen/fuser/interface.h>)
 #include <torch/csrc/jit/codegen/fuser/interface.h>
@@ -46,48 +45,51 @@ inline void forget_script_plans(const Components& components) {
   });
 }
 
-/// One of the executor's switches.
-struct ScriptSwitch {
-  bool (*get)();
-  void (*set)(bool);
+/// Turns one of the executor's switches off for a scope.
+template <auto kGet, auto kSet>
+class ScriptSwitchOff {
+ public:
+  ScriptSwitchOff() { kSet(false); }
+  ScriptSwitchOff(const ScriptSwitchOff&) = delete;
+  ScriptSwitchOff& operator=(const ScriptSwitchOff&) = delete;
+  ~ScriptSwitchOff() { kSet(before_); }
+
+ private:
+  bool before_ = kGet();
 };
 
-/// Turns some of the executor's switches off for a scope. Plans that were made under other settings are forgotten.
-class ScriptSwitchesOff {
+/// A fused kernel reads a weight by its pointer, so a sharded weight would not be gathered. The switches are the
+/// process's, since a backward pass on a GPU compiles on a thread of its own.
+struct NoScriptFusion {
+  SharedSetting<ScriptSwitchOff<torch::jit::canFuseOnCPU, torch::jit::overrideCanFuseOnCPU>> cpu;
+  SharedSetting<ScriptSwitchOff<torch::jit::canFuseOnGPU, torch::jit::overrideCanFuseOnGPU>> gpu;
+};
+
+/// The executor runs a method as written at first, and then with other formulas for its gradients, so a resumed run
+/// would round differently from an unbroken run. The switch is this thread's.
+using NoScriptOptimization =
+    ScriptSwitchOff<torch::jit::getGraphExecutorOptimize, torch::jit::setGraphExecutorOptimize>;
+
+/// Holds some switches for a scope. Plans that were made under other settings are forgotten.
+template <class Switches>
+class ScriptSettings {
  public:
-  ScriptSwitchesOff(const Components& components, std::span<const ScriptSwitch> switches)
-      : components_(components), switches_(switches) {
+  explicit ScriptSettings(const Components& components) : components_(components) {
     forget_script_plans(components_);
-    for (const ScriptSwitch& each : switches_) {
-      before_.push_back(each.get());
-      each.set(false);
-    }
+    switches_.emplace();
   }
 
-  ScriptSwitchesOff(const ScriptSwitchesOff&) = delete;
-  ScriptSwitchesOff& operator=(const ScriptSwitchesOff&) = delete;
+  ScriptSettings(const ScriptSettings&) = delete;
+  ScriptSettings& operator=(const ScriptSettings&) = delete;
 
-  ~ScriptSwitchesOff() {
-    for (std::size_t i = 0; i < switches_.size(); ++i) {
-      switches_[i].set(before_[i]);
-    }
+  ~ScriptSettings() {
+    switches_.reset();
     forget_script_plans(components_);
   }
 
  private:
   const Components& components_;
-  std::span<const ScriptSwitch> switches_;
-  std::vector<bool> before_;
+  std::optional<Switches> switches_;
 };
-
-/// A fused kernel reads a weight by its pointer, so a sharded weight would not be gathered. The switches are the
-/// process's, since a backward pass on a GPU compiles on a thread of its own.
-inline constexpr std::array kScriptFusion{ScriptSwitch{torch::jit::canFuseOnCPU, torch::jit::overrideCanFuseOnCPU},
-                                          ScriptSwitch{torch::jit::canFuseOnGPU, torch::jit::overrideCanFuseOnGPU}};
-
-/// The executor runs a method as written at first, and then with other formulas for its gradients, so a resumed run
-/// would round differently from an unbroken run. The switch is this thread's.
-inline constexpr std::array kScriptOptimization{
-    ScriptSwitch{torch::jit::getGraphExecutorOptimize, torch::jit::setGraphExecutorOptimize}};
 
 }  // namespace etude::detail

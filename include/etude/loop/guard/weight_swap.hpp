@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "etude/loop/guard/write_values.hpp"
 #include "etude/policy/checkpointer.hpp"
 #include "etude/policy/detail/module_sync.hpp"
 #include "etude/policy/strategy.hpp"
@@ -38,7 +39,7 @@ class WeightSwap {
   void restore() {
     for (const auto& [tensor, own] : std::exchange(aside_, {})) {
       if (tensor.sizes() == own.sizes()) {  // or it is a buffer that validation has resized
-        tensor.detach().copy_(own);
+        write_values(tensor, own);
       }
     }
   }
@@ -64,7 +65,7 @@ class WeightSwap {
     }
     const at::Tensor sent = whole.to(tensor.scalar_type()).contiguous();
     broadcast_tensors({{name, sent}}, 0, communicator_.world());
-    tensor.detach().copy_(slice ? sent.view(-1).narrow(0, slice->begin, tensor.numel()) : sent);
+    write_values(tensor, slice ? sent.view(-1).narrow(0, slice->begin, tensor.numel()) : sent);
   }
 
   const Strategy& strategy_;

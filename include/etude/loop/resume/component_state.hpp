@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "etude/loop/best_weights.hpp"
 #include "etude/loop/bind/components.hpp"
 #include "etude/loop/resume/resume_check.hpp"
 #include "etude/loop/update/weight_ema.hpp"
@@ -15,8 +16,8 @@ namespace etude::detail {
 /// A tensor that is named after a sharded parameter, and is as long as this rank's slice of it, is such a slice too.
 class ComponentState {
  public:
-  ComponentState(Components& components, const Strategy& strategy, WeightEma& average)
-      : components_(components), strategy_(strategy), average_(average), rank_(components.world.rank()) {}
+  ComponentState(Components& components, const Strategy& strategy, WeightEma& average, BestWeights& best)
+      : components_(components), strategy_(strategy), average_(average), best_(best), rank_(components.world.rank()) {}
 
   /// The part of the state that this rank has to write.
   RunState capture() {
@@ -28,6 +29,7 @@ class ComponentState {
     put(run, "model", model_state());
     put(run, "optimizer", components_.optimizer.save_state());
     put(run, "average", average_.save_state());
+    put_tensors(run, "best", best_.tensors());
     if (rank_ > 0) {
       return run;
     }
@@ -60,6 +62,8 @@ class ComponentState {
     return warnings;
   }
 
+  void restore_best(const SavedState& saved) { best_.load(get_tensors(saved, "best")); }
+
  private:
   void find_slices() {
     const NamedTensors& parameters = strategy_.parameters();
@@ -87,7 +91,11 @@ class ComponentState {
       throw Error("a sharded optimizer cannot be saved by position: give it save_state and load_state, keyed by name");
     }
     run.values[part] = state.values;
-    for (const auto& [key, tensor] : state.tensors) {
+    put_tensors(run, part, state.tensors);
+  }
+
+  void put_tensors(RunState& run, const std::string& part, const std::map<std::string, at::Tensor>& tensors) const {
+    for (const auto& [key, tensor] : tensors) {
       const TensorShard* subject = subject_of(key);
       if (!tensor.defined() || (subject != nullptr ? subject->tensor.numel() == 0 : rank_ > 0)) {
         continue;
@@ -103,17 +111,21 @@ class ComponentState {
   }
 
   State get(const SavedState& saved, const std::string& part) const {
-    State state{.values = saved.values().at(part)};
+    return {saved.values().at(part), get_tensors(saved, part)};
+  }
+
+  std::map<std::string, at::Tensor> get_tensors(const SavedState& saved, const std::string& part) const {
+    std::map<std::string, at::Tensor> tensors;
     for (const auto& [key, shape] : saved.shapes(part)) {
       const TensorShard* subject = subject_of(key);
       if (subject != nullptr && subject->tensor.numel() == 0) {
         continue;
       }
       const bool sliced = subject != nullptr && shape == subject->slice->shape && !key.ends_with("/step");
-      state.tensors[key] =
+      tensors[key] =
           sliced ? saved.read_flat(part, key, subject->slice->begin, subject->tensor.numel()) : saved.read(part, key);
     }
-    return state;
+    return tensors;
   }
 
   State model_state() const {
@@ -140,7 +152,7 @@ class ComponentState {
       if (value.sizes() != tensor.sizes() || !tensor.is_non_overlapping_and_dense()) {
         tensor.set_data(value.to(tensor.device()));  // a buffer that forward has resized, or an expanded one
       } else {
-        tensor.copy_(value);
+        write_values(tensor, value);
       }
     }
   }
@@ -174,6 +186,7 @@ class ComponentState {
   Components& components_;
   const Strategy& strategy_;
   WeightEma& average_;
+  BestWeights& best_;
   int rank_;
   std::map<std::string, TensorShard> sliced_;
 };

@@ -28,6 +28,18 @@ void fields(BestScore& best, const auto& visit) {
   visit("value", best.value);
 }
 
+void fields(RegressionGuard& guard, const auto& visit) {
+  visit("metric", guard.metric);
+  visit("better", guard.better);
+  visit("margin", guard.margin);
+}
+
+void fields(ModuleWeights& weights, const auto& visit) {
+  visit("source", weights.source);
+  visit("updates", weights.updates);
+  visit("scores", weights.scores);
+}
+
 void fields(Timing& timing, const auto& visit) {
   visit("data", timing.data);
   visit("forward", timing.forward);

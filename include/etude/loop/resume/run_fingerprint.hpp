@@ -63,6 +63,9 @@ inline void require_same_run(const Communicator& communicator, const RunFingerpr
               {"freeze_batch_norm", concat(o.freeze_batch_norm)},
               {"early_stopping",
                concat(stop.patience, " ", stop.metric, " ", stop.better == Better::lower, " ", stop.min_delta)},
+              {"restore_best_weights", concat(o.restore_best_weights)},
+              {"ranking", o.ranking ? concat(o.ranking->metric, " ", o.ranking->better == Better::lower) : "unset"},
+              {"guard", concat(o.guard.metric, " ", o.guard.better == Better::lower, " ", o.guard.margin)},
               {"the checkpoint policy", saves ? "present" : "absent"}};
   const Facts data = with_one_checksum(run.data, /*without_paths=*/true);  // each machine may have a copy of the audio
   for (const Facts* more : {&run.model, &data, &run.settings}) {

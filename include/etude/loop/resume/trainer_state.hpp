@@ -15,6 +15,26 @@
 
 namespace etude::detail {
 
+/// The steps that the run has begun and not yet left behind. A cancelled run is saved among those steps, and must
+/// neither repeat nor miss any when it resumes.
+struct OpenSteps {
+  /// Whether the callbacks have been told of the start of the present epoch, update or validation.
+  bool epoch = false;
+  bool update = false;
+  bool validation = false;
+  /// Whether the last update may still be followed by a validation, or by its epoch's end.
+  bool after_update = false;
+  bool epoch_reported = false;
+
+  void fields(const auto& visit) {
+    visit("epoch", epoch);
+    visit("update", update);
+    visit("validation", validation);
+    visit("after_update", after_update);
+    visit("epoch_reported", epoch_reported);
+  }
+};
+
 struct TrainerState {
   Progress progress{};
   /// The most batches that one rank has taken in this epoch.
@@ -60,6 +80,14 @@ struct TrainerState {
   LossTrend loss_trend{};
   /// The untrained tensors that were not finite when the run began.
   std::set<std::string> non_finite_constants{};
+  OpenSteps open{};
+  /// All the metrics of the validation that `best` is from.
+  Metrics best_scores{};
+  /// The weights that BestWeights has a copy of.
+  std::optional<ModuleWeights> kept{};
+  /// The guard that the validations so far have been held to, and how many it has turned down.
+  RegressionGuard guard{};
+  std::int64_t guard_rejections = 0;
 
   /// Calls `visit(place, field)`, with each field's place in a checkpoint's state.json as a JSON pointer.
   void for_each_field(const auto& visit) {
@@ -93,6 +121,11 @@ struct TrainerState {
     visit("/initial/non_finite", non_finite_constants);
     visit("/ledger/scale_search", scale_search);
     visit("/ledger/loss_trend", loss_trend);
+    visit("/open_steps", open);
+    visit("/best_scores", best_scores);
+    visit("/best_weights", kept);
+    visit("/guard/rule", guard);
+    visit("/guard/rejections", guard_rejections);
   }
 };
 

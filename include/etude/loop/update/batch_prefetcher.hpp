@@ -8,6 +8,7 @@
 #include <exception>
 #include <functional>
 #include <optional>
+#include <stop_token>
 #include <utility>
 #include <vector>
 
@@ -43,7 +44,11 @@ struct PassOptions {
 class BatchPrefetcher {
  public:
   BatchPrefetcher(const DataSource& source, const World& world, const PassOptions& options, PhaseClock& clock)
-      : device_(world.device()), ranks_(world.size()), keeps_batches_(options.keeps_batches), clock_(clock) {
+      : device_(world.device()),
+        ranks_(world.size()),
+        keeps_batches_(options.keeps_batches),
+        stop_(options.stop),
+        clock_(clock) {
     const Stopwatch watch;
     if (options.sharding == DataSharding::per_rank) {
       index_ = (options.max_local_batches * ranks_) + world.rank();
@@ -61,7 +66,7 @@ class BatchPrefetcher {
     clock_.add_data_wait(watch.seconds());
   }
 
-  /// Whether this rank has another batch.
+  /// Whether this rank has another batch. After a request to stop, only a batch that was fetched before counts.
   bool more() { return fill(1); }
 
   /// Call only after `more()` has said yes.
@@ -98,7 +103,7 @@ class BatchPrefetcher {
 
  private:
   bool fill(std::int64_t count) {
-    while (std::ssize(ready_) < count && !ended_) {
+    while (std::ssize(ready_) < count && !ended_ && !stop_.stop_requested()) {
       const TraceSpan span("etude::data");
       const Stopwatch watch;
       fetch();
@@ -136,6 +141,7 @@ class BatchPrefetcher {
   at::Device device_;
   std::int64_t ranks_;
   bool keeps_batches_;
+  std::stop_token stop_;
   PhaseClock& clock_;
   std::int64_t index_ = 0;  // the next batch's place in the order of all ranks' batches
   DataSource::Next next_;

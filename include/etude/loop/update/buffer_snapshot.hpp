@@ -15,6 +15,7 @@
 #include "etude/core/detail/device.hpp"
 #include "etude/core/detail/tensor_memory.hpp"
 #include "etude/core/state.hpp"
+#include "etude/loop/guard/write_values.hpp"
 
 namespace etude::detail {
 
@@ -58,7 +59,7 @@ class BufferSnapshot {
       for (std::size_t i = 0; i < pack.before.parts.size(); ++i) {
         // A buffer that forward has resized, such as a table of positions, has no earlier value to go back to.
         if (pack.live[i].sizes() == pack.before.parts[i].sizes()) {
-          pack.live[i].copy_(pack.before.parts[i]);
+          write_values(pack.live[i], pack.before.parts[i]);
         }
       }
     }

@@ -60,6 +60,7 @@ class GradientAccumulator {
 
   void begin_window() {
     own_ = {};
+    reference_before_ = reference_.value;
     outputs_ = BatchOutputs(device_);
     term_totals_.clear();
     optim_idx_.reset();
@@ -95,16 +96,28 @@ class GradientAccumulator {
     offer_no_reference();
   }
 
-  /// Collective. Ends the window, and has the strategy sum it over the ranks.
-  ReducedWindow all_reduce(std::int64_t update) {
+  /// Collective. Ends the window, and has the strategy sum it over the ranks. `stopping` says that this rank has been
+  /// asked to stop. If that has cut any rank's window short, nothing is given, and the window leaves no trace.
+  std::optional<ReducedWindow> all_reduce(std::int64_t update, bool stopping) {
+    const bool cut = stopping && own_.batches < options_.accum_grad;
+    if (cut) {
+      own_.cancelled = "the run has been cancelled";
+    }
     set_activity(communicator_.world(), "the step of update ", update);
     clock_.enter(&Timing::backward);  // waiting for the other ranks' gradients
     offer_no_reference();
     all_gather_optim_idx();
     AccumulationWindow sums = all_reduce_sums();
+    if (!sums.cancelled.empty() && !communicator_.all_reduce_and(!cut, Topic::control)) {
+      strategy_.zero_grad();
+      guard_.buffers().restore();
+      reference_.value = reference_before_;
+      clock_.enter(nullptr);
+      return std::nullopt;
+    }
     const double unit = term_totals_.empty() ? reference_.value : 0;
     reference_.advance();
-    return {std::move(sums), optim_idx_.value_or(kAllOptimizers), std::move(outputs_), unit};
+    return ReducedWindow{std::move(sums), optim_idx_.value_or(kAllOptimizers), std::move(outputs_), unit};
   }
 
   /// The closure for an optimizer such as L-BFGS, and otherwise empty. The first call gives the known loss and
@@ -309,6 +322,7 @@ class GradientAccumulator {
   // The window under way. Until it ends, the part of its weight that the host knows is kept apart.
   AccumulationWindow own_;
   double host_weight_ = 0;
+  double reference_before_ = 0;
   TermWeights term_totals_;
   BatchOutputs outputs_;
   std::optional<std::int64_t> optim_idx_;

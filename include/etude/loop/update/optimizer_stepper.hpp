@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "etude/core/detail/cuda/memory.hpp"
+#include "etude/core/detail/run_context.hpp"
 #include "etude/core/random.hpp"
 #include "etude/loop/bind/components.hpp"
 #include "etude/loop/metrics/phase_clock.hpp"
@@ -88,7 +89,7 @@ class OptimizerStepper {
       if (!grads[i].defined() || grads[i].numel() == 0) {
         continue;
       }
-      at::Generator generator = at::globalContext().defaultGenerator(grads[i].device()).clone();
+      at::Generator generator = default_generator(grads[i].device()).clone();
       generator.set_current_seed(derive_seed(options_.seed, Draw::noise, update, static_cast<std::int64_t>(i)));
       const FlatSlice slice = strategy_.slice(i).value_or(FlatSlice{grads[i].sizes().vec()});
       const at::Tensor whole = at::randn({c10::multiply_integers(slice.shape)}, generator, grads[i].options());

@@ -85,6 +85,9 @@ inline nlohmann::ordered_json json_of(const Summary& summary) {
   if (summary.valid) {
     all["valid"] = json_of(*summary.valid);
   }
+  if (summary.guard_rejections > 0) {
+    all["guard_rejections"] = summary.guard_rejections;
+  }
   return all;
 }
 

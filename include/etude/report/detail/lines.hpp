@@ -168,7 +168,10 @@ struct ReportTable {
 inline std::string line_of(const Summary& summary) {
   return concat(summary.status, " after ", clock_time(summary.seconds), ": ", count_in_words(summary.epochs, "epoch"),
                 ", ", count_in_words(summary.updates, "update"), " applied, ", summary.skipped_updates, " skipped, ",
-                count_in_words(summary.utterances, "utterance"));
+                count_in_words(summary.utterances, "utterance"),
+                summary.guard_rejections > 0
+                    ? "; the guard turned down " + count_in_words(summary.guard_rejections, "set") + " of weights"
+                    : "");
 }
 
 /// A character between single quotes. The shell makes a control character itself, so that no terminal is sent one.

@@ -45,6 +45,7 @@ std::vector<PretrainedOptions> pretrained_options_from(Section& top);
 // train_conf_impl.hpp
 void read_options(Section& section, FitOptions& options);
 void read_options(Section& section, EarlyStopping& options);
+void read_options(Section& section, RegressionGuard& options);
 void read_options(Section& section, RunningAverage& options);
 void read_options(Section& section, GraphOptions& options);
 void read_options(Section& section, GradNoise& options);

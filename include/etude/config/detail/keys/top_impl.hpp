@@ -132,6 +132,10 @@ ETUDE_INLINE void TrainingConfig::read_top(bool reads_corpora) {
     rest.read("train_data_set_list", train_data_set_list);
   }
   rest.read("valid_data_set_list", valid_data_set_list);
+  rest.read("guard_data_set_list", guard_data_set_list);
+  if (guard_data_set_list && !valid_data_set_list) {
+    rest.fail("guard_data_set_list", "only turns weights down: give a valid_data_set_list too, to rank them by");
+  }
   rest.read("output_dir", output_dir);
   join = detail::join_options_from(rest);
   rest.read_within("ncpu", backend.ncpu, 1, 4096);

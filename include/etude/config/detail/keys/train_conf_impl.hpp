@@ -41,6 +41,18 @@ ETUDE_INLINE void read_options(Section& section, FitOptions& options) {
   section.read("max_skipped_share", options.max_skipped_share);
   section.read("max_loss_growth", options.max_loss_growth);
   section.read("freeze_batch_norm", options.freeze_batch_norm);
+  section.read("restore_best_weights", options.restore_best_weights);
+  if (section.has("ranking")) {
+    read_whole(section.section("ranking"), options.ranking.emplace());
+  }
+  read_whole(section.section("guard"), options.guard);
+  section.read("own_generator", options.own_generator);
+}
+
+ETUDE_INLINE void read_options(Section& section, RegressionGuard& options) {
+  section.read("metric", options.metric);
+  read_better(section, options.better);
+  section.read("margin", options.margin);
 }
 
 ETUDE_INLINE void read_options(Section& section, EarlyStopping& options) {
@@ -213,6 +225,24 @@ ETUDE_INLINE CheckpointOptions checkpoint_options_from(Section& train_conf, cons
   return train_conf.checked([&] { return check(options); });
 }
 
+/// With a guard's data set, the guard watches that set: by default, in the metric that ranks the checkpoints.
+inline void complete_guard(Section& train_conf, bool has_set, const Criterion& ranking, RegressionGuard& guard) {
+  Section section = train_conf.section("guard");
+  if (!has_set) {
+    if (section.has("margin") && guard.metric.empty()) {
+      train_conf.fail("guard", "has no set to watch: name one in guard_data_set_list");
+    }
+    return;
+  }
+  if (!section.has("better")) {
+    const bool ranks = guard.metric.empty() || guard.metric == ranking.metric;
+    const Better by_name = guard.metric.ends_with("acc") ? Better::higher : Better::lower;
+    guard.better = ranks ? ranking.better : by_name;
+  }
+  const std::string metric = guard.metric.empty() ? ranking.metric : guard.metric;
+  guard.metric = "guard/" + metric.substr(metric.find('/') + 1);
+}
+
 }  // namespace detail
 
 ETUDE_INLINE detail::ScheduleContext TrainingConfig::read_fit(Section& train_conf) {
@@ -224,7 +254,9 @@ ETUDE_INLINE detail::ScheduleContext TrainingConfig::read_fit(Section& train_con
 ETUDE_INLINE void TrainingConfig::read_train_conf(Section& train_conf, const Criterion& ranking) {
   amp = detail::amp_from(train_conf);
   kernels = KernelPolicy({.enabled = train_conf.get("kernels", true)});
-  checkpoints = detail::checkpoint_options_from(train_conf, output_dir, fit, valid_data_set_list.has_value(), ranking);
+  checkpoints = detail::checkpoint_options_from(train_conf, output_dir, fit, valid_data_set_list.has_value(),
+                                                fit.ranking.value_or(ranking));
+  detail::complete_guard(train_conf, guard_data_set_list.has_value(), checkpoints.criteria.front(), fit.guard);
   tensorboard = {output_dir, train_conf.get("use_tensorboard", true)};
   wandb = detail::wandb_options_from(train_conf, output_dir);
   train_conf.read("log_phase_times", console.phase_times);
