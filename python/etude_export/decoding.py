@@ -120,7 +120,7 @@ def trace_decoder(
     try:
         with encode.prepared(), torch.no_grad():
             examples = _decode_examples(encode, decode, batches)
-    except (RuntimeError, IndexError) as error:
+    except Exception as error:
         raise ExportError(f"The decoder fails in plain PyTorch: {summarise(error)}") from error
     decoded = trace(decode, examples, [])
 

@@ -230,7 +230,7 @@ def _trace_all(
     add_traces(planned[:2])
     decoding, notes = None, []
     try:
-        decoding = decoder and trace_decoder(planned[0].model, decoder, batches, custom_operators)
+        decoding = trace_decoder(planned[0].model, decoder, batches, custom_operators) if decoder else None
     except ExportError as error:  # the model can still be trained
         notes.append(_no_decoder(error))
     add_traces([graph for graph in planned[2:] if not (decoding and graph.name in decoding.parts)])

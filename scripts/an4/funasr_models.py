@@ -72,7 +72,7 @@ def score(folder: Path, split: str) -> dict[str, float]:
 
 def main() -> None:
     parser = runs.parser_for(__doc__)
-    parser.add_argument("model", choices=("paraformer", "sensevoice"))
+    parser.add_argument("model", choices=("paraformer", "conformer", "sensevoice"))
     parser.add_argument("--only", choices=("etude", "funasr"), help="run one trainer")
     options = parser.parse_args()
     runs.enter_work(options)
@@ -83,7 +83,7 @@ def main() -> None:
     torch.set_num_threads(config.ncpu)
     rows = runs.rows_of("train")
     write_cmvn(rows, WavFrontend(**{**config.frontend_conf, "cmvn_file": None, "dither": 0}))
-    (write_words if options.model == "paraformer" else write_pieces)(rows)
+    (write_pieces if options.model == "sensevoice" else write_words)(rows)
 
     on_cpu = runs.ROOT / "scripts/an4/funasr_on_cpu.py"
     commands = {

@@ -17,13 +17,14 @@ EXPORT = (sys.executable, "-m", "etude_export")
 Row = dict[str, Any]
 
 
-def parser_for(description: str | None) -> argparse.ArgumentParser:
+def parser_for(description: str | None, with_changes: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--work", type=Path, required=True, help="a folder for the data, the models and the logs")
     parser.add_argument("--an4", type=Path, default=os.environ.get("ETUDE_AN4_DIR"), help="AN4 [$ETUDE_AN4_DIR]")
     parser.add_argument("--asr", type=Path, default=ROOT / "build/release/bin/etude-asr", help="[%(default)s]")
     parser.add_argument("--split", choices=("dev", "test"), default="test", help="what to score; tune on dev")
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a change to the config")
+    if with_changes:
+        parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a change to the config")
     return parser
 
 
@@ -75,5 +76,5 @@ def error_rates(rows: list[Row], hypotheses: list[str]) -> dict[str, float]:
     }
 
 
-def report(name: str, figures: dict[str, float]) -> None:
+def report(name: str, figures: dict[str, Any]) -> None:
     print(json.dumps({name: figures}), flush=True)
