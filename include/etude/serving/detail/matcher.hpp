@@ -59,9 +59,11 @@ class WeightMatcher {
       if (!observed.may_fit(sample, source->is_computed)) {
         continue;
       }
-      const std::pair rank(source->is_computed,
-                           observed.misfit(source->make(&TunedWeight::before), source->is_computed));
-      if (rank.second > 1) {
+      const at::Tensor values = source->make(&TunedWeight::before).squeeze();
+      const std::pair rank(source->is_computed, observed.misfit(values, source->is_computed));
+      // Only its shape tells whether a matrix of zeros is transposed.
+      if (rank.second > 1 ||
+          (observed.uniform() && values.dim() > 1 && values.sizes() != observed.values().squeeze().sizes())) {
         continue;
       }
       const std::size_t rival = rank.first ? rival_of(*source, sources) : sources.size();

@@ -47,7 +47,7 @@ class ObservedTensor {
   explicit ObservedTensor(const ServedTensor& tensor)
       : values_(tensor.read().to(at::kFloat).contiguous()), sample_(sample_of(values_)) {
     const auto [low, high] = values_.aminmax();
-    uniform_ = low.equal(high);
+    uniform_ = values_.numel() == 1 || low.equal(high);
     largest_ = std::max(-low.item<float>(), high.item<float>());
     if (tensor.dtype == at::kHalf) {
       relative_ = 1.01F / 2048;
@@ -55,8 +55,10 @@ class ObservedTensor {
     } else if (tensor.dtype == at::kBFloat16) {
       relative_ = 1.01F / 256;
     }
-    if (tensor.read_scales) {
+    // Equal values are quantized exactly, and zeros get a scale of 1 that says nothing.
+    if (tensor.read_scales && !uniform_) {
       half_steps_ = tensor.read_scales().to(at::kFloat).abs() * 0.501;
+      half_step_sample_ = sample_of(half_steps_.expand_as(values_));
       largest_half_step_ = half_steps_.max().item<float>();
       relative_ *= 3;  // the weight, the scale and their quotient are each rounded
     }
@@ -67,14 +69,15 @@ class ObservedTensor {
   bool uniform() const { return uniform_; }
 
   /// The largest error that any stored value may have, if the weight is `expected`.
-  float tolerance(float expected, bool is_computed = false) const {
-    return (relative(is_computed) * std::abs(expected)) + absolute(is_computed) + largest_half_step_;
-  }
+  float tolerance(float expected) const { return rounding(expected, false) + largest_half_step_; }
 
   bool may_fit(const ValueSample& expected, bool is_computed) const {
-    return std::ranges::equal(sample_, expected, [&](float stored, float value) {
-      return stored == value || std::abs(stored - value) <= tolerance(value, is_computed);
-    });
+    for (std::size_t i = 0; i < sample_.size(); ++i) {
+      if (std::abs(sample_[i] - expected[i]) > rounding(expected[i], is_computed) + half_step_sample_[i]) {
+        return false;
+      }
+    }
+    return true;
   }
 
   /// The largest error, as a share of that value's tolerance: the tensor fits if the result is at most 1.
@@ -93,6 +96,10 @@ class ObservedTensor {
   }
 
  private:
+  float rounding(float expected, bool is_computed) const {
+    return (relative(is_computed) * std::abs(expected)) + absolute(is_computed);
+  }
+
   float relative(bool is_computed) const { return is_computed ? (4 * relative_) + 5e-5F : relative_; }
 
   /// A difference of two terms keeps the rounding errors of both terms.
@@ -103,6 +110,7 @@ class ObservedTensor {
   at::Tensor values_;
   ValueSample sample_;
   at::Tensor half_steps_;
+  ValueSample half_step_sample_{};
   bool uniform_ = false;
   float largest_ = 0;
   float largest_half_step_ = 0;

@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "etude/core/detail/text.hpp"
 #include "etude/core/error.hpp"
 #include "etude/serving/tuned_weights.hpp"
 

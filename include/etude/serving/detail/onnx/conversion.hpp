@@ -95,7 +95,8 @@ class Conversion {
     SchemeSet schemes = Ranges(before, weight.channels).schemes_of(stored_quantizer(weight), source->is_computed);
     for (std::size_t i = 0; i < kSchemes.size(); ++i) {
       // With no tensor of zero points, the new ones must be zero too.
-      schemes[i] = schemes[i] && (weight.zero_points || (kSchemes[i].is_symmetric && kSchemes[i].dtype == at::kChar));
+      schemes[i] =
+          schemes[i] && (weight.zero_points != nullptr || (kSchemes[i].is_symmetric && kSchemes[i].dtype == at::kChar));
       votes_[i] += schemes[i] ? 1 : 0;
     }
     if (schemes.none()) {

@@ -6,6 +6,8 @@
 #include <functional>
 #include <iterator>
 #include <map>
+#include <memory>
+#include <optional>
 #include <protozero/varint.hpp>
 #include <string>
 #include <string_view>
@@ -91,13 +93,15 @@ inline Content without_fields(std::string_view message, const std::vector<std::u
 /// A string or an inner message is known by the address of its first byte, so it must not be empty.
 class Edits {
  public:
-  void replace(std::string_view payload, Content content) { edits_[payload.data()] = {.whole = std::move(content)}; }
+  void replace(std::string_view payload, Content content) {
+    edits_[address_of(payload)] = {.whole = std::move(content)};
+  }
 
   /// Adds a field at a message's end.
-  void append(std::string_view message, Content field) { edits_[message.data()].more.append(std::move(field)); }
+  void append(std::string_view message, Content field) { edits_[address_of(message)].more.append(std::move(field)); }
 
   Content applied(std::string_view message) const {
-    const auto edit = edits_.find(message.data());
+    const auto edit = edits_.find(address_of(message));
     if (edit != edits_.end() && edit->second.whole) {
       return *edit->second.whole;
     }
@@ -118,8 +122,10 @@ class Edits {
     Content more{};
   };
 
+  static const char* address_of(std::string_view payload) { return std::to_address(payload.begin()); }
+
   bool touches(std::string_view payload) const {
-    const auto next = edits_.lower_bound(payload.data());
+    const auto next = edits_.lower_bound(address_of(payload));
     return next != edits_.end() && next->first < std::to_address(payload.end());
   }
 

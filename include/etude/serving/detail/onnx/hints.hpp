@@ -48,7 +48,8 @@ inline std::string_view role_of(std::string_view op, std::size_t slot) {
   if (op == "Add" && slot < 2) {
     return "bias";
   }
-  return (op == "Mul" && slot < 2) || (op == "Gather" && slot == 0) ? "weight" : "";
+  const bool is_integer = op == "MatMulInteger" || op == "ConvInteger";
+  return (op == "Mul" && slot < 2) || (op == "Gather" && slot == 0) || (is_integer && slot == 1) ? "weight" : "";
 }
 
 /// GroupNorm is exported as an InstanceNormalization with ones and zeros, before the layer's own weight and bias.
@@ -74,10 +75,10 @@ inline std::string_view float_name(std::string_view name) {
   return name;
 }
 
-/// One use for each reader. A name counts only if all who read by that name are one operator of one module.
+/// One use for each reader. A name counts only if all who read by that name are in one module.
 inline std::vector<TensorUse> uses_of(const Constant& constant) {
   struct Name {
-    std::pair<std::string, std::string_view> reader;
+    std::pair<std::string, bool> reader;
     bool is_shared = false;
   };
   std::map<std::string_view, Name> names;
@@ -88,7 +89,7 @@ inline std::vector<TensorUse> uses_of(const Constant& constant) {
     const std::string_view role = role_of(op, reader.slot);
     uses.push_back({.scoped_name = module.empty() || role.empty() ? "" : concat(module, ".", role),
                     .takes_constants = takes_constants(op, reader.slot)});
-    const Name own{{without_call_number(module), op}};
+    const Name own{{without_call_number(module), uses.back().takes_constants}};
     const auto [name, is_new] = names.try_emplace(reader.input, own);
     name->second.is_shared |= !is_new && (module.empty() || name->second.reader != own.reader);
   }
@@ -103,7 +104,7 @@ inline std::vector<TensorUse> uses_of(const Constant& constant) {
 /// Constant nodes. Its old versions, which name no node after a module, did not keep the two apart.
 inline Origin origin_of(const Constant& constant) {
   const auto is_named_by_module = [](const Reader& reader) {
-    return reader.node && reader.node->name.starts_with('/');
+    return reader.node != nullptr && reader.node->name.starts_with('/');
   };
   return constant.is_initializer && constant.name.starts_with("onnx::") &&
                  std::ranges::any_of(constant.readers, is_named_by_module)

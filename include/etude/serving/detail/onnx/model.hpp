@@ -124,7 +124,7 @@ class Model {
     count();
     note_name(name);
     if (!name.empty()) {
-      file_->expect(scope.names.emplace(name, constant).second || !constant, "the list of tensors");
+      file_->expect(scope.names.emplace(name, constant).second || constant == nullptr, "the list of tensors");
     }
   }
 

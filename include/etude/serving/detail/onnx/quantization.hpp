@@ -80,13 +80,16 @@ class Ranges {
   /// none.
   SchemeSet schemes_of(const Quantizer& stored, bool is_computed) const {
     const double tolerance = (dtype_ == at::kHalf ? 2e-3 : 1e-6) + (is_computed ? 1e-4 : 0);
+    const at::Tensor scales = stored.scales.to(at::kDouble);
     SchemeSet schemes;
     for (std::size_t i = 0; i < kSchemes.size(); ++i) {
       if (kSchemes[i].dtype == stored.zero_points.scalar_type()) {
         const Quantizer fresh = quantizer(kSchemes[i]);
-        // Versions of the quantizer round a zero point's tie in different ways.
-        schemes[i] = fresh.scales.to(at::kDouble).allclose(stored.scales.to(at::kDouble), tolerance, 0) &&
-                     (fresh.zero_points.to(at::kInt) - stored.zero_points.to(at::kInt)).abs().max().item<int>() <= 1;
+        // Versions of the quantizer round a zero point's tie in different ways, and old ones keep a dead channel's
+        // scale.
+        const at::Tensor fits = fresh.scales.to(at::kDouble).isclose(scales, tolerance, 0) &
+                                ((fresh.zero_points.to(at::kInt) - stored.zero_points.to(at::kInt)).abs() <= 1);
+        schemes[i] = (fits | (scales < std::numeric_limits<float>::min())).all().item<bool>();
       }
     }
     return schemes;

@@ -88,7 +88,7 @@ class WeightFinder {
       return (reader.slot == 1 && std::ranges::find(kSecond, op) != kSecond.end()) ||
              (op == "DequantizeLinear" && reader.slot == 0) ||
              (op == "DynamicQuantizeLSTM" && (reader.slot == 1 || reader.slot == 2)) ||
-             (reader.node && beside(constant, "_scale"));
+             (!op.empty() && beside(constant, "_scale") != nullptr);
     };
     const auto found =
         is_8_bit(constant) ? std::ranges::find_if(constant.readers, takes_weight) : constant.readers.end();
