@@ -20,7 +20,7 @@ inline std::vector<std::uint64_t> seeds_of_batches(std::int64_t count) {
   };
   etude::Trainer{etude::with_loss(torch::nn::Linear(1, 1), step), etude::Sgd{}, etude::ConstantLr{},
                  etude::OneDevicePolicy{torch::kCPU}}
-      .fit(std::vector(count, torch::ones({1, 1})), {.max_epoch = 1});
+      .fit(std::vector(count, torch::ones({1, 1})), {.max_epoch = 1, .own_generator = false});
   return seeds;
 }
 

@@ -13,6 +13,7 @@
 #include "etude/checkpoint/pretrained.hpp"
 #include "etude/config/training_config.hpp"
 #include "etude/core/gpu_memory.hpp"
+#include "etude/core/manual_seed.hpp"
 #include "etude/data/dry_run.hpp"
 #include "etude/data/features.hpp"
 #include "etude/data/read_manifest.hpp"

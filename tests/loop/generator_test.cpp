@@ -88,6 +88,16 @@ TEST_CASE("a run draws what the process's generator would have given it, and lea
   }
 }
 
+TEST_CASE("a step can seed its run's generator") {
+  const auto net = make_net();
+  net->tamper = [](const Batch&, etude::StepOutput& output) {
+    etude::manual_seed(5);
+    output.stats["drawn"] = torch::rand({});
+  };
+  const etude::Summary summary = ServiceRig{}.fit(net, make_batches({4}), two_sets(), {.max_epoch = 1});
+  CHECK(summary.valid.value().metrics.at("drawn") == torch::rand({}, at::detail::createCPUGenerator(5)).item<double>());
+}
+
 TEST_CASE("two runs at once each give the bits that they give alone") {
   std::barrier turns(2);
   const auto start = [&](std::uint64_t seed, const std::shared_ptr<Net>& net) {

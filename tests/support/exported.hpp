@@ -75,7 +75,7 @@ struct HoldsExported : torch::nn::Module {
 
   etude::StepOutput forward(const FlatBatch& batch) {
     if (batch.seed != 0) {
-      torch::manual_seed(batch.seed);
+      etude::manual_seed(batch.seed);
     }
     if (model->metadata().is_null()) {
       return {model->forward(batch.inputs).front(), batch.inputs.front().size(0)};

@@ -82,7 +82,7 @@ void run_heat(const Model& model, bool kernels, const RecipeJob& job, const Heat
     return output;
   };
   const auto validation_step = [](Model& module, const RecipeBatch& batch) {
-    torch::manual_seed(0);  // Paraformer's sampler draws numbers in evaluation too
+    etude::manual_seed(0);  // Paraformer's sampler draws numbers in evaluation too
     return step_of(module, batch);
   };
   etude::Trainer trainer{etude::with_loss(model, step, validation_step),
