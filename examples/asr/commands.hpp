@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <limits>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -47,6 +48,12 @@ struct DecodeArguments {
   SearchOptions search{};
   /// For inputs that need an index.
   etude::CorpusOptions corpus{};
+  /// These are as in etude::RecognizerOptions. The run's config says how to score, unless the last is set.
+  std::optional<std::int64_t> beam_size{};
+  std::optional<double> ctc_weight{};
+  std::string language{};
+  std::optional<double> window_seconds{};
+  std::optional<bool> ignore_case_and_punctuation{};
 };
 int decode(const DecodeArguments& arguments);
 

@@ -91,20 +91,28 @@ struct Results {
   etude::ErrorCounts errors{};
   /// Whether the model can write the spaces between the transcripts' words.
   bool has_words = true;
+  bool ignores_case_and_punctuation = false;
 };
 
-Results transcribe_all(const Recognizer& model, const std::vector<etude::Utterance>& utterances) {
-  const torch::NoGradGuard no_grad;
-  Results results;
-  for (etude::ProgressTask task(etude::ProgressBar(), "decoding"); const etude::Utterance& utterance : utterances) {
-    const std::string& hypothesis = results.hypotheses.emplace_back(model.transcribe(utterance));
+/// `warns` names the utterances that were not decoded whole.
+Results transcribe_all(const Recognizer& model, const std::vector<etude::Utterance>& utterances, bool warns) {
+  Results results{.ignores_case_and_punctuation = model.ignores_case_and_punctuation};
+  etude::ProgressTask task(etude::ProgressBar(), "decoding");
+  model.transcribe(utterances, [&](std::size_t index, const etude::Transcript& transcript) {
+    const etude::Utterance& utterance = utterances[index];
+    results.hypotheses.push_back(transcript.text);
+    if (warns && transcript.windows != 1) {
+      std::cerr << etude::printable(
+          transcript.windows == 0
+              ? "warning: " + utterance.key + " is silent, or shorter than the model takes, so its hypothesis is empty\n"
+              : c10::str(utterance.key, " is long, and was decoded in ", transcript.windows, " windows\n"));
+    }
     if (utterance.has_target) {
-      const std::string reference = model.normalize(utterance.target);
-      results.errors.add(reference, model.normalize(hypothesis));
+      results.errors.add(model.normalize(utterance.target), model.normalize(transcript.plain));
       results.has_words = results.has_words && !joins_words(utterance.target, model.normalize);
     }
     task.advance(1, std::ssize(utterances));
-  }
+  });
   return results;
 }
 
@@ -116,6 +124,7 @@ void print_json(const std::vector<etude::Utterance>& utterances, const Results& 
   // With no references the rates are not finite, which JSON writes as null.
   std::cout << json_line({{"cer", results.errors.cer()},
                           {"wer", results.has_words ? nlohmann::json(results.errors.wer()) : nullptr},
+                          {kIgnoreCaseKey, results.ignores_case_and_punctuation},
                           {"hypotheses", by_key},
                           {"weights", weights.string()}});
 }
@@ -134,7 +143,7 @@ void print_text(const std::vector<etude::Utterance>& utterances, const Results& 
     if (results.has_words) {
       std::cout << "  WER " << errors.wer() << "% (" << errors.word_errors << " of " << errors.words << ")";
     }
-    std::cout << '\n';
+    std::cout << (results.ignores_case_and_punctuation ? ", ignoring case and punctuation\n" : "\n");
   }
 }
 
@@ -150,7 +159,7 @@ int decode(const DecodeArguments& arguments) {
       std::cerr << "warning: " << etude::printable(tokens.message()) << '\n';
     }
   }
-  const Results results = transcribe_all(model, utterances);
+  const Results results = transcribe_all(model, utterances, !arguments.json);
   if (arguments.json) {
     print_json(utterances, results, weights);
   } else {
@@ -164,11 +173,14 @@ std::vector<SampleTranscript> sample_transcripts(const fs::path& model_dir, cons
   const DecodeArguments arguments{.model_dir = model_dir, .inputs = {corpus}};
   const Recognizer model = recognizer_of(arguments, chosen_weights(arguments.model_dir, arguments.weights));
   const std::vector<etude::Utterance> utterances = read_inputs(arguments);
-  const torch::NoGradGuard no_grad;
-  std::vector<SampleTranscript> samples;
+  std::vector<etude::Utterance> chosen;
   for (const std::size_t i : evenly_spaced(utterances.size(), count)) {
-    samples.push_back({utterances[i].key, utterances[i].target, model.transcribe(utterances[i])});
+    chosen.push_back(utterances[i]);
   }
+  std::vector<SampleTranscript> samples;
+  model.transcribe(chosen, [&](std::size_t i, const etude::Transcript& transcript) {
+    samples.push_back({chosen[i].key, chosen[i].target, transcript.plain});
+  });
   return samples;
 }
 

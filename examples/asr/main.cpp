@@ -81,7 +81,17 @@ int run(int argc, char** argv) {
   add_for_lm("--lm-order", search.lm_order, "Its n, in characters", CLI::Range(1, 32));
   add_for_lm("--lm-weight", search.lm_weight, "What its log-probabilities are multiplied by", CLI::Range(0.0, 5.0));
   add_for_lm("--token-bonus", search.token_bonus, "Added to a score for each character", CLI::Range(-10.0, 10.0));
-  add_for_lm("--beam-size", search.beam_size, "The prefixes that the search keeps", CLI::Range(1, 1024));
+  decode->add_option("--beam-size", decoding.beam_size, "The hypotheses of an attention decoder [greedy], or with --lm [32]")
+      ->check(CLI::Range(1, 1024));
+  decode->add_option("--ctc-weight", decoding.ctc_weight, "The CTC head's share in a decoder's beam [the toolkit's]")
+      ->check(CLI::Range(0.0, 1.0));
+  decode->add_option("--language", decoding.language, "Whisper's language for utterances that name none");
+  decode->add_option("--window", decoding.window_seconds, "Cut longer recordings into windows of at most these seconds")
+      ->check(CLI::Range(0.5, 3600.0));
+  decode->add_flag_function(
+      "--ignore-case-and-punctuation,!--keep-case-and-punctuation",
+      [&](std::int64_t count) { decoding.ignore_case_and_punctuation = count > 0; },
+      "How to score [as the run's validation did]");
   decode->add_option("MANIFEST_OR_AUDIO", decoding.inputs, "Manifests, Kaldi folders, shards, or audio files")
       ->required();
   add_corpus_options(*decode, decoding.corpus);

@@ -77,6 +77,14 @@ struct Recipe : etude::TrainingConfig {
     return resolved.contains(place) && !resolved.at(place).is_null();
   }
 
+  /// A stored run keeps the criteria that it was ranked by, unless the config names others.
+  void keep_ranking(const etude::CheckpointState& resumed) {
+    if (!gives("/train_conf/avg_keep_nbest_models_type") && !gives("/train_conf/best_model_criterion") &&
+        !resumed.criteria.empty()) {
+      checkpoints.criteria = resumed.criteria;
+    }
+  }
+
   /// Whether the model puts its whole step under `graphed`. GpuDefaults decides whether graphs are then captured.
   bool has_whole_graph() const { return graphs == Graphs::automatic || graphs == Graphs::whole; }
 

@@ -1,4 +1,4 @@
-// When a word error rate means anything.
+// The form in which transcripts are scored, and when a word error rate means anything.
 #pragma once
 
 #include <functional>
@@ -7,6 +7,9 @@
 #include "etude/speech/text.hpp"
 
 namespace asr {
+
+inline constexpr const char* kIgnoreCaseKey = "ignore_case_and_punctuation";
+inline constexpr const char* kIgnoresCase = "the error rates ignore case and punctuation";
 
 /// Brings a transcript to the form that a model writes.
 using Normalize = std::function<std::string(const std::string&)>;

@@ -91,6 +91,9 @@ struct Prepared {
 Prepared prepare(Task& task, const etude::World& world) {
   Recipe& recipe = task.recipe();
   const std::optional<etude::CheckpointState> resumed = etude::find_resume_point(recipe.checkpoints, world);
+  if (resumed) {
+    recipe.keep_ranking(*resumed);
+  }
   std::vector<etude::Notice> notices = resumed ? resumed->notices : std::vector<etude::Notice>{};
   if (const std::optional<etude::Notice> caveat = task.caveat(resumed.has_value())) {
     notices.push_back(*caveat);

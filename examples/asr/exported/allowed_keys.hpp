@@ -119,6 +119,16 @@ inline nlohmann::json inherited_config(const nlohmann::json& exported, Inheritan
   return values;
 }
 
+/// Takes out of an inherited config the ranking, which was chosen for a trainer without error rates.
+inline void erase_ranking(nlohmann::json& inherited) {
+  for (const char* key : {"avg_keep_nbest_models_type", "best_model_criterion"}) {
+    inherited.erase(key);
+    if (inherited["train_conf"].is_object()) {
+      inherited["train_conf"].erase(key);
+    }
+  }
+}
+
 /// Lets an inherited warm-up be fitted to the run, unless the user's `given` options say how long the warm-up is.
 inline void fit_inherited_warmup(nlohmann::json& inherited, const nlohmann::json& given) {
   const nlohmann::json name = inherited.value("scheduler", nlohmann::json());

@@ -4,7 +4,6 @@
 #include <filesystem>
 #include <map>
 #include <nlohmann/json.hpp>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -81,6 +80,10 @@ struct ExportedModel {
            config.value("feat_extract_norm", nlohmann::json()) != "layer";
   }
   bool has_ctc() const { return module->has_graph("ctc"); }
+  /// Whether the model has a decoder beside any CTC head. An earlier export has no graphs for that decoder.
+  bool has_decoder() const { return has_stat("loss_att") || module->has_graph("decode"); }
+  /// Whether validation reports `cer`: the model can be decoded in the way that it is served.
+  bool has_error_rates() const { return has_decoder() ? module->has_graph("decode") : has_ctc(); }
 
   /// Whether the file's weights have been trained. FunASR's are random without an `init_param`.
   bool is_pretrained() const {
@@ -116,20 +119,6 @@ struct ExportedModel {
     return {.loss = torch::stack(losses).mean(), .weight = batch.size()};
   }
 
-  /// For each utterance, the CTC head's likeliest token in each step.
-  std::vector<etude::TokenIds> ctc_paths(const etude::Padded& speech) const {
-    const std::vector<torch::Tensor> outputs = module.ptr()->run("ctc", inputs_of({speech}));
-    const torch::Tensor best = outputs.at(0).argmax(-1).cpu().contiguous();
-    const torch::Tensor steps = outputs.at(1).clamp(0, best.size(1)).cpu();
-    std::vector<etude::TokenIds> paths;
-    paths.reserve(speech.sizes.size());
-    for (std::int64_t i = 0; i < std::ssize(speech.sizes); ++i) {
-      const std::int64_t* first = best[i].data_ptr<std::int64_t>();
-      paths.emplace_back(first, first + steps[i].item<std::int64_t>());
-    }
-    return paths;
-  }
-
   std::filesystem::path path;
   etude::ExportedModule module;
   Family family = Family::funasr;
@@ -145,15 +134,10 @@ struct ExportedModel {
   std::int64_t min_batch = 2;
   std::int64_t vocab_size = 0;
   std::int64_t input_size = 0;
-  std::int64_t blank_id = 0;
   std::int64_t pad_id = -1;
   InputLimits limits;
-  /// Whether the CTC head gives an utterance the same scores in a batch as alone.
-  bool ignores_padding = false;
   /// FunASR's `sos` and `eos`, where the export has moved them with their tokens.
   std::map<std::string, std::int64_t> moved_ids;
-  /// The token of each of Whisper's languages, by its code and its names in lower case. An earlier export has no list.
-  std::optional<std::map<std::string, std::int64_t>> languages;
   /// What goes around a transcript's tokens.
   etude::TokenIds prefix_ids;
   etude::TokenIds suffix_ids;
@@ -176,7 +160,6 @@ struct ExportedModel {
   void read_limits(etude::Section recipe) {
     limits.frames = module->input_range(/*input=*/0, /*dim=*/1, {"model", "eval", "ctc"});
     limits.tokens = module->input_range(/*input=*/2, /*dim=*/1);
-    recipe.read("ignores_padding", ignores_padding);
     if (recipe.has("alignment")) {
       limits.alignment = Alignment::read(recipe.section("alignment"));
     } else if (family == Family::wav2vec2) {
@@ -198,16 +181,12 @@ struct ExportedModel {
     input_size = recipe.require<std::int64_t>("input_size");
     folder = recipe.get("folder", std::string());
     recipe.read("unread_keys", unread_keys);
-    recipe.read("blank_id", blank_id);
     recipe.read("pad_id", pad_id);
     recipe.read("prefix_ids", prefix_ids);
     recipe.read("suffix_ids", suffix_ids);
     packed_names = map_of<std::string>(recipe.section("files"));
     weight_names = map_of<std::string>(recipe.section("weight_names"));
     moved_ids = map_of<std::int64_t>(recipe.section("moved_ids"));
-    if (recipe.has("languages")) {
-      languages = map_of<std::int64_t>(recipe.section("languages"));
-    }
     recipe.choose<std::string>("weights_file", weights_file,
                                {{"model.pt", "model.pt"},
                                 {"model.safetensors", "model.safetensors"},

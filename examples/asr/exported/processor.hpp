@@ -11,6 +11,7 @@
 #include "etude/speech/char_tokenizer.hpp"
 #include "etude/speech/feature_extractors.hpp"
 #include "etude/speech/hf_tokenizer.hpp"
+#include "etude/speech/recognizer.hpp"
 #include "etude/speech/wav2vec2_tokenizer.hpp"
 #include "etude/speech/wav_frontend.hpp"
 #if __has_include(<sentencepiece_processor.h>)
@@ -52,6 +53,12 @@ class Processor {
 
   const std::shared_ptr<const etude::Frontend>& frontend() const { return frontend_; }
   const etude::Tokenizer& tokenizer() const { return *tokenizer_; }
+
+  /// The recognizer takes the frames that training does.
+  etude::Recognizer recognizer(const ExportedModel& model, etude::RecognizerOptions options) const {
+    options.decoding.min_frames = model.limits.fewest_frames();
+    return {model.module, frontend_, tokenizer_, options};
+  }
 
   /// The files that the front end and the tokenizer were made from, under their names in a model's folder.
   const Files& files() const { return files_; }

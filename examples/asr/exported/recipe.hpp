@@ -9,6 +9,7 @@
 #include "asr/exported/allowed_keys.hpp"
 #include "asr/exported/processor.hpp"
 #include "asr/recipe.hpp"
+#include "asr/scores.hpp"
 
 namespace asr {
 
@@ -34,6 +35,9 @@ inline etude::Config over_own_config(etude::Config config, const ExportedModel& 
     nlohmann::json values = inherited_config(model.config, rules);
     if (rules == Inheritance::present) {
       adapt_updates(values, config.values);
+    }
+    if (model.has_error_rates()) {
+      erase_ranking(values);
     }
     values["model"] = model.name;
     require_plain_classes(values, model.path.string());
@@ -79,13 +83,21 @@ inline etude::Config without_unread_keys(etude::Config config, const ExportedMod
   return config;
 }
 
+/// An earlier export of a model with a decoder has no error rate.
+inline etude::Criterion ranking_of(const ExportedModel& model) {
+  if (model.has_error_rates()) {
+    return {"cer"};
+  }
+  return model.has_stat("acc") ? etude::Criterion{"acc", etude::Better::higher} : etude::Criterion{};
+}
+
 class ExportedRecipe : public Recipe {
  public:
   /// `ranks` is as in ProgramFacts.
   ExportedRecipe(const etude::Config& config, const ExportedModel& model, int ranks,
                  Inheritance rules = Inheritance::present)
       : Recipe(without_unread_keys(over_own_config(with_fine_tuning_rate(config, model, rules), model, rules), model),
-               {.ranking = model.has_stat("acc") ? etude::Criterion{"acc", etude::Better::higher} : etude::Criterion{},
+               {.ranking = ranking_of(model),
                 .ranks = ranks},
                /*default_pad_multiple=*/1),
         processor(rest, model),
@@ -98,6 +110,7 @@ class ExportedRecipe : public Recipe {
       graphed = graphs == Graphs::whole || (graphs == Graphs::automatic && recompute.empty()) ? Keys{""} : Keys{};
     }
     rest.has("exported_model");
+    rest.read(kIgnoreCaseKey, ignore_case_and_punctuation);
     if (model.family == Family::funasr) {
       check_model_keys(config, model);
       read_dataset();
@@ -134,6 +147,8 @@ class ExportedRecipe : public Recipe {
   bool has_tags = false;
   /// Which of the run's weights files becomes Hugging Face's; by default, the recommended one.
   std::optional<std::string> hf_weights;
+  /// By default, only Whisper's scores do.
+  std::optional<bool> ignore_case_and_punctuation;
 
  private:
   std::vector<std::string> submodules_at(const std::string& key) {

@@ -2,16 +2,13 @@
 #pragma once
 
 #include <filesystem>
-#include <iostream>
 #include <optional>
 
+#include "asr/exported/processor.hpp"
 #include "asr/exported/targets.hpp"
-#include "asr/exported/transcriber.hpp"
 #include "asr/recognizer.hpp"
 #include "etude/config/yaml.hpp"
 #include "etude/core/world.hpp"
-#include "etude/report/printable.hpp"
-#include "etude/speech/dataset.hpp"
 
 namespace asr {
 
@@ -41,9 +38,20 @@ inline std::optional<etude::Config> exported_config(const DecodeArguments& argum
   return config;
 }
 
+/// The one language that a Whisper was trained on, if its export names none; otherwise empty.
+inline std::string trained_language(const ExportedModel& model, const etude::Tokenizer& tokenizer,
+                                    const std::filesystem::path& dir) {
+  const std::filesystem::path file = dir / "generation_config.json";
+  if (model.family != Family::whisper || etude::WhisperPrompt(model.module, tokenizer).has_language() ||
+      !std::filesystem::exists(file)) {
+    return "";
+  }
+  return etude::Section(etude::load_json(file)).get("language", std::string());
+}
+
 inline Recognizer exported_recognizer(const DecodeArguments& arguments, const etude::Config& given,
                                       const std::filesystem::path& weights) {
-  require_greedy(arguments.search, "an exported one");
+  require_no_lm(arguments.search, "an exported one");
   etude::Section config(given);
   config.tolerate_unknown();
   const auto path = config.require<std::filesystem::path>("exported_model");
@@ -51,37 +59,31 @@ inline Recognizer exported_recognizer(const DecodeArguments& arguments, const et
     throw etude::InputError("there is no " + path.string() +
                             ", which decoding needs: name the run's file with --exported-model");
   }
-  ExportedModel model(path);
-  if (!model.has_ctc()) {
-    throw etude::InputError("this " + model.name + " has no CTC head, which etude-asr decodes with: load " +
-                            arguments.model_dir.string() + " in Python, with " +
-                            (model.family == Family::funasr ? "FunASR's AutoModel" : "from_pretrained"));
+  const ExportedModel model(path);
+  const std::string export_again = path.string() + " was exported without the graphs of its decoder: export the same " +
+                                   "model again with etude-export, and name that file with --exported-model";
+  if (!etude::can_decode(model.module) || (!model.has_error_rates() && arguments.beam_size)) {
+    throw etude::InputError(export_again);
   }
   const Processor processor(config, model);
-  const torch::Device device = etude::World().device();
+  etude::RecognizerOptions options{
+      .decoding = {.beam_size = arguments.beam_size, .ctc_weight = arguments.ctc_weight},
+      .language = arguments.language.empty() ? trained_language(model, processor.tokenizer(), arguments.model_dir)
+                                             : arguments.language,
+      .window_seconds = arguments.window_seconds,
+      .ignore_case_and_punctuation = arguments.ignore_case_and_punctuation};
+  if (!options.ignore_case_and_punctuation) {
+    config.read(kIgnoreCaseKey, options.ignore_case_and_punctuation);
+  }
+  const etude::Recognizer recognizer = processor.recognizer(model, options);
   etude::load_pretrained(model.module, {.path = weights, .strict = true});
-  model.module->to(device);
-  model.module->eval();
+  model.module.ptr()->to(etude::World().device());
 
-  const auto transcribe = [model, processor, device, quiet = arguments.json](const etude::Utterance& utterance) {
-    etude::Rng rng(0);
-    const Transcriber transcriber(model, processor);
-    const etude::Padded speech = etude::pad({etude::compute_features(utterance, *processor.frontend(), rng)});
-    const bool is_short = speech.sizes[0] < model.limits.fewest_frames();
-    if (!quiet && (is_short || speech.sizes[0] > transcriber.longest_piece())) {
-      std::cerr << "warning: " << etude::printable(utterance.key)
-                << (is_short ? " is shorter than the model takes, so its hypothesis is empty\n"
-                             : " is long, and is decoded in pieces\n");
-    }
-    try {
-      return transcriber(speech.to(device)).front();
-    } catch (const etude::InputError& error) {
-      throw etude::InputError(utterance.where() + ": " + error.what());
-    }
+  const auto transcribe = [recognizer](std::span<const etude::Utterance> utterances,
+                                       const etude::TranscriptCallback& on_transcript) {
+    recognizer.transcribe(utterances, on_transcript);
   };
-  const auto normalize = [model, processor](const std::string& text) {
-    return Transcriber(model, processor).normalize(text);
-  };
+  const auto normalize = [recognizer](const std::string& text) { return recognizer.normalize(text); };
   const auto unknown_in = [processor](const std::vector<etude::Utterance>& utterances) {
     UnknownTokens found;
     for (const etude::Utterance& utterance : utterances) {
@@ -91,7 +93,7 @@ inline Recognizer exported_recognizer(const DecodeArguments& arguments, const et
     }
     return found;
   };
-  return {transcribe, normalize, unknown_in};
+  return {transcribe, normalize, recognizer.ignores_case_and_punctuation(), unknown_in};
 }
 
 }  // namespace asr

@@ -1,6 +1,7 @@
 // Turns transcripts into an exported model's targets, and finds what a corpus's transcripts have in them.
 #pragma once
 
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -8,6 +9,7 @@
 #include "asr/exported/prompt.hpp"
 #include "asr/preflight.hpp"
 #include "etude/data/corpus.hpp"
+#include "etude/speech/whisper_prompt.hpp"
 
 namespace asr {
 
@@ -29,14 +31,18 @@ struct Targets {
   bool has_tags = false;
   /// Whether all utterances get the export's prompt, whatever their language, as in the runs of release 544e3c4.
   bool one_prompt = false;
+  /// Follows from the fields above.
+  std::optional<etude::WhisperPrompt> whisper =
+      model->family == Family::whisper && !one_prompt
+          ? std::optional(etude::WhisperPrompt(model->module, *tokenizer, model->path.string()))
+          : std::nullopt;
 
   etude::TokenIds prompt(const etude::Utterance& utterance) const {
     // SenseVoice cannot do without its tags, which a transcript may also bring itself.
     if (has_tags || (model->limits.alignment.tags > 0 && !utterance.target.starts_with("<|"))) {
       return sense_voice_tags(utterance, *tokenizer);
     }
-    return model->family == Family::whisper && !one_prompt ? WhisperPrompt(*model, *tokenizer)(utterance)
-                                                           : model->prefix_ids;
+    return whisper ? (*whisper)(utterance) : model->prefix_ids;
   }
 
   etude::TokenIds operator()(const etude::Utterance& utterance) const {

@@ -6,8 +6,7 @@
 #include "asr/exported/checksum.hpp"
 #include "asr/exported/hugging_face.hpp"
 #include "asr/exported/targets.hpp"
-#include "asr/exported/transcriber.hpp"
-#include "asr/scores.hpp"
+#include "asr/exported/validation_scores.hpp"
 #include "asr/task.hpp"
 #include "etude/config/yaml.hpp"
 #include "etude/report/printable.hpp"
@@ -20,11 +19,11 @@ class ExportedTask final : public Task {
 
   /// `ranks` is as in ProgramFacts.
   ExportedTask(const etude::Config& config, int ranks)
-      : config_(config), ranks_(ranks), model_(path_in(config)), recipe_(config, model_, ranks) {
+      : config_(config), ranks_(ranks), model_(path_in(config)), recipe_(config, model_, ranks), scores_(model_, recipe_.processor, recipe_.ignore_case_and_punctuation) {
     etude::freeze(model_.module, recipe_.freeze);
     model_.module->recompute(recipe_.recompute);
     model_.module->graphed(recipe_.graphed);
-    if (!model_.has_ctc()) {
+    if (!etude::can_decode(model_.module)) {
       recipe_.console.command_for = std::bind_front(&ExportedTask::command_for_python, this);
     }
   }
@@ -86,7 +85,9 @@ class ExportedTask final : public Task {
                        std::vector<etude::Notice>& /*notices*/) override {
     if (!training) {
       prompts_in(dataset);
-      has_words_ = released_ || !model_.has_ctc() || !joins_words_in(dataset);  // a stored run may rank by them
+      if (!released_) {  // a stored run may rank by a word error rate
+        scores_.check_words(dataset);
+      }
     }
     UnknownTokens total;
     dataset.for_each_corpus([&](const etude::Corpus& corpus) {
@@ -123,13 +124,14 @@ class ExportedTask final : public Task {
       opening.notices.push_back({.kind = etude::NoticeKind::warning, .message = problem});
     }
     opening.notices.push_back({.message = "the model is the " + model_.name + " in " + model_.path.string()});
+    if (data.valid && scores_.ignores_case_and_punctuation()) {
+      opening.notices.push_back({.message = kIgnoresCase});
+    }
     content_.opening = std::move(opening);
     const auto step = [this](etude::ExportedModule&, const etude::SpeechBatch& batch) { return model_.step(batch); };
     const auto validation_step = [this](etude::ExportedModule&, const etude::SpeechBatch& batch) {
       etude::StepOutput output = model_.validation_step(batch);
-      if (model_.has_ctc()) {
-        Transcriber(model_, recipe_.processor).add_scores(batch, has_words_, output);
-      }
+      scores_.add(batch, output);
       return output;
     };
     etude::Summary summary = run_trainer(etude::with_loss(model_.module, step, validation_step), recipe_, world, data,
@@ -155,7 +157,7 @@ class ExportedTask final : public Task {
   /// Does what `etude-export` now does itself.
   void adapt_earlier_export() const {
     if (model_.family == Family::whisper) {
-      WhisperPrompt(model_, recipe_.processor.tokenizer()).require_sound();
+      require_known_language(model_, recipe_.processor.tokenizer());
     }
     for (const auto& [name, parameter] : module().parameters()) {
       if (name == "wav2vec2.masked_spec_embed") {
@@ -183,13 +185,6 @@ class ExportedTask final : public Task {
       });
     }
     return prompts;
-  }
-
-  bool joins_words_in(const etude::SpeechDataset& dataset) const {
-    const Normalize normalize = std::bind_front(&Transcriber::normalize, Transcriber(model_, recipe_.processor));
-    bool joins = false;
-    dataset.for_each([&](const etude::Utterance& each) { joins = joins || joins_words(each.target, normalize); });
-    return joins;
   }
 
   FolderContent describe_folder() const {
@@ -222,6 +217,9 @@ class ExportedTask final : public Task {
     etude::Facts meaning =
         values_of(config, {"/frontend", "/tokenizer", "/encoder", "/decoder", "/predictor", "/normalize"});
     meaning["model"] = model_.name;
+    if (scores_.ignores_case_and_punctuation() != (model_.family == Family::whisper) && etude::can_decode(model_.module)) {
+      meaning[kIgnoreCaseKey] = scores_.ignores_case_and_punctuation() ? "true" : "false";  // it changes the ranking
+    }
     meaning["the tokens around a transcript"] = nlohmann::json::array({model_.prefix_ids, model_.suffix_ids}).dump();
     if (const auto adapter = content.files.find("adapter_config.json"); adapter != content.files.end()) {
       meaning.merge(values_of(nlohmann::json::parse(adapter->second, nullptr, /*allow_exceptions=*/false),
@@ -237,7 +235,7 @@ class ExportedTask final : public Task {
     return content;
   }
 
-  /// For a model that only Python decodes with.
+  /// For an earlier export, which only Python decodes with.
   std::vector<std::string> command_for_python(const std::filesystem::path& weights) const {
     if (model_.family == Family::funasr) {
       return {"python", "-c",
@@ -251,11 +249,10 @@ class ExportedTask final : public Task {
   int ranks_;
   ExportedModel model_;
   ExportedRecipe recipe_;
+  ValidationScores scores_;
   bool resumes_ = false;
   /// Whether the run resumes one that release 544e3c4 began.
   bool released_ = false;
-  /// Whether the model can write the spaces between the validation set's words.
-  bool has_words_ = true;
   FolderContent content_;
   std::string tokens_name_;
 };

@@ -20,6 +20,7 @@
 #include "etude/segment/recompute.hpp"
 #include "etude/speech/alphabet_tokenizer.hpp"
 #include "etude/speech/text.hpp"
+#include "etude/speech/unicode.hpp"
 
 namespace asr {
 
@@ -37,6 +38,8 @@ struct ModelOptions {
   double blank_bias = 0;
   /// With these options, the transducer decodes, and CTC only helps to train.
   std::optional<TransducerOptions> transducer{};
+  /// Whether the error rates do.
+  bool ignore_case_and_punctuation = false;
 };
 
 class AsrModelImpl : public torch::nn::Module {
@@ -86,12 +89,13 @@ class AsrModelImpl : public torch::nn::Module {
     const torch::Tensor references = batch.text.values.cpu();
     etude::ErrorCounts errors;
     for (std::int64_t i = 0; i < batch.size(); ++i) {
-      errors.add(tokens_.decode(row(references, i, batch.text.sizes[i])), hypotheses[i]);
+      errors.add(scored(tokens_.decode(row(references, i, batch.text.sizes[i]))), scored(hypotheses[i]));
     }
-    return {.loss = transducer_ ? transducer_loss(states, targets_of(batch)) : ctc(states, targets_of(batch)),
-            .weight = batch.size(),
-            .stats = {{"cer", etude::Ratio{100 * errors.character_errors, errors.characters}},
-                      {"wer", etude::Ratio{100 * errors.word_errors, errors.words}}}};
+    etude::StepOutput output{
+        .loss = transducer_ ? transducer_loss(states, targets_of(batch)) : ctc(states, targets_of(batch)),
+        .weight = batch.size()};
+    errors.report_to(output);
+    return output;
   }
 
   /// For the run's plan.
@@ -135,6 +139,10 @@ class AsrModelImpl : public torch::nn::Module {
       middle = i + 1 == blocks_->size() / 2 ? x : middle;
     }
     return {middle, x};
+  }
+
+  std::string scored(const std::string& text) const {
+    return options_.ignore_case_and_punctuation ? etude::without_case_and_punctuation(text) : text;
   }
 
   static std::vector<std::int64_t> frames_of(const etude::Padded& speech) {

@@ -12,7 +12,7 @@ namespace asr {
 struct OwnRecipe : Recipe {
   /// `ranks` is as in ProgramFacts.
   OwnRecipe(const etude::Config& config, std::filesystem::path config_file, int ranks)
-      : Recipe(config, {.ranking = {"loss"}, .ranks = ranks}, /*default_pad_multiple=*/16),
+      : Recipe(config, {.ranking = {"cer"}, .ranks = ranks}, /*default_pad_multiple=*/16),
         architecture(rest),
         augment(etude::options_from<etude::AugmentOptions>(rest.section("specaug_conf"))),
         file(std::move(config_file)) {

@@ -15,8 +15,15 @@
 namespace asr {
 
 inline std::optional<BeamSearch> search_of(const DecodeArguments& arguments, const DataProfile& profile) {
-  const SearchOptions& options = arguments.search;
+  if (arguments.ctc_weight || !arguments.language.empty()) {
+    throw etude::InputError("--ctc-weight and --language are for exported models: decode without them");
+  }
+  SearchOptions options = arguments.search;
+  options.beam_size = arguments.beam_size.value_or(options.beam_size);
   if (options.lm.empty()) {
+    if (arguments.beam_size) {
+      throw etude::InputError("--beam-size requires --lm with etude-asr's own model");
+    }
     return std::nullopt;
   }
   NgramModel language(profile.tokens.size(), options.lm_order);
@@ -32,7 +39,7 @@ inline Recognizer own_recognizer(const DecodeArguments& arguments, const std::fi
   const Architecture architecture = origin.architecture();
   const DataProfile profile = origin.profile();
   if (architecture.model.transducer) {
-    require_greedy(arguments.search, "a transducer");
+    require_no_lm(arguments.search, "a transducer");
   }
   const torch::Device device = etude::World().device();
   const auto model = std::make_shared<AsrModelImpl>(architecture.model, profile.tokens);
@@ -40,10 +47,9 @@ inline Recognizer own_recognizer(const DecodeArguments& arguments, const std::fi
   model->to(device);
   model->eval();
 
-  const auto transcribe = [model, profile, device, fbank = etude::Fbank(architecture.fbank),
-                           search = search_of(arguments, profile)](const etude::Utterance& utterance) {
-    etude::Rng rng(0);
-    const etude::Padded speech = etude::pad({profile.cmvn(etude::compute_features(utterance, fbank, rng))}, 0, 16);
+  const auto text_of = [model, profile, device, search = search_of(arguments, profile)](const torch::Tensor& features) {
+    const torch::NoGradGuard no_grad;
+    const etude::Padded speech = etude::pad({profile.cmvn(features)}, 0, 16);
     if (!search) {
       return model->transcribe(speech.to(device)).front();
     }
@@ -51,12 +57,29 @@ inline Recognizer own_recognizer(const DecodeArguments& arguments, const std::fi
     const std::size_t count = SubsamplingImpl::frames_after(speech.sizes[0]) * profile.tokens.size();
     return profile.tokens.decode((*search)({probabilities.data_ptr<double>(), count}));
   };
+  const auto decode = [text_of](const std::vector<etude::SpeechWindow>& windows) {
+    std::vector<etude::Transcript> transcripts(windows.size());
+    for (std::size_t i = 0; i < windows.size(); ++i) {
+      transcripts[i].text = transcripts[i].plain = text_of(windows[i].features);
+    }
+    return transcripts;
+  };
+  const etude::WindowedModel windowed{std::make_shared<etude::Fbank>(architecture.fbank),
+                                      etude::WindowOptions{}.with_length(arguments.window_seconds), decode};
+  const auto transcribe = [windowed](std::span<const etude::Utterance> utterances,
+                                     const etude::TranscriptCallback& on_transcript) {
+    etude::transcribe(windowed, utterances, on_transcript);
+  };
+  const bool folds = arguments.ignore_case_and_punctuation.value_or(architecture.model.ignore_case_and_punctuation);
+  const auto normalize = [folds](const std::string& text) {
+    return folds ? etude::without_case_and_punctuation(text) : etude::normalize_text(text).text;
+  };
   const auto unknown_in = [tokens = profile.tokens](const std::vector<etude::Utterance>& utterances) {
     Alphabet alphabet;
     std::ranges::for_each(utterances, [&](const etude::Utterance& utterance) { alphabet.add(utterance); });
     return alphabet.unknown_to(tokens);
   };
-  return {transcribe, [](const std::string& text) { return etude::normalize_text(text).text; }, unknown_in};
+  return {transcribe, normalize, folds, unknown_in};
 }
 
 }  // namespace asr

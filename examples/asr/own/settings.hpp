@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "asr/own/model.hpp"
+#include "asr/scores.hpp"
 #include "etude/config/options.hpp"
 #include "etude/formats/files.hpp"
 #include "etude/speech/cmvn.hpp"
@@ -42,6 +43,7 @@ struct Architecture {
       config.fail("transducer_conf", "is given, but the head is CTC's: add `head: transducer`, or remove it");
     }
     model_conf.finish();
+    config.read(kIgnoreCaseKey, model.ignore_case_and_punctuation);
   }
 
   /// The settings that change what the weights mean, and no tensor's shape: their values as text, by key.

@@ -111,6 +111,10 @@ class OwnTask final : public Task {
         .ignored_keys = recipe_.rest.ignored_keys(),
         .weights = recipe_.output_dir,
         .opening = std::move(opening)};
+    if (recipe_.architecture.model.ignore_case_and_punctuation) {
+      content.state["model"][kIgnoreCaseKey] = "true";  // it changes the ranking
+      content.opening.notices.push_back({.message = kIgnoresCase});
+    }
     content.files["config.yaml"] = etude::to_yaml(config);
     return run_trainer(model_, recipe_, world, data, RunFolder<OwnTask>(std::move(content)));
   }

@@ -59,6 +59,8 @@ struct CheckpointState {
   Facts train_data{};
   /// The fingerprint that the validation data had, if that was one set without a name.
   Facts valid_data{};
+  /// The criteria that the run has ranked its checkpoints by.
+  std::vector<Criterion> criteria{};
 };
 
 /// Reads no tensors. Nothing if the folder is no checkpoint. Throws InputError if the checkpoint's state is damaged.

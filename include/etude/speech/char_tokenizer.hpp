@@ -50,6 +50,8 @@ class CharTokenizer : public Tokenizer {
   /// With a `seg_dict`, a token that ends in "@@" joins the next, and words are apart unless one is Chinese.
   std::string decode(std::span<const std::int64_t> ids) const override;
   std::string normalize(const std::string& text) const override;
+  /// As FunASR's `sentence_postprocess`: special tokens go, and single letters in a row become one word in capitals.
+  std::string decode_sentence(std::span<const std::int64_t> ids) const override;
 
  private:
   std::vector<std::string> characters(const std::string& text) const;

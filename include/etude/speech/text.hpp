@@ -11,6 +11,8 @@
 
 #include "etude/core/detail/utf8.hpp"
 #include "etude/core/edit_distance.hpp"
+#include "etude/core/step_output.hpp"
+#include "etude/speech/detail/text_distance.hpp"
 #include "etude/speech/detail/unspaced_scripts.hpp"
 
 namespace etude {
@@ -85,10 +87,16 @@ struct ErrorCounts {
   void add(const std::string& reference, const std::string& hypothesis) {
     const std::vector<std::string> true_characters = scored_characters(reference);
     const std::vector<std::string> true_words = scored_words(reference);
-    character_errors += edit_distance(true_characters, scored_characters(hypothesis));
+    character_errors += detail::text_distance(true_characters, scored_characters(hypothesis));
     characters += true_characters.size();
-    word_errors += edit_distance(true_words, scored_words(hypothesis));
+    word_errors += detail::text_distance(true_words, scored_words(hypothesis));
     words += true_words.size();
+  }
+
+  /// Adds the stats `cer` and `wer` to a validation step's output, in percent.
+  void report_to(StepOutput& output) const {
+    output.stats["cer"] = Ratio{100 * character_errors, characters};
+    output.stats["wer"] = Ratio{100 * word_errors, words};
   }
 
   /// The character error rate, in percent.

@@ -15,6 +15,14 @@ namespace etude {
 /// A transcript's tokens, by their numbers.
 using TokenIds = std::vector<std::int64_t>;
 
+/// The tokens of a CTC path, which has one token for each frame: repeats merge, and then blanks go.
+inline TokenIds merge_ctc_path(std::span<const std::int64_t> path, std::int64_t blank = 0) {
+  TokenIds ids(path.begin(), path.end());
+  ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
+  std::erase(ids, blank);
+  return ids;
+}
+
 /// A loader's workers call a tokenizer from several threads at once.
 class Tokenizer {
  public:
@@ -33,12 +41,18 @@ class Tokenizer {
   /// A transcript in the case and the spacing that `decode` gives, to score against. Unknown characters are kept.
   virtual std::string normalize(const std::string& text) const { return text; }
 
-  /// The text of a CTC path, which has one token for each frame: repeats merge, and then blanks go.
+  /// The text as the tokenizer's toolkit writes a decoder's result, if that is not as `decode` writes it.
+  virtual std::string decode_sentence(std::span<const std::int64_t> ids) const { return decode(ids); }
+
+  /// The text of a CTC path.
   std::string decode_ctc(std::span<const std::int64_t> path, std::int64_t blank = 0) const {
-    TokenIds ids(path.begin(), path.end());
-    ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
-    std::erase(ids, blank);
-    return decode(ids);
+    return decode(merge_ctc_path(path, blank));
+  }
+
+  /// The number of a text that is one known token.
+  std::optional<std::int64_t> token_of(const std::string& text) const {
+    const TokenIds ids = encode(text);
+    return ids.size() == 1 && ids.front() != unknown_id() ? std::optional(ids.front()) : std::nullopt;
   }
 };
 

@@ -47,4 +47,22 @@ inline NormalizedText normalize_text(std::string_view text) {
   return result;
 }
 
+/// The text case-folded and in Unicode's form NFKC, with a space for each punctuation mark. An apostrophe goes without
+/// a trace, and symbols such as "$" stay. Text that is not UTF-8 is an InputError.
+inline std::string without_case_and_punctuation(std::string_view text) {
+  const std::unique_ptr<utf8proc_uint8_t, void (*)(void*)> folded(
+      utf8proc_NFKC_Casefold(reinterpret_cast<const utf8proc_uint8_t*>(normalize_text(text).text.c_str())), std::free);
+  if (!folded) {
+    throw std::bad_alloc();
+  }
+  std::u32string kept;
+  for (const char32_t code : detail::code_points(reinterpret_cast<const char*>(folded.get()))) {
+    const utf8proc_category_t category = detail::category_of(code);
+    if (code != U'\'' && code != U'\u2019') {
+      kept += category >= UTF8PROC_CATEGORY_PC && category <= UTF8PROC_CATEGORY_PO ? U' ' : code;
+    }
+  }
+  return normalize_text(detail::to_utf8(kept)).text;
+}
+
 }  // namespace etude

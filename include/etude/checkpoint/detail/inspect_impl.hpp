@@ -66,7 +66,8 @@ inline CheckpointState state_in(const CheckpointReader& reader) {
   return {.path = reader.place(),
           .states = reader.values().at("extras"),
           .train_data = fingerprint_under(data, kTrainingLabel),
-          .valid_data = fingerprint_under(data, kValidationLabel)};
+          .valid_data = fingerprint_under(data, kValidationLabel),
+          .criteria = criteria_in(reader.values().at("checkpoints").at("criteria"))};
 }
 
 /// Rank 0's part of `find_resume_point`.
@@ -120,7 +121,8 @@ std::optional<CheckpointState> find_resume_point(const CheckpointOptions& option
         found = {{"path", own->path.string()},
                  {"states", own->states},
                  {"train", own->train_data},
-                 {"valid", own->valid_data}};
+                 {"valid", own->valid_data},
+ {"criteria", detail::json_of(own->criteria)}};
       }
     } catch (const std::exception& error) {
       found = {{"error", error.what()}, {"bad_input", dynamic_cast<const InputError*>(&error) != nullptr}};
@@ -134,7 +136,7 @@ std::optional<CheckpointState> find_resume_point(const CheckpointOptions& option
     throw Error(found.at("error").get<std::string>());
   }
   if (!own && found.contains("path")) {
-    own = {found.at("path").get<std::string>(), found.at("states"), {}, found.at("train"), found.at("valid")};
+    own = {found.at("path").get<std::string>(), found.at("states"), {}, found.at("train"), found.at("valid"), detail::criteria_in(found.at("criteria"))};
   }
   return own;
 }

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "etude/speech/char_tokenizer.hpp"
+#include "etude/speech/detail/funasr_sentence.hpp"
 #include "etude/speech/detail/model_file_parsing.hpp"
 
 namespace etude {
@@ -136,6 +137,12 @@ inline std::string CharTokenizer::decode(std::span<const std::int64_t> ids) cons
   std::vector<std::string> tokens(ids.size());
   std::ranges::transform(ids, tokens.begin(), [&](std::int64_t id) { return vocabulary_[id]; });
   return joined(tokens);
+}
+
+inline std::string CharTokenizer::decode_sentence(std::span<const std::int64_t> ids) const {
+  std::vector<std::string> tokens(ids.size());
+  std::ranges::transform(ids, tokens.begin(), [&](std::int64_t id) { return vocabulary_[id]; });
+  return detail::funasr_sentence(tokens);
 }
 
 inline std::string CharTokenizer::normalize(const std::string& text) const {
