@@ -20,8 +20,9 @@ namespace fs = std::filesystem;
 
 /// Whether the run has read stored features at the scale that their files have.
 bool has_unscaled_features(const fs::path& model_dir) {
-  const std::vector<etude::CheckpointInfo> all =
-      etude::has_checkpoint(model_dir) ? etude::list_checkpoints(model_dir) : std::vector<etude::CheckpointInfo>{};
+  const std::vector<etude::CheckpointInfo> all = !model_dir.empty() && etude::has_checkpoint(model_dir)
+                                                     ? etude::list_checkpoints(model_dir)
+                                                     : std::vector<etude::CheckpointInfo>{};
   const auto whole = std::ranges::find(all, "", &etude::CheckpointInfo::problem);
   return whole != all.end() && etude::has_earlier_rules(etude::read_checkpoint_state(whole->path).value().train_data);
 }
@@ -73,8 +74,11 @@ std::vector<etude::Utterance> read_inputs(const DecodeArguments& arguments) {
 }
 
 Recognizer recognizer_of(const DecodeArguments& arguments, const fs::path& weights) {
+  if (arguments.model_dir.empty()) {
+    return recognizer_of_export(arguments);
+  }
   const std::optional<etude::Config> config = exported_config(arguments, weights);
-  return config ? exported_recognizer(arguments, *config, weights) : own_recognizer(arguments, weights);
+  return config ? recognizer_of_run(arguments, *config, weights) : own_recognizer(arguments, weights);
 }
 
 /// Up to `count` places among `size`.
@@ -104,7 +108,8 @@ Results transcribe_all(const Recognizer& model, const std::vector<etude::Utteran
     if (warns && transcript.windows != 1) {
       std::cerr << etude::printable(
           transcript.windows == 0
-              ? "warning: " + utterance.key + " is silent, or shorter than the model takes, so its hypothesis is empty\n"
+              ? "warning: " + utterance.key +
+                    " is silent, or shorter than the model takes, so its hypothesis is empty\n"
               : c10::str(utterance.key, " is long, and was decoded in ", transcript.windows, " windows\n"));
     }
     if (utterance.has_target) {
@@ -150,7 +155,11 @@ void print_text(const std::vector<etude::Utterance>& utterances, const Results& 
 }  // namespace
 
 int decode(const DecodeArguments& arguments) {
-  const fs::path weights = chosen_weights(arguments.model_dir, arguments.weights);
+  if (arguments.model_dir.empty() && arguments.exported_model.empty()) {
+    throw etude::InputError("--model-dir is required, or --exported-model for a model that no run has trained");
+  }
+  const fs::path weights =
+      arguments.model_dir.empty() ? arguments.exported_model : chosen_weights(arguments.model_dir, arguments.weights);
   const Recognizer model = recognizer_of(arguments, weights);
   const std::vector<etude::Utterance> utterances = read_inputs(arguments);
   if (!arguments.json) {

@@ -67,10 +67,13 @@ int run(int argc, char** argv) {
 
   asr::DecodeArguments decoding;
   CLI::App* decode = app.add_subcommand("decode", "Transcribe recordings, and score those that have a transcript");
-  decode->add_option("--model-dir", decoding.model_dir, "The output_dir of a training run")->required();
-  decode->add_option("--weights", decoding.weights,
-                     "A weights file, or its name in the model's folder [the recommended weights]");
-  decode->add_option("--exported-model", decoding.exported_model, "The run's .pt2 file, if it has moved");
+  CLI::Option* model_dir = decode->add_option("--model-dir", decoding.model_dir, "The output_dir of a training run");
+  decode
+      ->add_option("--weights", decoding.weights,
+                   "A weights file, or its name in the model's folder [the recommended weights]")
+      ->needs(model_dir);
+  decode->add_option("--exported-model", decoding.exported_model,
+                     "The run's .pt2 file, if it has moved; without --model-dir, a file to decode with as it is");
   decode->add_flag("--json", decoding.json, "Print one JSON object with cer, wer and hypotheses");
   decode->add_option("--show", decoding.show, "Print only this many transcripts, evenly spaced");
   asr::SearchOptions& search = decoding.search;
@@ -81,7 +84,9 @@ int run(int argc, char** argv) {
   add_for_lm("--lm-order", search.lm_order, "Its n, in characters", CLI::Range(1, 32));
   add_for_lm("--lm-weight", search.lm_weight, "What its log-probabilities are multiplied by", CLI::Range(0.0, 5.0));
   add_for_lm("--token-bonus", search.token_bonus, "Added to a score for each character", CLI::Range(-10.0, 10.0));
-  decode->add_option("--beam-size", decoding.beam_size, "The hypotheses of an attention decoder [greedy], or with --lm [32]")
+  decode
+      ->add_option("--beam-size", decoding.beam_size,
+                   "The hypotheses of an attention decoder [greedy], or with --lm [32]")
       ->check(CLI::Range(1, 1024));
   decode->add_option("--ctc-weight", decoding.ctc_weight, "The CTC head's share in a decoder's beam [the toolkit's]")
       ->check(CLI::Range(0.0, 1.0));

@@ -97,8 +97,7 @@ class ExportedRecipe : public Recipe {
   ExportedRecipe(const etude::Config& config, const ExportedModel& model, int ranks,
                  Inheritance rules = Inheritance::present)
       : Recipe(without_unread_keys(over_own_config(with_fine_tuning_rate(config, model, rules), model, rules), model),
-               {.ranking = ranking_of(model),
-                .ranks = ranks},
+               {.ranking = ranking_of(model), .ranks = ranks},
                /*default_pad_multiple=*/1),
         processor(rest, model),
         recompute(submodules_at("recompute")) {

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <optional>
 
+#include "asr/exported/allowed_keys.hpp"
 #include "asr/exported/processor.hpp"
 #include "asr/exported/targets.hpp"
 #include "asr/recognizer.hpp"
@@ -42,41 +43,35 @@ inline std::optional<etude::Config> exported_config(const DecodeArguments& argum
 inline std::string trained_language(const ExportedModel& model, const etude::Tokenizer& tokenizer,
                                     const std::filesystem::path& dir) {
   const std::filesystem::path file = dir / "generation_config.json";
-  if (model.family != Family::whisper || etude::WhisperPrompt(model.module, tokenizer).has_language() ||
+  if (model.family != Family::whisper || etude::WhisperPrompt(model.module, tokenizer).has_language() || dir.empty() ||
       !std::filesystem::exists(file)) {
     return "";
   }
   return etude::Section(etude::load_json(file)).get("language", std::string());
 }
 
-inline Recognizer exported_recognizer(const DecodeArguments& arguments, const etude::Config& given,
-                                      const std::filesystem::path& weights) {
+inline Recognizer exported_recognizer(const DecodeArguments& arguments, const ExportedModel& model,
+                                      const etude::Config& given) {
   require_no_lm(arguments.search, "an exported one");
   etude::Section config(given);
   config.tolerate_unknown();
-  const auto path = config.require<std::filesystem::path>("exported_model");
-  if (!std::filesystem::exists(path)) {
-    throw etude::InputError("there is no " + path.string() +
-                            ", which decoding needs: name the run's file with --exported-model");
-  }
-  const ExportedModel model(path);
-  const std::string export_again = path.string() + " was exported without the graphs of its decoder: export the same " +
+  const std::string export_again = model.path.string() +
+                                   " was exported without the graphs of its decoder: export the same " +
                                    "model again with etude-export, and name that file with --exported-model";
   if (!etude::can_decode(model.module) || (!model.has_error_rates() && arguments.beam_size)) {
     throw etude::InputError(export_again);
   }
   const Processor processor(config, model);
-  etude::RecognizerOptions options{
-      .decoding = {.beam_size = arguments.beam_size, .ctc_weight = arguments.ctc_weight},
-      .language = arguments.language.empty() ? trained_language(model, processor.tokenizer(), arguments.model_dir)
-                                             : arguments.language,
-      .window_seconds = arguments.window_seconds,
-      .ignore_case_and_punctuation = arguments.ignore_case_and_punctuation};
+  etude::RecognizerOptions options{.decoding = {.beam_size = arguments.beam_size, .ctc_weight = arguments.ctc_weight},
+                                   .language = arguments.language.empty()
+                                                   ? trained_language(model, processor.tokenizer(), arguments.model_dir)
+                                                   : arguments.language,
+                                   .window_seconds = arguments.window_seconds,
+                                   .ignore_case_and_punctuation = arguments.ignore_case_and_punctuation};
   if (!options.ignore_case_and_punctuation) {
     config.read(kIgnoreCaseKey, options.ignore_case_and_punctuation);
   }
   const etude::Recognizer recognizer = processor.recognizer(model, options);
-  etude::load_pretrained(model.module, {.path = weights, .strict = true});
   model.module.ptr()->to(etude::World().device());
 
   const auto transcribe = [recognizer](std::span<const etude::Utterance> utterances,
@@ -94,6 +89,31 @@ inline Recognizer exported_recognizer(const DecodeArguments& arguments, const et
     return found;
   };
   return {transcribe, normalize, recognizer.ignores_case_and_punctuation(), unknown_in};
+}
+
+/// With a run's config and weights.
+inline Recognizer recognizer_of_run(const DecodeArguments& arguments, const etude::Config& config,
+                                    const std::filesystem::path& weights) {
+  const auto path = etude::Section(config).require<std::filesystem::path>("exported_model");
+  if (!std::filesystem::exists(path)) {
+    throw etude::InputError("there is no " + path.string() +
+                            ", which decoding needs: name the run's file with --exported-model");
+  }
+  const ExportedModel model(path);
+  Recognizer recognizer = exported_recognizer(arguments, model, config);
+  etude::load_pretrained(model.module, {.path = weights, .strict = true});
+  return recognizer;
+}
+
+/// With the export's own config and weights.
+inline Recognizer recognizer_of_export(const DecodeArguments& arguments) {
+  const ExportedModel model(arguments.exported_model);
+  if (!model.is_pretrained()) {
+    throw etude::InputError(model.path.string() +
+                            " has random weights: name a run that has trained it with --model-dir");
+  }
+  return exported_recognizer(arguments, model,
+                             {inherited_config(model.config, Inheritance::present), {{"", model.path.string()}}});
 }
 
 }  // namespace asr

@@ -19,7 +19,11 @@ class ExportedTask final : public Task {
 
   /// `ranks` is as in ProgramFacts.
   ExportedTask(const etude::Config& config, int ranks)
-      : config_(config), ranks_(ranks), model_(path_in(config)), recipe_(config, model_, ranks), scores_(model_, recipe_.processor, recipe_.ignore_case_and_punctuation) {
+      : config_(config),
+        ranks_(ranks),
+        model_(path_in(config)),
+        recipe_(config, model_, ranks),
+        scores_(model_, recipe_.processor, recipe_.ignore_case_and_punctuation) {
     etude::freeze(model_.module, recipe_.freeze);
     model_.module->recompute(recipe_.recompute);
     model_.module->graphed(recipe_.graphed);
@@ -217,7 +221,8 @@ class ExportedTask final : public Task {
     etude::Facts meaning =
         values_of(config, {"/frontend", "/tokenizer", "/encoder", "/decoder", "/predictor", "/normalize"});
     meaning["model"] = model_.name;
-    if (scores_.ignores_case_and_punctuation() != (model_.family == Family::whisper) && etude::can_decode(model_.module)) {
+    if (scores_.ignores_case_and_punctuation() != (model_.family == Family::whisper) &&
+        etude::can_decode(model_.module)) {
       meaning[kIgnoreCaseKey] = scores_.ignores_case_and_punctuation() ? "true" : "false";  // it changes the ranking
     }
     meaning["the tokens around a transcript"] = nlohmann::json::array({model_.prefix_ids, model_.suffix_ids}).dump();

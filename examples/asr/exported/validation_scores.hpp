@@ -1,4 +1,5 @@
-// The error rates that an exported model's validation reports. `decode` uses the same recognizer, and so gives the same.
+// The error rates that an exported model's validation reports. `decode` uses the same recognizer, and so gives the
+// same.
 #pragma once
 
 #include <optional>

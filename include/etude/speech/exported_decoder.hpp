@@ -48,8 +48,7 @@ class ExportedDecoder {
   using Tensors = std::vector<at::Tensor>;
 
   Tensors encode(const Inputs& inputs) const;
-  std::vector<TokenIds> decode(const Inputs& inputs, std::vector<Tensors> encoded,
-                               std::int64_t give_up_after) const;
+  std::vector<TokenIds> decode(const Inputs& inputs, std::vector<Tensors> encoded, std::int64_t give_up_after) const;
   std::vector<TokenIds> decode_at_once(Tensors encoded) const;
   std::vector<TokenIds> decode_in_steps(const Inputs& inputs, const Tensors& encoded, std::int64_t give_up_after) const;
 

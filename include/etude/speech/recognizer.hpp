@@ -41,7 +41,8 @@ class Recognizer {
   void transcribe(std::span<const Utterance> utterances, const TranscriptCallback& on_transcript) const;
 
   /// For a validation step, under any policy: the errors against the batch's transcripts. Whisper's prefixes are those
-  /// of the batch's targets. A batch in which the decoder ends no utterance is cut short, far beyond its targets' length.
+  /// of the batch's targets. A batch in which the decoder ends no utterance is cut short, far beyond its targets'
+  /// length.
   ErrorCounts count_errors(const SpeechBatch& batch) const;
 
   /// A reference, or a Transcript's `plain` text, in the form that is scored.

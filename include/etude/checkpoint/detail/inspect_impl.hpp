@@ -122,7 +122,7 @@ std::optional<CheckpointState> find_resume_point(const CheckpointOptions& option
                  {"states", own->states},
                  {"train", own->train_data},
                  {"valid", own->valid_data},
- {"criteria", detail::json_of(own->criteria)}};
+                 {"criteria", detail::json_of(own->criteria)}};
       }
     } catch (const std::exception& error) {
       found = {{"error", error.what()}, {"bad_input", dynamic_cast<const InputError*>(&error) != nullptr}};
@@ -136,7 +136,8 @@ std::optional<CheckpointState> find_resume_point(const CheckpointOptions& option
     throw Error(found.at("error").get<std::string>());
   }
   if (!own && found.contains("path")) {
-    own = {found.at("path").get<std::string>(), found.at("states"), {}, found.at("train"), found.at("valid"), detail::criteria_in(found.at("criteria"))};
+    own = {found.at("path").get<std::string>(),      found.at("states"), {}, found.at("train"), found.at("valid"),
+           detail::criteria_in(found.at("criteria"))};
   }
   return own;
 }

@@ -29,7 +29,8 @@ struct DecodingRecord {
     }
     ctc_ignores_padding = recipe.get("ignores_padding", false);
     ctc_blank_id = recipe.get("blank_id", search.blank_id);
-    ctc_min_batch = std::max(metadata.get<std::int64_t>("min_batch", 2), metadata.get<std::int64_t>("min_eval_batch", 2));
+    ctc_min_batch =
+        std::max(metadata.get<std::int64_t>("min_batch", 2), metadata.get<std::int64_t>("min_eval_batch", 2));
     frames = module->input_range(/*input=*/0, /*dim=*/1, {"model", "eval", "ctc", "encode"});
     // torch.export assumes that the encoder gives more than one step.
     Section alignment = recipe.section("alignment");

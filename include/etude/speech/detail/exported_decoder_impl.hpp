@@ -42,7 +42,8 @@ inline void apply(const DecodingOptions& options, DecodingRecord& record) {
                             ": decode without a beam size"));
   }
   if (options.ctc_weight && (record.kind != DecoderKind::autoregressive || !record.encodes_ctc)) {
-    throw InputError("a CTC weight is for an attention decoder beside a CTC head: decode this model without the weight");
+    throw InputError(
+        "a CTC weight is for an attention decoder beside a CTC head: decode this model without the weight");
   }
   if (options.ctc_weight && options.beam_size.value_or(1) < 2) {
     throw InputError("a CTC weight changes nothing in a greedy search: give a beam size of 2 or more too");
@@ -139,8 +140,9 @@ inline std::vector<TokenIds> ExportedDecoder::decode(const Inputs& inputs, std::
   const std::int64_t heads = record_.kind == DecoderKind::parallel || record_.encodes_ctc ? 2 : 1;
   Tensors joined(heads + record_.memory + record_.state);
   if (encoded.front().size() != joined.size()) {
-    throw InputError("the exported model is damaged, since its encoder's outputs are not those of its record: export "
-                     "the model again");
+    throw InputError(
+        "the exported model is damaged, since its encoder's outputs are not those of its record: export "
+        "the model again");
   }
   for (std::size_t place = 0; place < joined.size(); ++place) {
     Tensors parts;

@@ -57,7 +57,9 @@ inline std::string funasr_sentence(const std::vector<std::string>& tokens) {
     }
   }
   const std::vector<std::u32string> words = funasr_words(kept);
-  const auto is_single = [&](std::size_t i) { return words[i].size() == 1 && words[i][0] < 0x80 && is_letter(words[i][0]); };
+  const auto is_single = [&](std::size_t i) {
+    return words[i].size() == 1 && words[i][0] < 0x80 && is_letter(words[i][0]);
+  };
   const auto parts_singles = [&](std::size_t i) {
     return i > 0 && i + 1 < words.size() && words[i] == U" " && is_single(i - 1) && is_single(i + 1);
   };

@@ -55,7 +55,9 @@ inline Recognizer::Recognizer(const ExportedModule& module, std::shared_ptr<cons
       throw InputError(detail::concat("a window of ", *seconds, " s does not suit this model: give 0.5 to ", most));
     }
   }
-  windows_ = detail::windows_for(decoder_.kind(), prompt_.has_value()).with_length(options.window_seconds).fitted(*frontend_, decoder_.frames().high);
+  windows_ = detail::windows_for(decoder_.kind(), prompt_.has_value())
+                 .with_length(options.window_seconds)
+                 .fitted(*frontend_, decoder_.frames().high);
 }
 
 inline DecoderInput Recognizer::input_for(const std::string& language) const {

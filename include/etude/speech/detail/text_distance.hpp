@@ -16,13 +16,15 @@ inline std::size_t text_distance(const std::vector<std::string>& from, const std
   std::unordered_map<std::string_view, std::size_t> numbers;
   const auto numbered = [&](const std::vector<std::string>& items) {
     std::vector<std::size_t> ids(items.size());
-    std::ranges::transform(items, ids.begin(),
-                           [&](const std::string& item) { return numbers.emplace(item, numbers.size()).first->second; });
+    std::ranges::transform(items, ids.begin(), [&](const std::string& item) {
+      return numbers.emplace(item, numbers.size()).first->second;
+    });
     return ids;
   };
   const std::vector<std::size_t> rows = numbered(from);
   const std::vector<std::size_t> columns = numbered(to);
-  // For each column, how the table changes from the column before, in the last row so far: bit 0 is +1, and bit 1 is -1.
+  // For each column, how the table changes from the column before, in the last row so far: bit 0 is +1, and bit 1 is
+  // -1.
   std::vector<std::uint8_t> changes(columns.size(), 1);
   std::vector<std::uint64_t> matches(numbers.size());
   for (std::size_t first = 0; first < rows.size(); first += 64) {

@@ -16,7 +16,8 @@ namespace detail {
 
 inline WindowOptions check(const WindowOptions& o) {
   require_option(o.whole > 0 && o.whole <= 86400, "a whole recording's seconds", o.whole, "above 0, and at most a day");
-  require_option(o.longest > 0 && o.longest <= o.whole, "the longest window", o.longest, "above 0, and at most `whole`");
+  require_option(o.longest > 0 && o.longest <= o.whole, "the longest window", o.longest,
+                 "above 0, and at most `whole`");
   require_option(o.shortest > 0 && o.shortest <= o.longest, "the shortest window", o.shortest,
                  "above 0, and at most `longest`");
   return o;
