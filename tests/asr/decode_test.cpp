@@ -23,6 +23,33 @@ TEST_CASE("decoding looks in the model's folder first, names its weights, and fa
   CHECK_THAT(decode("--json >/dev/full", 1), ContainsSubstring("the output could not be written"));
 }
 
+TEST_CASE("a run is ranked by its CER, a stored run as it began, and scores ignore case and punctuation if told to") {
+  const TempDir dir;
+  const auto ranking = [&] {
+    return etude::read_checkpoint_state(etude::list_checkpoints(dir / "exp").front().path)
+        .value()
+        .criteria.at(0)
+        .metric;
+  };
+  output_of(tone_training(dir, {"++train_conf.max_update=1", "++train_conf.avg_keep_nbest_models_type=loss"}));
+  output_of(tone_training(dir, {"++train_conf.max_update=2"}));
+  CHECK(ranking() == "loss");
+  CHECK_THAT(output_of(tone_training(dir, {"++train_conf.max_update=3", "++ignore_case_and_punctuation=true"}), 2),
+             ContainsSubstring("ignore_case_and_punctuation was absent"));
+  CHECK_THAT(output_of(tone_training(dir, {"++train_conf.max_update=1", "++train_conf.resume=false",
+                                           "++ignore_case_and_punctuation=true"})),
+             ContainsSubstring("ignore case and punctuation"));
+  CHECK(ranking() == "cer");
+
+  const fs::path marked = dir.write("marked.jsonl", R"({"source": "audio/dev2.wav", "target": "É, a!"})");
+  const auto decode = [&](const std::string& option) {
+    return output_of({(ETUDE_PROGRAM_DIR "/etude-asr"), "decode", "--model-dir", dir / "exp", option, marked});
+  };
+  CHECK_THAT(decode("--window=0.5"),
+             ContainsSubstring(" of 3)  WER") && ContainsSubstring("ignoring case") && ContainsSubstring("2 windows"));
+  CHECK_THAT(decode("--keep-case-and-punctuation"), ContainsSubstring(" of 5)  WER") && !ContainsSubstring("ignoring"));
+}
+
 TEST_CASE("a model of commit 544e3c4 decodes Lhotse's filterbanks at the scale that it was trained on") {
   const TempDir dir;
   output_of({"tar", "-xf", (ETUDE_SOURCE_DIR "/tests/released/fixtures/runs-544e3c4.tar.xz"), "-C", dir.path()});

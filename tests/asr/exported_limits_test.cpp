@@ -21,9 +21,9 @@ struct StoredExports {
     return json{{"key", key}, {"source", key + ".wav"}, {"target", text}}.dump() + "\n";
   }
 
-  std::string run(std::vector<std::string> arguments) const {
+  std::string run(std::vector<std::string> arguments, int status = 0) const {
     arguments.insert(arguments.begin(), {"env", "-C", dir.path(), (ETUDE_PROGRAM_DIR "/etude-asr")});
-    return output_of(arguments);
+    return output_of(arguments, status);
   }
 
   /// Trains an epoch into `exp`, at a rate that leaves the weights as they are.
@@ -126,6 +126,20 @@ TEST_CASE("validation has no word error rate for a tokenizer that drops the spac
   CHECK(!stored.summary().at("valid").contains("wer_ctc"));
   CHECK(json::parse(read_file(stored.dir / "exp/configuration.json")).at("file_path_metas").at("init_param") ==
         "model.pt.recommended");
+}
+
+TEST_CASE("an earlier export decodes with its CTC head, and an option that a model has no use for is refused") {
+  const StoredExports stored;
+  stored.train("funasr", "b.jsonl", "b.jsonl", 4);
+  CHECK(stored.decode("b.jsonl").at("cer").get<double>() ==
+        Approx(stored.summary().at("valid").at("cer_ctc").get<double>()));
+  const auto refusal = [&](const std::string& model, const std::string& option) {
+    return stored.run({"decode", "--model-dir=exp", "--exported-model", model + ".pt2", option, "b.jsonl"}, 2);
+  };
+  CHECK_THAT(refusal("funasr", "--beam-size=2"), ContainsSubstring("export the same model again"));
+  CHECK_THAT(refusal("wav2vec2", "--beam-size=2"), ContainsSubstring("decodes with a CTC head"));
+  CHECK_THAT(refusal("wav2vec2", "--ctc-weight=0.5"), ContainsSubstring("without the weight"));
+  CHECK_THAT(refusal("wav2vec2", "--language=en"), ContainsSubstring("only Whisper"));
 }
 
 TEST_CASE("a pretrained wav2vec2 is trained at a rate for fine-tuning, unless the config has a rate") {

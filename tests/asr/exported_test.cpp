@@ -91,6 +91,56 @@ void check_exported_on_gpu(const TempDir& dir) {
   CHECK(gap(weights_in(dir / "graphed/model.pt"), weights_in(dir / "eager/model.pt")) < 1e-6);
 }
 
+std::string asr_in(const TempDir& dir, std::vector<std::string> arguments, int status = 0) {
+  arguments.insert(arguments.begin(), {"env", "-C", dir.path(), (ETUDE_PROGRAM_DIR "/etude-asr")});
+  return output_of(arguments, status);
+}
+
+json decoded_in(const TempDir& dir, std::vector<std::string> arguments) {
+  arguments.insert(arguments.begin(), {"decode", "--json"});
+  return json::parse(asr_in(dir, arguments));
+}
+
+/// `texts` are AutoModel's for one recording, greedy and with a beam of 3.
+void check_exported_decoding(const TempDir& dir, const json& texts) {
+  const json greedy = decoded_in(dir, {"--model-dir=funasr", "--weights=model.pt", "dev.jsonl"});
+  const json summary = json::parse(read_file(dir / "funasr/summary.json"));
+  CHECK(greedy["cer"].get<double>() == Approx(summary["valid"]["cer"].get<double>()));
+  CHECK(summary["valid"]["cer_ctc"] < 20);
+  CHECK(etude::read_checkpoint_state(etude::list_checkpoints(dir / "funasr").front().path)
+            .value()
+            .criteria.at(0)
+            .metric == "cer");
+  CHECK(decoded_in(dir, {"--model-dir=funasr", "dev.jsonl"})["hypotheses"]["dev2"] == texts[0]);
+  const json beam = decoded_in(dir, {"--model-dir=funasr", "--beam-size=3", "dev.jsonl"});
+  CHECK(beam["hypotheses"]["dev2"] == texts[1]);
+  CHECK(beam["cer"] < 20);
+  CHECK_THAT(asr_in(dir, {"decode", "--model-dir=funasr", "--ctc-weight=0.3", "dev.jsonl"}, 2),
+             ContainsSubstring("give a beam size"));
+
+  // The two ranks have unequal numbers of batches, and of steps in each.
+  asr_in(dir, {"train", "--config=funasr/config.yaml", "--nproc=2", "++output_dir=sharded",
+               "++init_param=funasr/model.pt", "++train_conf.use_fsdp=true", "++parallel_conf.units.max_parameters=500",
+               "++train_conf.max_update=1", "++optim_conf.lr=1e-20", "++dataset_conf.batch_size=240"});
+  CHECK(json::parse(read_file(dir / "sharded/summary.json"))["valid"]["cer"].get<double>() ==
+        Approx(greedy["cer"].get<double>()));
+}
+
+void check_whisper_decoding(const TempDir& dir) {
+  const json decoded = decoded_in(dir, {"--model-dir=whisper", "--weights=model.pt", "whisper.jsonl"});
+  const json valid = json::parse(read_file(dir / "whisper/summary.json"))["valid"];
+  CHECK(decoded["ignore_case_and_punctuation"] == true);
+  CHECK(decoded["cer"].get<double>() == Approx(valid["cer"].get<double>()));
+  CHECK(decoded["wer"].get<double>() == Approx(valid["wer"].get<double>()));
+  // The tiny Whisper takes 1 s. This export has no language, so the model detects one.
+  write_audio(dir / "long.wav", tone(500, 16000, 2.5), 16000);
+  CHECK_THAT(asr_in(dir, {"decode", "--exported-model=translator.pt2", "long.wav", "whisper.jsonl"}),
+             ContainsSubstring("long.wav is long, and was decoded in") &&
+                 ContainsSubstring(", ignoring case and punctuation"));
+  CHECK_THAT(asr_in(dir, {"decode", "--model-dir=whisper", "--language=yue", "long.wav"}, 2),
+             ContainsSubstring("the language is 'yue'"));
+}
+
 TEST_CASE("etude-asr trains exported models into folders that FunASR and peft load", "[peer]") {
   const TempDir dir;
   const std::string asr = ETUDE_PROGRAM_DIR "/etude-asr";
@@ -107,13 +157,8 @@ TEST_CASE("etude-asr trains exported models into folders that FunASR and peft lo
         Approx(found["whisper"]["loss"].get<double>()).epsilon(1e-4));
   CHECK(found["whisper"]["loss"].get<double>() < found["whisper"]["loss_before"].get<double>() - 0.05);
 
-  const auto decoded =
-      nlohmann::json::parse(output_of({asr, "decode", "--model-dir", dir / "funasr", "--json", dir / "dev.jsonl"}));
-  CHECK(decoded["cer"] < 20);
-  CHECK(decoded["cer"].get<double>() == Approx(summary_of("funasr")["valid"]["cer_ctc"].get<double>()).margin(5));
-  CHECK(decoded["hypotheses"]["dev2"] == found["funasr"]["dev2"]);
-  CHECK_THAT(output_of({asr, "decode", "--model-dir", dir / "whisper", dir / "dev.jsonl"}, 2),
-             ContainsSubstring("no CTC head"));
+  check_exported_decoding(dir, found["funasr"]["dev2"]);
+  check_whisper_decoding(dir);
 
   // The token list and the statistics are gone by now, so these take the copies in the export.
   const auto again = [&](const std::string& change, int status) {
@@ -195,7 +240,7 @@ TEST_CASE("etude-asr trains exported models into folders that FunASR and peft lo
   const std::string closing =
       train_changed("whisper", without_lora, "dataset_conf: {batch_size: 2}\ntrain_conf: {max_epoch: 1, resume: false}",
                     0, "++train_conf.wandb_token=hush");
-  CHECK_THAT(closing, ContainsSubstring("automatic-speech-recognition") && !ContainsSubstring("hush"));
+  CHECK_THAT(closing, ContainsSubstring("etude-asr decode") && !ContainsSubstring("hush"));
   CHECK_THAT(read_file(dir / "whisper/preprocessor_config.json"), !ContainsSubstring("hush"));
   CHECK(!fs::exists(dir / "whisper/sitecustomize.py"));
   for (const std::string name : {"adapter_config.json", "adapter_model.safetensors"}) {

@@ -5,7 +5,7 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${pages})
 list(FILTER pages EXCLUDE REGEX "/tutorial.md$") # whose blocks are parts of a program; see tutorial_test.cpp
 set(source "#include \"docs/setting.hpp\"\n")
 if(TARGET etude-asr)
-  foreach(header IN ITEMS char_tokenizer dataset wav_frontend)
+  foreach(header IN ITEMS char_tokenizer dataset feature_extractors hf_tokenizer recognizer wav_frontend)
     string(APPEND source "#include <etude/speech/${header}.hpp>\n")
   endforeach()
 else()

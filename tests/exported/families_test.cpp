@@ -2,6 +2,7 @@
 #include "support/child.hpp"
 #include "support/device.hpp"
 #include "support/exported.hpp"
+#include "support/family_decoding.hpp"
 #include "support/family_on_gpu.hpp"
 #include "support/graphs.hpp"
 #include "support/python.hpp"
@@ -221,11 +222,41 @@ void run_python(std::vector<std::string> arguments) {
   REQUIRE(status == 0);
 }
 
+/// For each family with a decoder, the searches that give the toolkit's tokens on a simulated GPU.
+const ChildProgram kFamilySearches("the families' searches", [](const json& stems) {
+  json agrees;
+  for (const std::string stem : stems) {
+    const DecodedFamily family(stem);
+    family.model.ptr()->to(torch::kCUDA);
+    for (const auto& [name, options] : family.searches()) {
+      agrees[c10::str(stem, " ", name)] =
+          etude::ExportedDecoder(family.model, options)(family.inputs) == family.expected(name);
+    }
+  }
+  return agrees;
+});
+
+void check_decoding(const fs::path& dir, const std::vector<std::string>& families) {
+  json stems = json::array();
+  for (const std::string& family : families) {
+    if (family != "sensevoice" && family != "wav2vec2" && family != "paraformer_untied") {
+      INFO(family);
+      DecodedFamily(dir / family).check_searches();
+      stems.push_back(dir / family);
+    }
+  }
+  if (const json outcome = run_on_simulated_gpu(kFamilySearches, stems); !outcome.is_null()) {
+    INFO(outcome.dump());
+    CHECK(std::count(outcome["result"].begin(), outcome["result"].end(), true) == std::ssize(outcome["result"]));
+  }
+}
+
 void check_families(const std::vector<std::string>& families) {
   const TempDir dir;
   std::vector<std::string> command{ETUDE_SOURCE_DIR "/python/tests/references.py", dir.path()};
   command.insert(command.end(), families.begin(), families.end());
   run_python(command);
+  check_decoding(dir.path(), families);
   check_no_waits(dir.path(), families);
   check_whole_steps(dir.path(), families);
   for (const std::string& family : families) {
