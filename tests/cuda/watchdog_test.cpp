@@ -69,7 +69,7 @@ struct QueuedGroup final : c10d::Backend {
 
 /// Rank 1 dies or stalls at the job's "place" after update 2, whose collectives then never end on rank 0.
 const ChildProgram kQueuedGroup("queued group", [](const json& job) {
-  const etude::detail::Placement place = etude::detail::Environment().placement();
+  const etude::detail::RankPlacement place = etude::detail::Environment().placement();
   const etude::detail::StorePtr store = etude::detail::open_store(place.address, place.port, /*serve=*/false, 60);
   const auto group = c10::make_intrusive<QueuedGroup>(etude::detail::make_gloo(
       etude::detail::under("host", store), place.rank, place.size, std::chrono::seconds(60), place.address));

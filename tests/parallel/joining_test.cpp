@@ -8,7 +8,7 @@
 namespace testing {
 namespace {
 
-etude::detail::Placement placed_by(const std::map<std::string, std::string>& variables) {
+etude::detail::RankPlacement placed_by(const std::map<std::string, std::string>& variables) {
   return etude::detail::Environment(
              [&](const char* name) { return variables.contains(name) ? variables.at(name).c_str() : nullptr; })
       .placement();
@@ -41,7 +41,7 @@ TEST_CASE("srun's tasks find their places, and a batch script is alone") {
   slurm["SLURM_STEP_ID"] = "0";
   slurm["SLURM_PROCID"] = "5";
   slurm["SLURM_LOCALID"] = "1";
-  const etude::detail::Placement task = placed_by(slurm);
+  const etude::detail::RankPlacement task = placed_by(slurm);
   CHECK(std::tuple(task.rank, task.size, task.local_rank, task.address, task.store_served) ==
         std::tuple(5, 8, 1, "n03", false));
   slurm["SLURM_STEP_ID"] = "1";
@@ -53,7 +53,7 @@ TEST_CASE("srun's tasks find their places, and a batch script is alone") {
                 {"MASTER_ADDR", "head"},
                 {"MASTER_PORT", "77"},
                 {"TORCHELASTIC_USE_AGENT_STORE", "True"}});
-  const etude::detail::Placement worker = placed_by(slurm);
+  const etude::detail::RankPlacement worker = placed_by(slurm);
   CHECK(std::tuple(worker.rank, worker.size, worker.local_rank, worker.address, worker.port, worker.store_served) ==
         std::tuple(9, 32, 2, "head", 77, true));
 }
@@ -151,7 +151,7 @@ json train_on(const etude::World& world) {
 
 const ChildProgram kHostsGroup("host's group", [](const json&) {
   using Gloo = c10d::ProcessGroupGloo;
-  const etude::detail::Placement place = etude::detail::Environment().placement();
+  const etude::detail::RankPlacement place = etude::detail::Environment().placement();
   const etude::detail::StorePtr store = etude::detail::open_store(place.address, place.port, false, 60);
   const auto options = Gloo::Options::create();
   options->devices.push_back(Gloo::createDeviceForHostname("127.0.0.1"));

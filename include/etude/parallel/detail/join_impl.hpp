@@ -24,7 +24,7 @@ inline double timeout_of(const JoinOptions& options) {
   return seconds;
 }
 
-inline at::Device device_of(const JoinOptions& options, const Placement& place) {
+inline at::Device device_of(const JoinOptions& options, const RankPlacement& place) {
   const auto gpus = static_cast<int>(torch::cuda::device_count());
   const at::Device device = options.device.value_or(gpus > 0 ? at::kCUDA : at::kCPU);
   // A scheduler may show each rank only the GPU that is its own.
@@ -36,7 +36,7 @@ inline at::Device device_of(const JoinOptions& options, const Placement& place) 
 /// Posting each activity costs the store a message per rank and phase, so the largest jobs do without.
 inline constexpr int kMostRanksThatPost = 256;
 
-inline std::shared_ptr<C10dBackend> join(const Placement& place, at::Device device, double timeout) {
+inline std::shared_ptr<C10dBackend> join(const RankPlacement& place, at::Device device, double timeout) {
   const bool serves = place.rank == 0 && !place.store_served;
   // With a wildcard address, Gloo takes the route's address, or on rank 0 the host name's.
   const bool anywhere = place.listen_address == "0.0.0.0" || place.listen_address == "::";
@@ -60,7 +60,7 @@ inline std::shared_ptr<C10dBackend> join(const Placement& place, at::Device devi
 }
 
 /// Inline in both modes, so that a program that mixes them joins only once.
-inline const World& join_once(const Placement& place, at::Device device, const JoinOptions& options) {
+inline const World& join_once(const RankPlacement& place, at::Device device, const JoinOptions& options) {
   // Never destroyed: at exit, the other ranks may still be reading from this rank's store.
   static const auto* const joined =
       new World(WorldAccess::make(device, place.rank, place.size, join(place, device, timeout_of(options))));
@@ -70,7 +70,7 @@ inline const World& join_once(const Placement& place, at::Device device, const J
 }  // namespace detail
 
 ETUDE_INLINE World World::from_env(const JoinOptions& options) {
-  const detail::Placement place = detail::Environment().placement();
+  const detail::RankPlacement place = detail::Environment().placement();
   const at::Device device = detail::device_of(options, place);
   if (place.size == 1) {
     return detail::WorldAccess::alone(device, detail::Environment().overruled_launcher());

@@ -18,7 +18,7 @@
 
 namespace etude::detail {
 
-struct Placement {
+struct RankPlacement {
   int rank = 0;
   int size = 1;
   /// Among the ranks on this machine.
@@ -59,10 +59,10 @@ class Environment {
       : lookup_(std::move(lookup)) {}
 
   /// The innermost launcher wins: torchrun and mpirun may themselves run under Slurm.
-  Placement placement() const {
+  RankPlacement placement() const {
     // Job scripts for PyTorch often export WORLD_SIZE, and leave the rank to srun or mpirun.
     if (!has("RANK") && text("WORLD_SIZE") != "1") {
-      if (const std::optional<Placement> place = placed_by_mpi_or_slurm()) {
+      if (const std::optional<RankPlacement> place = placed_by_mpi_or_slurm()) {
         if (has("WORLD_SIZE") && number("WORLD_SIZE", 1, 1 << 20) != place->size) {
           throw InputError(concat("the environment variable WORLD_SIZE is ", text("WORLD_SIZE"),
                                   ", but srun or mpirun ", "has started ", place->size,
@@ -74,7 +74,7 @@ class Environment {
     if (!has("RANK") && !has("WORLD_SIZE")) {
       return {};
     }
-    Placement place = ranks("RANK", "WORLD_SIZE", "LOCAL_RANK");
+    RankPlacement place = ranks("RANK", "WORLD_SIZE", "LOCAL_RANK");
     place.store_served = text("TORCHELASTIC_USE_AGENT_STORE") == "True" || has("ETUDE_LAUNCHED");
     return located(place, nullptr, nullptr);
   }
@@ -111,7 +111,7 @@ class Environment {
  private:
   static constexpr std::int64_t kMaxId = std::int64_t{1} << 32U;
 
-  std::optional<Placement> placed_by_mpi_or_slurm() const {
+  std::optional<RankPlacement> placed_by_mpi_or_slurm() const {
     if (has("OMPI_COMM_WORLD_SIZE")) {
       return located(ranks("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
                      "SLURM_JOB_NODELIST", "OMPI_COMM_WORLD_LOCAL_SIZE");
@@ -160,14 +160,14 @@ class Environment {
   /// The highest numbers stand for the batch script and the interactive shell.
   bool is_slurm_step() const { return has("SLURM_STEP_ID") && number("SLURM_STEP_ID", 0, kMaxId) < kMaxId - 16; }
 
-  Placement ranks(const char* rank, const char* size, const char* local_rank) const {
-    Placement place{.size = static_cast<int>(number(size, 1, 1 << 20))};
+  RankPlacement ranks(const char* rank, const char* size, const char* local_rank) const {
+    RankPlacement place{.size = static_cast<int>(number(size, 1, 1 << 20))};
     place.rank = place.size > 1 || has(rank) ? static_cast<int>(number(rank, 0, place.size - 1)) : 0;
     place.local_rank = has(local_rank) ? static_cast<int>(number(local_rank, 0, 1 << 20)) : place.rank;
     return place;
   }
 
-  Placement located(Placement place, const char* node_list, const char* local_size) const {
+  RankPlacement located(RankPlacement place, const char* node_list, const char* local_size) const {
     if (place.size == 1) {
       return place;
     }
