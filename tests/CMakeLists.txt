@@ -24,7 +24,7 @@ set_target_properties(etude-sanitized-tests PROPERTIES EXCLUDE_FROM_ALL ON EXPOR
 
 file(GLOB sources CONFIGURE_DEPENDS */*_test.cpp)
 if(NOT TARGET etude-asr)
-  list(FILTER sources EXCLUDE REGEX "/tests/(asr|speech)/|/stored_runs_test")
+  list(FILTER sources EXCLUDE REGEX "/tests/(asr|speech)/|/stored_runs_test|/ggml_test")
 endif()
 if(NOT TARGET etude-asr OR NOT TARGET Archive::archive OR NOT TARGET HDF5::hdf5)
   message(WARNING "The tests of indexed corpora are left out: they need libsndfile, libarchive and HDF5")

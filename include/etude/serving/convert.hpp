@@ -10,6 +10,7 @@
 #include "etude/serving/conversion_report.hpp"
 #include "etude/serving/convert_options.hpp"
 #include "etude/serving/detail/completeness.hpp"
+#include "etude/serving/detail/torchscript.hpp"
 #include "etude/serving/merge.hpp"
 
 #ifdef ETUDE_WITH_PROTOZERO
@@ -23,6 +24,9 @@ namespace detail {
 inline Placement write_served(const TunedWeights& weights, const InputFile& served, const std::filesystem::path& output,
                               OutputFiles& files) {
   const std::string start = served.read_up_to(0, 32);
+  if (start.starts_with("PK\3\4")) {
+    return TorchScriptFile(served).write(weights, output, files);
+  }
   if (start.starts_with("lmgg")) {
     served.fail("it is a ggml file, and such a file is written anew: use `--to ggml`, or save_ggml");
   }

@@ -44,6 +44,7 @@ class File {
   int descriptor() const { return descriptor_; }
 
   void write(std::string_view bytes) const;
+  void write_at(std::uint64_t offset, std::string_view bytes) const;
   void truncate(std::uint64_t size) const;
 
   /// Waits until the content is on the disk. Some file systems cannot do that for a folder.

@@ -94,6 +94,13 @@ ETUDE_INLINE void File::write(std::string_view bytes) const {
   }
 }
 
+ETUDE_INLINE void File::write_at(std::uint64_t offset, std::string_view bytes) const {
+  if (::lseek(descriptor_, static_cast<off_t>(offset), SEEK_SET) < 0) {
+    fail_to("write", path_);
+  }
+  write(bytes);
+}
+
 ETUDE_INLINE void File::truncate(std::uint64_t size) const {
   if (::ftruncate(descriptor_, static_cast<off_t>(size)) != 0) {
     fail_to("write", path_);

@@ -1,17 +1,15 @@
 // Reads gzipped files.
 #pragma once
 
-#include <dlfcn.h>
-
 #include <array>
 #include <filesystem>
 #include <streambuf>
 
 #include "etude/formats/detail/input_file.hpp"
+#include "etude/formats/detail/zlib.hpp"
 
 namespace etude::detail {
 
-/// Uses the system's zlib, which is loaded on first use, so that a program need not link zlib.
 class GzipBuffer final : public std::streambuf {
  public:
   /// Text shrinks by 5 to 30 times, and a file that is built to fill the memory by 1,000.
@@ -52,12 +50,11 @@ class GzipBuffer final : public std::streambuf {
  private:
   template <class Function>
   Function* zlib(const char* name) const {
-    static void* const library = ::dlopen("libz.so.1", RTLD_NOW);
-    void* function = library != nullptr ? ::dlsym(library, name) : nullptr;
+    auto* function = zlib_function<Function>(name);
     if (function == nullptr) {
       throw InputError(name_ + " is gzipped, and libz.so.1 is not installed: install zlib, or gunzip the file");
     }
-    return reinterpret_cast<Function*>(function);
+    return function;
   }
 
   std::string name_;

@@ -18,7 +18,8 @@ namespace etude::detail {
 /// One Python object. Objects may refer to each other in circles.
 struct Pickled {
   enum class Kind : std::uint8_t {
-    other,       ///< None, floats, bytes and the like, whose values nothing here needs
+    other,       ///< None, bytes and the like, whose values nothing here needs
+    real,        ///< `number` is the place in the file of its eight bytes, which are big-endian
     integer,     ///< `number`; also a bool
     text,        ///< `text`
     global,      ///< `text` is "module.name"
@@ -33,6 +34,7 @@ struct Pickled {
   std::string text{};
   std::vector<Pickled*> items{};
   std::vector<Pickled*> entries{};  // keys and values in turn
+  Pickled* state = nullptr;         // what BUILD has given an object, such as its attributes
 };
 
 /// Reads pickles of protocols 2 to 5, one after another, from a stretch of a file. It owns the objects that it gives.
@@ -70,7 +72,8 @@ class Unpickler {
       case 'N':  // NONE
         return push_other(0);
       case 'G':  // BINFLOAT
-        return push_other(8);
+        take(8);
+        return push({.kind = Kind::real, .number = static_cast<std::int64_t>(at_ - 8)});
       case 'C':  // SHORT_BINBYTES
         return push_other(take_number<std::uint8_t>());
       case 'B':   // BINBYTES
@@ -157,9 +160,14 @@ class Unpickler {
         marks_.push_back(stack_.size());
         return true;
       case '0':  // POP
-      case 'b':  // BUILD: an object's attributes are not needed
         pop();
         return true;
+      case 'b': {  // BUILD
+        const std::vector<Pickled*> parts = pop_some(2);
+        parts[0]->state = parts[1];
+        stack_.push_back(parts[0]);
+        return true;
+      }
       case '1':  // POP_MARK
         pop_marked();
         return true;

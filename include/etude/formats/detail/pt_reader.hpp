@@ -1,13 +1,16 @@
-// Finds the weights in a file from Python's `torch.save`.
+// Finds the weights in a file from Python's `torch.save`, and the tensors in one from `torch.jit.save`.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
+#include <vector>
 
 #include "etude/formats/detail/dtypes.hpp"
 #include "etude/formats/detail/pickle.hpp"
@@ -29,9 +32,31 @@ class PtReader {
     return std::move(reader.index_);
   }
 
+  /// A tensor in a TorchScript file, under one of its names.
+  struct ScriptTensor {
+    std::string name{};
+    StoredTensor stored{};
+    /// For a tensor that is quantized, the place in the file of its scale, a big-endian double. Its zero point is 0.
+    std::optional<std::uint64_t> scale{};
+  };
+
+  /// The tensors in the module's attributes, and then those among its code's constants.
+  static std::vector<ScriptTensor> script_tensors_of(const InputFile& file) {
+    PtReader reader(file);
+    reader.zip_.emplace(file);
+    reader.require_little_endian();
+    std::vector<ScriptTensor> tensors;
+    reader.read_script_record("data", tensors);
+    reader.read_script_record("constants", tensors);
+    return tensors;
+  }
+
  private:
   using Kind = Pickled::Kind;
   using Items = std::span<Pickled* const>;
+
+  static constexpr std::size_t kMaxNameBytes = std::size_t{64} << 20U;
+  static constexpr std::size_t kMaxScriptTensors = 100'000;
 
   struct Storage {
     std::string key;
@@ -46,11 +71,71 @@ class PtReader {
     if (!program) {
       file_.fail("it is a zip archive, but not one from torch.save: check the path");
     }
-    if (const auto order = zip.find("byteorder"); order && order->bytes != std::string_view("little").size()) {
-      file_.fail("it was saved on a big-endian machine: load and save it again in Python");
-    }
+    require_little_endian();
     Unpickler pickle(file_, program->offset, program->offset + program->bytes);
     collect(unwrapped(pickle.load()), "", 0);
+  }
+
+  void require_little_endian() const {
+    if (const auto order = zip_->find("byteorder"); order && order->bytes != std::string_view("little").size()) {
+      file_.fail("it was saved on a big-endian machine: load and save it again in Python");
+    }
+  }
+
+  /// Follows attributes, lists and dicts in their order. A module that has several names gets its first name.
+  void read_script_record(const std::string& record, std::vector<ScriptTensor>& tensors) {
+    const std::optional<Region> region = zip_->find(record + ".pkl");
+    if (!region) {
+      file_.fail("it is a zip archive, but no TorchScript module: name a file that torch.jit.save has written");
+    }
+    folder_ = record + "/";
+    Unpickler pickle(file_, region->offset, region->offset + region->bytes);
+    std::set<const Pickled*> seen;
+    std::vector<std::pair<const Pickled*, std::string>> pending{{&pickle.load(), record == "data" ? "" : record}};
+    while (!pending.empty()) {
+      const auto [object, name] = pending.back();
+      pending.pop_back();
+      if (object->kind == Kind::call && object->items[0]->text.starts_with("torch._utils._rebuild_")) {
+        file_.expect(tensors.size() < kMaxScriptTensors, "the list of its tensors");
+        tensors.push_back(script_tensor_of(object->items[0]->text, object->items[1]->items, name));
+      } else if (seen.insert(object).second) {
+        push_parts(*object, name, pending);
+      }
+    }
+  }
+
+  /// A quantized tensor has (scheme, scale, zero point) after its strides.
+  ScriptTensor script_tensor_of(const std::string& function, Items arguments, const std::string& name) const {
+    const std::string what = "the tensor '" + name + "'";
+    if (function.starts_with("torch._utils._rebuild_tensor")) {
+      return {name, tensor_of(arguments, /*names_dtype=*/function.ends_with("_v3"), what)};
+    }
+    const Items scheme = function.ends_with("_qtensor") && arguments.size() > 4 ? Items(arguments[4]->items) : Items();
+    if (scheme.size() != 3 || scheme[1]->kind != Kind::real || scheme[2]->kind != Kind::integer ||
+        scheme[2]->number != 0 || storage_of(*arguments[0], what).dtype != at::kChar) {
+      file_.fail(what + " is sparse, or quantized in another way than quantize_dynamic's default: convert into the " +
+                 "module in floating point, and quantize the result");
+    }
+    return {name, tensor_of(arguments, /*names_dtype=*/false, what), scheme[1]->number};
+  }
+
+  void push_parts(const Pickled& object, const std::string& name,
+                  std::vector<std::pair<const Pickled*, std::string>>& pending) {
+    const auto push = [&](const Pickled* part, const std::string& key) {
+      if (part != nullptr && (part->kind == Kind::call || !part->items.empty() || !part->entries.empty())) {
+        pending.emplace_back(part, name + (name.empty() || key.empty() ? "" : ".") + key);
+        name_bytes_ += pending.back().second.size() + 64;
+        file_.expect(name_bytes_ < kMaxNameBytes, "the nesting of its objects");
+      }
+    };
+    push(object.state, "");
+    for (std::size_t i = object.entries.size(); i > 0; i -= 2) {
+      const Pickled& key = *object.entries[i - 2];
+      push(object.entries[i - 1], key.kind == Kind::integer ? std::to_string(key.number) : key.text);
+    }
+    for (std::size_t i = object.items.size(); i-- > 0;) {
+      push(object.items[i], object.kind == Kind::sequence ? std::to_string(i) : "");
+    }
   }
 
   /// The format before PyTorch 1.6: three pickles of preamble, the object, the storages' keys, and then the storages.
@@ -99,7 +184,7 @@ class PtReader {
       const std::string name = prefix + (key.kind == Kind::integer ? std::to_string(key.number) : key.text);
       // Dicts that hold each other could otherwise make any number of names.
       name_bytes_ += name.size() + 64;
-      file_.expect(depth < 32 && name_bytes_ < (std::size_t{64} << 20U), "the nesting of its dicts");
+      file_.expect(depth < 32 && name_bytes_ < kMaxNameBytes, "the nesting of its dicts");
       if (const Pickled& value = *dict.entries[i + 1]; value.kind == Kind::call && value.entries.empty()) {
         add_call(*value.items[0], value.items[1]->items, name, 0);
       } else {
@@ -153,12 +238,15 @@ class PtReader {
     file_.expect(object.kind == Kind::persistent && object.items[0]->items.size() >= 5, what);
     const Items id = object.items[0]->items;
     file_.expect(id[2]->text.size() <= 256 && (id.size() == 5 || id[5]->items.empty()), what);
+    if (id[1]->text == "torch.QInt8Storage") {
+      return {id[2]->text, at::kChar};
+    }
     const bool untyped = id[1]->text == "torch.storage.UntypedStorage";
     return {id[2]->text, untyped ? at::kByte : dtype_of(&DtypeNames::storage, *id[1], what)};
   }
 
   Region region_of(const std::string& key, const std::string& what) const {
-    const std::optional<Region> region = zip_ ? zip_->find("data/" + key) : std::nullopt;
+    const std::optional<Region> region = zip_ ? zip_->find(folder_ + key) : std::nullopt;
     file_.expect(region || streamed_.contains(key), what);
     return region ? *region : streamed_.at(key);
   }
@@ -183,6 +271,7 @@ class PtReader {
 
   const InputFile& file_;
   std::optional<ZipDirectory> zip_;
+  std::string folder_ = "data/";  // of the storages
   std::map<std::string, Region> streamed_;
   std::size_t name_bytes_ = 0;
   TensorIndex index_;

@@ -27,12 +27,22 @@ struct Region {
 /// Members are named without the top folder, in which `torch.save` puts them all.
 class ZipDirectory {
  public:
+  struct Member {
+    /// Where the member's own header is, and its entry in the directory.
+    std::uint64_t header = 0;
+    std::uint64_t entry = 0;
+    std::uint64_t bytes = 0;
+    std::uint64_t packed_bytes = 0;
+    std::uint32_t crc = 0;
+    bool compressed = false;
+  };
+
   explicit ZipDirectory(const InputFile& file) : file_(file) {
     const Region region = find_directory();
     file.expect(region.bytes <= kMaxBytes, kWhat);
     const std::string directory = file.read(region.offset, region.bytes, kWhat);
     for (std::string_view rest = directory; !rest.empty();) {
-      rest.remove_prefix(read_member(rest));
+      rest.remove_prefix(read_member(rest, region.offset + region.bytes - rest.size()));
     }
   }
 
@@ -45,11 +55,19 @@ class ZipDirectory {
     if (member.compressed) {
       file_.fail("'" + name + "' in it is compressed, which torch.save never does: load and save it again in Python");
     }
+    return data_of(name);
+  }
+
+  const std::map<std::string, Member>& members() const { return members_; }
+
+  /// A member's bytes as they are stored, compressed or not.
+  Region data_of(const std::string& name) const {
+    const Member& member = members_.at(name);
     const std::string what = "the record '" + name + "'";
     const std::string header = file_.read(member.header, 30, what);
     file_.expect(header.starts_with("PK\3\4"), what);
     const Region data{member.header + 30 + number_at<std::uint16_t>(header, 26) + number_at<std::uint16_t>(header, 28),
-                      member.bytes};
+                      member.packed_bytes};
     file_.expect_range(data.offset, data.bytes, what);
     return data;
   }
@@ -69,12 +87,6 @@ class ZipDirectory {
   static constexpr std::string_view kWhat = "the zip directory";
   static constexpr std::uint64_t kMaxBytes = std::uint64_t{128} << 20U;
 
-  struct Member {
-    std::uint64_t header = 0;
-    std::uint64_t bytes = 0;
-    bool compressed = false;
-  };
-
   Region find_directory() const {
     constexpr std::uint64_t end_size = 22;
     constexpr std::uint64_t locator_size = 20;
@@ -92,7 +104,7 @@ class ZipDirectory {
   }
 
   /// Gives the length of the entry that `rest` starts with.
-  std::size_t read_member(std::string_view rest) {
+  std::size_t read_member(std::string_view rest, std::uint64_t entry) {
     constexpr std::size_t fixed = 46;
     file_.expect(rest.size() >= fixed && rest.starts_with("PK\1\2"), kWhat);
     const std::size_t name_size = number_at<std::uint16_t>(rest, 28);
@@ -114,7 +126,10 @@ class ZipDirectory {
     const std::string_view name = rest.substr(fixed, name_size);
     members_[std::string(name.substr(name.find('/') + 1))] = {
         .header = widened(42),
+        .entry = entry,
         .bytes = bytes,
+        .packed_bytes = packed,
+        .crc = number_at<std::uint32_t>(rest, 16),
         .compressed = packed != bytes || number_at<std::uint16_t>(rest, 10) != 0};
     return length;
   }
