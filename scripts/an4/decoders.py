@@ -46,6 +46,7 @@ def etude(command: list[str | Path], manifest: Path, search: Search) -> dict[str
 
 def speeds(peer: Peer, command: list[str | Path], rows: list[runs.Row], search: Search, rounds: int) -> dict[str, Any]:
     """The fastest round of each side, in seconds."""
+    rows = [row | {"key": f"{row['key']}.{copy}"} for copy in range(peer.copies) for row in rows]
     manifests = write_manifest("first.jsonl", rows[:1]), write_manifest("all.jsonl", rows)
     own: list[list[float]] = [[], []]
     others: dict[int, list[float]] = {size: [] for size in peer.batch_sizes}
@@ -55,7 +56,10 @@ def speeds(peer: Peer, command: list[str | Path], rows: list[runs.Row], search: 
         for size, times in others.items():
             times.append(timed(peer.transcribe, rows[1:], search, size)[1])
     seconds, by_size = min(own[1]) - min(own[0]), {size: min(times) for size, times in others.items()}
+    if seconds <= 0:
+        sys.exit("decoding took less time than the start-up varies by: time more utterances, on an idle machine")
     return {
+        "timed_utterances": len(rows) - 1,
         "etude_seconds": round(seconds, 3),
         "etude_start_seconds": round(min(own[0]), 3),
         "peer_seconds_by_batch_size": {size: round(value, 3) for size, value in by_size.items()},

@@ -23,6 +23,8 @@ class Peer(abc.ABC):
     searches: dict[str, Search]
     batch_sizes: tuple[int, ...]
     """The toolkit's default comes first."""
+    copies = 1
+    """How often the utterances are repeated for timing, so that decoding outweighs the noise of a start-up."""
 
     @abc.abstractmethod
     def transcribe(self, rows: list[Row], search: Search, batch_size: int) -> list[str]:
@@ -75,6 +77,8 @@ class Whisper(Peer):
 
 class Funasr(Peer):
     """The model in an output folder of etude-asr."""
+
+    copies = 4
 
     def __init__(self, folder: Path) -> None:
         weights = str(folder / "model.pt.recommended")
