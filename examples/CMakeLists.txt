@@ -8,7 +8,7 @@ etude_add_program(etude-tutorial example_base tutorial/tutorial.cpp)
 # These and the TorchScript programs spend their time inside LibTorch. -Og compiles sooner, with the same precompiled header.
 set(light "$<$<AND:$<CONFIG:Release>,$<CXX_COMPILER_ID:GNU>>:-Og>")
 set_source_files_properties(quickstart/quickstart.cpp tutorial/tutorial.cpp torchscript/finetune.cpp torchscript/transcribe.cpp
-  PROPERTIES COMPILE_OPTIONS "${light}")
+  service/service.cpp PROPERTIES COMPILE_OPTIONS "${light}")
 
 etude_add_program(etude-bench example_base bench/main.cpp bench/kernels/kernels.cpp bench/launches/launches.cpp bench/losses.cpp
   bench/manifests.cpp bench/overhead.cpp bench/ranks.cpp bench/recipes/recipes.cpp bench/recipes/worker.cpp bench/saves.cpp bench/steps.cpp bench/worker.cpp)
@@ -43,6 +43,9 @@ if(TARGET SndFile::sndfile)
   target_link_libraries(etude-finetune PRIVATE SndFile::sndfile)
   target_link_libraries(etude-transcribe PRIVATE SndFile::sndfile)
   set_target_properties(etude-finetune etude-transcribe PROPERTIES EXCLUDE_FROM_ALL ON)
+  etude_add_program(etude-service example_base service/service.cpp)
+  target_link_libraries(etude-service PRIVATE SndFile::sndfile utf8proc::utf8proc)
+  set_target_properties(etude-service PROPERTIES EXCLUDE_FROM_ALL ON)
   add_custom_target(demo
     COMMAND "${CMAKE_COMMAND}" "-DASR=$<TARGET_FILE:etude-asr>" "-DWORK=${PROJECT_BINARY_DIR}/demo"
       -P "${CMAKE_CURRENT_SOURCE_DIR}/asr/demo/Demo.cmake"

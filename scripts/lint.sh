@@ -21,7 +21,7 @@ count=0
 while read -r source; do
   case $source in
     examples/quickstart/*) unit=0-library ;;
-    examples/asr/* | examples/torchscript/* | tests/consumers/train.cpp) unit=2-asr ;;
+    examples/asr/* | examples/service/* | examples/torchscript/* | tests/consumers/train.cpp) unit=2-asr ;;
     examples/bench/* | examples/tutorial/* | tests/compile_fail/* | tests/fuzz/*) unit=3-bench ;;
     tests/consumers/host/*) unit=4-host ;;
     tests/emulator/*) unit=5-emulator ;;
@@ -30,7 +30,7 @@ while read -r source; do
   entry=none # a file can have only one of each entry point
   case $source in
     tests/fuzz/*) entry=LLVMFuzzerTestOneInput ;;
-    examples/torchscript/* | examples/tutorial/* | examples/bench/compile/* | tests/consumers/train.cpp) entry=main ;;
+    examples/service/* | examples/torchscript/* | examples/tutorial/* | examples/bench/compile/* | tests/consumers/train.cpp) entry=main ;;
   esac
   [[ -f $build/lint/$unit.cpp ]] || echo '#define ETUDE_COMPILED' >"$build/lint/$unit.cpp"
   {
