@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Runs the checks that need a sanitizer, on the dependencies of a configured build/release.
 #   scripts/sanitize.sh threads              the writer's and the loader's tests under ThreadSanitizer
+#   scripts/sanitize.sh service [JOBS]       examples/service under ThreadSanitizer, with 100 jobs by default
 #   scripts/sanitize.sh kernels              the GPU's kernels, emulated, under AddressSanitizer
 #   scripts/sanitize.sh fuzz NAME [SECONDS]  tests/fuzz/NAME_fuzz.cpp under AddressSanitizer, in 2 GB; needs clang++
 set -euo pipefail
@@ -17,6 +18,10 @@ case ${1:-} in
     printf '#include "%s"\n' main.cpp checkpoint/faults_test.cpp checkpoint/keeping_test.cpp data/batching_test.cpp >$out/threads.cpp
     "${CXX:-g++}" "${flags[@]}" -fsanitize=thread $out/threads.cpp -o $out/threads "${libraries[@]}" -lCatch2
     TSAN_OPTIONS=halt_on_error=1 setarch -R $out/threads
+    ;;
+  service)
+    "${CXX:-g++}" "${flags[@]}" -fsanitize=thread examples/service/service.cpp -o $out/service "${libraries[@]}" -lsndfile -lutf8proc
+    OMP_NUM_THREADS=1 TSAN_OPTIONS=halt_on_error=1 setarch -R $out/service tests/exported/fixtures/wav2vec2.pt2 "${2:-100}"
     ;;
   kernels)
     cmake --build build/release --target etude-sanitized-tests
@@ -39,7 +44,7 @@ case ${1:-} in
     "$out/$2" "-max_total_time=${3:-600}" -rss_limit_mb=2048 -malloc_limit_mb=256 -timeout=10 "-artifact_prefix=$out/" "$out/$2-corpus"
     ;;
   *)
-    sed -n '2,5s/^# //p' "$0" >&2
+    sed -n '2,6s/^# //p' "$0" >&2
     exit 2
     ;;
 esac

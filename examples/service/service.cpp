@@ -58,7 +58,8 @@ class Service {
       recognizer.count_errors(batch).report_to(output);
       return output;
     };
-    const etude::SpeechPipeline pipeline{.encode = [&](const etude::Utterance& u) { return tokenizer_->encode(u.target); }};
+    const etude::SpeechPipeline pipeline{
+        .encode = [&](const etude::Utterance& u) { return tokenizer_->encode(u.target); }};
     auto customer = etude::SpeechDataset(valid, frontend_).for_validation(pipeline);
     auto general = etude::SpeechDataset(general_, frontend_).for_validation(pipeline);
 
@@ -114,7 +115,8 @@ void run_job(Service& service, int job) {
 int main(int argc, char** argv) try {
   int jobs = 0;
   std::ostringstream bytes;  // as if from a database
-  if (argc != 3 || !(std::istringstream(argv[2]) >> jobs) || !(bytes << std::ifstream(argv[1], std::ios::binary).rdbuf())) {
+  if (argc != 3 || !(std::istringstream(argv[2]) >> jobs) ||
+      !(bytes << std::ifstream(argv[1], std::ios::binary).rdbuf())) {
     throw etude::InputError("give a .pt2 file that can be read, and a number of jobs");
   }
   torch::set_num_threads(1);  // requests and jobs have threads of their own

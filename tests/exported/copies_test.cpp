@@ -32,6 +32,10 @@ std::set<std::string> shared_between(const etude::ExportedModule& a, const etude
   return names;
 }
 
+etude::ExportedModule deep_copy(const etude::ExportedModule& model) {
+  return {std::dynamic_pointer_cast<etude::ExportedModuleImpl>(model->clone())};
+}
+
 std::shared_ptr<HoldsExported> holding(const etude::ExportedModule& model) {
   return std::make_shared<HoldsExported>(model);
 }
@@ -61,8 +65,7 @@ TEST_CASE("an exported model's copy has its ties, marks and modes, and shares on
   etude::ExportedModule model = partly_frozen();
   model->named_modules()["layers.0"]->eval();
   const bool lazy = GENERATE(true, false);
-  const etude::ExportedModule copy =
-      lazy ? model->lazy_clone() : std::dynamic_pointer_cast<etude::ExportedModuleImpl>(model->clone());
+  const etude::ExportedModule copy = lazy ? model->lazy_clone() : deep_copy(model);
   CHECK(gap(snapshot(copy), snapshot(model)) == 0);
   CHECK(shared_between(copy, model) == (lazy ? kFrozenNames : std::set<std::string>{}));
   CHECK(etude::ModuleView(copy).modes() == etude::ModuleView(model).modes());
@@ -121,11 +124,14 @@ TEST_CASE("a copy of an exported model trains as a model of its own, and goes on
   CHECK(gap(snapshot(copy), before) > 0.01);
   CHECK(gap(snapshot(original), before) == 0);
   CHECK(shared_between(copy, original) == kFrozenNames);
+  copy->named_parameters()["frozen.bias"].add_(1);
+  CHECK(gap(snapshot(original), before) == 0);
 }
 
 TEST_CASE("no write to an exported model reaches its copy, or the model that it was copied from") {
   const TempDir dir;
-  etude::NamedTensors other = snapshot(partly_frozen());
+  const etude::ExportedModule untouched = partly_frozen();
+  etude::NamedTensors other = snapshot(untouched);
   for (auto& [name, tensor] : other) {
     tensor.add_(1);
   }
@@ -152,14 +158,14 @@ TEST_CASE("no write to an exported model reaches its copy, or the model that it 
   for (const auto& [name, edit] : edits) {
     for (const bool edits_copy : {true, false}) {
       CAPTURE(name, edits_copy);
-      etude::ExportedModule alone = partly_frozen();
-      const etude::ExportedModule original = partly_frozen();
+      etude::ExportedModule alone = deep_copy(untouched);
+      const etude::ExportedModule original = deep_copy(untouched);
       etude::ExportedModule edited = edits_copy ? original->lazy_clone() : original;
       const etude::ExportedModule kept = edits_copy ? original : original->lazy_clone();
       edit(alone);
       edit(edited);
-      CHECK(gap(snapshot(kept), snapshot(partly_frozen())) == 0);
-      CHECK(result(kept).equal(result(partly_frozen())));
+      CHECK(gap(snapshot(kept), snapshot(untouched)) == 0);
+      CHECK(result(kept).equal(result(deep_copy(untouched))));
       CHECK(result(edited->lazy_clone()).equal(result(alone->lazy_clone())));
       CHECK(result(edited).equal(result(alone)));
       CHECK(!result(edited).equal(result(kept)));

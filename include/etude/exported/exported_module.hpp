@@ -15,6 +15,7 @@
 #include <string>
 #include <vector>
 
+#include "etude/core/detail/state_traits.hpp"
 #include "etude/core/error.hpp"
 #include "etude/core/step_output.hpp"
 #include "etude/data/speech_batch.hpp"

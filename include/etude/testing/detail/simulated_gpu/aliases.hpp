@@ -55,7 +55,7 @@ class Aliases {
     const c10::Storage& storage = tensor.storage();
     c10::Storage& host = host_storages_[storage.unsafeGetStorageImpl()];
     if (!host) {
-      host = c10::Storage(c10::Storage::use_byte_size_t(), storage.nbytes(), {storage.mutable_data(), c10::kCPU},
+      host = c10::Storage(c10::Storage::use_byte_size_t(), storage.nbytes(), {storage.data_ptr().get(), c10::kCPU},
                           c10::GetCPUAllocator(), storage.resizable());
       device_storages_[host.unsafeGetStorageImpl()] = storage;
     }

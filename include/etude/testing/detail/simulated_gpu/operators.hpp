@@ -62,8 +62,20 @@ inline at::Tensor captured(const at::Tensor& tensor, bool is_copied, bool may_wr
   return tensor.unsafeGetTensorImpl()->is_wrapped_number() ? tensor : tensor.clone();
 }
 
+/// A copy-on-write storage gets memory of its own if the operator writes to it, and not if the operator only reads it.
+inline void prepare_writes(const Call& call) {
+  for (std::size_t i = 0; i < call.arguments.size(); ++i) {
+    if (is_written(call.op.schema().arguments()[i])) {
+      for (const at::Tensor& tensor : tensors_in(call.arguments[i])) {
+        tensor.storage().mutable_data();
+      }
+    }
+  }
+}
+
 inline Call on_host(Call call, Aliases& aliases) {
   const InsideKernel inside;
+  prepare_writes(call);
   Recording* const recording = Recording::here();
   const bool copies = family_of(call.op) == "copy";
   for (std::size_t i = 0; i < call.arguments.size(); ++i) {
