@@ -229,7 +229,8 @@ TEST_CASE("an exported model is copied and trained while threads serve it under 
     return model->run("ctc", speech).front();
   };
   const auto train = [&](const etude::ExportedModule& model) {
-    Rig{.kernels = {}}.fit(holding(model), {.max_epoch = 3}, batches);
+    const etude::FitOptions options{.max_epoch = 3, .restore_best_weights = true, .ranking = etude::Criterion{"loss"}};
+    Rig{.kernels = {}}.fit(holding(model), options, batches, batches);
     return logits(model);
   };
   const Tensor before = logits(load());
