@@ -20,8 +20,11 @@ case ${1:-} in
     TSAN_OPTIONS=halt_on_error=1 setarch -R $out/threads
     ;;
   service)
-    "${CXX:-g++}" "${flags[@]}" -fsanitize=thread examples/service/service.cpp -o $out/service "${libraries[@]}" -lsndfile -lutf8proc
-    OMP_NUM_THREADS=1 TSAN_OPTIONS=halt_on_error=1 setarch -R $out/service tests/exported/fixtures/wav2vec2.pt2 "${2:-100}"
+    "${CXX:-g++}" "${flags[@]}" -fsanitize=thread -w examples/service/service.cpp -o $out/service "${libraries[@]}" -lsndfile -lutf8proc
+    # LibTorch is not instrumented, so the sanitizer misses the atomics by which oneDNN guards its own cache.
+    echo 'race:^dnnl' >$out/service.supp
+    OMP_NUM_THREADS=1 TSAN_OPTIONS="suppressions=$out/service.supp history_size=7" \
+      setarch -R $out/service tests/exported/fixtures/wav2vec2.pt2 "${2:-100}"
     ;;
   kernels)
     cmake --build build/release --target etude-sanitized-tests
