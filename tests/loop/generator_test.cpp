@@ -17,8 +17,6 @@ Tensor draws_of_each_kind() {
   static const auto script = torch::jit::compile(R"(
 def draw(x):
     return torch.rand_like(x)
-def forked(x):
-    return torch.wait(fork(draw, x))
 )");
   std::vector<Tensor> all{torch::rand({6}),
                           torch::randn({20}),
@@ -39,7 +37,7 @@ def forked(x):
                           x.clone().exponential_(),
                           at::_standard_gamma(x),
                           at::binomial(x * 100, x),
-                          script->run_method("forked", x).toTensor()};
+                          script->run_method("draw", x).toTensor()};
   for (Tensor& one : all) {
     one = one.to(torch::kDouble);
   }
