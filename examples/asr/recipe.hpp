@@ -77,12 +77,18 @@ struct Recipe : etude::TrainingConfig {
     return resolved.contains(place) && !resolved.at(place).is_null();
   }
 
-  /// A stored run keeps the criteria that it was ranked by, unless the config names others.
-  void keep_ranking(const etude::CheckpointState& resumed) {
-    if (!gives("/train_conf/avg_keep_nbest_models_type") && !gives("/train_conf/best_model_criterion") &&
-        !resumed.criteria.empty()) {
-      checkpoints.criteria = resumed.criteria;
+  /// Collective. The checkpoint that the run goes on from. A stored run keeps the criteria that it was ranked by,
+  /// unless the config names some.
+  std::optional<etude::CheckpointState> take_resume_point(const etude::World& world) {
+    etude::CheckpointOptions wanted = checkpoints;
+    if (!gives("/train_conf/avg_keep_nbest_models_type") && !gives("/train_conf/best_model_criterion")) {
+      wanted.criteria.clear();
     }
+    std::optional<etude::CheckpointState> resumed = etude::find_resume_point(wanted, world);
+    if (resumed && wanted.criteria.empty()) {
+      checkpoints.criteria = resumed->criteria;
+    }
+    return resumed;
   }
 
   /// Whether the model puts its whole step under `graphed`. GpuDefaults decides whether graphs are then captured.

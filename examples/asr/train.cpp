@@ -90,10 +90,7 @@ struct Prepared {
 /// Opens the data, loads the weights, and checks both. A stored run goes on with any share of unknown tokens.
 Prepared prepare(Task& task, const etude::World& world) {
   Recipe& recipe = task.recipe();
-  const std::optional<etude::CheckpointState> resumed = etude::find_resume_point(recipe.checkpoints, world);
-  if (resumed) {
-    recipe.keep_ranking(*resumed);
-  }
+  const std::optional<etude::CheckpointState> resumed = recipe.take_resume_point(world);
   std::vector<etude::Notice> notices = resumed ? resumed->notices : std::vector<etude::Notice>{};
   if (const std::optional<etude::Notice> caveat = task.caveat(resumed.has_value())) {
     notices.push_back(*caveat);

@@ -128,11 +128,8 @@ TEST_CASE("validation has no word error rate for a tokenizer that drops the spac
         "model.pt.recommended");
 }
 
-TEST_CASE("an earlier export decodes with its CTC head, and an option that a model has no use for is refused") {
+TEST_CASE("an option of decoding that a model has no use for is refused") {
   const StoredExports stored;
-  stored.train("funasr", "b.jsonl", "b.jsonl", 4);
-  CHECK(stored.decode("b.jsonl").at("cer").get<double>() ==
-        Approx(stored.summary().at("valid").at("cer_ctc").get<double>()));
   const auto refusal = [&](const std::string& model, const std::string& option) {
     return stored.run({"decode", "--model-dir=exp", "--exported-model", model + ".pt2", option, "b.jsonl"}, 2);
   };

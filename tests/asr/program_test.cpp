@@ -131,7 +131,7 @@ TEST_CASE("etude-asr inspects a run, and fine-tunes from it") {
   const TempDir dir;
   output_of(tone_training(dir, {"++train_conf.max_epoch=2"}));
   CHECK_THAT(output_of({kAsr, "inspect", dir / "exp"}),
-             ContainsSubstring("ok  2 epochs") && ContainsSubstring("best by loss"));
+             ContainsSubstring("ok  2 epochs") && ContainsSubstring("best by cer"));
   const std::string tuned = "++output_dir=" + (dir / "tuned").string();
   CHECK_THAT(output_of(tone_training(dir, {tuned, "++init_param=nowhere.pt"}), 2), ContainsSubstring("nowhere.pt"));
   CHECK_THAT(output_of(tone_training(dir, {tuned, "++train_conf.max_epoch=1", "++init_param=" + (dir / "exp").string(),

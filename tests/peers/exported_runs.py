@@ -35,11 +35,11 @@ def funasr() -> dict[str, Any]:
         os.remove(name)
     loaded = AutoModel(model="funasr", disable_update=True)
     samples = torch.from_numpy(soundfile.read("audio/dev2.wav", dtype="float32")[0])
-    texts = []
+    changed, texts = differing(loaded.model, trained), []
     for beam_size in (1, 3):
         loaded.model.beam_search = None  # which FunASR builds only once
         texts.append(loaded.generate(samples, beam_size=beam_size)[0]["text"])
-    return {"differing": differing(loaded.model, trained), "dev2": texts}
+    return {"differing": changed, "dev2": texts}
 
 
 def whisper() -> dict[str, Any]:

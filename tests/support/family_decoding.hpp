@@ -16,9 +16,10 @@ struct DecodedFamily {
     }
     const Tensor speech = truth.read("speech");
     const Tensor lengths = truth.read("speech_lengths");
-    const etude::TokenIds prefix = etude::ExportedDecoder(model).prefix();
+    const etude::ExportedDecoder decoder(model);
     for (std::int64_t i = 0; i < speech.size(0); ++i) {
-      inputs.push_back({speech[i].slice(0, 0, lengths[i].item<std::int64_t>()), prefix});
+      const std::int64_t frames = std::max(lengths[i].item<std::int64_t>(), decoder.frames().low);  // Whisper takes all
+      inputs.push_back({speech[i].slice(0, 0, frames), decoder.prefix()});
     }
   }
 
@@ -45,7 +46,7 @@ struct DecodedFamily {
     return {{"greedy", {}}};
   }
 
-  /// The toolkit has decoded each utterance alone, and without a cache of keys and values of etude's.
+  /// The toolkit has decoded each utterance alone.
   void check_searches() const {
     for (const auto& [name, options] : searches()) {
       INFO(name);

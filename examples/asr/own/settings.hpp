@@ -43,7 +43,7 @@ struct Architecture {
       config.fail("transducer_conf", "is given, but the head is CTC's: add `head: transducer`, or remove it");
     }
     model_conf.finish();
-    config.read(kIgnoreCaseKey, model.ignore_case_and_punctuation);
+    model.ignore_case_and_punctuation = config.get(kIgnoreCaseKey, std::optional<bool>()).value_or(false);
   }
 
   /// The settings that change what the weights mean, and no tensor's shape: their values as text, by key.

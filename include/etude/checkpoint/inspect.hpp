@@ -70,6 +70,7 @@ std::optional<CheckpointState> read_checkpoint_state(const std::filesystem::path
 /// start. Where `fit` would refuse the folder or `resume_from`, all ranks throw the same error. `fit` may yet take
 /// another checkpoint of the same run: an older one if the tensors are damaged, or a newer one from the mirror. The
 /// mirror's run is fetched now if the folder has no checkpoint or `resume_from` is set; otherwise nothing is written.
+/// With empty `criteria`, the run may have any.
 template <class Lazy = void>  // so that a program that never calls it does not compile the mirror
 std::optional<CheckpointState> find_resume_point(const CheckpointOptions& options, const World& world);
 

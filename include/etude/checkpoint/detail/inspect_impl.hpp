@@ -116,7 +116,11 @@ std::optional<CheckpointState> find_resume_point(const CheckpointOptions& option
   nlohmann::json found = nlohmann::json::object();
   detail::run_on_rank_zero(communicator, [&] {
     try {
-      own = detail::choose_resume_point<Lazy>(detail::check(options));
+      CheckpointOptions checked = options;
+      checked.criteria.resize(std::max<std::size_t>(checked.criteria.size(), 1));
+      checked = detail::check(checked);
+      checked.criteria = options.criteria;
+      own = detail::choose_resume_point<Lazy>(checked);
       if (own) {
         found = {{"path", own->path.string()},
                  {"states", own->states},

@@ -212,7 +212,7 @@ class Recovery {
     const auto has_ranked = [&](const Criterion& criterion) {
       return !history_.ranking.best(criterion, options_.keep_best).empty();
     };
-    if (json_of(options_.criteria) != json_of(history_.criteria) &&
+    if (!options_.criteria.empty() && json_of(options_.criteria) != json_of(history_.criteria) &&
         std::ranges::any_of(history_.criteria, has_ranked)) {
       throw InputError(concat("cannot resume from ", chosen_->place(), ": its checkpoints were kept by the criteria ",
                               json_of(history_.criteria).dump(), ", not ", json_of(options_.criteria).dump(),

@@ -4,14 +4,13 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
-#include <limits>
 #include <map>
 #include <optional>
 #include <utility>
 #include <vector>
 
 #include "etude/speech/detail/ctc_prefix_scorer.hpp"
-#include "etude/speech/search.hpp"
+#include "etude/speech/search_options.hpp"
 
 namespace etude::detail {
 

@@ -9,7 +9,7 @@
 #include "etude/config/section.hpp"
 #include "etude/exported/exported_module.hpp"
 #include "etude/speech/decoding_options.hpp"
-#include "etude/speech/search.hpp"
+#include "etude/speech/search_options.hpp"
 
 namespace etude::detail {
 
@@ -22,7 +22,6 @@ struct DecodingRecord {
   explicit DecodingRecord(const ExportedModule& module) {
     Section metadata = metadata_of(module);
     Section recipe = metadata.section("recipe");
-    recipe.read("family", family);
     recipe.read("prefix_ids", prefix_ids);
     if (metadata.has("decoding")) {
       read_decoder(metadata.section("decoding"));
@@ -49,7 +48,6 @@ struct DecodingRecord {
     return std::max<std::int64_t>(most, 1);
   }
 
-  std::string family;
   DecoderKind kind = DecoderKind::ctc;
   SizeRange frames;
   /// Whether `encode` gives an utterance of a padded batch what the utterance gets alone.

@@ -146,6 +146,7 @@ inline std::vector<TokenIds> ExportedDecoder::decode(const Inputs& inputs, std::
   }
   for (std::size_t place = 0; place < joined.size(); ++place) {
     Tensors parts;
+    parts.reserve(encoded.size());
     for (Tensors& outputs : encoded) {
       parts.push_back(std::move(outputs[place]));
     }
