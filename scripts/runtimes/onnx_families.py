@@ -131,7 +131,9 @@ class FunAsr(Family):
 
     def decoders(self, model: Path) -> dict[str, Decoder]:
         folder = model.parent
-        shutil.copy("recipe.yaml", folder / "config.yaml")
+        config = self.config.copy()
+        del config.frontend_conf["cmvn_file"]  # as in a published folder: funasr-onnx passes that argument itself
+        OmegaConf.save(config, folder / "config.yaml")
         shutil.copy("data/am.mvn", folder)
         if self.is_paraformer:
             shutil.copy("data/tokens.json", folder)

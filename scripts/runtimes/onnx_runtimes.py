@@ -49,11 +49,8 @@ def write_files(family: Family, side: Path, trained: bool) -> list[str]:
 
 
 def in_float16(path: Path) -> Any:
-    model = convert_float_to_float16(onnx.load(path), keep_io_types=True)
-    # The converter adds the same cast twice where two nodes that stay in fp32 read one value.
-    nodes = list({tuple(node.output): node for node in model.graph.node}.values())
-    del model.graph.node[:]
-    model.graph.node.extend(nodes)
+    # The converter breaks a subgraph with an operator that stays in fp32, as CumSum does by default.
+    model = convert_float_to_float16(onnx.load(path), keep_io_types=True, op_block_list=["Range"])
     OnnxModel(model).topological_sort()
     return model
 
