@@ -1,4 +1,4 @@
-# A short fine-tuning of whisper-tiny's LoRA adapter on AN4, sized for one CPU core. scripts/an4/whisper_lora.py runs it.
+# A short fine-tuning of whisper-tiny's LoRA adapter on AN4, sized for one CPU core.
 train_data_set_list: data/train.jsonl
 seed: 0
 ncpu: 1
