@@ -3,7 +3,7 @@
 
 Each page gets a folder with the files that its commands name. It needs a built build/release with the targets
 etude-bench and etude-finetune, ETUDE_AN4_DIR, mpirun, and to be run by a Python with the packages in
-tests/peers/requirements.txt. Two pages download a model.
+tests/peers/requirements.txt. Three pages download a model.
 Usage: scripts/manual.py [PAGE...]
 """
 
@@ -27,6 +27,7 @@ RUN_ELSEWHERE = {
     "cpack ": "scripts/consumers.sh",
     "scripts/gpu.sh": "itself",
     "scripts/an4/": "itself",
+    "--into served.onnx": "scripts/runtimes/check.py",
 }
 # What makes a command fit one small machine.
 SMALLER = {
@@ -66,6 +67,7 @@ FILES_ON_PAGES = {
     "CMakeLists.txt": ("docs/your-project.md", "cmake"),
     "main.cpp": ("README.md", "cpp"),
     "shards.yaml": ("docs/corpora.md", "yaml"),
+    "adapt.yaml": ("docs/serving.md", "yaml"),
 }
 
 
