@@ -142,6 +142,7 @@ int main(int argc, char** argv) try {
   work();
   second.get();
   std::cout << request.target << " is heard as " << service.transcribe(samples) << '\n';
+  return 0;
 } catch (const std::exception& error) {
   std::cerr << "etude-service: " << error.what() << '\n';
   return 1;

@@ -71,7 +71,7 @@ void check_same_batches(const auto& memory, const auto& files) {
 
 TEST_CASE("samples in memory give the batches of the same recordings in files, bit for bit") {
   const TempDir dir;
-  std::vector<etude::SpeechSample> samples = varied_samples();
+  const std::vector<etude::SpeechSample> samples = varied_samples();
   etude::SpeechDatasetOptions options{.data = {.sampler = {.batch_size = 3}, .speed_perturb = {0.9, 1, 1.1}}};
   options.data.limits.min_source_length = 10;
   options.data.epochs.epoch_updates = GENERATE(0, 5);  // batched whole, and in windows

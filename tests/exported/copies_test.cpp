@@ -131,8 +131,8 @@ TEST_CASE("a copy of an exported model trains as a model of its own, and goes on
 TEST_CASE("no write to an exported model reaches its copy, or the model that it was copied from") {
   const TempDir dir;
   const etude::ExportedModule untouched = partly_frozen();
-  etude::NamedTensors other = snapshot(untouched);
-  for (auto& [name, tensor] : other) {
+  const etude::NamedTensors other = snapshot(untouched);
+  for (const auto& [name, tensor] : other) {
     tensor.add_(1);
   }
   etude::save_safetensors(dir / "other.safetensors", other);
