@@ -69,7 +69,7 @@ def example() -> tuple[Tensor, Tensor]:
 def funasr_export(model: Any) -> Forms:
     shutil.rmtree("export", ignore_errors=True)
     model.export(type="torchscript", output_dir="export")
-    return {"traced": torch.jit.load("export/model.torchscript")}
+    return {"traced": torch.jit.load(next(Path("export").iterdir()))}
 
 
 def ctc_exports(model: Any) -> Forms:

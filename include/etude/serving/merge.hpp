@@ -37,7 +37,7 @@ TunedWeights tuned_weights(const Start& start, const Tuned& tuned, const MergeOp
   detail::LoraSettings settings = [&](const std::string& /*layer*/) { return detail::LoraSetting{options.lora_scale}; };
   if constexpr (std::convertible_to<decltype(tuned), const ExportedModule&>) {
     const ExportedModule& exported = tuned;
-    branches = detail::branches_of(*exported);
+    branches = detail::with_tied_names(detail::branches_of(*exported), view);
     settings = [&options, exported](const std::string& layer) {
       const detail::LoraSetting own = detail::lora_setting_of(*exported, layer);
       return detail::LoraSetting{own.scale ? own.scale : options.lora_scale, own.rows};

@@ -1,6 +1,7 @@
 // Pairs the tensors of a model before training with those after it.
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <string>
 #include <utility>
@@ -25,6 +26,22 @@ inline TunedWeight paired(const BaseTensor& before, const BaseTensor& after) {
     throw InputError("the trained '" + weight.name + "' is not finite: choose other weights of the run");
   }
   return weight;
+}
+
+/// A graph reads a tied weight under only one of its names, and an adapter may untie the others.
+inline Branches with_tied_names(Branches branches, const ModuleView& module) {
+  std::map<const void*, std::vector<std::string>> ties;
+  for (const auto& [name, tensor] : module.all_parameters()) {
+    ties[tensor.unsafeGetTensorImpl()].push_back(name);
+  }
+  for (auto& branch : branches) {
+    for (const auto& [tensor, names] : ties) {
+      if (std::ranges::any_of(names, [&](const std::string& name) { return branch.second.contains(name); })) {
+        branch.second.insert(names.begin(), names.end());
+      }
+    }
+  }
+  return branches;
 }
 
 inline TunedWeights pair_weights(const ModuleView& start, const ModuleView& tuned, const LoraSettings& settings,
