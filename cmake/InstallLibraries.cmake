@@ -30,13 +30,20 @@ function(etude_companions_of libraries out)
 endfunction()
 
 function(etude_install_libraries program destination)
+  execute_process(COMMAND ldd "${program}" OUTPUT_VARIABLE loaded)
   set(companions "")
   foreach(round RANGE 2) # a companion may need a library that has companions too
     file(GET_RUNTIME_DEPENDENCIES EXECUTABLES "${program}" MODULES ${companions} PRE_EXCLUDE_REGEXES ${etude_of_the_machine}
       RESOLVED_DEPENDENCIES_VAR libraries CONFLICTING_DEPENDENCIES_PREFIX twice)
+    # Of two libraries with one name, such as conda's libstdc++ and the machine's older one, the loader decides.
     foreach(name IN LISTS twice_FILENAMES)
-      list(GET twice_${name} 0 first) # which the loader takes too
-      list(APPEND libraries "${first}")
+      string(REGEX REPLACE "[.+]" "[\\0]" pattern "${name}")
+      if(loaded MATCHES "\t${pattern} => (/[^\n]+) \\(0x")
+        list(APPEND libraries "${CMAKE_MATCH_1}")
+      else()
+        list(GET twice_${name} 0 first)
+        list(APPEND libraries "${first}")
+      endif()
     endforeach()
     set(known "${companions}")
     etude_companions_of("${libraries}" companions)
