@@ -5,7 +5,9 @@ function(etude_apt_unpack prefix package)
   message(STATUS "Unpacking ${package} from the system's archive into ${prefix}")
   file(REMOVE_RECURSE "${prefix}")
   file(MAKE_DIRECTORY "${prefix}/apt/lists/partial")
-  set(apt "${ETUDE_APT}" -qq -o "Dir::State::Lists=${prefix}/apt/lists" -o "Dir::Cache=${prefix}/apt" -o APT::Sandbox::User=root)
+  file(WRITE "${prefix}/apt/apt.conf" "#clear APT::Update;\n") # the machine's hooks, which write outside the folder
+  set(apt "${ETUDE_APT}" -qq -c "${prefix}/apt/apt.conf" -o "Dir::State::Lists=${prefix}/apt/lists" -o "Dir::Cache=${prefix}/apt"
+    -o APT::Sandbox::User=root)
   execute_process(COMMAND ${apt} update)
   execute_process(COMMAND ${apt} download ${package} WORKING_DIRECTORY "${prefix}/apt")
   file(GLOB archive "${prefix}/apt/*.deb")
