@@ -77,9 +77,11 @@ class TensorCopier {
 /// `data_ptr`, and two threads that do so at once corrupt the storage. So graphs are given a plain view of the shared
 /// memory in the weight's place. Any thread may call the class.
 class SharedWeights {
+  /// LibTorch may crash if two threads drop the last two references to copy-on-write memory at once. So the view is
+  /// destroyed after the weight, and views let go one at a time.
   struct Shared {
-    at::Tensor weight;
     at::Tensor view;
+    at::Tensor weight;
   };
   using Table = std::unordered_map<const c10::TensorImpl*, Shared>;
 
@@ -126,14 +128,18 @@ class SharedWeights {
           copier.place(storage_of(weight), c10::impl::cow::lazy_clone_storage(*storage_of(weight)));
         }
         const at::Tensor copy = copier(weight);
-        theirs.try_emplace(copy.unsafeGetTensorImpl(), Shared{copy, found->second.view});
+        theirs.try_emplace(copy.unsafeGetTensorImpl(), Shared{found->second.view, copy});
       }
     }
     other.table_ = std::make_shared<const Table>(std::move(theirs));
   }
 
  private:
-  static void release(void* reference) { delete static_cast<c10::Storage*>(reference); }
+  static void release(void* reference) {
+    static std::mutex mutex;
+    const std::scoped_lock lock(mutex);
+    delete static_cast<c10::Storage*>(reference);
+  }
 
   /// The view holds a reference of its own, so the memory stays as it is for as long as the view lives.
   static at::Tensor view_of(const at::Tensor& weight) {
@@ -157,7 +163,7 @@ class SharedWeights {
     Table table = *table_;
     for (const at::Tensor& weight : weights) {
       if (const at::Tensor view = is_shared(weight) ? at::Tensor() : view_of(weight); view.defined()) {
-        table.try_emplace(weight.unsafeGetTensorImpl(), Shared{weight, view});
+        table.try_emplace(weight.unsafeGetTensorImpl(), Shared{view, weight});
       }
     }
     table_ = std::make_shared<const Table>(std::move(table));
@@ -168,7 +174,7 @@ class SharedWeights {
   }
 
   static bool is_unchanged(const Table::value_type& entry) {
-    const auto& [weight, view] = entry.second;
+    const auto& [view, weight] = entry.second;
     return has_same_memory(entry.second) && !weight.requires_grad() && weight.dtype() == view.dtype() &&
            weight.sizes() == view.sizes() && weight.strides() == view.strides() &&
            weight.storage_offset() == view.storage_offset();
