@@ -94,6 +94,8 @@ TEST_CASE("samples in memory mix with a corpus in files, and their keys are neve
   const std::vector<etude::SpeechSample> samples{{torch::ones(500), 1000, "a", decoy}, {torch::ones(700), 1000, "a"}};
   const auto manifest = std::make_shared<const etude::Manifest>(etude::make_manifest(samples));
   CHECK(etude::read_audio((*manifest)[0], 1000) == std::vector<float>(500, 1));
+  const Tensor loud = torch::linspace(-1.5, 1.5, 1000);
+  CHECK(torch::tensor(etude::read_audio(etude::make_manifest({{loud, 1000}})[0], 1000)).equal(loud));
   const etude::SpeechDataset mixture({{.path = write_clips(dir, {}, 1)}, {.path = "uploads", .manifest = manifest}},
                                      std::make_shared<SlowFrames>());
   fs::remove(decoy);
@@ -109,6 +111,7 @@ TEST_CASE("a bad sample in memory is refused by its number") {
       {{wave, 16}, "a rate of 16 Hz"},
       {{wave.view({500, 2}), 1000}, "[channels, samples]"},
       {{wave.to(torch::kLong), 1000}, "int16 or int32"},
+      {{wave * 3000, 1000}, "divide them by 32768"},
       {{wave.log(), 1000}, "not finite"},
       {{torch::stack({wave, -wave}), 1000}, "cancel each other"},
       {{wave, 1000, "\xff"}, "not UTF-8"},

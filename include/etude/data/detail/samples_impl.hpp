@@ -33,6 +33,11 @@ inline std::string fault_in_pcm(const SpeechSample& sample) {
   if (is_unknown_size(1 + (pcm.numel() * sizeof(float)))) {
     return concat("it has ", pcm.numel(), " samples, which are too many for one utterance: split it");
   }
+  constexpr double kFarBeyondFullScale = 32;
+  if (pcm.is_floating_point() &&
+      pcm.detach().to(at::kFloat).abs().nan_to_num_(0, 0).gt(kFarBeyondFullScale).any().item<bool>()) {
+    return "its floats are far outside [-1, 1]: if they are on int16's scale, as Kaldi's are, divide them by 32768";
+  }
   return sample.sample_rate > 0 ? "" : concat("its sample_rate is ", sample.sample_rate, ": give the rate in Hz");
 }
 
