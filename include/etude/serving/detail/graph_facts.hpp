@@ -112,6 +112,32 @@ inline void collect_factors(const pt2::Graph& graph, const std::string& layer, s
   }
 }
 
+/// Whether an operator such as `add` or `addmm` scales one of its terms.
+inline bool has_alpha(const pt2::Node& node) {
+  const std::optional<int> place = node.schema ? node.schema->argumentIndexWithName("alpha") : std::nullopt;
+  if (!place) {
+    return false;
+  }
+  const c10::IValue& alpha = node.operands.at(*place).constant;
+  return !alpha.isScalar() || !alpha.toScalar().equal(1);
+}
+
+/// Whether this submodule runs, and scales nothing. An export leaves out a multiplication by 1.
+inline bool runs_unscaled(const pt2::Graph& graph, const std::string& layer) {
+  bool runs = false;
+  for (const pt2::Node& node : graph.nodes) {
+    if (std::ranges::none_of(node.calls, [&](const auto& call) { return call.path == layer; })) {
+      continue;
+    }
+    const auto is = [&](const char* name) { return node.target.starts_with(concat("torch.ops.aten.", name)); };
+    if (is("mul") || is("div") || has_alpha(node) || !node.graphs.empty()) {
+      return false;
+    }
+    runs = true;
+  }
+  return runs;
+}
+
 /// The constant mask that this submodule reads, if there is one.
 inline at::Tensor mask_in(const pt2::BoundProgram& program, const std::string& layer) {
   const pt2::Graph& graph = program.graph();
@@ -135,6 +161,9 @@ inline at::Tensor mask_in(const pt2::BoundProgram& program, const std::string& l
 inline LoraSetting lora_setting_of(const ExportedModuleImpl& module, const std::string& layer) {
   std::set<double> factors;
   collect_factors(evaluation_of(module).graph(), layer, factors);
+  if (runs_unscaled(evaluation_of(module).graph(), layer)) {
+    factors.insert(1);
+  }
   return {.scale = factors.size() == 1 ? std::optional(*factors.begin()) : std::nullopt,
           .rows = mask_in(evaluation_of(module), layer)};
 }
