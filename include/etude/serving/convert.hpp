@@ -21,6 +21,15 @@ namespace etude {
 
 namespace detail {
 
+/// The format has no magic number, but every writer starts with the field `ir_version`, a small number.
+inline bool is_onnx(const std::string& start) {
+  return start.size() >= 2 && start[0] == '\x08' && start[1] > 0 && start[1] < 64;
+}
+
+// The tags give the functions with ONNX symbols of their own, since a program's files may differ in the macro.
+#ifdef ETUDE_WITH_PROTOZERO
+[[gnu::abi_tag("onnx")]]
+#endif
 inline Placement write_served(const TunedWeights& weights, const InputFile& served, const std::filesystem::path& output,
                               OutputFiles& files) {
   const std::string start = served.read_up_to(0, 32);
@@ -33,12 +42,16 @@ inline Placement write_served(const TunedWeights& weights, const InputFile& serv
   if (start.starts_with("version https://git-lfs")) {
     served.fail("it is a Git LFS pointer, not the model: fetch that with `git lfs pull`");
   }
-#ifdef ETUDE_WITH_PROTOZERO
-  if (is_onnx(served)) {
-    return write_onnx(weights, served, output, files);
+  if (!is_onnx(start)) {
+    served.fail("it is neither an ONNX nor a TorchScript file: check the path");
   }
+#ifdef ETUDE_WITH_PROTOZERO
+  return write_onnx(weights, served, output, files);
+#else
+  throw InputError(served.name() +
+                   " is an ONNX file, and this program was built without ONNX: install protozero's headers, and build "
+                   "the program with ETUDE_WITH_PROTOZERO");
 #endif
-  served.fail("it is neither an ONNX nor a TorchScript file: check the path");
 }
 
 }  // namespace detail
@@ -48,6 +61,9 @@ inline Placement write_served(const TunedWeights& weights, const InputFile& serv
 /// it is run. With several files, or if it is a folder, `output` is the folder for copies of the same names. All copies
 /// are written whole, or none, and no input is replaced. Throws InputError for a file that is damaged or of another
 /// model, for an ambiguous match, and for a trained weight that inference reads and that no file holds.
+#ifdef ETUDE_WITH_PROTOZERO
+[[gnu::abi_tag("onnx")]]
+#endif
 inline ConversionReport convert_into(const TunedWeights& weights, const std::vector<std::filesystem::path>& served,
                                      const std::filesystem::path& output, const ConvertOptions& options = {}) {
   if (served.empty() || output.empty()) {

@@ -3,7 +3,6 @@
 
 #include <filesystem>
 #include <protozero/exception.hpp>
-#include <string>
 
 #include "etude/formats/detail/input_file.hpp"
 #include "etude/formats/detail/output_files.hpp"
@@ -12,12 +11,6 @@
 #include "etude/serving/tuned_weights.hpp"
 
 namespace etude::detail {
-
-/// The format has no magic number, but every writer starts with the field `ir_version`, a small number.
-inline bool is_onnx(const InputFile& file) {
-  const std::string start = file.read_up_to(0, 2);
-  return start.size() == 2 && start[0] == '\x08' && start[1] > 0 && start[1] < 64;
-}
 
 /// Writes a copy of `served` with the trained weights, and "<output>.data" if the model has external data.
 inline Placement write_onnx(const TunedWeights& weights, const InputFile& served, const std::filesystem::path& output,
