@@ -48,12 +48,14 @@ class TrainedRun {
     return all;
   }
 
-  /// The export, and the run's own files and checkpoints.
+  /// The export, the weights that the run started from, and the run's own files and checkpoints.
   std::vector<std::filesystem::path> files() const {
     std::vector<std::filesystem::path> files{model_.path, weights_, dir_ / model_.weights_file};
+    files.insert(files.end(), start_.files.begin(), start_.files.end());
     for (const auto& entry : std::filesystem::directory_iterator(dir_)) {
       const std::string name = entry.path().filename().string();
-      if (name.starts_with("model.pt") || name.starts_with("config") || model_.module->files().contains(name)) {
+      if (name.starts_with("model.pt") || name.starts_with("config") || name.find(".json") != std::string::npos ||
+          model_.module->files().contains(name)) {
         files.push_back(entry.path());
       }
     }
