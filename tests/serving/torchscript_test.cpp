@@ -72,6 +72,37 @@ TEST_CASE("a converted TorchScript file computes what the trained module does") 
   CHECK(!fs::exists(dir / "twice"));
 }
 
+TEST_CASE("a TorchScript file whose quantization cannot be repeated is refused") {
+  const TempDir dir;
+  etude::TunedWeights weights = ScriptPair().weights();
+  const auto refusal = [&](const std::string& kind) {
+    return refusal_of([&] { etude::convert_into(weights, {served_script(kind)}, dir / "out"); });
+  };
+  CHECK_THAT(refusal("static"), ContainsSubstring("static quantization"));
+  etude::TunedWeight& head = *std::ranges::find(weights, "head.weight", &etude::TunedWeight::name);
+  head.before = head.before * 0.99999;
+  CHECK_THAT(refusal("quantized"), ContainsSubstring("head.weight, but quantize_dynamic's default"));
+}
+
+TEST_CASE("a served file keeps no trained adapter, and no stale weight that another file has taken") {
+  const TempDir dir;
+  torch::manual_seed(0);
+  const etude::TunedWeights weights{
+      weight_for("matrix", 5, {"model"}),
+      {.name = "shift", .before = torch::zeros(5), .after = torch::ones(5), .changed = true, .branches = {"model"}}};
+  const auto file = [&](const std::string& name, const std::string& shift, const Tensor& adapter) {
+    return save_holder(dir / name, {{"matrix", weights[0].before}, {shift, weights[1].before}, {"lora_B", adapter}});
+  };
+  const auto refusal = [&](const std::vector<fs::path>& served) {
+    return refusal_of([&] { etude::convert_into(weights, served, dir / "refused"); });
+  };
+  const fs::path whole = file("whole", "shift", torch::zeros({5, 2}));
+  CHECK(etude::convert_into(weights, {whole}, dir / "out").files.at(0).replaced.size() == 2);
+  CHECK_THAT(refusal({file("adapted", "shift", torch::randn({5, 2}))}), ContainsSubstring("not merged, in lora_B"));
+  CHECK_THAT(refusal({whole, file("nameless", "c0", torch::zeros({5, 2}))}),
+             ContainsSubstring("trained shift, which inference uses, in " + (dir / "nameless").string()));
+}
+
 TEST_CASE("a served model may lack a whole branch, but no part of a branch") {
   const TempDir dir;
   torch::manual_seed(0);

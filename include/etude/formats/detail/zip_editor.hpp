@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
@@ -25,13 +26,20 @@ class ZipEditor {
       file_.expect(by_offset_.emplace(data.offset, entry.first).second, "the zip directory");
     }
     std::uint64_t end = 0;
+    std::uint64_t inflated = 0;
     for (const auto& [offset, name] : by_offset_) {
       const ZipDirectory::Member& member = zip_.members().at(name);
       file_.expect(member.header >= end && member.entry >= offset + member.packed_bytes, "the zip directory");
       end = offset + member.packed_bytes;
-      const std::uint32_t crc = member.compressed ? inflated_crc(name) : stored_crc(name);
+      const std::string what = "the record '" + name + "'";
+      if (member.compressed) {
+        file_.expect(member.bytes <= kMaxInflatedBytes - inflated, what);
+        inflated += member.bytes;
+      }
+      std::uint32_t crc = 0;
+      read(name, [&](std::string_view block) { crc = extended_crc(crc, block); });
       // PyTorch can be told to write no CRCs.
-      file_.expect(crc == member.crc || member.crc == 0, "the record '" + name + "'");
+      file_.expect(crc == member.crc || member.crc == 0, what);
     }
   }
 
@@ -39,6 +47,21 @@ class ZipEditor {
   const std::string& member_at(std::uint64_t offset) const { return std::prev(by_offset_.upper_bound(offset))->second; }
 
   Region data_of(const std::string& name) const { return zip_.data_of(name); }
+
+  /// Whether a member whose name ends in `suffix` has this text.
+  bool has_text(std::string_view suffix, std::string_view text) const {
+    bool found = false;
+    for (const auto& member : zip_.members()) {
+      if (member.first.ends_with(suffix)) {
+        std::string recent;
+        read(member.first, [&](std::string_view block) {
+          recent.erase(0, recent.size() - std::min(recent.size(), text.size())).append(block);
+          found = found || recent.find(text) != std::string::npos;
+        });
+      }
+    }
+    return found;
+  }
 
   void copy_to(const File& output) const {
     for_each_block({0, file_.size()}, [&](std::string_view block) { output.write(block); });
@@ -99,27 +122,23 @@ class ZipEditor {
     return bytes.empty() ? crc : extend(crc, bytes.data(), bytes.size());
   }
 
-  std::uint32_t stored_crc(const std::string& name) const {
-    std::uint32_t crc = 0;
-    for_each_block(zip_.data_of(name), [&](std::string_view block) { crc = extended_crc(crc, block); });
-    return crc;
-  }
-
-  std::uint32_t inflated_crc(const std::string& name) {
+  /// Gives a member's content to `take`, a block at a time.
+  void read(const std::string& name, const std::function<void(std::string_view)>& take) const {
+    if (!zip_.members().at(name).compressed) {
+      for_each_block(zip_.data_of(name), take);
+      return;
+    }
     constexpr int raw_deflate = -15;
     constexpr int ended = 1;
     constexpr int needs_input = -5;
     const std::string what = "the record '" + name + "'";
     const std::uint64_t size = zip_.members().at(name).bytes;
-    file_.expect(size <= kMaxInflatedBytes - inflated_bytes_, what);
-    inflated_bytes_ += size;
     Stream stream;
     if (zlib<int(Stream*, int, const char*, int)>("inflateInit2_")(&stream, raw_deflate, "1", sizeof stream) != 0) {
       throw Error("zlib cannot start to read " + file_.name() + ": check the free memory");
     }
     const std::unique_ptr<Stream, int (*)(Stream*)> closer(&stream, zlib<int(Stream*)>("inflateEnd"));
     std::string inflated(std::min(kBlock, size + 1), '\0');
-    std::uint32_t crc = 0;
     int status = 0;
     for_each_block(zip_.data_of(name), [&](std::string_view block) {
       stream.next_in = block.data();
@@ -129,17 +148,15 @@ class ZipEditor {
         stream.avail_out = inflated.size();
         status = zlib<int(Stream*, int)>("inflate")(&stream, 0);
         file_.expect((status == 0 || status == ended || status == needs_input) && stream.total_out <= size, what);
-        crc = extended_crc(crc, {inflated.data(), inflated.size() - stream.avail_out});
+        take({inflated.data(), inflated.size() - stream.avail_out});
       }
     });
     file_.expect(status == ended && stream.total_out == size, what);
-    return crc;
   }
 
   const InputFile& file_;
   ZipDirectory zip_;
   std::map<std::uint64_t, std::string> by_offset_;
-  std::uint64_t inflated_bytes_ = 0;
 };
 
 }  // namespace etude::detail

@@ -23,6 +23,7 @@ class Completeness {
       throw InputError(concat(served.string(), " holds none of the weights that the training started from: ", kFix));
     }
     files_.push_back(served.string());
+    found_by_file_.push_back(placement.found);
     found_.insert(placement.found.begin(), placement.found.end());
     for (const auto& [size, tensor] : placement.unmatched) {
       unmatched_.emplace(size, concat("'", tensor, "' in ", served.string()));
@@ -44,15 +45,39 @@ class Completeness {
         (std::ranges::any_of(weight.branches, is_served) ? lacking : optional).push_back(weight.name);
       }
     }
-    if (!lacking.empty()) {
-      throw InputError(concat("cannot place the trained ", list_of(lacking, 8), ", which inference uses, in ",
-                              list_of(files_), ": ", kFix, ", and all its files at once"));
+    require_placed(lacking, list_of(files_));
+    for (std::size_t file = 0; file < files_.size(); ++file) {
+      require_placed(lacking_in_whole(found_by_file_[file]), files_[file]);
     }
     return optional;
   }
 
  private:
   static constexpr const char* kFix = "give the model that was exported from those same weights";
+
+  static void require_placed(const std::vector<std::string>& lacking, const std::string& files) {
+    if (!lacking.empty()) {
+      throw InputError(concat("cannot place the trained ", list_of(lacking, 8), ", which inference uses, in ", files,
+                              ": ", kFix, ", and all its files at once"));
+    }
+  }
+
+  /// A file with every matrix that the files have is a whole model, so no other file can make up for what it lacks.
+  std::vector<std::string> lacking_in_whole(const std::set<std::string>& own) const {
+    std::vector<std::string> lacking;
+    for (const TunedWeight& weight : weights_) {
+      if (!found_.contains(weight.name) || own.contains(weight.name) || weight.branches.empty()) {
+        continue;
+      }
+      if (weight.before.dim() > 1) {
+        return {};
+      }
+      if (weight.changed) {
+        lacking.push_back(weight.name);
+      }
+    }
+    return lacking;
+  }
 
   /// Other values in a weight's place are another model's, even if training has left that weight alone.
   void require_no_stranger(const TunedWeight& weight) const {
@@ -86,6 +111,7 @@ class Completeness {
 
   const TunedWeights& weights_;
   std::vector<std::string> files_;
+  std::vector<std::set<std::string>> found_by_file_;
   std::set<std::string> found_;
   std::multimap<std::int64_t, std::string> unmatched_;
 };

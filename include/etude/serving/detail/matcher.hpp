@@ -155,6 +155,7 @@ class WeightMatcher {
   SourcePtr match_derived(const ServedTensor& tensor) {
     const ObservedTensor observed(tensor);
     if (!observed.uniform()) {
+      require_no_adapter(tensor);
       const WeightPieces::Result pieces = pieces_.find(observed);
       if (pieces.source) {
         return pieces.source;
@@ -230,6 +231,21 @@ class WeightMatcher {
 
   static bool names_weight(const std::string& name, const TunedWeight& weight) {
     return name_distance(name, weight.name) || name_distance(name, weight.tied_names);
+  }
+
+  /// The half of an adapter that starts as zeros. If it was trained, the runtime would add it to the new weights.
+  void require_no_adapter(const ServedTensor& tensor) const {
+    std::vector<std::string> names = tensor.folded_from;
+    names.push_back(tensor.name);
+    for (const TensorUse& use : tensor.uses) {
+      names.insert(names.end(), {use.name, use.scoped_name});
+    }
+    for (const std::string& name : names) {
+      if (name.find("lora_B") != std::string::npos || name.find("lora_embedding_A") != std::string::npos) {
+        throw InputError(concat(file_, " has a trained LoRA adapter that is not merged, in ", name,
+                                ": name a file of the weights that the run started from, with no adapter"));
+      }
+    }
   }
 
   void require_no_other_input(const ServedTensor& tensor, const std::vector<const TunedWeight*>& inputs) const {

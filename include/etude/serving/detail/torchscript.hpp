@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <filesystem>
 #include <limits>
@@ -39,6 +40,11 @@ class TorchScriptFile {
       }
       served_[place->second].uses.push_back({.name = plain_name(tensor.name)});
     }
+    const auto is_quantized = [](const PtReader::ScriptTensor& tensor) { return tensor.scale.has_value(); };
+    if (std::ranges::any_of(stored_, is_quantized) && zip_.has_text(".py", "torch.quantize_per_tensor(")) {
+      throw InputError(concat(file.name(), " has a static quantization, whose scales were calibrated with the old ",
+                              "weights: ", kQuantizeLater));
+    }
   }
 
   Placement write(const TunedWeights& weights, const std::filesystem::path& output, OutputFiles& files) const {
@@ -46,6 +52,7 @@ class TorchScriptFile {
     std::map<std::string, std::vector<Matched>> by_member;
     for (std::size_t i = 0; i < served_.size(); ++i) {
       if (const SourcePtr source = only_source(served_[i], matches.sources[i])) {
+        require_default_scale(served_[i], *source);
         by_member[zip_.member_at(stored_[i].stored.offset)].push_back({i, source});
       }
     }
@@ -65,6 +72,8 @@ class TorchScriptFile {
  private:
   /// Views may share a storage, but without a limit a small file could make any amount of work.
   static constexpr std::uint64_t kMaxViews = 16;
+
+  static constexpr const char* kQuantizeLater = "convert into the module in floating point, and quantize the result";
 
   struct Matched {
     std::size_t place;
@@ -131,8 +140,25 @@ class TorchScriptFile {
   }
 
   /// What quantize_dynamic's observer does: one symmetric scale, for the range from -127.5 to 127.5.
+  static float step_for(const at::Tensor& values) {
+    return std::max(values.abs().max().item<float>() / 127.5F, std::numeric_limits<float>::epsilon());
+  }
+
+  /// Another scale comes from another observer, such as one with `reduce_range`, or from weights that are only near.
+  void require_default_scale(const ServedTensor& tensor, const TensorSource& source) const {
+    if (!tensor.read_scales) {
+      return;
+    }
+    const double ratio = tensor.read_scales().item<double>() / step_for(source.make(&TunedWeight::before));
+    if (std::abs(ratio - 1) > (source.is_computed ? 1e-4 : 1e-6)) {
+      throw InputError(concat(file_.name(), ": the tensor ", tensor.name, " is near to the starting values of ",
+                              source.names.front(), ", but quantize_dynamic's default would give those another scale. ",
+                              "Name the file of the model that the run started from, or ", kQuantizeLater));
+    }
+  }
+
   static at::Tensor quantized(const at::Tensor& values, double& scale) {
-    const float step = std::max(values.abs().max().item<float>() / 127.5F, std::numeric_limits<float>::epsilon());
+    const float step = step_for(values);
     scale = step;
     return (values * (1 / step)).round_().clamp_(-128, 127).to(at::kChar);
   }
