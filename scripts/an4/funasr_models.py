@@ -76,8 +76,10 @@ def main() -> None:
     parser.add_argument("--only", choices=("etude", "funasr"), help="run one trainer")
     options = parser.parse_args()
     runs.enter_work(options)
+    # FunASR's trainer has no error rate to rank by, and the two trainers must choose their checkpoints alike.
+    ranking = f"train_conf.avg_keep_nbest_models_type={'loss' if options.model == 'sensevoice' else 'acc'}"
     config = OmegaConf.merge(
-        OmegaConf.load(runs.CONFIGS / f"an4_{options.model}.yaml"), OmegaConf.from_dotlist(options.set)
+        OmegaConf.load(runs.CONFIGS / f"an4_{options.model}.yaml"), OmegaConf.from_dotlist([ranking, *options.set])
     )
     OmegaConf.save(config, "recipe.yaml")
     torch.set_num_threads(config.ncpu)

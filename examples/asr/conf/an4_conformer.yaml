@@ -92,4 +92,3 @@ train_conf:
   log_interval: 200
   keep_nbest_models: 5
   avg_nbest_model: 5
-  avg_keep_nbest_models_type: acc

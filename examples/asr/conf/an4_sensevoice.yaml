@@ -72,4 +72,3 @@ train_conf:
   log_interval: 200
   keep_nbest_models: 1
   avg_nbest_model: 1
-  avg_keep_nbest_models_type: loss
