@@ -176,8 +176,7 @@ TEST_CASE("a search over a decoder that never ends, or has diverged, is short") 
   const std::vector<etude::SearchInput> inputs(2, {{0}, 40});
   StuckDecoder stuck(torch::tensor({-9.0, -0.1}));
   CHECK(etude::search_tokens(stuck, inputs, {}).back() == TokenIds(40, 1));
-  CHECK(etude::search_tokens(stuck, inputs, {.give_up_after = 5}).back() == TokenIds(5, 1));
-  CHECK(etude::search_tokens(stuck, {{{0}, 2}, {{0}, 40}}, {.give_up_after = 5}).back() == TokenIds(40, 1));
+  CHECK(etude::search_tokens(stuck, {{{0}, 2}, {{0}, 40}}, {}).back() == TokenIds(40, 1));
   StuckDecoder diverged(torch::full({2}, std::nan("")));
   for (const std::int64_t beam_size : {1, 2}) {
     CHECK(etude::search_tokens(diverged, inputs, {.beam_size = beam_size}) == std::vector<TokenIds>(2));

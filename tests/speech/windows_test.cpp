@@ -92,6 +92,7 @@ TEST_CASE("no word of a long recording is lost or split, and each transcript com
   CHECK(std::ranges::count(texts, "w") == 253);
   CHECK(most_windows == 256);
   CHECK(etude::transcribe(model, speech.samples).text == expected);
+  CHECK(etude::transcribe(model, std::vector<float>{}).windows == 0);
 
   etude::Rng rng(0);
   etude::Transcript of_features{.windows = 0};

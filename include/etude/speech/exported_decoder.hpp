@@ -40,17 +40,17 @@ class ExportedDecoder {
   const TokenIds& prefix() const { return record_.prefix_ids; }
 
   /// Each utterance's tokens, without blanks and without the tokens around a transcript. Neighbours share a batch, so
-  /// sort the utterances by length. `give_up_after` is as in SearchOptions.
-  std::vector<TokenIds> operator()(const std::vector<DecoderInput>& inputs, std::int64_t give_up_after = 0) const;
+  /// sort the utterances by length.
+  std::vector<TokenIds> operator()(const std::vector<DecoderInput>& inputs) const;
 
  private:
   using Inputs = std::vector<const DecoderInput*>;
   using Tensors = std::vector<at::Tensor>;
 
   Tensors encode(const Inputs& inputs) const;
-  std::vector<TokenIds> decode(const Inputs& inputs, std::vector<Tensors> encoded, std::int64_t give_up_after) const;
+  std::vector<TokenIds> decode(const Inputs& inputs, std::vector<Tensors> encoded) const;
   std::vector<TokenIds> decode_at_once(Tensors encoded) const;
-  std::vector<TokenIds> decode_in_steps(const Inputs& inputs, const Tensors& encoded, std::int64_t give_up_after) const;
+  std::vector<TokenIds> decode_in_steps(const Inputs& inputs, const Tensors& encoded) const;
 
   ExportedModule module_;
   detail::DecodingRecord record_;

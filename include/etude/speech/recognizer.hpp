@@ -41,8 +41,7 @@ class Recognizer {
   void transcribe(std::span<const Utterance> utterances, const TranscriptCallback& on_transcript) const;
 
   /// For a validation step, under any policy: the errors against the batch's transcripts. Whisper's prefixes are those
-  /// of the batch's targets. A batch in which the decoder ends no utterance is cut short, far beyond its targets'
-  /// length.
+  /// of the batch's targets.
   ErrorCounts count_errors(const SpeechBatch& batch) const;
 
   /// A reference, or a Transcript's `plain` text, in the form that is scored.
@@ -53,7 +52,7 @@ class Recognizer {
  private:
   WindowedModel windowed(std::function<DecoderInput(const SpeechWindow&)> input_of) const;
   DecoderInput input_for(const std::string& language) const;
-  std::vector<Transcript> decode(const std::vector<DecoderInput>& inputs, std::int64_t give_up_after) const;
+  std::vector<Transcript> decode(const std::vector<DecoderInput>& inputs) const;
 
   ExportedDecoder decoder_;
   std::shared_ptr<const Frontend> frontend_;

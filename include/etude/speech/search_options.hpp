@@ -33,7 +33,7 @@ struct SearchOptions {
   TokenIds suppress_ids{};
   /// Tokens that are not given first.
   TokenIds begin_suppress_ids{};
-  /// The hypotheses that are kept. With 1 the search is greedy, and the options below have no effect, but for the last.
+  /// The hypotheses that are kept. With 1 the search is greedy, and the options below have no effect.
   std::int64_t beam_size = 1;
   /// The rules of the beam.
   BeamStyle style = BeamStyle::transformers;
@@ -47,8 +47,6 @@ struct SearchOptions {
   double token_bonus = 0;
   /// For ESPnet's style: stop once the hypotheses of three lengths in a row have finished far behind the best.
   bool detect_end = true;
-  /// If none of several utterances has ended after so many tokens, all end there. 0 never gives up.
-  std::int64_t give_up_after = 0;
 };
 
 }  // namespace etude

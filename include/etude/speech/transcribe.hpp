@@ -47,8 +47,9 @@ struct WindowedModel {
 /// Takes an utterance's place in the list, and its transcript.
 using TranscriptCallback = std::function<void(std::size_t, Transcript)>;
 
-/// Calls `on_transcript` for each utterance in turn. Features are computed on LibTorch's threads, and a long
-/// recording's windows of digital silence are skipped. Throws an InputError that names an unreadable utterance.
+/// Calls `on_transcript` for each utterance in turn. Features are computed on LibTorch's threads. An empty
+/// recording is skipped, and so are a long recording's windows of digital silence. Throws an InputError that names an
+/// unreadable utterance.
 inline void transcribe(const WindowedModel& model, std::span<const Utterance> utterances,
                        const TranscriptCallback& on_transcript);
 

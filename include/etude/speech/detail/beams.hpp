@@ -39,13 +39,13 @@ class Beam {
   const std::vector<Hypothesis>& running() const { return running_; }
   TokenIds best() const { return best_; }
 
-  /// Without any continuation, the search ends with the tokens so far. `give_up` makes this step the last.
-  void advance(std::vector<Continuation> continuations, bool give_up) {
+  /// Without any continuation, the search ends with the tokens so far.
+  void advance(std::vector<Continuation> continuations) {
     if (continuations.empty() && !best_score_) {
       best_ = running_.front().tokens;
     }
     ++length_;
-    running_ = next_running(std::move(continuations), give_up || length_ >= max_tokens_);
+    running_ = next_running(std::move(continuations), length_ >= max_tokens_);
   }
 
  protected:

@@ -71,8 +71,7 @@ inline ExportedDecoder::ExportedDecoder(ExportedModule module, const DecodingOpt
   detail::apply(options, record_);
 }
 
-inline std::vector<TokenIds> ExportedDecoder::operator()(const std::vector<DecoderInput>& inputs,
-                                                         std::int64_t give_up_after) const {
+inline std::vector<TokenIds> ExportedDecoder::operator()(const std::vector<DecoderInput>& inputs) const {
   const at::NoGradGuard no_grad;
   const detail::DecodingBudget budget(module_, record_.search.beam_size);
   Inputs taken;
@@ -100,7 +99,7 @@ inline std::vector<TokenIds> ExportedDecoder::operator()(const std::vector<Decod
       }
       batch.insert(batch.end(), group.begin(), group.end());
     }
-    std::vector<TokenIds> tokens = decode(batch, std::move(encoded), give_up_after);
+    std::vector<TokenIds> tokens = decode(batch, std::move(encoded));
     for (std::size_t i = 0; i < batch.size(); ++i) {
       std::erase_if(tokens.at(i), [&](std::int64_t id) { return std::ranges::count(record_.drop_ids, id) > 0; });
       found[batch[i] - inputs.data()] = std::move(tokens[i]);
@@ -126,8 +125,7 @@ inline ExportedDecoder::Tensors ExportedDecoder::encode(const Inputs& inputs) co
   return outputs;
 }
 
-inline std::vector<TokenIds> ExportedDecoder::decode(const Inputs& inputs, std::vector<Tensors> encoded,
-                                                     std::int64_t give_up_after) const {
+inline std::vector<TokenIds> ExportedDecoder::decode(const Inputs& inputs, std::vector<Tensors> encoded) const {
   if (record_.kind == DecoderKind::ctc) {
     std::vector<TokenIds> found;
     for (const Tensors& outputs : encoded) {
@@ -152,8 +150,7 @@ inline std::vector<TokenIds> ExportedDecoder::decode(const Inputs& inputs, std::
     }
     joined[place] = detail::join_padded(parts);
   }
-  return record_.kind == DecoderKind::parallel ? decode_at_once(std::move(joined))
-                                               : decode_in_steps(inputs, joined, give_up_after);
+  return record_.kind == DecoderKind::parallel ? decode_at_once(std::move(joined)) : decode_in_steps(inputs, joined);
 }
 
 /// `encoded` has the counts of tokens, the decoder's queries and the memory.
@@ -169,8 +166,7 @@ inline std::vector<TokenIds> ExportedDecoder::decode_at_once(Tensors encoded) co
 }
 
 /// `encoded` has the counts of the encoder's steps, any CTC head's log-probabilities, the memory and the state.
-inline std::vector<TokenIds> ExportedDecoder::decode_in_steps(const Inputs& inputs, const Tensors& encoded,
-                                                              std::int64_t give_up_after) const {
+inline std::vector<TokenIds> ExportedDecoder::decode_in_steps(const Inputs& inputs, const Tensors& encoded) const {
   const auto state = encoded.end() - record_.state;
   detail::ExportedSteps decoder(module_, {state - record_.memory, state}, {state, encoded.end()});
   const at::Tensor steps = encoded[0].cpu();
@@ -191,9 +187,7 @@ inline std::vector<TokenIds> ExportedDecoder::decode_in_steps(const Inputs& inpu
     searches.push_back({prompt, record_.max_tokens(count, std::ssize(prompt)),
                         record_.encodes_ctc ? encoded[1][i].slice(0, 0, count) : at::Tensor()});
   }
-  SearchOptions options = record_.search;
-  options.give_up_after = give_up_after;
-  return search_tokens(decoder, searches, options);
+  return search_tokens(decoder, searches, record_.search);
 }
 
 }  // namespace etude

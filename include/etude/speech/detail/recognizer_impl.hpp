@@ -73,10 +73,9 @@ inline DecoderInput Recognizer::input_for(const std::string& language) const {
   return input;
 }
 
-inline std::vector<Transcript> Recognizer::decode(const std::vector<DecoderInput>& inputs,
-                                                  std::int64_t give_up_after) const {
+inline std::vector<Transcript> Recognizer::decode(const std::vector<DecoderInput>& inputs) const {
   std::vector<Transcript> transcripts;
-  for (TokenIds& ids : decoder_(inputs, give_up_after)) {
+  for (TokenIds& ids : decoder_(inputs)) {
     std::erase_if(ids, [&](std::int64_t id) { return id >= tokenizer_->size(); });  // an output layer may be wider
     const std::string plain = detail::without_tags(tokenizer_->decode(ids));
     const bool is_short = inputs[transcripts.size()].features.size(0) < decoder_.frames().low;
@@ -96,7 +95,7 @@ inline WindowedModel Recognizer::windowed(std::function<DecoderInput(const Speec
             }
             const c10::InferenceMode inference;
             const KernelScope kernels(!KernelScope::is_off());
-            return decode(inputs, /*give_up_after=*/0);
+            return decode(inputs);
           }};
 }
 
@@ -135,8 +134,7 @@ inline ErrorCounts Recognizer::count_errors(const SpeechBatch& batch) const {
       rows.push_back(row);
     }
   }
-  const std::int64_t targets = batch.text.sizes.empty() ? 0 : std::ranges::max(batch.text.sizes);
-  const std::vector<Transcript> parts = decode(inputs, /*give_up_after=*/std::max<std::int64_t>(128, 3 * targets));
+  const std::vector<Transcript> parts = decode(inputs);
   std::vector<Transcript> hypotheses(batch.size());
   for (std::size_t i = 0; i < parts.size(); ++i) {
     hypotheses[rows[i]].append(parts[i]);

@@ -49,8 +49,7 @@ class BatchSearch {
     }
     at::Tensor tokens = torch::tensor(prompts, at::kLong).view({std::ssize(inputs_), 1, -1});
     for (std::int64_t length = 1; !rows_.empty(); ++length) {
-      const bool none_has_ended = rows_.size() == inputs_.size() && rows_.size() > 1;
-      advance(allowed(decoder_.step(tokens), length == 1), length == options_.give_up_after && none_has_ended);
+      advance(allowed(decoder_.step(tokens), length == 1));
       tokens = select();
     }
     std::vector<TokenIds> found(beams_.size());
@@ -99,7 +98,7 @@ class BatchSearch {
     }
   }
 
-  void advance(const at::Tensor& log_probs, bool give_up) {
+  void advance(const at::Tensor& log_probs) {
     const auto [values, ids] = log_probs.topk(std::min(width(), log_probs.size(2)), 2);
     const at::Tensor both = torch::stack({values.to(at::kDouble), ids.to(at::kDouble)}).cpu();
     const auto top = both.accessor<double, 4>();
@@ -114,7 +113,7 @@ class BatchSearch {
           }
         }
       }
-      beam.advance(std::move(continuations), give_up);
+      beam.advance(std::move(continuations));
     }
   }
 

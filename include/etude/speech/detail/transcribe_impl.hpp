@@ -38,7 +38,8 @@ class WindowPool {
   void add_audio(std::size_t utterance, const AudioWindows& recording, const Next& next) {
     while (std::optional<std::vector<float>> samples = next()) {
       const auto is_sound = [](float sample) { return std::abs(sample) > 1e-4F; };
-      if (!recording.is_long() || std::ranges::any_of(*samples, is_sound)) {
+      // Whisper would pad an empty recording, and hear words in the padding.
+      if (recording.is_long() ? std::ranges::any_of(*samples, is_sound) : !samples->empty()) {
         const std::int64_t values = model_.frontend->num_frames(std::ssize(*samples)) * model_.frontend->output_size();
         const std::size_t size = samples->size() + values;
         add({.utterance = utterance}, std::move(*samples), size);
