@@ -96,6 +96,29 @@ TEST_CASE("a step can seed its run's generator") {
   CHECK(summary.valid.value().metrics.at("drawn") == torch::rand({}, at::detail::createCPUGenerator(5)).item<double>());
 }
 
+TEST_CASE("a run warns once of a torch::manual_seed that misses its generator, and not of a host that seeds to draw") {
+  const auto warnings = [](bool own_generator, const std::function<void()>& in_step) {
+    const auto net = make_net();
+    net->tamper = [&](const Batch&, etude::StepOutput&) { in_step(); };
+    torch::manual_seed(1);
+    ServiceRig rig;
+    rig.fit(net, make_batches({4, 5}), two_sets(), {.max_epoch = 2, .own_generator = own_generator});
+    return std::ranges::count_if(rig.log.notices, [](const etude::Notice& notice) {
+      return notice.message.find("call etude::manual_seed") != std::string::npos;
+    });
+  };
+  CHECK(warnings(true, [] { torch::manual_seed(5); }) == 1);
+  CHECK(warnings(false, [] { torch::manual_seed(5); }) == 0);
+  CHECK(warnings(true, [] { etude::manual_seed(5); }) == 0);
+  CHECK(warnings(true, [] { std::thread([] { make_net(); }).join(); }) == 0);
+
+  const auto net = make_net();
+  net->tamper = [](const Batch&, etude::StepOutput&) { torch::manual_seed(5); };
+  Recorder log;
+  etude::Trainer{net, etude::Sgd{}, etude::ConstantLr{}, on_cpu(), std::ref(log)}.validate(two_sets());
+  CHECK_THAT(log.text(), ContainsSubstring("call etude::manual_seed"));
+}
+
 TEST_CASE("two runs at once each give the bits that they give alone") {
   std::barrier turns(2);
   const auto start = [&](std::uint64_t seed, const std::shared_ptr<Net>& net) {

@@ -38,7 +38,9 @@ ETUDE_INLINE std::optional<Report> validate(Components components, const std::ve
       call.logger().notify_all(notices_of(info));
     }
     start_validation(components, call);
+    SeedWatch seed_watch;
     const std::vector<Report> reports = evaluate_sets(components, valid, infos, call.logger(), unreadable, /*seed=*/0);
+    seed_watch.check(call.logger());
     call.finish_strategy();
     for (const Report& report : reports) {
       call.logger().report(report);

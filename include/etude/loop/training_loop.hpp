@@ -12,6 +12,7 @@
 #include "etude/loop/kernel_agreement.hpp"
 #include "etude/loop/resume/checkpoint_connector.hpp"
 #include "etude/loop/run_plan.hpp"
+#include "etude/loop/seed_watch.hpp"
 #include "etude/loop/start.hpp"
 #include "etude/loop/update/gradient_accumulator.hpp"
 #include "etude/loop/update/gradient_hook.hpp"
@@ -313,6 +314,7 @@ class TrainingLoop {
     if (checkpointer_) {
       checkpointer_->poll();
     }
+    seed_watch_.check(logger_);
     if (guard_.replicas().has_edits()) {
       control_.request(ControlSync::kCompareWeights);
     }
@@ -478,6 +480,7 @@ class TrainingLoop {
   bool unstarted_ = false;  // cancelled before the starting weights had a score, so that there is nothing to save
   bool told_of_plan_ = false;
   bool told_of_inexact_terms_ = false;
+  SeedWatch seed_watch_;
 
   // The parts, in the order in which they are built.
   Datasets data_;
