@@ -1,4 +1,5 @@
 // The choice of the best weights, in memory and in files, and the guard.
+#include "etude/checkpoint/detail/history.hpp"
 #include "etude/config/training_config.hpp"
 #include "support/adapting.hpp"
 
@@ -162,6 +163,42 @@ TEST_CASE("under a guard, weights that no validation has passed lose to the star
   CHECK(rig.fit(resumed.net, make_batches({4, 5}), other, options).weights.filename() == "model.pt.best");
   CHECK(gap(resumed.seen.at(0), model.seen.at(0)) == 0);
   CHECK(resumed.has_weights_of(1));
+}
+
+TEST_CASE("a guard that a run gets later bars the weights that the run has had so far") {
+  const TempDir dir;
+  MarkedNet model({{1}, {0, 1, 1}});
+  ServiceRig rig{.saving = {{.dir = dir.path(), .criteria = {{"cer"}}, .allow_changed_data = true}}};
+  REQUIRE(model.fit(rig, best_by_cer(1)).weights.filename() == "model.pt.best");
+
+  // The baseline is measured on the new data, and the run is cancelled as it validates its own weights.
+  Sets other = two_sets();
+  other.front().source.pop_back();
+  const auto net = make_net({.batch_norm = true});
+  int calls = 0;
+  net->tamper = [&](const Batch&, etude::StepOutput& output) {
+    output.stats["cer"] = 0.5;
+    if (++calls == 3) {
+      rig.stop.request_stop();
+    }
+  };
+  const etude::Summary summary = rig.fit(net, make_batches({4, 5}), other, guarded(1));
+  CHECK(summary.status == etude::Status::cancelled);
+  CHECK(summary.weights.filename() == "model.pt.initial");
+  CHECK(file_has(etude::recommended_weights(dir.path()), model.seen.at(0)));
+}
+
+TEST_CASE("a run that an earlier release stored goes on giving a tie to the newer checkpoint") {
+  using etude::detail::RunHistory;
+  RunHistory history;
+  history.ranking.entries = {{"older", {{"cer", 1}, {"loss", 2}}}, {"newer", {{"cer", 1}, {"loss", 3}}}};
+  const auto best_after_a_resume = [](const json& stored) {
+    return RunHistory::from_json(RunHistory::from_json(stored).to_json()).ranking.best({"cer"}, 1).at(0);
+  };
+  json stored = history.to_json();
+  CHECK(best_after_a_resume(stored) == "older");
+  stored.erase("ties_by_loss");
+  CHECK(best_after_a_resume(stored) == "newer");
 }
 
 TEST_CASE("a choice of weights that cannot be made is refused") {

@@ -199,12 +199,12 @@ class CheckpointManager final : public Checkpointer {
       recovery->tidy(notices_);
     }
     history_.initial.scores = history_.initial.mark.empty() ? Metrics{} : state_.initial_scores();
+    if (is_on(run_.options().guard)) {
+      validate_initial_weights();
+    }
     if (local) {
       saved_position_ = position();
       review_ranking();
-    }
-    if (is_on(run_.options().guard)) {
-      validate_initial_weights();
     }
     pass_on_notices();
   }
@@ -216,6 +216,7 @@ class CheckpointManager final : public Checkpointer {
       if (!run_.validation() && !std::exchange(entry.scores, {}).empty()) {
         outdated.push_back(entry.name);
       }
+      entry.rejected = entry.rejected || !state_.passes_guard(entry.scores);  // as under a new guard
     }
     history_.spared.insert(outdated.begin(), outdated.end());
     if (!lock_) {
