@@ -110,20 +110,21 @@ Prepared prepare(Task& task, const etude::World& world) {
   const etude::SpeechPipeline pipeline = defaults.padded(task.prepare(train_set, resumed));
   Loaders data{train_set.for_training(pipeline),
                valid_set ? std::optional(valid_set->for_validation(pipeline)) : std::nullopt};
-  const auto review = [&](const etude::SpeechDataset& dataset, bool training, double limit) {
-    check_tokens(recipe.data_name(training), task.review(dataset, training, notices), resumed ? 1 : limit, notices);
+  const auto review = [&](const etude::SpeechDataset& dataset, const std::string& name, bool training) {
+    // In validation an unknown token only counts as an error, until the scores can no longer tell weights apart.
+    const double limit = training ? recipe.max_unknown_share : std::max(recipe.max_unknown_share, 0.5);
+    check_tokens(name, task.review(dataset, training, notices), resumed ? 1 : limit, notices);
     std::ranges::copy(dataset.notices(), std::back_inserter(notices));
   };
-  review(train_set, /*training=*/true, recipe.max_unknown_share);
+  review(train_set, recipe.data_name(/*training=*/true), /*training=*/true);
   if (valid_set) {
-    // Here an unknown token only counts as an error, until the scores can no longer rank the checkpoints.
-    review(*valid_set, /*training=*/false, std::max(recipe.max_unknown_share, 0.5));
+    review(*valid_set, recipe.data_name(/*training=*/false), /*training=*/false);
   }
   if (recipe.guard_data_set_list) {
     const etude::SpeechDataset guard_set =
         task.open({{*recipe.guard_data_set_list}}, recipe.dataset_options(/*training=*/false, {}));
     guard_set.require_same_scale(train_set);
-    std::ranges::copy(guard_set.notices(), std::back_inserter(notices));
+    review(guard_set, *recipe.guard_data_set_list, /*training=*/false);
     data.guard = guard_set.for_validation(pipeline);
   }
   StartingWeights weights = load_weights(task, resumed.has_value(), notices);
