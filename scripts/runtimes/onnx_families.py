@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 from unittest import mock
 
 import funasr_models
@@ -20,7 +20,7 @@ from funasr import AutoModel
 from funasr.frontends.wav_frontend import WavFrontend
 from omegaconf import OmegaConf
 
-Samples = np.typing.NDArray[np.float32]
+Samples: TypeAlias = np.typing.NDArray[np.float32]
 Decoder = Callable[[Samples], str]
 
 FEW_UPDATES = {
@@ -36,7 +36,7 @@ class Family(ABC):
     """Making one writes its base model, and recipe.yaml for etude-asr."""
 
     export_arguments: tuple[str, ...]
-    exporters = ("torchscript", "dynamo")
+    exporters: tuple[str, ...] = ("torchscript", "dynamo")
 
     @abstractmethod
     def export(self, folder: Path, trained: bool, dynamo: bool) -> None:

@@ -1,6 +1,7 @@
 // What etude-asr takes from an exported file, and what it keeps out of a run's folder.
 #include "asr/exported/hugging_face.hpp"
 #include "etude/config/yaml.hpp"
+#include "etude/speech/detail/decoding_record.hpp"
 #include "support/exported.hpp"
 #include "support/saving.hpp"
 #include "support/tones.hpp"
@@ -204,6 +205,20 @@ TEST_CASE("no refusal of etude-asr quotes a secret") {
   }
   CHECK_THAT(model.train("exp", {std::string("++hub.password=") + kHush, "++optim=in ${hub}"}, 2),
              ContainsSubstring("optim cannot be") && !ContainsSubstring(kHush));
+}
+
+TEST_CASE("a record of decoding whose tokens the model lacks is refused, with the file and the key") {
+  const TempDir dir;
+  AuthoredModel model(dir);
+  for (const auto& [key, value] :
+       {std::pair<std::string, json>{"start_ids", json::array({5})}, {"start_ids", json::array()}, {"end_id", -1}}) {
+    json& decoding = model.copy.parsed.at("extra/etude.json")["decoding"];
+    decoding = {{"kind", "autoregressive"}, {"start_ids", json::array({1})}, {"end_id", 2}};
+    decoding[key] = value;
+    const fs::path path = model.copy.write();
+    CHECK_THAT(refusal_of([&] { return etude::detail::DecodingRecord(etude::load_exported(path)).kind; }),
+               ContainsSubstring(path.string()) && ContainsSubstring("decoding." + key));
+  }
 }
 
 TEST_CASE("etude-asr makes the same update from an exported model's batches, joined or split") {

@@ -2,6 +2,7 @@
 #include <atomic>
 #include <thread>
 
+#include "etude/loop/guard/module_snapshot.hpp"
 #include "support/device.hpp"
 #include "support/exported.hpp"
 #include "support/tape.hpp"
@@ -38,6 +39,20 @@ etude::ExportedModule deep_copy(const etude::ExportedModule& model) {
 
 std::shared_ptr<HoldsExported> holding(const etude::ExportedModule& model) {
   return std::make_shared<HoldsExported>(model);
+}
+
+TEST_CASE("undoing a hook's edit leaves a copy's other frozen weights shared") {
+  const etude::ExportedModule served = partly_frozen();
+  const etude::ExportedModule copy = served->lazy_clone();
+  const etude::NamedTensors weights = etude::ModuleView(copy).parameters();
+  const etude::detail::ModuleSnapshot before(weights, {}, /*whole_weights=*/true);
+  copy->named_parameters()["frozen.bias"].detach().add_(1);
+  before.restore_values(weights);
+
+  std::set<std::string> untouched = kFrozenNames;
+  untouched.erase("frozen.bias");
+  CHECK(shared_between(served, copy) == untouched);
+  CHECK(gap(snapshot(served), snapshot(copy)) == 0);
 }
 
 TEST_CASE("an exported model loads from bytes as from its file, and is refused alike") {

@@ -134,6 +134,9 @@ class ExportedModuleImpl : private detail::HoldsExportedFile, public torch::nn::
   /// The files that `etude-export` has packed beside the model, such as its tokenizer: their bytes by name.
   const std::map<std::string, std::string>& files() const;
 
+  /// What messages call the file: its path, or the name that came with its bytes.
+  const std::string& file_name() const;
+
   /// The graph of this name, which the file must have.
   const detail::pt2::BoundProgram& program(detail::Internal key, const std::string& name) const;
 

@@ -70,6 +70,7 @@ class ExportedFile {
 
   const nlohmann::json& metadata() const { return record_->metadata; }
   const std::map<std::string, std::string>& files() const { return record_->files; }
+  const std::string& name() const { return path_; }
   const std::string& python_class() const { return record_->python_class; }
   bool has_graph(const std::string& name) const { return programs_.contains(name); }
   const pt2::BoundProgram& program(const std::string& name) const { return programs_.at(name); }

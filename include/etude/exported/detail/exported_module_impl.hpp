@@ -95,6 +95,8 @@ ETUDE_INLINE const nlohmann::json& ExportedModuleImpl::metadata() const { return
 
 ETUDE_INLINE const std::map<std::string, std::string>& ExportedModuleImpl::files() const { return file_->files(); }
 
+ETUDE_INLINE const std::string& ExportedModuleImpl::file_name() const { return file_->name(); }
+
 ETUDE_INLINE const detail::pt2::BoundProgram& ExportedModuleImpl::program(detail::Internal /*key*/,
                                                                           const std::string& name) const {
   return file_->program(name);

@@ -89,7 +89,8 @@ class OutputFiles {
 
   void require_free(const std::filesystem::path& path) const {
     std::error_code code;
-    if (!path.has_filename() || (std::filesystem::exists(path, code) && !std::filesystem::is_regular_file(path, code))) {
+    if (!path.has_filename() ||
+        (std::filesystem::exists(path, code) && !std::filesystem::is_regular_file(path, code))) {
       throw InputError("the output '" + path.string() + "' is not a plain file: name a file to write");
     }
     for (const std::filesystem::path& input : inputs_) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "etude/core/detail/tensor_memory.hpp"
+#include "etude/loop/guard/write_values.hpp"
 
 namespace etude::detail {
 
@@ -30,7 +31,7 @@ class ModuleSnapshot {
   void restore_values(const NamedTensors& tensors) const {
     for (const auto& [name, tensor] : tensors) {
       if (const auto kept = values_.find(name); kept != values_.end() && kept->second.sizes() == tensor.sizes()) {
-        tensor.detach().copy_(kept->second);
+        write_values(tensor, kept->second);
       }
     }
   }

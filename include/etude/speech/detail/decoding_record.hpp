@@ -3,8 +3,10 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <limits>
 #include <optional>
 #include <string>
+#include <utility>
 
 #include "etude/config/section.hpp"
 #include "etude/exported/exported_module.hpp"
@@ -15,7 +17,7 @@ namespace etude::detail {
 
 inline Section metadata_of(const ExportedModule& module) {
   const nlohmann::json& metadata = module->metadata();
-  return Section({metadata.is_object() ? metadata : nlohmann::json::object(), {{"", "the exported model's record"}}});
+  return Section({metadata.is_object() ? metadata : nlohmann::json::object(), {{"", module->file_name()}}});
 }
 
 struct DecodingRecord {
@@ -24,7 +26,7 @@ struct DecodingRecord {
     Section recipe = metadata.section("recipe");
     recipe.read("prefix_ids", prefix_ids);
     if (metadata.has("decoding")) {
-      read_decoder(metadata.section("decoding"));
+      read_decoder(metadata.section("decoding"), recipe.get("vocab_size", std::numeric_limits<std::int64_t>::max()));
     }
     ctc_ignores_padding = recipe.get("ignores_padding", false);
     ctc_blank_id = recipe.get("blank_id", search.blank_id);
@@ -70,7 +72,7 @@ struct DecodingRecord {
   std::int64_t ctc_min_batch = 1;
 
  private:
-  void read_decoder(Section decoding) {
+  void read_decoder(Section decoding, std::int64_t vocab_size) {
     decoding.require<std::string>("kind");
     decoding.choose("kind", kind,
                     {{"parallel", DecoderKind::parallel}, {"autoregressive", DecoderKind::autoregressive}});
@@ -83,6 +85,11 @@ struct DecodingRecord {
     }
     start_ids = decoding.require<TokenIds>("start_ids");
     search.end_id = decoding.require<std::int64_t>("end_id");
+    for (const auto& [key, ids] : {std::pair{"start_ids", start_ids}, {"end_id", {search.end_id}}}) {
+      if (ids.empty() || std::ranges::min(ids) < 0 || std::ranges::max(ids) >= vocab_size) {
+        decoding.fail(key, "must be among the model's tokens: export the model again");
+      }
+    }
     decoding.read("suppress_ids", search.suppress_ids);
     decoding.read("begin_suppress_ids", search.begin_suppress_ids);
     if (decoding.has("max_length")) {
