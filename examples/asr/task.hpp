@@ -66,9 +66,15 @@ etude::Summary run_trainer(const Model& model, Recipe& recipe, const etude::Worl
                          std::move(folder),
                          etude::WandbReporter{recipe.wandb}};
   if (data.guard) {  // a bare metric's name means the first set's, so the guard's set never counts in the ranking
-    return trainer.fit(data.train,
-                       std::tuple{etude::named("valid", data.valid.value()), etude::named("guard", *data.guard)},
-                       recipe.fit);
+    etude::Summary summary = trainer.fit(
+        data.train, std::tuple{etude::named("valid", data.valid.value()), etude::named("guard", *data.guard)},
+        recipe.fit);
+    if (world.rank() == 0 && summary.status != etude::Status::preempted && summary.guard_rejections > 0 &&
+        summary.weights.empty()) {
+      throw etude::Error("the guard has turned down all the weights in " + recipe.output_dir.string() +
+                         ", so there are none to use: lower the learning rate, or raise train_conf.guard.margin");
+    }
+    return summary;
   }
   return data.valid ? trainer.fit(data.train, *data.valid, recipe.fit) : trainer.fit(data.train, recipe.fit);
 }

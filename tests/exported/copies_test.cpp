@@ -100,7 +100,7 @@ TEST_CASE("a module that holds an exported model can be cloned") {
     etude::ExportedModule model{nullptr};
   };
   const auto parent = std::make_shared<Parent>();
-  parent->reset();
+  (*parent).reset();
   parent->model->named_parameters()["frozen.bias"].add_(1);
   const auto copy = std::dynamic_pointer_cast<Parent>(parent->clone());
   const FlatBatch batch = flat_batches({{3, 8}}).front();

@@ -188,7 +188,7 @@ TEST_CASE("a damaged TorchScript file, or another kind of file, is refused") {
   };
   const std::string bytes = read_file(served_script("scripted"));
   CHECK_THAT(refusal(bytes.substr(0, bytes.size() / 2)), ContainsSubstring("damaged"));
-  for (const std::string member : {"data/0", "data.pkl", "code/__torch__.py"}) {
+  for (const std::string& member : std::vector<std::string>{"data/0", "data.pkl", "code/__torch__.py"}) {
     std::string changed = bytes;
     changed.at(bytes.find(member) + member.size() + 9) ^= 1;
     CHECK_THAT(refusal(changed), ContainsSubstring("'" + member + "' is damaged"));

@@ -49,8 +49,6 @@ class Beam {
   }
 
  protected:
-  virtual std::vector<Hypothesis> next_running(std::vector<Continuation> continuations, bool is_last) = 0;
-
   const SearchOptions& options() const { return options_; }
   /// The number of tokens in each continuation.
   std::int64_t length() const { return length_; }
@@ -76,6 +74,8 @@ class Beam {
   }
 
  private:
+  virtual std::vector<Hypothesis> next_running(std::vector<Continuation> continuations, bool is_last) = 0;
+
   const SearchOptions& options_;
   std::int64_t max_tokens_;
   std::int64_t length_ = 0;

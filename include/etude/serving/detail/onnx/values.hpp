@@ -41,7 +41,7 @@ class Values {
 
   /// In the tensor's own type, which must be known.
   at::Tensor read(const Tensor& tensor) const {
-    const at::Tensor values = at::empty(tensor.shape, at::TensorOptions(at::kCPU).dtype(tensor.dtype));
+    at::Tensor values = at::empty(tensor.shape, at::TensorOptions(at::kCPU).dtype(tensor.dtype));
     auto* target = static_cast<char*>(values.data_ptr());
     if (tensor.is_external) {
       const Extent& extent = extent_of(tensor);
@@ -112,7 +112,7 @@ class Values {
     };
     if (location.size() < 4096 && location.find('\0') == std::string_view::npos && is_inside(location)) {
       std::error_code code;
-      const fs::path path = fs::canonical(folder / location, code);
+      fs::path path = fs::canonical(folder / location, code);
       if (code) {
         throw InputError(concat(file_->name(), " keeps its weights in ", (folder / location).string(),
                                 ", which cannot be opened: ", code.message(), ". Copy that file with the model"));
