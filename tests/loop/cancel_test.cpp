@@ -8,7 +8,7 @@ namespace testing {
 namespace {
 
 /// Counts the model's calls, and asks for a stop during call number `at`.
-std::shared_ptr<Net> net_that_cancels(std::stop_source stop, int at, int& calls) {
+std::shared_ptr<Net> net_that_cancels(const std::stop_source& stop, int at, int& calls) {
   auto net = make_net({.batch_norm = true, .dropout = 0.2});
   net->tamper = [stop, at, &calls](const Batch&, etude::StepOutput&) mutable {
     if (++calls == at) {

@@ -26,7 +26,7 @@ void check_conversion_only_reads(etude::TunedWeights weights, const fs::path& se
     }
   }
   CAPTURE(served);
-  CHECK(copied == std::set<std::string>{});
+  CHECK(copied.empty());
 }
 
 TEST_CASE("a conversion leaves copy-on-write weights shared") {

@@ -42,7 +42,7 @@ struct ServiceRig {
                             std::ref(after),
                             std::ref(log),
                             std::ref(starts),
-                            policies...}
+                            std::move(policies)...}
           .fit(train, valid, options, stop.get_token());
     };
     return saving ? run(etude::CheckpointPolicy{*saving}) : run();

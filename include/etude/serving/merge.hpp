@@ -34,7 +34,7 @@ TunedWeights tuned_weights(const Start& start, const Tuned& tuned, const MergeOp
   }
   detail::require_matches("training_only", options.training_only, names);
   detail::Branches branches;
-  detail::LoraSettings settings = [&](const std::string& /*layer*/) { return detail::LoraSetting{options.lora_scale}; };
+  detail::LoraSettings settings;
   if constexpr (std::convertible_to<decltype(tuned), const ExportedModule&>) {
     const ExportedModule& exported = tuned;
     branches = detail::with_tied_names(detail::branches_of(*exported), view);
@@ -43,6 +43,7 @@ TunedWeights tuned_weights(const Start& start, const Tuned& tuned, const MergeOp
       return detail::LoraSetting{own.scale ? own.scale : options.lora_scale, own.rows};
     };
   } else {
+    settings = [&](const std::string& /*layer*/) { return detail::LoraSetting{options.lora_scale}; };
     std::erase_if(names, [](const std::string& name) { return name.ends_with("num_batches_tracked"); });
     branches["model"] = {names.begin(), names.end()};
   }

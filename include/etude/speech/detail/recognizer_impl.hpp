@@ -125,7 +125,7 @@ inline ErrorCounts Recognizer::count_errors(const SpeechBatch& batch) const {
   for (std::int64_t row = 0; row < batch.size(); ++row) {
     TokenIds prefix = decoder_.prefix();
     if (prompt_) {
-      const std::int64_t* first = prefixes[row].const_data_ptr<std::int64_t>();
+      const auto* first = prefixes[row].const_data_ptr<std::int64_t>();
       prefix.assign(first, first + prompt_->size());
     }
     const at::Tensor features = batch.speech.values[row].narrow(0, 0, batch.speech.sizes[row]);

@@ -87,7 +87,7 @@ class BatchSearch {
     for (const TokenIds& ids :
          {options_.suppress_ids, options_.begin_suppress_ids, TokenIds{options_.end_id, options_.blank_id}}) {
       for (const std::int64_t id : ids) {
-        require_option(id >= 0 && id < size, "a token in the search's options", id, within.c_str());
+        require_option(id >= 0 && id < size, "a token in the search's options", id, within);
       }
     }
     for (const SearchInput& input : inputs_) {
@@ -173,7 +173,7 @@ inline std::vector<TokenIds> best_paths(const at::Tensor& scores, const at::Tens
   std::vector<TokenIds> paths;
   paths.reserve(best.size(0));
   for (std::int64_t i = 0; i < best.size(0); ++i) {
-    const std::int64_t* first = best[i].const_data_ptr<std::int64_t>();
+    const auto* first = best[i].const_data_ptr<std::int64_t>();
     paths.emplace_back(first, first + places[i].item<std::int64_t>());
   }
   return paths;

@@ -134,8 +134,9 @@ class WeightFinder {
     }
     weight.channels = channels_of(values.shape, weight.scales->shape, node);
     for (const Constant* part : {weight.scales, weight.zero_points}) {
-      if (part && (std::cmp_not_equal(part->count(), c10::multiply_integers(weight.channels)) ||
-                   (part == weight.zero_points && part->dtype != values.dtype) || !parts_.insert(part).second)) {
+      if (part != nullptr &&
+          (std::cmp_not_equal(part->count(), c10::multiply_integers(weight.channels)) ||
+           (part == weight.zero_points && part->dtype != values.dtype) || !parts_.insert(part).second)) {
         refuse(values, concat("is quantized, but ", part->name, " does not fit it, or serves another tensor too"));
       }
     }
