@@ -21,13 +21,15 @@ TEST_CASE("etude-asr's guard watches its own set across a resume, and its transc
   CHECK(scores.at("loss") == scores.at("valid/loss"));
   CHECK(scores.at("loss") != scores.at("guard/loss"));
 
-  // A new folder has no starting weights to fall back on.
-  CHECK_THAT(
-      output_of(tone_training(dir, {general, "++train_conf.guard.metric=loss", "++train_conf.guard.better=higher",
-                                    "++train_conf.max_update=4", "++train_conf.resume=" + (dir / "exp").string(),
-                                    "++output_dir=" + (dir / "moved").string()}),
-                1),
-      ContainsSubstring("has turned down all the weights"));
+  // A checkpoint that was taken out of its folder has no starting weights to fall back on.
+  fs::create_directories(dir / "taken/out");
+  fs::copy(etude::list_checkpoints(dir / "exp").back().path, dir / "taken/out/checkpoint", fs::copy_options::recursive);
+  CHECK_THAT(output_of(tone_training(dir, {general, "++train_conf.guard.metric=loss",
+                                           "++train_conf.guard.better=higher", "++train_conf.max_update=4",
+                                           "++train_conf.resume=" + (dir / "taken/out/checkpoint").string(),
+                                           "++output_dir=" + (dir / "moved").string()}),
+                       1),
+             ContainsSubstring("has turned down all the weights"));
 
   CHECK_THAT(train("4", "1000"), !ContainsSubstring("has turned down"));
   CHECK(gap(weights_in(dir / "exp/model.pt.best"), weights_in(dir / "exp/model.pt")) == 0);

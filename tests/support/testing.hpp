@@ -175,7 +175,7 @@ struct NetOptions {
 /// Two layers. `tamper` may change, or throw from, each step.
 struct Net : torch::nn::Module {
   explicit Net(const NetOptions& options) : dropout(options.dropout) {
-    torch::manual_seed(options.seed);
+    etude::manual_seed(options.seed);
     first = register_module("first", torch::nn::Linear(4, 8));
     if (options.batch_norm) {
       norm = register_module("norm", torch::nn::BatchNorm1d(8));
