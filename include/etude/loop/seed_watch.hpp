@@ -34,7 +34,9 @@ class SeedWatch {
 
  private:
   static std::optional<std::uint64_t> unused_seed() {
-    at::Generator generator = at::detail::getDefaultCPUGenerator();
+    // LibTorch makes the generator at its first use, under a guard that ThreadSanitizer sees only in this form.
+    static const at::Generator& of_process = at::detail::getDefaultCPUGenerator();
+    at::Generator generator = of_process;
     const std::scoped_lock lock(generator.mutex());
     const at::mt19937_data_pod state = generator.get<at::CPUGeneratorImpl>()->engine().data();
     return state.next_ == 0 ? std::optional(state.seed_) : std::nullopt;
