@@ -1,6 +1,7 @@
 // Computes utterances' features, and keeps them in memory as far as there is room.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <unordered_map>
@@ -25,6 +26,9 @@ auto naming_line(const Utterance& utterance, const Read& read) {
   }
 }
 
+/// A change to a recording's samples, after its change of speed. Empty for none.
+using SampleChange = std::function<std::vector<float>(std::vector<float>)>;
+
 /// Workers call the cache from several threads at once. What the cache holds never changes a result.
 class FeatureCache {
  public:
@@ -38,22 +42,31 @@ class FeatureCache {
 
   /// `slot` is the utterance's number in the data set, and `index` its number in the loader. The result may be the
   /// cached tensor, so it must not be written to.
-  at::Tensor get(std::size_t slot, std::size_t index, const Utterance& utterance, double speed, Rng& rng) const {
+  at::Tensor get(std::size_t slot, std::size_t index, const Utterance& utterance, double speed, Rng& rng,
+                 const SampleChange& change = {}) const {
     if (utterance.kind != SourceKind::audio && speed != 1) {
       throw InputError(utterance.where() +
                        " has stored features, whose speed cannot be changed: turn speed_perturb off");
     }
+    if (utterance.kind != SourceKind::audio && change) {
+      throw InputError(utterance.where() + " has stored features, and noise, reverberation and gain need the audio");
+    }
+    const bool is_plain = speed == 1 && !change;
     const Entry* cached = find(slot);
-    if (cached != nullptr && cached->features.defined() && speed == 1) {
+    if (cached != nullptr && cached->features.defined() && is_plain) {
       return cached->features;
     }
     Entry entry = cached != nullptr && !cached->features.defined() ? *cached : read(index, utterance);
+    const auto from_audio = [&] {
+      std::vector<float> samples = change_speed(entry.samples, speed);
+      return frontend_->forward(change ? change(std::move(samples)) : std::move(samples), rng);
+    };
     const at::Tensor features = utterance.kind == SourceKind::audio
-                                    ? frontend_->forward(change_speed(entry.samples, speed), rng)
+                                    ? from_audio()
                                     : naming_line(utterance, [&] { return frontend_->from_features(entry.features); });
     const bool keeps_samples =
         utterance.kind == SourceKind::audio && (frontend_->is_random() || features.numel() > std::ssize(entry.samples));
-    if (cached == nullptr && (keeps_samples || speed == 1)) {
+    if (cached == nullptr && (keeps_samples || is_plain)) {
       add(slot, keeps_samples ? std::move(entry) : Entry{.features = features});
     }
     return features;

@@ -145,8 +145,9 @@ class SpeechSource : public std::enable_shared_from_this<SpeechSource> {
                           .pad_value = data.float_pad_value,
                           .may_fall_short = training && !data_.is_whole(),
                           .sampler = sampler,
-                          .features_of = std::bind_front(&CheckedCorpora::features_of,
-                                                         std::shared_ptr<const CheckedCorpora>(self, &data_), slice)};
+                          .features_of = [self, slice](std::size_t index, const Utterance& u, double speed, Rng& rng) {
+                            return self->data_.features_of(slice, index, u, speed, rng);
+                          }};
     if (batching.num_shapes > 0) {
       // An index file may have stored features, with a frame for each 10 ms up to the very end.
       make.frames_for = [self](std::int64_t length) {
