@@ -21,6 +21,8 @@ struct SpeechBatch {
   std::vector<std::string> corpora{};
   /// Each utterance's transcript as it was written, to score against.
   std::vector<std::string> transcripts{};
+  /// A model's further inputs, such as hotwords, in the order in which the model takes them after the text's lengths.
+  std::vector<at::Tensor> inputs{};
 
   /// The number of utterances.
   std::int64_t size() const { return std::ssize(speech.sizes); }
@@ -35,9 +37,21 @@ struct SpeechBatch {
   }
 
   /// A copy on a device, made without waiting for it.
-  SpeechBatch to(at::Device device) const { return {keys, speech.to(device), text.to(device), corpora, transcripts}; }
+  SpeechBatch to(at::Device device) const {
+    SpeechBatch copy{keys, speech.to(device), text.to(device), corpora, transcripts};
+    for (const at::Tensor& input : inputs) {
+      copy.inputs.push_back(etude::to_device(input, device));
+    }
+    return copy;
+  }
   /// A copy in pinned memory.
-  SpeechBatch pin_memory() const { return {keys, speech.pin_memory(), text.pin_memory(), corpora, transcripts}; }
+  SpeechBatch pin_memory() const {
+    SpeechBatch copy{keys, speech.pin_memory(), text.pin_memory(), corpora, transcripts};
+    for (const at::Tensor& input : inputs) {
+      copy.inputs.push_back(detail::pinned(input));
+    }
+    return copy;
+  }
 };
 
 }  // namespace etude

@@ -76,6 +76,7 @@ class CheckedCorpora {
   BatchOrder order() const { return order_; }
   bool is_whole() const { return order_ == BatchOrder::whole; }
   bool is_measured() const { return order_ != BatchOrder::stated_windows; }
+  bool has_features() const { return has_features_; }
   std::int64_t slices() const { return is_whole() ? options_.data.data_split_num : 1; }
   /// Slices have no records here; `member` has them.
   const std::vector<WeightedCorpus>& corpora() const { return corpora_; }
@@ -163,15 +164,15 @@ class CheckedCorpora {
 
   /// `index` is the utterance's number in a loader whose first corpus is number `first`. A recording that has changed
   /// since it was measured may no longer fit the model.
-  at::Tensor features_of(std::size_t first, std::size_t index, const Utterance& utterance, double speed,
-                         Rng& rng) const {
+  at::Tensor features_of(std::size_t first, std::size_t index, const Utterance& utterance, double speed, Rng& rng,
+                         const SampleChange& change = {}) const {
     const std::size_t slot = first_slots_[first] + index;
     const Corpus& corpus = corpora_[first + utterance.corpus].corpus;
     const std::size_t place = place_of(first, index, utterance);
     if (const auto fault = corpus.faults_.find(place); fault != corpus.faults_.end()) {
       throw UnreadableUtterance(index, utterance.key, fault->second.reason);
     }
-    at::Tensor features = cache_->get(slot, index, utterance, speed, rng);
+    at::Tensor features = cache_->get(slot, index, utterance, speed, rng, change);
     if (const std::uint32_t stamp = Corpus::file_stamp(utterance);
         corpus.stamps_ && stamp != Corpus::kNoFile && stamp != corpus.stamps_.get()[place]) {
       throw UnreadableUtterance(
