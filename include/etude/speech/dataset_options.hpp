@@ -6,8 +6,10 @@
 #include <limits>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "etude/config/dataset.hpp"
+#include "etude/data/speech_batch.hpp"
 #include "etude/speech/augment.hpp"
 #include "etude/speech/spec_augment.hpp"
 #include "etude/speech/tokenizer.hpp"
@@ -42,6 +44,9 @@ struct SpeechDatasetOptions {
   Facts stored_run{};
 };
 
+/// Makes a model's further inputs from a finished batch and its utterances. It may draw from the batch's generator.
+using ExtraInputs = std::function<std::vector<at::Tensor>(const SpeechBatch&, const std::vector<Utterance>&, Rng&)>;
+
 /// How utterances become a batch. Only `encode` is needed. Workers call the functions from several threads at once.
 struct SpeechPipeline {
   /// An utterance's targets. An utterance for which it throws InputError is left out, with that error as the reason.
@@ -70,6 +75,8 @@ struct SpeechPipeline {
   bool round_frames = false;
   /// For training: pads the targets to 8, 12, 16, 24, 32, 48 and so on, as far as `max_tokens` allows.
   bool round_targets = false;
+  /// Fills `SpeechBatch::inputs`, in training and in validation.
+  ExtraInputs inputs{};
 };
 
 }  // namespace etude

@@ -75,11 +75,12 @@ struct SpeechBatchMaker {
 
   SpeechBatch operator()(const Indices& indices, Rng& rng) const {
     SpeechBatch batch;
+    std::vector<Utterance> utterances;
     std::vector<at::Tensor> speech;
     std::vector<at::Tensor> text;
     const double stretch = draw_stretch(pipeline.augment, rng);
     for (const std::size_t index : indices) {
-      const Utterance utterance = sampler[index];
+      const Utterance& utterance = utterances.emplace_back(sampler[index]);
       const TokenIds ids = targets_of(pipeline, utterance);
       const double drawn = draw_speed(speeds, rng);
       const double speed = drawn < 1 && may_slow && !may_slow(index, utterance, drawn) ? 1 : drawn;
@@ -100,6 +101,9 @@ struct SpeechBatchMaker {
     batch.text = pad_targets(text, pipeline);
     if (pipeline.spec_augment) {
       pipeline.spec_augment->apply(batch.speech, rng.generator());
+    }
+    if (pipeline.inputs) {
+      batch.inputs = pipeline.inputs(batch, utterances, rng);
     }
     return batch;
   }
