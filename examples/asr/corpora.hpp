@@ -17,6 +17,9 @@
 #ifdef ETUDE_WITH_HDF5
 #include "etude/data/hdf5.hpp"
 #endif
+#ifdef ETUDE_WITH_PARQUET
+#include "etude/data/parquet.hpp"
+#endif
 
 namespace asr {
 
@@ -26,6 +29,9 @@ inline etude::CorpusOptions with_readers(etude::CorpusOptions options) {
 #endif
 #ifdef ETUDE_WITH_HDF5
   options.open_hdf5 = etude::open_hdf5;
+#endif
+#ifdef ETUDE_WITH_PARQUET
+  options.parquet = etude::parquet_reader();
 #endif
   options.seconds_of = etude::seconds_of;
   return options;

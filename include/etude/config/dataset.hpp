@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "etude/data/loader.hpp"
+#include "etude/data/wave_augment_options.hpp"
 
 namespace etude {
 
@@ -40,6 +41,8 @@ struct DataOptions {
   double max_left_out_share = 0.2;
   /// Whether stored features may be on another scale than the other input, or than the front end's CMVN.
   bool allow_mixed_scales = false;
+  /// Reverberation, noise and gain, which a SpeechDataset applies in training after the change of speed.
+  WaveAugmentOptions wave_augment{};
 
   /// The sampler for validation: in one order, and leaving nothing out.
   SamplerOptions validation_sampler() const {

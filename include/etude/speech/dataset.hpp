@@ -65,7 +65,7 @@ class SpeechDataset {
   /// sample of 2,000. Throws InputError if no utterance can be read.
   Cmvn cmvn() const { return source_->data().cmvn(); }
 
-  /// Warnings about the recordings, what the loaders so far leave out, and each corpus's share of a mixture.
+  /// Warnings about the recordings, what the loaders so far leave out and add, and each corpus's share of a mixture.
   std::vector<Notice> notices() const { return source_->notices(); }
 
   /// Throws InputError if one of the two data sets has stored features that are on another scale than the other's
@@ -75,7 +75,8 @@ class SpeechDataset {
   }
 
   /// The utterances, filtered, shuffled and augmented. Throws InputError if the default limits or the model's limits
-  /// would leave out too much.
+  /// would leave out too much. It opens the lists of `DataOptions::wave_augment`, and throws as WaveAugment does, or if
+  /// the data has stored features.
   SlicedLoader<SpeechBatch> for_training(const SpeechPipeline& pipeline) const {
     detail::check(pipeline);
     return source_->for_training(pipeline);

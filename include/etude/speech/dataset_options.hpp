@@ -30,7 +30,8 @@ inline bool has_earlier_rules(const Facts& stored_run) {
 
 /// The options of SpeechDataset.
 struct SpeechDatasetOptions {
-  /// The filters, the sampler, the workers, the slices, the speed perturbation, and the index and epochs of corpora.
+  /// The filters, the sampler, the workers, the slices, the changes of speed and of the waveform, and the index and
+  /// epochs of corpora.
   DataOptions data{};
   /// So much of the features is kept in memory; the other features are computed again each epoch.
   double feature_cache_gb = 4;

@@ -5,6 +5,7 @@
 #include <bit>
 #include <cmath>
 #include <functional>
+#include <memory>
 #include <vector>
 
 #include "etude/data/corpus_sampler.hpp"
@@ -12,6 +13,7 @@
 #include "etude/data/speech_batch.hpp"
 #include "etude/speech/dataset_options.hpp"
 #include "etude/speech/detail/feature_cache.hpp"
+#include "etude/speech/wave_augment.hpp"
 
 namespace etude::detail {
 
@@ -66,12 +68,14 @@ struct SpeechBatchMaker {
   /// Whether an utterance may have a few frames less than the length that it was admitted by.
   bool may_fall_short;
   CorpusSampler sampler;
-  /// Is given the index, the utterance and a speed.
-  std::function<at::Tensor(std::size_t, const Utterance&, double, Rng&)> features_of;
+  /// Is given the index, the utterance, a speed, and a change to the samples.
+  std::function<at::Tensor(std::size_t, const Utterance&, double, Rng&, const SampleChange&)> features_of;
   /// With `num_shapes`: the most frames that a shape's length stands for.
   std::function<std::int64_t(std::int64_t)> frames_for{};
   /// Whether the model takes an utterance at a slower speed. An utterance that would be too long keeps its own speed.
   std::function<bool(std::size_t, const Utterance&, double)> may_slow{};
+  /// Null for validation.
+  std::shared_ptr<const WaveAugment> wave_augment{};
 
   SpeechBatch operator()(const Indices& indices, Rng& rng) const {
     SpeechBatch batch;
@@ -84,7 +88,7 @@ struct SpeechBatchMaker {
       const TokenIds ids = targets_of(pipeline, utterance);
       const double drawn = draw_speed(speeds, rng);
       const double speed = drawn < 1 && may_slow && !may_slow(index, utterance, drawn) ? 1 : drawn;
-      const at::Tensor features = features_of(index, utterance, speed, rng);
+      const at::Tensor features = features_of(index, utterance, speed, rng, draw_change(rng));
       const double most_stretch = static_cast<double>(pipeline.max_frames) / static_cast<double>(features.size(0));
       speech.push_back(augment(pipeline.normalize ? pipeline.normalize(features) : features,
                                std::min(stretch, most_stretch), pipeline.min_frames ? pipeline.min_frames(ids) : 1,
@@ -109,6 +113,14 @@ struct SpeechBatchMaker {
   }
 
  private:
+  SampleChange draw_change(Rng& rng) const {
+    const WaveDraw drawn = wave_augment ? wave_augment->draw(rng) : WaveDraw{};
+    if (drawn.changes_nothing()) {
+      return {};
+    }
+    return [this, drawn](std::vector<float> samples) { return wave_augment->apply(std::move(samples), drawn); };
+  }
+
   /// The multiple to pad a batch to, whose longest utterance has so many frames.
   std::int64_t multiple_for(const Indices& indices, std::int64_t frames) const {
     constexpr std::int64_t kAnyAnchor = 1024;

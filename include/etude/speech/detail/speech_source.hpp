@@ -25,7 +25,7 @@ class SpeechSource : public std::enable_shared_from_this<SpeechSource> {
 
   std::vector<Notice> notices() const {
     std::vector<Notice> all = data_.notices();
-    for (const std::scoped_lock lock(mutex_); const auto& [training, own] : filter_notices_) {
+    for (const std::scoped_lock lock(mutex_); const auto& [training, own] : loader_notices_) {
       std::ranges::copy(own, std::back_inserter(all));
     }
     return all;
@@ -33,7 +33,7 @@ class SpeechSource : public std::enable_shared_from_this<SpeechSource> {
 
   SlicedLoader<SpeechBatch> for_training(const SpeechPipeline& pipeline) const {
     data_.require_audio_for_speeds();
-    const Use use = noted(use_of(pipeline, /*training=*/true));
+    const Use use = noted(use_of(pipeline, /*training=*/true, open_wave_augment()));
     return {data_.slices(),
             [self = shared_from_this(), use](std::int64_t slice) { return self->resumable(use, slice); }};
   }
@@ -49,6 +49,8 @@ class SpeechSource : public std::enable_shared_from_this<SpeechSource> {
   struct Use {
     SpeechPipeline pipeline;
     bool training;
+    /// Null for validation.
+    std::shared_ptr<const WaveAugment> wave_augment{};
     /// Null for a run that release 544e3c4 has stored.
     std::shared_ptr<const UtteranceFilter> filter{};
     /// The data as a stored run had it, once a resume has asked for that. All slices share it.
@@ -64,9 +66,21 @@ class SpeechSource : public std::enable_shared_from_this<SpeechSource> {
     return std::make_shared<const SpeechSource>(data_.specs(), data_.frontend(), options, order);
   }
 
-  Use use_of(const SpeechPipeline& pipeline, bool training) const {
+  std::shared_ptr<const WaveAugment> open_wave_augment() const {
+    const DataOptions& data = data_.options().data;
+    const WaveAugmentOptions& options = data.wave_augment;
+    if (data_.has_features() && (options.has_rir() || options.has_noise() || options.has_gain())) {
+      throw InputError(
+          "the training data has stored features, and rir_list, noise_list and gain need the audio: "
+          "remove those options, or train on the audio");
+    }
+    return std::make_shared<const WaveAugment>(options, data_.frontend()->sample_rate(), data.corpus.on_progress);
+  }
+
+  Use use_of(const SpeechPipeline& pipeline, bool training,
+             const std::shared_ptr<const WaveAugment>& wave_augment = {}) const {
     if (has_earlier_rules(data_.options().stored_run)) {
-      return {pipeline, training};
+      return {pipeline, training, wave_augment};
     }
     const auto filter =
         std::make_shared<UtteranceFilter>(LengthTests{data_.frontend(), data_.options().data, pipeline}, training);
@@ -74,13 +88,17 @@ class SpeechSource : public std::enable_shared_from_this<SpeechSource> {
       filter->add(data_.member(i).corpus);
     }
     filter->decide([this](std::size_t i, std::size_t place) { return data_.member(i).corpus[place].key; });
-    return {pipeline, training, filter};
+    return {pipeline, training, wave_augment, filter};
   }
 
-  /// Keeps the filter's notices for `notices`.
+  /// Keeps the filter's and the augmentation's notices for `notices`.
   Use noted(Use use) const {
     const std::scoped_lock lock(mutex_);
-    filter_notices_[use.training] = use.filter ? use.filter->notices() : std::vector<Notice>{};
+    std::vector<Notice>& notices = loader_notices_[use.training];
+    notices = use.filter ? use.filter->notices() : std::vector<Notice>{};
+    if (use.wave_augment) {
+      std::ranges::copy(use.wave_augment->notices(), std::back_inserter(notices));
+    }
     return use;
   }
 
@@ -98,16 +116,17 @@ class SpeechSource : public std::enable_shared_from_this<SpeechSource> {
       if (!source || source->data_.options().stored_run != saved) {
         source = self->reopened(order, saved, self->data_.slices());
       }
-      return source->resumable(source->use_of(use.pipeline, use.training), slice);
+      return source->resumable(source->use_of(use.pipeline, use.training, use.wave_augment), slice);
     };
+    Facts facts = use.wave_augment ? use.wave_augment->fingerprint() : Facts{};
     if (use.filter) {
-      Facts facts{{kInputFact, data_.input()}};
+      facts[kInputFact] = data_.input();
       if (use.pipeline.round_frames) {
         facts[kRoundFramesFact] = "true";
       }
       return {Internal{}, loader(use, slice), facts, reopen};
     }
-    return {Internal{}, released_loader(use, slice), {}, reopen};
+    return {Internal{}, released_loader(use, slice), facts, reopen};
   }
 
   /// The model may have learnt its `min_frames` only since the run began, so the run's fingerprint decides.
@@ -145,9 +164,9 @@ class SpeechSource : public std::enable_shared_from_this<SpeechSource> {
                           .pad_value = data.float_pad_value,
                           .may_fall_short = training && !data_.is_whole(),
                           .sampler = sampler,
-                          .features_of = [self, slice](std::size_t index, const Utterance& u, double speed, Rng& rng) {
-                            return self->data_.features_of(slice, index, u, speed, rng);
-                          }};
+                          .features_of = std::bind_front(&CheckedCorpora::features_of,
+                                                         std::shared_ptr<const CheckedCorpora>(self, &data_), slice)};
+    make.wave_augment = use.wave_augment;
     if (batching.num_shapes > 0) {
       // An index file may have stored features, with a frame for each 10 ms up to the very end.
       make.frames_for = [self](std::int64_t length) {
@@ -165,7 +184,7 @@ class SpeechSource : public std::enable_shared_from_this<SpeechSource> {
   CheckedCorpora data_;
   mutable std::mutex mutex_;
   /// The notices of the last loader for validation, and for training.
-  mutable std::map<bool, std::vector<Notice>> filter_notices_;
+  mutable std::map<bool, std::vector<Notice>> loader_notices_;
 };
 
 }  // namespace etude::detail

@@ -102,6 +102,26 @@ inline void read_speed(Section& section, std::vector<double>& factors) {
   }
 }
 
+inline void read_wave_augment(Section& section, WaveAugmentOptions& options) {
+  section.read("rir_list", options.rir_list);
+  section.read("rir_prob", options.rir_prob);
+  section.read("noise_list", options.noise_list);
+  section.read("noise_prob", options.noise_prob);
+  section.read("noise_snr", options.noise_snr);
+  section.read("gain", options.gain);
+  section.read("gain_prob", options.gain_prob);
+  section.checked([&] { check(options); });
+  const auto require_beside = [&](const std::string& key, const std::string& needed, bool is_lacking) {
+    if (section.has(key) && is_lacking) {
+      section.fail(key, "has no effect without " + needed + ": add that key, or remove this one");
+    }
+  };
+  require_beside("rir_prob", "rir_list", options.rir_list.empty() && options.rir_prob > 0);
+  require_beside("noise_prob", "noise_list", options.noise_list.empty() && options.noise_prob > 0);
+  require_beside("noise_snr", "noise_list", options.noise_list.empty() && options.noise_prob > 0);
+  require_beside("gain_prob", "gain", !section.has("gain") && options.gain_prob > 0);
+}
+
 ETUDE_INLINE void read_options(Section& section, DataOptions& options) {
   read_limits(section, options.limits);
   read_sampler(section, options.sampler);
@@ -137,6 +157,7 @@ ETUDE_INLINE void TrainingConfig::read_dataset_conf(bool reads_corpora) {
   dataset_rest.read("open_shards", data.epochs.open_shards);
   dataset_rest.read("shuffle_buffer", data.epochs.shuffle_buffer);
   dataset_rest.checked([&] { detail::check(data.epochs); });
+  detail::read_wave_augment(dataset_rest, data.wave_augment);
 }
 
 }  // namespace etude
