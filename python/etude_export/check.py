@@ -1,7 +1,8 @@
 """Compares a graph, as read back from the file, with the model that has no stand-ins."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -9,10 +10,13 @@ from torch import Tensor
 from . import interpreter, term_weights
 from .archive import Archive
 from .batches import Batch, describe, fresh
+from .draws import ExtremeUniforms, from_torch
 from .errors import ExportError, line_of_exception, refusal, summarise
+from .graph_branches import random_ways
 from .graph_json import all_nodes
 from .guards import Guards
 from .ranges import outside_ranges
+from .skips import BRANCH_ADVICE
 from .steps import Graph, sum_of_terms, weight_name
 
 TOLERANCE = 1e-4
@@ -22,6 +26,25 @@ _SEED = 1
 
 class ModelFailure(ExportError):
     """The model itself does not take a batch, so there is nothing to compare with."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Draws:
+    """The random numbers of one comparison."""
+
+    seed: int = _SEED
+    low: float | None = None
+    """As ExtremeUniforms has it."""
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        with contextlib.nullcontext() if self.low is None else ExtremeUniforms(self.low):
+            torch.manual_seed(self.seed)
+            yield
+
+
+_FURTHER_DRAWS = [_Draws(low=0), _Draws(low=1), *(_Draws(seed, 0.5 if seed % 2 else None) for seed in range(2, 100))]
+"""The first two run every layer and none."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,12 +141,12 @@ class Check:
         """The outputs that the trainer needs before forward: the weight of each term, and then that of the loss."""
         return [*map(weight_name, self.scales), *(name for name in self.outputs if name == "weight")]
 
-    def _run_model(self, batch: Batch) -> _Result:
+    def _run_model(self, batch: Batch, draws: _Draws) -> _Result:
         model = self.graph.model
         with self.graph.prepared():
-            torch.manual_seed(_SEED)
             try:
-                outputs = self.graph.call_step(fresh(batch))
+                with draws.applied():
+                    outputs = self.graph.call_step(fresh(batch))
                 result = _finish(
                     outputs, outputs.get("loss"), dict(model.named_parameters()), dict(model.named_buffers())
                 )
@@ -141,17 +164,24 @@ class Check:
                 )
         return result
 
-    def _run_file(self, archive: Archive, batch: Batch) -> _Result:
+    def _forward(
+        self, archive: Archive, batch: Batch, draws: _Draws, ran: set[int]
+    ) -> tuple[list[Tensor], dict[str, Tensor]]:
+        """Gives the file's outputs, and the tensors that it has run with."""
         stored = archive.weights | archive.constants[self.graph.name]
         copies = {
             id(value): value if isinstance(value, torch.nn.Parameter) else value.clone() for value in stored.values()
         }
         tensors = {name: copies[id(value)] for name, value in stored.items()}
-        parameters = {name: tensors[name] for name, _ in self.graph.model.named_parameters()}
-        buffers = {name: tensors.get(name, value) for name, value in self.graph.model.named_buffers()}
+        with torch.random.fork_rng(devices=[]), draws.applied():
+            inputs = list(fresh(batch).values())
+            return interpreter.run(archive.programs[self.graph.name], tensors, inputs, ran), tensors
+
+    def _run_file(self, archive: Archive, batch: Batch, draws: _Draws, ran: set[int]) -> _Result:
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
-            torch.manual_seed(_SEED)
-            results = interpreter.run(archive.programs[self.graph.name], tensors, list(fresh(batch).values()))
+            results, tensors = self._forward(archive, batch, draws, ran)
+            parameters = {name: tensors[name] for name, _ in self.graph.model.named_parameters()}
+            buffers = {name: tensors.get(name, value) for name, value in self.graph.model.named_buffers()}
             outputs = dict(zip(self.outputs, results, strict=True))
             loss = sum_of_terms(outputs, self.scales) if self.scales else outputs.get("loss")  # as the trainer has it
             return _finish(outputs, loss, parameters, buffers)
@@ -172,24 +202,55 @@ class Check:
                 )
 
     def run(self, archive: Archive, batch: Batch) -> None:
-        """Raises unless the outputs, the gradients and the buffers agree on a batch."""
+        """Raises unless the outputs, the gradients and the buffers agree on a batch, on every way of each branch."""
         batch = self.graph.select(batch)
-        if self._compare(archive, batch):
+        ways = set(map(id, random_ways(archive.programs[self.graph.name]["graph_module"]["graph"])))
+        ran: set[int] = set()
+        self._run_with(archive, batch, _Draws(), ran)
+        for draws in _FURTHER_DRAWS:
+            if not ways <= ran and self._may_run_any(ways - ran, archive, batch, draws):
+                self._run_with(archive, batch, draws, ran)
+        if not ways <= ran:
+            raise ExportError(
+                f"On the batch with {describe(batch)}, one way of a random branch was not taken in "
+                f"{len(_FURTHER_DRAWS)} tries, so it cannot be checked.\nWrite a rare condition as torch.rand(()) < p."
+            )
+
+    def _may_run_any(self, ways: set[int], archive: Archive, batch: Batch, draws: _Draws) -> bool:
+        ran: set[int] = set()
+        with torch.no_grad(), contextlib.suppress(interpreter.NodeError):  # the comparison explains such an error
+            self._forward(archive, batch, draws, ran)
+        return not ways.isdisjoint(ran)
+
+    def _run_with(self, archive: Archive, batch: Batch, draws: _Draws, ran: set[int]) -> None:
+        try:
+            with from_torch() as called:
+                self._require_equal(archive, batch, draws, ran)
+        except ExportError as error:
+            if not called:
+                raise
+            try:  # a stand-in may leave out a draw of Python's that has no effect
+                self._require_equal(archive, batch, draws, ran)
+            except ExportError:
+                raise error from error.__cause__
+
+    def _require_equal(self, archive: Archive, batch: Batch, draws: _Draws, ran: set[int]) -> None:
+        if self._compare(archive, batch, draws, ran):
             # A stand-in's rounding can put a value on the other side of a ReLU's kink. That does not happen again
             # with slightly other inputs, and a wrong gradient does.
             moved = {name: value * 0.99 if value.is_floating_point() else value for name, value in batch.items()}
-            if error := self._compare(archive, moved):
+            if error := self._compare(archive, moved, draws, ran):
                 raise error
 
-    def _compare(self, archive: Archive, batch: Batch) -> ExportError | None:
+    def _compare(self, archive: Archive, batch: Batch, draws: _Draws, ran: set[int]) -> ExportError | None:
         """Gives the error if only gradients differ, and raises any other."""
         program = archive.programs[self.graph.name]
-        expected = self._run_model(batch)
+        expected = self._run_model(batch, draws)
         subject = f"On the batch with {describe(batch)}, the {self.graph.title}"
         if reason := outside_ranges(program, batch):
             raise self._blame(f"{subject} cannot run: {reason}.", batch)
         try:
-            actual = self._run_file(archive, batch)
+            actual = self._run_file(archive, batch, draws, ran)
         except interpreter.NodeError as error:
             line = next(at for node, at in zip(all_nodes(program), self.lines, strict=True) if node is error.node)
             cause = "" if "._assert" in str(error) else f" in {error}: {summarise(error.__cause__ or error)}"
@@ -199,7 +260,10 @@ class Check:
 
         difference = _first_difference("output", actual.outputs, expected.outputs)
         if difference := difference or _first_difference("buffer", actual.buffers, expected.buffers):
-            raise self._blame(f"{subject} differs from the model: {difference}.", batch)
+            blamed = self._blame(f"{subject} differs from the model: {difference}.", batch)
+            if random_ways(program["graph_module"]["graph"]):
+                raise ExportError(f"{blamed} A random `if` may also do more than to skip layers. {BRANCH_ADVICE}")
+            raise blamed
         if self.scales:
             self._check_terms(archive, batch, expected.outputs)
         if difference := _first_difference("gradient of", actual.gradients, expected.gradients):

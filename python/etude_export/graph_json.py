@@ -12,6 +12,8 @@ import torch
 from torch._export.serde import serialize as serde
 
 from .errors import innermost_model_line, refusal, summarise
+from .graph_branches import nest_branches
+from .graph_nodes import all_graphs
 from .interpreter import is_supported
 from .steps import Graph
 from .tracing import WRAPPED, Trace
@@ -29,15 +31,6 @@ class SerializedGraph:
     """Tensors that are not in the state dict, among them the buffers that are not persistent."""
     lines: list[str | None]
     """The model's line for each node, in the order of `all_nodes`."""
-
-
-def all_graphs(graph: Json) -> Iterator[Json]:
-    """A graph and those nested in it."""
-    yield graph
-    for node in graph["nodes"]:
-        for argument in node["inputs"]:
-            if "as_graph" in argument["arg"]:
-                yield from all_graphs(argument["arg"]["as_graph"]["graph"])
 
 
 def all_nodes(program: Json) -> list[Json]:
@@ -131,6 +124,7 @@ def serialize_graph(graph: Graph, trace: Trace, custom_operators: Collection[str
     module = program["graph_module"]
     for each in list(all_graphs(module["graph"])):
         _drop_needless_nodes(each)
+        nest_branches(each, _line)
     lines = [_line(node) for node in all_nodes(program)]
     for node in all_nodes(program):
         node["metadata"] = {"nn_module_stack": _module_stack(node["metadata"].get("nn_module_stack", ""), graph.model)}

@@ -1,62 +1,28 @@
 """Cuts out of a graph the nodes that some of its outputs need."""
 
-import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.utils import _pytree
 
-from .graph_json import SerializedGraph, all_graphs, all_nodes
+from .graph_json import SerializedGraph, all_nodes
+from .graph_nodes import all_graphs, names_in, operator_of, overwritten, reads
 
 Json = dict[str, Any]
-
-
-def names_in(argument: Any) -> Iterator[str]:
-    """The tensors and the sizes that an argument or a result refers to."""
-    if isinstance(argument, list):
-        for part in argument:
-            yield from names_in(part)
-    elif isinstance(argument, dict):
-        for kind, content in argument.items():
-            if kind in ("name", "as_name"):
-                yield content
-            elif kind != "as_graph":
-                yield from names_in(content)
-
-
-def reads(node: Json) -> list[str]:
-    """The values that a node takes."""
-    return list(names_in([argument["arg"] for argument in node["inputs"]]))
-
-
-def _operator(node: Json) -> Any:
-    """None for control flow and for arithmetic on sizes."""
-    target = node["target"]
-    if not target.startswith("torch.ops.") or target.startswith("torch.ops.higher_order."):
-        return None
-    return operator.attrgetter(target.removeprefix("torch.ops."))(torch.ops)
-
-
-def overwritten(node: Json) -> list[str]:
-    """The tensors that a node changes in place."""
-    function = _operator(node)
-    parameters = function._schema.arguments if function else []
-    written = {each.name for each in parameters if each.alias_info and each.alias_info.is_write}
-    return list(names_in([argument["arg"] for argument in node["inputs"] if argument["name"] in written]))
 
 
 def draws(node: Json) -> bool:
     """Whether a node, or one nested in it, may draw random numbers."""
     nested = (inner for graph in all_graphs({"nodes": [node]}) for inner in graph["nodes"])
-    return any(torch.Tag.nondeterministic_seeded in getattr(_operator(inner), "tags", ()) for inner in nested)
+    return any(torch.Tag.nondeterministic_seeded in getattr(operator_of(inner), "tags", ()) for inner in nested)
 
 
 def view_bases(nodes: Sequence[Json]) -> dict[str, str]:
     """For each view, and each result of an operator in place, the tensor whose memory it shares."""
     bases: dict[str, str] = {}
     for node in nodes:
-        function = _operator(node)
+        function = operator_of(node)
         if function and any(result.alias_info for result in function._schema.returns):
             source = (overwritten(node) or reads(node))[0]
             bases |= dict.fromkeys(names_in(node["outputs"]), bases.get(source, source))

@@ -40,18 +40,20 @@ class NodeError(Exception):
         self.node = node
 
 
-def _with_grad_mode(enabled: bool, graph: Json, *operands: Any) -> list[Any]:
+def _with_grad_mode(ran: set[int], enabled: bool, graph: Json, *operands: Any) -> list[Any]:
     with torch.set_grad_enabled(enabled):
-        return _run(graph, operands)
+        return _run(graph, operands, ran)
 
 
-def _with_autocast(device: str, dtype: Any, enabled: bool, cache: bool, graph: Json, *operands: Any) -> list[Any]:
+def _with_autocast(
+    ran: set[int], device: str, dtype: Any, enabled: bool, cache: bool, graph: Json, *operands: Any
+) -> list[Any]:
     with torch.autocast(device, dtype, enabled, cache):
-        return _run(graph, operands)
+        return _run(graph, operands, ran)
 
 
-def _cond(predicate: Any, if_true: Json, if_false: Json, operands: Sequence[Any]) -> list[Any]:
-    return _run(if_true if predicate else if_false, operands)
+def _cond(ran: set[int], predicate: Any, if_true: Json, if_false: Json, tensors: list[Any], *sizes: Any) -> list[Any]:
+    return _run(if_true if predicate else if_false, [*tensors, *sizes], ran)
 
 
 _HIGHER_ORDER: dict[str, Callable[..., list[Any]]] = {
@@ -108,26 +110,29 @@ def _bind(argument: Any, value: Any, values: dict[str, Any]) -> None:
             _bind(content, value, values)
 
 
-def _call(node: Json, values: Mapping[str, Any]) -> Sequence[Any]:
+def _call(node: Json, values: Mapping[str, Any], ran: set[int]) -> Sequence[Any]:
     """Gives one result for each of the node's outputs."""
     target, outputs = node["target"], node["outputs"]
     arguments = [_read(argument["arg"], values) for argument in node["inputs"]]
     if target in _SIZE_OPERATORS:
         return [_SIZE_OPERATORS[target](*arguments)]
     if target in _HIGHER_ORDER:
-        results = _HIGHER_ORDER[target](*arguments)
+        results = _HIGHER_ORDER[target](ran, *arguments)
         return [results] if len(outputs) == 1 and "as_tensors" in outputs[0] else results[: len(outputs)]
+    if target == "torch.ops.aten.view.default":  # a branch's other way may leave other strides
+        return [arguments[0].reshape(arguments[1])]
     function = operator.attrgetter(target.removeprefix("torch.ops."))(torch.ops)
     result = function(**{argument["name"]: value for argument, value in zip(node["inputs"], arguments, strict=True)})
     return [result] if len(outputs) == 1 else result or []
 
 
-def _run(graph: Json, inputs: Sequence[Any]) -> list[Any]:
+def _run(graph: Json, inputs: Sequence[Any], ran: set[int]) -> list[Any]:
+    ran.add(id(graph))
     values: dict[str, Any] = {}
     _bind(graph["inputs"], inputs, values)
     for node in graph["nodes"]:
         try:
-            _bind(node["outputs"], _call(node, values), values)
+            _bind(node["outputs"], _call(node, values, ran), values)
         except NodeError:
             raise
         except Exception as error:
@@ -135,12 +140,17 @@ def _run(graph: Json, inputs: Sequence[Any]) -> list[Any]:
     return [_read(output, values) for output in graph["outputs"]]
 
 
-def run(program: Json, tensors: Mapping[str, torch.Tensor], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Runs a program over its parameters, buffers and constants, which `tensors` has by name."""
+def run(
+    program: Json, tensors: Mapping[str, torch.Tensor], inputs: Sequence[torch.Tensor], ran: set[int] | None = None
+) -> list[torch.Tensor]:
+    """Runs a program over its parameters, buffers and constants, which `tensors` has by name.
+
+    `ran` gets the id of each graph that has run, among them the nested ones.
+    """
     module, remaining = program["graph_module"], iter(inputs)
     operands = [
         next(remaining) if kind == "user_input" else tensors[fields[f"{kind}_name"]]
         for spec in module["signature"]["input_specs"]
         for kind, fields in spec.items()
     ]
-    return _run(module["graph"], operands)
+    return _run(module["graph"], operands, set() if ran is None else ran)

@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 _NO_REDUCTION, _MEAN = 0, 1
 
@@ -30,6 +31,25 @@ def _random_subset(lengths: Tensor, counts: Tensor, size: int) -> Tensor:
     return chosen.to(lengths.device)
 
 
+def _randint(low: Tensor, high: Tensor) -> Tensor:
+    return torch.randint(int(low), int(high), (), device=high.device) if high > low else low.clone()
+
+
+def are_sizes_alike(first: int | torch.SymInt, second: int | torch.SymInt) -> bool:
+    """Whether two sizes are equal for the traced batch. It assumes nothing about other batches."""
+    one, other = (size.node.hint if isinstance(size, torch.SymInt) else size for size in (first, second))
+    return statically_known_true(first == second) or (one is not None and one == other)
+
+
+def _merged_shapes(_: Tensor, if_true: list[Tensor], if_false: list[Tensor]) -> list[Tensor]:
+    """A size in which a branch's two ways differ is known only when the graph runs."""
+
+    def merged(first: int, second: int) -> Any:
+        return first if are_sizes_alike(first, second) else torch.library.get_ctx().new_dynamic_size(min=1)
+
+    return [a.new_empty(list(map(merged, a.shape, b.shape))) for a, b in zip(if_true, if_false, strict=True)]
+
+
 def _cif_fires(alphas: Tensor, threshold: float) -> Tensor:
     level = alphas.new_zeros(alphas.size(0))
     fires = torch.empty_like(alphas, dtype=torch.bool)
@@ -49,6 +69,9 @@ _library.define(
     "random_subset(Tensor lengths, Tensor counts, SymInt size) -> Tensor", tags=[torch.Tag.nondeterministic_seeded]
 )
 _library.define("cif_fires(Tensor alphas, float threshold) -> Tensor")
+_library.define("randint(Tensor low, Tensor high) -> Tensor", tags=[torch.Tag.nondeterministic_seeded])
+_library.impl("randint", _randint, "CompositeExplicitAutograd")
+_library.impl("randint", lambda low, _: torch.empty_like(low), "Meta")
 _library.impl("ctc_loss", _ctc_loss, "CompositeImplicitAutograd")
 _library.impl("random_subset", _random_subset, "CompositeExplicitAutograd")
 _library.impl("cif_fires", _cif_fires, "CompositeExplicitAutograd")
@@ -56,6 +79,15 @@ _library.impl(
     "random_subset", lambda lengths, _, size: lengths.new_empty(lengths.size(0), size, dtype=torch.bool), "Meta"
 )
 _library.impl("cif_fires", lambda alphas, _: torch.empty_like(alphas, dtype=torch.bool), "Meta")
+
+# Only a trace has these three marks. A file has torch.cond in their place.
+for _mark in ("begin_branch", "else_branch"):
+    _library.define(f"{_mark}(Tensor condition) -> Tensor")
+    _library.impl(_mark, torch.clone, "CompositeExplicitAutograd")
+_library.define("end_branch(Tensor condition, Tensor[] if_true, Tensor[] if_false) -> Tensor[]")
+torch.library.register_fake("etude::end_branch", _merged_shapes, lib=_library)
+
+own = torch.ops.etude
 
 
 def _exportable_ctc_loss(

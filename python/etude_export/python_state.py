@@ -12,6 +12,8 @@ import torch
 
 from . import attributes
 from .batches import Batch, describe, fresh
+from .branches import both_ways
+from .draws import uniforms_as_tensors
 from .errors import ExportError, format_line, is_model_code, line_of_exception, refusal, summarise
 from .steps import Graph
 
@@ -73,7 +75,7 @@ def rehearse(graph: Graph, batch: Batch) -> list[str]:
     Gives the buffers that the step assigns to, as opposed to updating them in place.
     """
     random_state = _random_state(graph.model)
-    with graph.prepared():
+    with graph.prepared(), uniforms_as_tensors(), both_ways():
         torch.manual_seed(0)
         before = random_state()
         _run(graph, batch)  # the first call may fill caches
@@ -82,11 +84,12 @@ def rehearse(graph: Graph, batch: Batch) -> list[str]:
                 f"The model draws a random number from Python or numpy, or from a generator of its own, which the "
                 f"{graph.title} would keep as a constant.",
                 _line_that_changes(random_state, graph, batch),
-                "Change the model to draw it with torch.rand or torch.randint and to use it as a tensor, or turn off "
-                "the option that draws it, such as Hugging Face's apply_spec_augment.",
+                "Draw it with torch.rand, etude_export.randint or etude_export.random_subset, and use it as a tensor. "
+                "etude_export.branch chooses between two functions. If the code is not yours to change, give a "
+                "stand-in for that function.",
             )
     # With the same buffers and random numbers, only what depends on its own past comes out differently.
-    with graph.prepared():
+    with graph.prepared(), uniforms_as_tensors(), both_ways():
         torch.manual_seed(0)
         first, buffers = attributes.snapshot(graph.model), dict(graph.model.named_buffers())
         _run(graph, batch)

@@ -52,6 +52,9 @@ class _Runner(torch.fx.Interpreter):
         elif str(n.target) == "etude.random_subset.default":  # a row's draws would depend on the rows before it
             with torch.random.fork_rng(devices=[]):
                 value = torch.zeros_like(super().run_node(n))
+        elif str(n.target) == "etude.end_branch.default":  # both ways have run
+            condition, if_true, if_false = self.fetch_args_kwargs_from_env(n)[0]
+            value = list(if_true if condition else if_false)
         else:
             value = super().run_node(n)
         if n in self._needed:

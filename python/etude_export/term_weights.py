@@ -9,7 +9,8 @@ from typing import Any
 
 from .errors import ExportError, refusal
 from .graph_json import SerializedGraph, all_nodes
-from .graph_parts import draws, names_in, overwritten, part_of, reads, view_bases, without_modules
+from .graph_nodes import names_in, overwritten, reads
+from .graph_parts import draws, part_of, view_bases, without_modules
 
 Json = dict[str, Any]
 _ADVICE = (

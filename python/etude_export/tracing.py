@@ -18,9 +18,11 @@ from torch.nn.utils.rnn import PackedSequence
 
 from .autocast import scopes_as_asked
 from .batches import Batch, batch_to_trace, batched_inputs, free_dimensions, fresh
+from .draws import uniforms_as_tensors
 from .errors import ExportError, line_of_exception, refusal, summarise
 from .guards import Guards
 from .operators import exportable_operators
+from .skips import Skips, find_skips
 from .steps import Graph
 
 WRAPPED = "model"
@@ -56,6 +58,7 @@ def _wrap(
     graph: Graph,
     batched: Sequence[str],
     assigned: Sequence[str],
+    skips: Skips | None,
     guards: Guards,
     ranks: dict[str, int],
     scales: dict[str, float],
@@ -67,7 +70,8 @@ def _wrap(
                 torch._check(inputs[name].size(0) == inputs[batched[0]].size(0))
             # The tracer names submodules by how they are reached from here, if the model has one under two names.
             reached = dataclasses.replace(graph, model=getattr(self, WRAPPED))
-            with guards.recording(inputs), _copying_back(graph.model, assigned):
+            skipping = skips.following(graph.model) if skips else contextlib.nullcontext()
+            with guards.recording(inputs), _copying_back(graph.model, assigned), uniforms_as_tensors(), skipping:
                 outputs = reached.call_step(inputs)
             ranks.update({name: value.dim() for name, value in outputs.items()})
             scales.update(outputs.scales)
@@ -117,10 +121,10 @@ def _explain(graph: Graph, error: Exception) -> ExportError:
             "hold that.",
             line,
             "Use torch.where or a mask for an `if`, keep a number as a tensor instead of calling int() or float(), "
-            "and give a mask the size of the tensor that it is for instead of the greatest length. If an option such "
-            "as layer drop leads here, turn it off. If a check of the labels does, call the model without them "
-            "and compute the loss in the step. If the code is not yours to change, give a stand-in for that "
-            "function.",
+            "and give a mask the size of the tensor that it is for instead of the greatest length. For a random "
+            "choice, use etude_export.randint or etude_export.branch. If a check of the labels leads here, call the "
+            "model without them and compute the loss in the step. If the code is not yours to change, give a stand-in "
+            "for that function.",
         )
     return refusal(
         f"torch.export cannot trace the {graph.title}: {summarise(error)}",
@@ -137,8 +141,10 @@ def trace(graph: Graph, batches: Sequence[Batch], assigned: Sequence[str]) -> Tr
     guards = Guards()
     ranks: dict[str, int] = {}
     scales: dict[str, float] = {}
-    module = _wrap(graph, batched_inputs(batches), assigned, guards, ranks, scales)
     try:
+        with graph.prepared():
+            skips = find_skips(graph.model, lambda: graph.call_step(fresh(example))) if graph.training else None
+        module = _wrap(graph, batched_inputs(batches), assigned, skips, guards, ranks, scales)
         with graph.prepared(), exportable_operators(), scopes_as_asked(), _quietly(), _quickly():
             program = torch.export.export(module, tuple(example.values()), dynamic_shapes=shapes, strict=False)
     except ExportError:

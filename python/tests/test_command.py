@@ -33,8 +33,6 @@ def test_a_config_is_exported_with_its_overrides(tmp_path: Path, capsys: pytest.
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("encoder_conf.layer_drop_rate=0.1", "add ++encoder_conf.layer_drop_rate=0"),
-        ("encoder_conf.stochastic_depth_rate=[0.1]", "add ++encoder_conf.stochastic_depth_rate=0"),
         ("model_conf.cr_ctc_weight=0.2", "model_conf.cr_ctc_weight is 0.2"),
         ("ctc_conf.ctc_type=warpctc", "add ++ctc_conf.ctc_type=builtin"),
         ("model_conf.ctc_weight=1.0", "keep model_conf.ctc_weight under 1"),
@@ -151,12 +149,10 @@ def test_a_hugging_face_option_is_refused_by_name(tmp_path: Path) -> None:
     (tmp_path / "w").mkdir()
     speech, other = str(tiny_models.write_wav2vec2(tmp_path)), str(tiny_models.write_whisper(tmp_path / "w"))
     cases: list[tuple[Callable[[], SpeechModel], str]] = [
-        (lambda: wav2vec2.load(speech), r"add \+\+layerdrop=0 \+\+apply_spec_augment=false"),
         (lambda: wav2vec2.load(speech, ["layer_drop=0"]), "has no 'layer_drop'"),
         (lambda: wav2vec2.load(speech, ["layerdrop=none"]), "'layerdrop' cannot be none"),
         (lambda: wav2vec2.load(other), "is a whisper model"),
         (lambda: wav2vec2.load(str(tmp_path / "absent")), "Cannot load the config of"),
-        (lambda: whisper.load(other, ["decoder_layerdrop=0.1"]), r"add \+\+decoder_layerdrop=0"),
         (lambda: whisper.load(other, language="yue"), "no language 'yue'. Give one of: en zh"),
         (lambda: whisper.load(other, language="elvish"), "no language 'elvish'"),
         (lambda: whisper.load(other, language="en", lora=whisper.Lora(targets=["query"])), "such as q_proj"),

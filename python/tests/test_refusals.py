@@ -37,12 +37,16 @@ def branch_on_a_value(y: Tensor) -> Tensor:
 
 
 def python_random(y: Tensor) -> Tensor:
-    rare = random.random() < 1e-9
-    return y.sum() if rare else y.mean()
+    gain = random.gauss(1, 0.1)
+    return y.mean() * gain
+
+
+def random_formula(y: Tensor) -> Tensor:
+    return y.sum() if random.random() < 1e-9 else y.mean()
 
 
 def numpy_random(y: Tensor) -> Tensor:
-    gain = numpy.random.uniform()
+    gain = numpy.random.normal()
     return y.mean() * gain
 
 
@@ -59,6 +63,7 @@ def through_numpy(y: Tensor) -> Tensor:
         (branch_on_a_value, "branches on a tensor's value", "torch.where"),
         (python_random, "random number from Python or numpy", "torch.rand"),
         (numpy_random, "random number from Python or numpy", "torch.rand"),
+        (random_formula, "does more there than to skip layers", "etude_export.branch"),
         (through_numpy, "cannot trace the training graph", "without numpy"),
     ],
 )

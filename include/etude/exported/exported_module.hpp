@@ -91,10 +91,12 @@ class ExportedModuleImpl : private detail::HoldsExportedFile, public torch::nn::
   /// file has no terms or does not take these inputs. The trainer calls it for a batch that is such a list.
   TermWeights term_weights(const std::vector<at::Tensor>& inputs) const;
 
-  /// The terms' weights for the inputs speech, speech_lengths, text and text_lengths.
+  /// The terms' weights for the inputs speech, speech_lengths, text and text_lengths, and the batch's further inputs.
   template <std::derived_from<SpeechBatch> Batch>
   TermWeights term_weights(const Batch& batch) const {
-    return term_weights({batch.speech.values, batch.speech.lengths, batch.text.values, batch.text.lengths});
+    std::vector<at::Tensor> inputs{batch.speech.values, batch.speech.lengths, batch.text.values, batch.text.lengths};
+    inputs.insert(inputs.end(), batch.inputs.begin(), batch.inputs.end());
+    return term_weights(inputs);
   }
 
   /// Whether the file has a graph of this name. Training's is "model", and evaluation's "eval".
@@ -113,7 +115,7 @@ class ExportedModuleImpl : private detail::HoldsExportedFile, public torch::nn::
   void recompute(const std::vector<std::string>& names);
 
   /// As `recompute`, but under `etude::graphed`. The name "" is the whole model with its loss, which then writes to
-  /// none of the caller's inputs.
+  /// none of the caller's inputs. In a model that skips layers at random, it is each of those layers instead.
   template <class = void>
   void graphed(const std::vector<std::string>& names);
 

@@ -74,12 +74,9 @@ def _refuse_unknown_classes(config: Config) -> None:
 
 
 def _refuse_options(config: Config) -> None:
-    skips, refused = "whether a layer runs would depend on a random number", []
+    refused = []
     augments = "it needs SpecAugment inside the model, and etude's data set applies that"
     for key, works, reason in [
-        ("encoder_conf.layer_drop_rate", 0, skips),
-        ("encoder_conf.stochastic_depth_rate", 0, skips),
-        ("decoder_conf.layer_drop_rate", 0, skips),
         ("model_conf.cr_ctc_weight", 0, augments),
         ("cr_ctc_weight", 0, augments),  # FunASR passes top-level keys to the model too
         ("ctc_conf.ctc_type", "builtin", "C++ has only PyTorch's own CTC loss"),

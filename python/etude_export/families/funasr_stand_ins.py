@@ -19,7 +19,6 @@ from funasr.models.scama import utils as scama
 from funasr.models.sense_voice.model import SenseVoiceSmall
 from funasr.models.transformer.utils import add_sos_eos as sentence_marks
 from funasr.models.transformer.utils import nets_utils
-from funasr.models.transformer.utils.repeat import MultiSequential
 from funasr.train_utils import device_funcs
 from torch import Tensor
 from torch.nn import functional
@@ -94,14 +93,6 @@ def th_accuracy(pad_outputs: Tensor, pad_targets: Tensor, ignore_label: int) -> 
 
 def force_gatherable(data: Any, device: torch.device) -> Any:
     return data
-
-
-def run_layers(layers: MultiSequential, *args: Any) -> Any:
-    """For a layer_drop_rate of 0. The original draws even then, which moves the numbers that dropout gets."""
-    torch.rand(len(layers))
-    for layer in layers:
-        args = layer(*args)
-    return args
 
 
 def label_smoothing(loss: LabelSmoothingLoss, x: Tensor, target: Tensor) -> Tensor:
@@ -243,7 +234,6 @@ def stand_ins_for(model: torch.nn.Module) -> StandIns:
         sentence_marks.add_sos_eos: add_sos_eos,
         compute_acc.th_accuracy: th_accuracy,
         device_funcs.force_gatherable: force_gatherable,
-        MultiSequential.forward: run_layers,
         LabelSmoothingLoss.forward: label_smoothing,
         CTC.forward: ctc_forward,
         SenseVoiceSmall.encode: sense_voice_encode,

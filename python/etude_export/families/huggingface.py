@@ -17,7 +17,6 @@ from ..errors import ExportError, summarise
 from . import weights
 from .folders import is_inside
 from .secrets import without_secrets
-from .speech import refuse_options
 
 IGNORED_LABEL = -100
 _LOADING_KEYS = ("excludes", "ignore_init_mismatch")  # overrides that are not for the config
@@ -165,18 +164,6 @@ def load_model(
     if vocabulary.layers[0] in missing - set(unfit):
         notes.append("  tokens:  all are new, since the weights have no output layer")
     return model, [f"  weights: {loaded} of {len(state)} tensors from {source}", *notes]
-
-
-def refuse_random_options(config: Any, layer_drops: Sequence[str]) -> None:
-    """Raises if layer drop or the masking inside the model is on."""
-    refused = [
-        (key, getattr(config, key), "whether a layer runs would depend on a random number", "0")
-        for key in layer_drops
-        if getattr(config, key) > 0
-    ]
-    if config.apply_spec_augment and (config.mask_time_prob > 0 or config.mask_feature_prob > 0):
-        refused.append(("apply_spec_augment", "true", "its masks are drawn with numpy", "false"))
-    refuse_options(refused)
 
 
 def saved_files(*savers: Callable[[str], Any]) -> dict[str, bytes]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutput
 
 from ..errors import ExportError
-from . import huggingface, weights
+from . import huggingface, span_masks, weights
 from .speech import Alignment, BatchMaker, SpeechModel, fewest_frames, refuse_options
 
 _forward = transformers.Wav2Vec2ForCTC.forward
@@ -27,14 +27,14 @@ def forward_with_padded_labels(
     config = model.config
     torch._assert_async((labels < config.vocab_size).all(), "A label is outside the model's vocabulary.")
     if attention_mask is None:
-        frames = labels.new_full((logits.size(0),), logits.size(1))
+        samples = labels.new_full((input_values.size(0),), input_values.size(1))
     else:
-        frames = model._get_feat_extract_output_lengths(attention_mask.sum(1))
+        samples = attention_mask.sum(1)
     unused = (labels < 0) | (labels == config.pad_token_id)
     loss = torch.nn.functional.ctc_loss(
         logits.log_softmax(2, dtype=torch.float32).transpose(0, 1),
         labels.gather(1, unused.long().argsort(dim=1, stable=True)),
-        frames,
+        model._get_feat_extract_output_lengths(samples),
         (~unused).sum(1),
         blank=config.pad_token_id,
         reduction=config.ctc_loss_reduction,
@@ -93,9 +93,6 @@ def load(source: str, overrides: Sequence[str] = (), *, seed: int = 0, tokens_fr
     `tokens_from` is the folder of a tokenizer that takes the place of the model's own.
     """
     config = huggingface.load_config(source, "wav2vec2", overrides)
-    huggingface.refuse_random_options(config, ["layerdrop"])
-    if config.add_adapter:
-        refuse_options([("add_adapter", "true", "the adapter draws its layer drop with numpy", "false")])
     if config.ctc_loss_reduction not in ("sum", "mean"):
         refuse_options([("ctc_loss_reduction", config.ctc_loss_reduction, "the loss must be one number", "mean")])
     tokenizer = huggingface.from_pretrained(transformers.AutoTokenizer, tokens_from or source, "tokenizer")
@@ -112,7 +109,7 @@ def load(source: str, overrides: Sequence[str] = (), *, seed: int = 0, tokens_fr
     optional = ["wav2vec2.masked_spec_embed", *(() if has_head else _HEAD)]
     model, notes = huggingface.load_model(transformers.Wav2Vec2ForCTC, source, config, overrides, vocabulary, optional)
     model.config.architectures = [type(model).__name__]
-    if hasattr(model.wav2vec2, "masked_spec_embed"):
+    if hasattr(model.wav2vec2, "masked_spec_embed") and not (config.apply_spec_augment and config.mask_time_prob > 0):
         model.wav2vec2.masked_spec_embed.requires_grad_(False)  # only the masking reads it, which is off
     model.wav2vec2.feature_extractor._requires_grad = False  # or it also computes the waveform's gradient
     steps = _Steps(extractor.return_attention_mask)
@@ -131,7 +128,7 @@ def load(source: str, overrides: Sequence[str] = (), *, seed: int = 0, tokens_fr
         files=huggingface.saved_files(
             tokenizer.save_pretrained, extractor.save_pretrained, model.config.save_pretrained
         ),
-        stand_ins={_forward: forward_with_padded_labels},
+        stand_ins={_forward: forward_with_padded_labels, **span_masks.stand_ins_for(model)},
         graphs={"ctc": steps.ctc},
         alignment=Alignment(
             *fewest_frames(lambda samples: int(model._get_feat_extract_output_lengths(samples))), ctc=True

@@ -1,14 +1,15 @@
-"""Hugging Face's Whisper, with or without LoRA. It needs no stand-in."""
+"""Hugging Face's Whisper, with or without LoRA. Its one stand-in is for its masks."""
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
 from ..errors import ExportError, summarise
-from . import huggingface
+from . import huggingface, span_masks
 from .speech import BatchMaker, SpeechModel
 from .whisper_decoder import decoder_of
 from .whisper_prompt import describe_prompt
@@ -31,9 +32,9 @@ class Lora:
     targets: Sequence[str] = ("q_proj", "v_proj")
 
 
-def _step(
-    model: torch.nn.Module, speech: Tensor, speech_lengths: Tensor, text: Tensor, text_lengths: Tensor
-) -> dict[str, Tensor]:
+def _step(model: Any, speech: Tensor, speech_lengths: Tensor, text: Tensor, text_lengths: Tensor) -> dict[str, Tensor]:
+    if model.training and model.config.apply_spec_augment:
+        speech = speech.clone()  # the model writes its masks into its input
     output = model(input_features=speech.transpose(1, 2), labels=text, use_cache=False)
     tokens = (text != huggingface.IGNORED_LABEL).sum()
     return {"loss": output.loss, "weight": tokens, "acc": (output.logits.argmax(2) == text).sum() / tokens}
@@ -75,7 +76,6 @@ def load(
                 f"{source} as it is. Leave out that key, or the LoRA options."
             )
     config = huggingface.load_config(source, "whisper", overrides)
-    huggingface.refuse_random_options(config, ["encoder_layerdrop", "decoder_layerdrop"])
     tokenizer = huggingface.from_pretrained(transformers.AutoTokenizer, source, "tokenizer")
     extractor = huggingface.from_pretrained(transformers.AutoFeatureExtractor, source, "feature extractor")
     if lora is None:  # an adapter can neither train nor save the rows of new tokens
@@ -108,4 +108,5 @@ def load(
         huggingface.IGNORED_LABEL,
         fixed_frames=2 * config.max_source_positions,
     )
-    return SpeechModel(model, _step, batches, recipe, huggingface.saved_files(*savers), notes=notes, decoder=decoder)
+    files, stand_ins = huggingface.saved_files(*savers), span_masks.stand_ins_for(model)
+    return SpeechModel(model, _step, batches, recipe, files, stand_ins=stand_ins, notes=notes, decoder=decoder)

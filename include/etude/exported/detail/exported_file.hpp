@@ -217,7 +217,7 @@ class ExportedFile {
   void install_wrappers(torch::nn::Module& root) {
     std::map<std::string, Wrapper> chosen = chosen_;
     run_caller_ = step_caller_ = nullptr;
-    if (chosen.contains("")) {
+    if (chosen.contains("") && !pt2::reads_conditions(programs_.at("model").graph())) {
       run_caller_ = pt2::WholeGraph<Lazy>(root, {});
       step_caller_ = pt2::WholeGraph<Lazy>(root, losses());
       chosen.clear();

@@ -124,6 +124,8 @@ struct Node {
   std::vector<Slot> last_uses{};
   /// The schema of the node's operator on tensors. It says which operands are written to, or viewed.
   std::shared_ptr<const c10::FunctionSchema> schema{};
+  /// Whether the node is a branch that reads its condition from a tensor, as layer drop does. No CUDA graph holds that.
+  bool reads_condition = false;
 
   std::vector<Slot> reads() const { return slots_in(operands); }
 

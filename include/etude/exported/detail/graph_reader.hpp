@@ -129,6 +129,7 @@ class GraphReader {
       }
     }
     node.kernel = control_flow_kernel(node, std::move(scope));
+    node.reads_condition = node.target.ends_with(".cond") && inputs.front().at("arg").contains("as_tensor");
   }
 
   static std::vector<bool> float_inputs_of(const json& graph) {

@@ -12,7 +12,9 @@
 namespace etude::detail::pt2 {
 
 /// The mask over `target` that the indices of `index_put` stand for, if they are one mask after any whole dimensions.
-inline at::Tensor mask_of_indices(const at::Tensor& target, at::ArrayRef<c10::IValue> indices) {
+/// The value may span only the dimensions after the mask.
+inline at::Tensor mask_of_indices(const at::Tensor& target, at::ArrayRef<c10::IValue> indices,
+                                  const at::Tensor& value) {
   at::Tensor mask;
   std::int64_t first = 0;
   for (const c10::IValue& index : indices) {
@@ -24,7 +26,8 @@ inline at::Tensor mask_of_indices(const at::Tensor& target, at::ArrayRef<c10::IV
       mask = index.toTensor();
     }
   }
-  if (!mask.defined() || first + mask.dim() > target.dim() || mask.sizes() != target.sizes().slice(first, mask.dim())) {
+  if (!mask.defined() || first + mask.dim() + value.dim() > target.dim() ||
+      mask.sizes() != target.sizes().slice(first, mask.dim())) {
     return {};
   }
   at::DimVector sizes(mask.sizes());
@@ -42,18 +45,20 @@ inline at::Tensor mask_of_index(const at::Tensor& target, std::int64_t dim, cons
   return at::zeros(sizes, target.options().dtype(at::kBool)).index_fill_(0, index, true);
 }
 
-/// Runs `index_put`, `index_fill` or `masked_fill`, or its form in place, if the value is one number on a device.
+/// Runs `index_put`, `index_fill` or `masked_fill`, or its form in place, if the value is on a device, and is
+/// the same for all places: one number, or one row as in `x[mask] = embedding`.
 inline bool write_without_wait(std::string_view name, Values& stack) {
   const at::Tensor target = stack[0].toTensor();
   const bool by_indices = name.starts_with("index_put");
   const c10::IValue& value = by_indices ? stack[2] : stack.back();
-  if (!value.isTensor() || value.toTensor().dim() > 0 || value.toTensor().device() != target.device() ||
-      !is_asynchronous(target.device()) || (by_indices && stack[3].toBool())) {
+  if (!value.isTensor() || (!by_indices && value.toTensor().dim() > 0) ||
+      value.toTensor().device() != target.device() || !is_asynchronous(target.device()) ||
+      (by_indices && stack[3].toBool())) {
     return false;
   }
   at::Tensor mask;
   if (by_indices) {
-    mask = mask_of_indices(target, stack[1].toListRef());
+    mask = mask_of_indices(target, stack[1].toListRef(), value.toTensor());
   } else {
     mask = stack[1].isInt() ? mask_of_index(target, stack[1].toInt(), stack[2].toTensor()) : stack[1].toTensor();
   }

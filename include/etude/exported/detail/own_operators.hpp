@@ -37,6 +37,18 @@ inline at::Tensor random_subset(const at::Tensor& lengths, const at::Tensor& cou
   return chosen;
 }
 
+/// One of the integers from `low` to `high - 1`, or `low` if there is none. The CPU draws as `randint` does.
+inline at::Tensor random_integer(const at::Tensor& low, const at::Tensor& high) {
+  if (low.is_cpu() && high.is_cpu()) {
+    const auto first = low.item<std::int64_t>();
+    const auto end = high.item<std::int64_t>();
+    return end > first ? at::randint(first, end, {}, low.options()) : low.clone();
+  }
+  const at::Tensor count = (high - low).clamp_min(1);
+  // A GPU's uniform numbers may be 1.
+  return low + at::minimum((at::rand({}, count.options().dtype(at::kDouble)) * count).to(at::kLong), count - 1);
+}
+
 /// ATen's CTC reads outside its input for such a label, and a model's own check of them does not export.
 inline void require_labels(const at::Tensor& targets, const at::Tensor& lengths, std::int64_t classes) {
   const at::Tensor outside = targets.lt(0).logical_or(targets.ge(classes));
@@ -81,6 +93,12 @@ inline Operator own_operator(const std::string& name, const std::string& target)
     return {torch::jit::parseSchema("etude::random_subset(Tensor lengths, Tensor counts, int size) -> Tensor"),
             [](const Node&, Values& stack, at::Device) {
               stack = {random_subset(stack[0].toTensor(), stack[1].toTensor(), stack[2].toInt())};
+            }};
+  }
+  if (name == "etude::randint") {
+    return {torch::jit::parseSchema("etude::randint(Tensor low, Tensor high) -> Tensor"),
+            [](const Node&, Values& stack, at::Device) {
+              stack = {random_integer(stack[0].toTensor(), stack[1].toTensor())};
             }};
   }
   if (name == "etude::cif_fires") {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <tuple>
@@ -80,7 +81,7 @@ class SegmentPlanner {
  public:
   using Modules = std::map<std::string, std::shared_ptr<torch::nn::Module>>;
 
-  /// `chosen` has the wrapper for each path.
+  /// `chosen` has the wrapper for each path. The empty path chooses only the layers that may be skipped.
   SegmentPlanner(const Modules& modules, const std::map<std::string, Wrapper>& chosen)
       : modules_(modules), chosen_(chosen) {}
 
@@ -94,14 +95,16 @@ class SegmentPlanner {
     const Aliases aliases(source);
     Graph graph{.slots = source.slots, .inputs = source.inputs, .outputs = source.outputs};
     for (std::size_t begin = 0; begin < source.nodes.size();) {
-      if (const ModuleCall* call = chosen_call(source.nodes[begin])) {
-        const std::size_t end = end_of(*call, source, begin);
+      const ModuleCall* call = chosen_call(source.nodes[begin]);
+      const std::size_t end = call != nullptr ? end_of(*call, source, begin) : begin;
+      if (!std::ranges::all_of(c10::ArrayRef(source.nodes).slice(begin, end - begin), is_about_sizes)) {
         Node& node = graph.nodes.emplace_back(segment(*call, source, begin, end, last_read));
         node.kernel = kernel(call->path, written_inputs(*node.graphs.front(), source, aliases, begin, end, last_read));
         begin = end;
       } else {
-        for (auto& nested : graph.nodes.emplace_back(source.nodes[begin++]).graphs) {
-          nested = make_shared_erased<Graph>(rewrite(*nested));
+        Node& node = graph.nodes.emplace_back(source.nodes[begin++]);
+        for (auto& nested : node.graphs) {
+          nested = make_shared_erased<Graph>(node.reads_condition ? rewrite_way(*nested) : rewrite(*nested));
         }
       }
     }
@@ -117,6 +120,38 @@ class SegmentPlanner {
     bool seen_outside = false;
   };
 
+  static bool is_about_sizes(const Node& node) {
+    return !node.target.starts_with("torch.ops.") || node.target.find(".sym_") != std::string::npos ||
+           node.target.find("._assert_") != std::string::npos;
+  }
+
+  /// The innermost submodule in which all of a graph's operators run; empty if there is none.
+  static std::string module_of(const Graph& graph) {
+    std::optional<std::vector<ModuleCall>> common;
+    for (const Node& node : graph.nodes) {
+      if (!is_about_sizes(node)) {
+        common = common.value_or(node.calls);
+        common->erase(std::ranges::mismatch(*common, node.calls, {}, &ModuleCall::key, &ModuleCall::key).in1,
+                      common->end());
+      }
+    }
+    return common && !common->empty() ? common->back().path : "";
+  }
+
+  /// A branch belongs to no module, and so ends any segment. Inside a graphed module, each layer that may be skipped
+  /// has graphs of its own, whichever other layers run.
+  Graph rewrite_way(const Graph& way) const {
+    const std::string path = module_of(way);
+    const auto holds_way = [&](const auto& entry) {
+      return entry.second == Wrapper::graphed && (entry.first.empty() || name_matches(entry.first, path));
+    };
+    if (path.empty() || std::ranges::none_of(chosen_, holds_way)) {
+      return rewrite(way);
+    }
+    const std::map<std::string, Wrapper> own{{path, Wrapper::graphed}};
+    return SegmentPlanner(modules_, own).rewrite(way);
+  }
+
   /// The outermost.
   const ModuleCall* chosen_call(const Node& node) const {
     const auto found = std::ranges::find_if(node.calls, [&](auto& call) { return chosen_.contains(call.path); });
@@ -131,9 +166,7 @@ class SegmentPlanner {
       const ModuleCall* own = chosen_call(node);
       if (own != nullptr && own->key == call.key && own->path == call.path) {
         end = next + 1;
-      } else if (own != nullptr ||
-                 (node.target.starts_with("torch.ops.") && node.target.find(".sym_") == std::string::npos &&
-                  node.target.find("._assert_") == std::string::npos)) {
+      } else if (own != nullptr || !is_about_sizes(node)) {
         break;
       }
     }

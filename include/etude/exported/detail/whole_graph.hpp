@@ -19,6 +19,14 @@ inline bool reads_values(const Graph& graph) {
   });
 }
 
+/// Whether a graph chooses at each run which of its parts to run, as with layer drop.
+inline bool reads_conditions(const Graph& graph) {
+  return std::ranges::any_of(graph.nodes, [](const Node& node) {
+    return node.reads_condition ||
+           std::ranges::any_of(node.graphs, [](const auto& nested) { return reads_conditions(*nested); });
+  });
+}
+
 /// A BoundProgram's Caller. The checks of the inputs stay outside, and so run for each batch. A template only so that a
 /// program without an exported model does not compile the wrapper.
 template <class Lazy = void>
