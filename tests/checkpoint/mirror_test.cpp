@@ -64,6 +64,18 @@ std::string mirror_refusal(SavingRig rig) {
   return error_of([&] { mirrored_fit(rig); });
 }
 
+TEST_CASE("the mirror gets a checkpoint's frozen weights and its best weights") {
+  const S3Server server;
+  const TempDir dir;
+  const auto net = make_net();
+  net->register_parameter("table", torch::ones({1 << 18}), /*requires_grad=*/false);
+  S3Server::rig(dir.path()).fit(net, {.max_epoch = 1, .restore_best_weights = true}, noisy_loader(6), noisy_loader(3));
+  REQUIRE(saved_updates(server.run()) == std::vector<std::int64_t>{2});
+  for (const char* file : {"model.frozen.0.safetensors", "best.0.safetensors"}) {
+    CHECK(fs::exists(etude::list_checkpoints(server.run()).back().path / file));
+  }
+}
+
 TEST_CASE("a new machine resumes from the mirror, which has outlasted an outage, and passes over an upload cut short") {
   S3Server server;
   const TempDir dir;

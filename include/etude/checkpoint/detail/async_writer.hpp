@@ -35,6 +35,8 @@ class AsyncWriter {
     /// Whether the state is the pretrained weights. They wait in a partial folder for the first checkpoint, so that a
     /// run which dies before that leaves no export.
     bool initial = false;
+    /// The manifest's entries for this rank's files that are in the partial folder already.
+    nlohmann::json placed = nlohmann::json::object();
   };
 
   /// Rank 0 holds the lock by the time of the first job.
@@ -60,6 +62,7 @@ class AsyncWriter {
   /// Call only when idle.
   void start(Job job) {
     own_files_ = nlohmann::json::object();
+    placed_ = job.placed;
     other_files_.reset();
     job_ = std::async(std::launch::async, [this, job = std::move(job)] { run(job); });
   }
@@ -107,26 +110,22 @@ class AsyncWriter {
     return partial / concat("receipt.", rank, ".json");
   }
 
-  /// With the writer's id, no other run can have a folder of this name.
-  std::filesystem::path partial_of(const std::string& name, const Job& job) const {
-    return store_.path_of(name, concat(".", job.history.lineage.writer, Store::kPartial));
-  }
-
   void run(const Job& job) {
     const std::string name = job.initial ? Store::name_of(0, 0) : job.history.ranking.entries.back().name;
+    const std::filesystem::path partial = store_.partial_of(name, job.history.lineage.writer);
     if (!initial_folder_.empty()) {
       persist("export the pretrained weights", "",
               [&] { exporter_.export_initial(initial_folder_, job.history.initial); });
       initial_folder_.clear();
     }
     if (job.state && rank_ < job.state->writers) {
-      save(name, partial_of(name, job), *job.state, /*commits=*/!job.initial);
+      save(name, partial, *job.state, /*commits=*/!job.initial);
     }
     if (rank_ > 0) {
       return;
     }
     if (job.initial) {
-      initial_folder_ = partial_of(name, job);
+      initial_folder_ = partial;
       return;
     }
     const std::string whole = "; the checkpoint " + name + " is whole, and a restart goes on from it";
@@ -198,6 +197,7 @@ class AsyncWriter {
     try {
       make_folder(partial);
       own_files_ = write_parts(partial, state, rank_, probe_);
+      own_files_.update(placed_);
       if (rank_ > 0) {
         save_text(receipt_of(partial, rank_), own_files_.dump());
       }
@@ -275,6 +275,7 @@ class AsyncWriter {
   StageProbe probe_;
   std::filesystem::path initial_folder_;
   nlohmann::json own_files_ = nlohmann::json::object();
+  nlohmann::json placed_ = nlohmann::json::object();
 
   std::mutex mutex_;
   std::condition_variable changed_;

@@ -12,6 +12,7 @@
 
 #include "etude/checkpoint/checkpoint_policy.hpp"
 #include "etude/checkpoint/detail/async_writer.hpp"
+#include "etude/checkpoint/detail/frozen_file.hpp"
 #include "etude/checkpoint/detail/host_copy.hpp"
 #include "etude/checkpoint/detail/lock.hpp"
 #include "etude/checkpoint/detail/mirror/mirror.hpp"
@@ -35,6 +36,7 @@ class CheckpointManager final : public Checkpointer {
         state_(std::move(state)),
         options_(std::move(options)),
         copy_(run.world().device()),
+        frozen_(run.world().rank(), probe),
         writer_(options_, run.world().rank(), lock_, notices_, probe) {
     require_matches("export_excludes", options_.export_excludes, names_of(run.module().state_dict()));
     if (options_.average_best > 0 && !run.validates()) {
@@ -104,7 +106,9 @@ class CheckpointManager final : public Checkpointer {
     RunState state = state_.capture();
     std::erase_if(state.parts, [](const auto& part) { return part.first != "model"; });
     awaits_shards_ = state.writers > 1;
-    writer_.start({.state = copy_.take(std::move(state)), .history = history_, .initial = true});
+    nlohmann::json placed = place_frozen(state, Store::name_of(0, 0), /*commits=*/false);
+    writer_.start(
+        {.state = copy_.take(std::move(state)), .history = history_, .initial = true, .placed = std::move(placed)});
     return score_in(scores, options_.criteria.front().metric) || score_in(scores, Criterion{}.metric);
   }
 
@@ -194,6 +198,9 @@ class CheckpointManager final : public Checkpointer {
       CheckpointReader saved = recovery ? *recovery->chosen() : CheckpointReader(path, /*trusted=*/true);
       saved.set_branch_point(found.at("branches"));
       state_.restore(saved, options_.allow_changed_data);
+      if (local) {
+        frozen_.adopt(saved);
+      }
     }
     if (recovery) {
       recovery->tidy(notices_);
@@ -342,15 +349,26 @@ class CheckpointManager final : public Checkpointer {
     history_.ranking.trim(options_);
     history_.lineage.writer = writer_id_;
     history_.lineage.serials[writer_id_] = serial_;
-    RunState state = copy_.take(state_.capture());
+    RunState state = state_.capture();
+    nlohmann::json placed = place_frozen(state, history_.ranking.entries.back().name, /*commits=*/true);
+    state = copy_.take(std::move(state));
     require_intact(run_.world());
     state.values["checkpoints"] = history_.to_json();
     awaits_shards_ = state.writers > 1;
-    writer_.start({.state = std::move(state), .history = history_, .average = wants_average(point), .then = [this] {
-                     wake_mirror();
-                   }});
+    writer_.start({.state = std::move(state),
+                   .history = history_,
+                   .average = wants_average(point),
+                   .then = [this] { wake_mirror(); },
+                   .placed = std::move(placed)});
     saved_position_ = position();
     since_save_.lap();
+  }
+
+  /// Call only when all ranks' writers are idle, since a writer sweeps partial folders away.
+  nlohmann::json place_frozen(RunState& state, const std::string& name, bool commits) {
+    const Store store(options_.dir);
+    const std::filesystem::path partial = store.partial_of(name, writer_id_);
+    return frozen_.place(state, run_.module().parameters(), partial, commits ? store.path_of(name) : partial);
   }
 
   void require_own_folder() {
@@ -400,6 +418,7 @@ class CheckpointManager final : public Checkpointer {
   NoticeQueue notices_;
   std::optional<FolderLock> lock_;  // rank 0's
   HostCopy copy_;
+  FrozenFile frozen_;
   std::optional<Mirror<>> mirror_;
   AsyncWriter<> writer_;  // after the members that its thread uses, so that the thread ends first
 

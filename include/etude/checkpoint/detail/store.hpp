@@ -31,6 +31,11 @@ class Store {
     return root_ / concat(name, suffix);
   }
 
+  /// Where a checkpoint is written. With the writer's id, no other run can have a folder of this name.
+  std::filesystem::path partial_of(const std::string& name, const std::string& writer) const {
+    return path_of(name, concat(".", writer, kPartial));
+  }
+
   static std::string name_of(std::int64_t serial, std::int64_t updates) {
     return concat(std::setfill('0'), std::setw(6), serial, kInfix, updates);
   }
@@ -77,7 +82,10 @@ class Store {
   /// Whether a file belongs to the checkpoint that it is in. Users put other files there, such as their decoding
   /// results.
   static bool is_own_file(const std::string& name) {
-    const std::vector<std::string> parts = split(name, '.');
+    std::vector<std::string> parts = split(name, '.');
+    if (name.starts_with("model.frozen.")) {
+      parts.erase(parts.begin() + 1);
+    }
     return name == "manifest.json" || name == "state.json" ||
            (parts.size() == 3 && number_after("", parts[1]) && parts[2] == "safetensors" &&
             (parts[0] == "model" || parts[0] == "optimizer" || parts[0] == "average" || parts[0] == "best" ||

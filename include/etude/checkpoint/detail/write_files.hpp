@@ -3,6 +3,8 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
+#include <map>
 #include <nlohmann/json.hpp>
 #include <string>
 #include <string_view>
@@ -40,24 +42,28 @@ nlohmann::json write_listed(const std::filesystem::path& path, const StageProbe&
   return {{"bytes", size}, {"xxh64", checksum.text()}};
 }
 
+/// Gives the bytes of a file of these tensors and slices to `write`.
+inline void write_pieces(const std::function<void(std::string_view)>& write,
+                         const std::map<std::string, TensorShard>& pieces) {
+  NamedTensors tensors;
+  nlohmann::json slices = nlohmann::json::object();
+  for (const auto& [name, piece] : pieces) {
+    tensors.emplace_back(name, piece.tensor);
+    if (piece.slice) {
+      slices[name] = {{"shape", piece.slice->shape}, {"begin", piece.slice->begin}};
+    }
+  }
+  write_safetensors(write, tensors, {{"slices", slices.dump()}});
+}
+
 /// Writes one rank's tensors, a file for each part, and gives the files' entries by name.
 inline nlohmann::json write_parts(const std::filesystem::path& folder, const RunState& state, int rank,
                                   const StageProbe& probe) {
   nlohmann::json files = nlohmann::json::object();
-  for (const auto& [part, pieces] : state.parts) {
-    NamedTensors tensors;
-    nlohmann::json slices = nlohmann::json::object();
-    for (const auto& [name, piece] : pieces) {
-      tensors.emplace_back(name, piece.tensor);
-      if (piece.slice) {
-        slices[name] = {{"shape", piece.slice->shape}, {"begin", piece.slice->begin}};
-      }
-    }
-    if (!tensors.empty()) {
-      const std::string name = file_of(part, rank);
-      files[name] = write_listed(folder / name, probe, [&](const auto& write) {
-        write_safetensors(write, tensors, {{"slices", slices.dump()}});
-      });
+  for (const auto& part : state.parts) {
+    if (!part.second.empty()) {
+      const std::string name = file_of(part.first, rank);
+      files[name] = write_listed(folder / name, probe, [&](const auto& write) { write_pieces(write, part.second); });
     }
   }
   return files;

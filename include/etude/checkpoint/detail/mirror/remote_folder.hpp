@@ -95,7 +95,7 @@ class RemoteFolder {
 
   /// rclone's filter for a checkpoint's own files, apart from its manifest.
   static constexpr const char* kOwnFiles =
-      R"(--include=/{{state\.json|(model|optimizer|average|extras)\.[0-9]+\.safetensors}})";
+      R"(--include=/{{state\.json|(model|model\.frozen|optimizer|average|best|extras)\.[0-9]+\.safetensors}})";
 
   /// What to do about a file that is there already. Some storage keeps neither times nor checksums, and rclone then
   /// compares sizes alone, so `compare` is only for files that grow.
