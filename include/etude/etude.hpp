@@ -24,6 +24,7 @@
 #include "etude/exported/exported_module.hpp"
 #include "etude/formats/weights_file.hpp"
 #include "etude/kernels/kernel_policy.hpp"
+#include "etude/loss/cross_entropy.hpp"
 #include "etude/loss/ctc.hpp"
 #include "etude/loss/transducer.hpp"
 #include "etude/optim/adam.hpp"

@@ -24,6 +24,14 @@ struct LossOptions {
   bool blank_in_targets = false;
 };
 
+/// The options of `linear_cross_entropy`.
+struct CrossEntropyOptions {
+  /// The label of a position that does not count.
+  std::int64_t ignore_index = -100;
+  /// The most rows of logits to hold at once; 0 chooses by their size.
+  std::int64_t chunk_rows = 0;
+};
+
 /// The options of `simple_rnnt_loss`.
 struct SimpleRnntOptions {
   /// The contexts to keep at each frame, at least 2. A frame can then emit one token fewer than this.

@@ -31,8 +31,8 @@ class ChunkedCrossEntropy : public Loss {
     const at::Tensor is_bad = counts & (labels.lt(0) | labels.ge(classes));
     if (labels.is_cpu() && is_bad.any().item<bool>()) {
       throw InputError(concat("the loss has the label ", labels.masked_select(is_bad)[0].item<std::int64_t>(),
-                              ", and the classes are 0 to ", classes - 1, ": use the model's own tokenizer, and pad with ",
-                              options.ignore_index));
+                              ", and the classes are 0 to ", classes - 1,
+                              ": use the model's own tokenizer, and pad with ", options.ignore_index));
     }
     // Only a GPU knows how many of its positions count.
     rows_.indices = (labels.is_cpu() ? counts.nonzero() : at::arange(labels.size(0), labels.options())).view({1, -1});

@@ -53,7 +53,7 @@ inline bool any_of(const Inputs<bool>& wanted) {
 
 inline void refuse_second_derivative() {
   if (at::GradMode::is_enabled()) {
-    throw Error("etude's CTC and transducer losses have no second derivative: call backward without create_graph");
+    throw Error("etude's losses have no second derivative: call backward without create_graph");
   }
 }
 

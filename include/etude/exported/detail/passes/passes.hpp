@@ -9,6 +9,7 @@
 #include "etude/exported/detail/passes/attention.hpp"
 #include "etude/exported/detail/passes/branch_layers.hpp"
 #include "etude/exported/detail/passes/convolution.hpp"
+#include "etude/exported/detail/passes/cross_entropy.hpp"
 #include "etude/exported/detail/passes/ctc.hpp"
 #include "etude/exported/detail/passes/feed_forward.hpp"
 #include "etude/exported/detail/passes/masks.hpp"
@@ -19,7 +20,7 @@
 namespace etude::detail::pt2 {
 
 /// What every graph gets.
-inline Graph with_own_losses(Graph graph) { return rewrite(std::move(graph), {{CtcPass::fuse}}); }
+inline Graph with_own_losses(Graph graph) { return rewrite(std::move(graph), {{CtcPass::fuse, fuse_cross_entropy}}); }
 
 /// What a graph gets under KernelPolicy. A fused operator's result may have other strides than the plain ones'.
 inline Graph with_fused_operators(Graph graph, bool on_gpu) {
