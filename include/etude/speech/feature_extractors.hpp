@@ -24,6 +24,8 @@ struct WhisperFeatureOptions {
   std::int64_t chunk_length = 30;
   /// The standard deviation of the noise that is added to the samples.
   double dither = 0;
+  /// False leaves a shorter recording its own length, for an encoder that takes any.
+  bool pad_to_chunk = true;
 };
 
 /// Whisper's log-mel spectrogram, time first, of a recording that is padded with silence or cut to `chunk_length`.
@@ -34,12 +36,14 @@ class WhisperFeatureExtractor : public Frontend {
 
   int sample_rate() const override { return options_.sampling_rate; }
   std::int64_t output_size() const override { return options_.feature_size; }
-  std::int64_t num_frames(std::int64_t /*samples*/) const override { return max_samples() / options_.hop_length; }
+  std::int64_t num_frames(std::int64_t samples) const override { return fitted(samples) / options_.hop_length; }
   std::int64_t max_samples() const override { return options_.chunk_length * options_.sampling_rate; }
   bool is_random() const override { return options_.dither != 0; }
   at::Tensor forward(std::vector<float> samples, Rng& rng) const override;
 
  private:
+  std::int64_t fitted(std::int64_t samples) const;
+
   WhisperFeatureOptions options_;
   at::Tensor window_;
   at::Tensor filters_;

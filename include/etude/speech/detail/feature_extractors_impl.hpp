@@ -1,6 +1,7 @@
 // The definitions for etude/speech/feature_extractors.hpp.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <string>
 
@@ -46,15 +47,20 @@ inline WhisperFeatureExtractor::WhisperFeatureExtractor(const WhisperFeatureOpti
       window_(torch::hann_window(options.n_fft, at::kFloat)),
       filters_(detail::slaney_mel_filters(options)) {}
 
+inline std::int64_t WhisperFeatureExtractor::fitted(std::int64_t samples) const {
+  const std::int64_t least = options_.pad_to_chunk ? max_samples() : std::max(options_.n_fft, options_.hop_length);
+  return std::clamp(samples, least, max_samples());
+}
+
 inline at::Tensor WhisperFeatureExtractor::forward(std::vector<float> samples, Rng& rng) const {
-  samples.resize(max_samples());
-  at::Tensor signal = torch::from_blob(samples.data(), {1, max_samples()});
+  samples.resize(fitted(std::ssize(samples)));
+  at::Tensor signal = torch::from_blob(samples.data(), {1, std::ssize(samples)});
   if (is_random()) {
     signal = signal.add(torch::randn(signal.sizes(), rng.generator()), options_.dither);
   }
   const at::Tensor frames = at::reflection_pad1d(signal, {options_.n_fft / 2, options_.n_fft / 2})[0]
                                 .unfold(0, options_.n_fft, options_.hop_length)
-                                .narrow(0, 0, max_samples() / options_.hop_length);
+                                .narrow(0, 0, std::ssize(samples) / options_.hop_length);
   const at::Tensor spectrum = at::fft_rfft(frames * window_);
   const at::Tensor power = torch::real(spectrum).square() + torch::imag(spectrum).square();
   const at::Tensor levels = power.matmul(filters_.t()).clamp_min(1e-10).log10();
