@@ -15,13 +15,16 @@ from funasr.models.specaug.specaug import SpecAug, SpecAugLFR
 from funasr.tokenizer.char_tokenizer import CharTokenizer
 from funasr.tokenizer.sentencepiece_tokenizer import SentencepiecesTokenizer
 from safetensors.torch import save_file
-from transformers import Wav2Vec2CTCTokenizer, Wav2Vec2FeatureExtractor, WhisperFeatureExtractor
+from transformers import Qwen2Tokenizer, Wav2Vec2CTCTokenizer, Wav2Vec2FeatureExtractor, WhisperFeatureExtractor
+from transformers.convert_slow_tokenizer import TikTokenConverter
+from transformers.models.qwen3_5 import tokenization_qwen3_5
 
 Case = dict[str, Any]
 PARTS = [
     *("hello", "Hello", "THE", "cat", "it's", "we'll", "'", "don'T", "42", "٣", "²", "x1", "?!", "...", "\u2019"),
     *("你好", "語", "é", "e\u0301", "straße", "İ", "ΟΔΟΣ", "🙂", "<noise>", "<unk>", "<|en|>", "<|0.00|>", "|"),
     *(" ", " ", " ", " ", " ", "  ", "\t", "\n", "\u00a0", "\u3000", "\x1f"),
+    *("12345", "'LL", "'\u017f", "\r\n", " \n", "नमस्ते", "\u0301"),
 ]
 tensors: dict[str, torch.Tensor] = {}
 
@@ -119,9 +122,33 @@ def funasr_tokenizers(texts: list[str]) -> list[Case]:
     return [*cases, {"bpemodel": "bpe.model"} | outcome("pieces", texts, 90, pieces.encode, pieces.decode)]
 
 
+def hf_stages() -> dict[str, tuple[Any, Any]]:
+    """Each kind's normalizer and pre-tokenizer."""
+    pre, normalizers = tokenizers.pre_tokenizers, tokenizers.normalizers
+    words, whole = pre.ByteLevel(add_prefix_space=False), pre.ByteLevel(add_prefix_space=False, use_regex=False)
+    qwen = Qwen2Tokenizer().backend_tokenizer
+
+    def split(regex: str) -> Any:
+        return pre.Sequence([pre.Split(tokenizers.Regex(regex), "isolated"), whole])
+
+    return {
+        "plain": (None, words),
+        "prefix": (None, pre.ByteLevel(add_prefix_space=True)),
+        "whole": (None, whole),
+        "smollm": (None, pre.Sequence([pre.Digits(individual_digits=True), words])),
+        "numbers": (
+            normalizers.Sequence([normalizers.Replace("..", "-"), normalizers.Lowercase(), normalizers.NFC()]),
+            pre.Sequence([pre.Digits(), pre.ByteLevel(add_prefix_space=True)]),
+        ),
+        "qwen2": (qwen.normalizer, qwen.pre_tokenizer),
+        "qwen3.5": (None, split(tokenization_qwen3_5.PRETOKENIZE_REGEX)),
+        "llama3": (None, split(TikTokenConverter().pattern)),
+    }
+
+
 def hf_tokenizers(texts: list[str]) -> list[Case]:
     cases = []
-    for name, splitting in (("plain", {}), ("prefix", {"add_prefix_space": True}), ("whole", {"use_regex": False})):
+    for name, stages in hf_stages().items():
         bpe = tokenizers.Tokenizer(tokenizers.models.BPE(ignore_merges=name == "prefix"))
         # Trained without the split into words, it has merges that show where the split falls.
         bpe.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -129,7 +156,7 @@ def hf_tokenizers(texts: list[str]) -> list[Case]:
         bpe.train_from_iterator(
             texts, tokenizers.trainers.BpeTrainer(vocab_size=900, initial_alphabet=alphabet, show_progress=False)
         )
-        bpe.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(**{"add_prefix_space": False} | splitting)
+        bpe.normalizer, bpe.pre_tokenizer = stages
         bpe.decoder = tokenizers.decoders.ByteLevel()
         bpe.add_special_tokens(["<|en|>"])
         bpe.add_tokens(["<|0.00|>", tokenizers.AddedToken("<noise>", lstrip=True, rstrip=True)])

@@ -98,7 +98,7 @@ TEST_CASE("front ends, SpecAugment and tokenizers match FunASR's, Hugging Face's
     CHECK(speech.values.allclose(peer.tensor(test["after"]), 0, 1e-5));
   }
 
-  REQUIRE(tests["tokenizers"].size() == 10);
+  REQUIRE(tests["tokenizers"].size() == 15);
   for (const nlohmann::json& test : tests["tokenizers"]) {
     const std::unique_ptr<etude::Tokenizer> tokenizer = peer.tokenizer(test);
     for (std::size_t i = 0; tokenizer && i < tests["texts"].size(); ++i) {
@@ -155,6 +155,13 @@ TEST_CASE("a faulty file of tokens, statistics or settings is refused with its p
   refused(hf, "t", changed(R"({"model": {"type": "Unigram"}})"), "t: model is Unigram");
   refused(hf, "t", changed(R"({"normalizer": {"type": "NFKC"}})"), "t: normalizer is NFKC");
   refused(hf, "t", changed(R"({"pre_tokenizer": {"type": "Metaspace"}})"), "t: pre_tokenizer is Metaspace");
+  const auto before_bytes = [&](const std::string& stage) {
+    return changed(R"({"pre_tokenizer": {"type": "Sequence", "pretokenizers": [)" + stage +
+                   R"(, {"type": "ByteLevel"}]}})");
+  };
+  refused(hf, "t", before_bytes(R"({"type": "Punctuation"})"), "a Sequence with Punctuation in place 1");
+  refused(hf, "t", before_bytes(R"({"type": "Split", "behavior": "Isolated", "pattern": {"Regex": "a+"}})"),
+          "pattern is a+");
   refused(hf, "t", changed(R"({"model": {"dropout": 0.1}})"), "t: model.dropout is 0.1");
   refused(hf, "t", changed(R"({"model": {"merges": ["a b"]}})"), R"(t: model.merges has "a b")");
   refused(hf, "t", changed(R"({"model": {"vocab": {"a": 1e12}}})"), "'a' has no whole number");

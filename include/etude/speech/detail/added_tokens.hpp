@@ -20,6 +20,7 @@ class AddedTokens {
     /// Whether the token absorbs the white space before it, and after it.
     bool lstrip = false;
     bool rstrip = false;
+    IsSpace is_space = is_python_space;
   };
 
   /// One of the tokens, or the text between two.
@@ -43,13 +44,13 @@ class AddedTokens {
     std::vector<Part> parts;
     for (std::size_t place = 0; place < text.size(); ++place) {
       while (const Token* token = match(text.substr(place))) {
-        if (const auto before = token->lstrip ? rstrip(text.substr(0, place)) : text.substr(0, place);
+        if (const auto before = token->lstrip ? rstrip(text.substr(0, place), token->is_space) : text.substr(0, place);
             !before.empty()) {
           parts.push_back({.text = before});
         }
         parts.push_back({.text = token->text, .id = token->id});
         text.remove_prefix(place + token->text.size());
-        text = token->rstrip ? lstrip(text) : text;
+        text = token->rstrip ? lstrip(text, token->is_space) : text;
         place = 0;
       }
     }

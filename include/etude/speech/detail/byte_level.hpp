@@ -47,10 +47,12 @@ inline CharacterKind kind_of(char32_t code) {
   return is_white_space(code) ? CharacterKind::space : CharacterKind::other;
 }
 
+inline constexpr std::array<std::u32string_view, 7> kContractions{U"'s", U"'t", U"'re", U"'ve", U"'m", U"'ll", U"'d"};
+
 /// The length of the word that a text starts with: an English contraction, or a run of one kind with the space before
 /// it. A run of white space leaves its last character to the next word.
 inline std::size_t first_word_length(std::u32string_view text) {
-  for (const std::u32string_view ending : {U"'s", U"'t", U"'re", U"'ve", U"'m", U"'ll", U"'d"}) {
+  for (const std::u32string_view ending : kContractions) {
     if (text.starts_with(ending)) {
       return ending.size();
     }

@@ -57,12 +57,14 @@ inline std::string to_utf8(std::u32string_view codes) {
 /// Python counts the four separators of ASCII as white space, which Unicode does not.
 inline bool is_python_space(char32_t code) { return is_white_space(code) || (code >= 0x1c && code <= 0x1f); }
 
-inline std::u32string_view lstrip(std::u32string_view text) {
-  return text.substr(std::ranges::find_if_not(text, is_python_space) - text.begin());
+using IsSpace = bool (*)(char32_t code);
+
+inline std::u32string_view lstrip(std::u32string_view text, IsSpace is_space = is_python_space) {
+  return text.substr(std::ranges::find_if_not(text, is_space) - text.begin());
 }
 
-inline std::u32string_view rstrip(std::u32string_view text) {
-  return text.substr(0, text.rend() - std::find_if_not(text.rbegin(), text.rend(), is_python_space));
+inline std::u32string_view rstrip(std::u32string_view text, IsSpace is_space = is_python_space) {
+  return text.substr(0, text.rend() - std::find_if_not(text.rbegin(), text.rend(), is_space));
 }
 
 /// `str.split()`

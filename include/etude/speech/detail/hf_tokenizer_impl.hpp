@@ -1,6 +1,7 @@
 // The definitions for etude/speech/hf_tokenizer.hpp.
 #pragma once
 
+#include <iterator>
 #include <vector>
 
 #include "etude/speech/detail/byte_level.hpp"
@@ -10,11 +11,6 @@
 namespace etude {
 
 namespace detail {
-
-[[noreturn]] inline void refuse_tokenizer(const Section& section, const std::string& key, const std::string& given) {
-  section.fail(key, "is " + given + ", which etude does not implement: it reads byte-level BPE, as Whisper and GPT-2 " +
-                        "have it. For another kind, write a Tokenizer, or use the model's SentencePiece file");
-}
 
 /// The part under `key`, which must be of this type.
 inline Section stage_of(Section& top, const std::string& key, const std::string& type) {
@@ -31,10 +27,8 @@ inline Section stage_of(Section& top, const std::string& key, const std::string&
 inline HfTokenizer::HfTokenizer(const ModelFile& file) {
   Section top = detail::settings_of(file);
   read_model(detail::stage_of(top, "model", "BPE"));
-  detail::stage_of(top, "normalizer", "none");
-  Section splitter = detail::stage_of(top, "pre_tokenizer", "ByteLevel");
-  splitter.read("add_prefix_space", add_prefix_space_);
-  splitter.read("use_regex", use_regex_);
+  normalizers_ = detail::read_normalizers(top);
+  pre_tokenizers_ = detail::read_pre_tokenizers(top);
   detail::stage_of(top, "decoder", "ByteLevel");
   for (const Section& token : top.sections("added_tokens")) {
     read_added(token);
@@ -89,8 +83,11 @@ inline void HfTokenizer::read_added(Section token) {
   if (special) {
     special_.insert(id);
   }
-  (token.get("normalized", !special) ? added_normalized_ : added_)
-      .add({detail::code_points(content), id, token.get("lstrip", false), token.get("rstrip", false)});
+  const bool is_normalized = token.get("normalized", !special);
+  const std::u32string text = detail::code_points(content);
+  (is_normalized ? added_normalized_ : added_)
+      .add({is_normalized ? normalized(text) : text, id, token.get("lstrip", false), token.get("rstrip", false),
+            detail::is_white_space});
 }
 
 inline TokenIds HfTokenizer::encode_word(const std::string& word) const {
@@ -127,15 +124,25 @@ inline TokenIds HfTokenizer::encode_word(const std::string& word) const {
   }
 }
 
-inline void HfTokenizer::encode_plain(std::u32string text, TokenIds& ids) const {
-  if (add_prefix_space_ && !text.starts_with(U' ')) {
-    text.insert(text.begin(), U' ');
+inline std::u32string HfTokenizer::normalized(std::u32string_view text) const {
+  std::u32string result(text);
+  for (const detail::Normalizer& normalizer : normalizers_) {
+    result = normalizer(result);
   }
-  for (std::u32string_view rest = text; !rest.empty();) {
-    const std::size_t length = use_regex_ ? detail::first_word_length(rest) : rest.size();
-    const TokenIds word = encode_word(detail::to_utf8(rest.substr(0, length)));
-    ids.insert(ids.end(), word.begin(), word.end());
-    rest.remove_prefix(length);
+  return result;
+}
+
+inline std::string HfTokenizer::normalize(const std::string& text) const {
+  return normalizers_.empty() ? text : detail::to_utf8(normalized(detail::code_points(text, /*replace=*/true)));
+}
+
+inline void HfTokenizer::encode_plain(std::u32string_view text, TokenIds& ids) const {
+  std::vector<std::u32string> words{std::u32string(text)};
+  for (const detail::PreTokenizer& split : pre_tokenizers_) {
+    words = split(std::move(words));
+  }
+  for (const std::u32string& word : words) {
+    std::ranges::copy(encode_word(detail::to_utf8(word)), std::back_inserter(ids));
   }
 }
 
@@ -143,11 +150,12 @@ inline TokenIds HfTokenizer::encode(const std::string& text) const {
   const std::u32string codes = detail::code_points(text);
   TokenIds ids;
   for (const detail::AddedTokens::Part& outer : added_.split(codes)) {
-    for (const auto& part : outer.id ? std::vector{outer} : added_normalized_.split(outer.text)) {
+    const std::u32string plain = outer.id ? std::u32string() : normalized(outer.text);
+    for (const auto& part : outer.id ? std::vector{outer} : added_normalized_.split(plain)) {
       if (part.id) {
         ids.push_back(*part.id);
       } else {
-        encode_plain(std::u32string(part.text), ids);
+        encode_plain(part.text, ids);
       }
     }
   }

@@ -18,7 +18,7 @@ namespace etude::detail {
                         "and Qwen have it. For another kind, write a Tokenizer, or use the model's SentencePiece file");
 }
 
-using Normalizer = std::u32string (*)(std::u32string_view text);
+using Normalizer = std::function<std::u32string(std::u32string_view text)>;
 
 inline std::u32string to_nfc(std::u32string_view text) {
   const std::string bytes = to_utf8(text);
@@ -51,14 +51,32 @@ inline std::vector<Section> stages_of(Section& top, const std::string& key, cons
   return stage.get("type", std::string()) == "Sequence" ? stage.sections(list) : std::vector{stage};
 }
 
+inline Normalizer read_replace(Section& stage) {
+  const std::u32string old = code_points(stage.section("pattern").get("String", std::string()));
+  if (old.empty()) {
+    refuse_tokenizer(stage, "pattern", "no plain string");
+  }
+  return [old, content = code_points(stage.get("content", std::string()))](std::u32string_view text) {
+    std::u32string result;
+    for (std::size_t place = text.find(old); place != std::u32string_view::npos; place = text.find(old)) {
+      result.append(text.substr(0, place)).append(content);
+      text.remove_prefix(place + old.size());
+    }
+    return result.append(text);
+  };
+}
+
 inline std::vector<Normalizer> read_normalizers(Section& top) {
   std::vector<Normalizer> normalizers;
   for (Section& stage : stages_of(top, "normalizer", "normalizers")) {
     const auto type = stage.get<std::string>("type", "none");
-    if (type != "NFC" && type != "Lowercase") {
+    if (type == "Replace") {
+      normalizers.push_back(read_replace(stage));
+    } else if (type == "NFC" || type == "Lowercase") {
+      normalizers.emplace_back(type == "NFC" ? to_nfc : each_to_lower);
+    } else {
       refuse_tokenizer(top, "normalizer", type);
     }
-    normalizers.push_back(type == "NFC" ? to_nfc : each_to_lower);
   }
   return normalizers;
 }
@@ -190,8 +208,9 @@ inline std::vector<PreTokenizer> read_pre_tokenizers(Section& top) {
     } else if (!is_last && (type == "Digits" || type == "Split")) {
       splitters.push_back(type == "Digits" ? read_digits(stage) : read_split(stage));
     } else {
-      refuse_tokenizer(top, "pre_tokenizer",
-                       stages.size() == 1 ? type : concat("a Sequence with ", type, " in place ", splitters.size() + 1));
+      refuse_tokenizer(
+          top, "pre_tokenizer",
+          stages.size() == 1 ? type : concat("a Sequence with ", type, " in place ", splitters.size() + 1));
     }
   }
   return splitters;
