@@ -53,23 +53,25 @@ TEST_CASE("frozen weights are written once, also across a restart, and a copied 
 TEST_CASE("frozen weights are written again once they or their file have changed, or after a failed write") {
   const TempDir dir;
   const auto net = net_with_table();
-  const auto at_last_epoch = [](const std::function<void()>& action) {
-    return AfterUpdate{[action](etude::Run& run) {
-      if (run.updates() == 18) {
+  // At that time the writer is idle.
+  const auto at_last_save = [](const std::function<void()>& action) {
+    return Counter{.on_save = [action, saves = 0]() mutable {
+      if (++saves == 5) {
         action();
       }
     }};
   };
   SECTION("a write that leaves no version") {
     float* values = net->named_parameters()["table"].data_ptr<float>();
-    fit_with_table({.saving = {.dir = dir.path()}, .after = at_last_epoch([values] { values[7] = 5; })}, net);
+    fit_with_table({.saving = {.dir = dir.path()}, .counter = at_last_save([values] { values[7] = 5; })}, net);
     CHECK(shares_frozen_file(dir.path()) == std::vector{false, false, true});
   }
   SECTION("a damaged file") {
     const auto damage = [&] {
       std::fstream(etude::list_checkpoints(dir.path()).back().path / "model.frozen.0.safetensors").seekp(4096) << "bad";
     };
-    fit_with_table({.saving = {.dir = dir.path()}, .after = at_last_epoch(damage)}, net);
+    fit_with_table({.saving = {.dir = dir.path()}, .counter = at_last_save(damage)}, net);
+    CHECK(!etude::inspect_checkpoints(dir.path()).front().problem.empty());
     CHECK(etude::inspect_checkpoints(dir.path()).back().problem.empty());
   }
   SECTION("a full disk") {
