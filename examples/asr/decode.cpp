@@ -50,7 +50,8 @@ std::vector<etude::Utterance> read_inputs(const DecodeArguments& arguments) {
   for (const std::string& input : arguments.inputs) {
     std::string extension = fs::path(input).extension().string();
     std::ranges::transform(extension, extension.begin(), [](unsigned char c) { return std::tolower(c); });
-    static const std::set<std::string> manifests{".jsonl", ".json", ".gz", ".list", ".scp", ".txt", ".tar"};
+    static const std::set<std::string> manifests{".jsonl", ".json", ".gz",  ".list", ".scp",
+                                                 ".txt",   ".tar",  ".csv", ".tsv",  ".parquet"};
     if (manifests.contains(extension) || fs::is_directory(input)) {
       std::ranges::move(read_corpus(input, options, arguments.model_dir), std::back_inserter(utterances));
     } else {

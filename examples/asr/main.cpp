@@ -10,6 +10,9 @@
 #include "etude/config/secrets.hpp"
 #include "etude/parallel/launch.hpp"
 #include "support/heap.hpp"
+#ifdef ETUDE_WITH_FFMPEG
+#include "etude/speech/ffmpeg.hpp"
+#endif
 
 namespace {
 
@@ -151,6 +154,9 @@ int run(int argc, char** argv) {
 }  // namespace
 
 int main(int argc, char** argv) {
+#ifdef ETUDE_WITH_FFMPEG
+  etude::use_ffmpeg();
+#endif
   support::keep_freed_memory();
   try {
     return run(argc, argv);

@@ -3,9 +3,7 @@
 // The model is any file from `etude-export wav2vec2`. The recordings are made up: each letter is a tone.
 #include <etude/etude.hpp>
 #include <etude/speech/dataset.hpp>
-#include <etude/speech/feature_extractors.hpp>
 #include <etude/speech/recognizer.hpp>
-#include <etude/speech/wav2vec2_tokenizer.hpp>
 #include <future>
 #include <iostream>
 #include <syncstream>
@@ -37,36 +35,33 @@ etude::StepOutput step(etude::ExportedModule& module, const etude::SpeechBatch& 
 
 class Service {
  public:
-  explicit Service(std::span<const std::byte> bytes) : model_(etude::load_exported(bytes)) {
-    const auto packed = [&](const std::string& name) { return etude::ModelFile{name, model_->files().at(name)}; };
-    frontend_ = etude::parse_feature_extractor(packed("preprocessor_config.json"));
-    tokenizer_ = std::make_shared<etude::Wav2Vec2CtcTokenizer>(packed("vocab.json"), packed("tokenizer_config.json"));
+  explicit Service(std::span<const std::byte> bytes) : model_(etude::load_exported(bytes)), processor_(model_) {
     etude::freeze(model_, {.freeze_param = {"wav2vec2.feature_extractor"}});  // all copies share these weights
   }
 
   std::string transcribe(std::span<const float> samples) const {
-    return etude::Recognizer(served(), frontend_, tokenizer_).transcribe(samples).text;
+    return etude::Recognizer(served(), processor_).transcribe(samples).text;
   }
 
   /// Trains a copy of the model, and serves that copy if it is better for the customer, and hardly worse in general.
   etude::Summary adapt(const std::vector<etude::SpeechSample>& train, const std::vector<etude::SpeechSample>& valid,
                        const std::stop_token& stop) {
     const etude::ExportedModule copy = served()->lazy_clone();
-    const etude::Recognizer recognizer(copy, frontend_, tokenizer_);
+    const etude::Recognizer recognizer(copy, processor_);
     const auto scored_step = [&](etude::ExportedModule& module, const etude::SpeechBatch& batch) {
       etude::StepOutput output = step(module, batch);
       recognizer.count_errors(batch).report_to(output);
       return output;
     };
     const etude::SpeechPipeline pipeline{
-        .encode = [&](const etude::Utterance& u) { return tokenizer_->encode(u.target); }};
-    auto customer = etude::SpeechDataset(valid, frontend_).for_validation(pipeline);
-    auto general = etude::SpeechDataset(general_, frontend_).for_validation(pipeline);
+        .encode = [&](const etude::Utterance& u) { return processor_.tokenizer()->encode(u.target); }};
+    auto customer = etude::SpeechDataset(valid, processor_.frontend()).for_validation(pipeline);
+    auto general = etude::SpeechDataset(general_, processor_.frontend()).for_validation(pipeline);
 
     etude::Trainer trainer{etude::with_loss(copy, step, scored_step), etude::AdamW{{.lr = 3e-3}}, etude::ConstantLr{},
                            etude::OneDevicePolicy{torch::kCPU}, etude::KernelPolicy{}};
     etude::Summary summary =
-        trainer.fit(etude::SpeechDataset(train, frontend_).for_training(pipeline),
+        trainer.fit(etude::SpeechDataset(train, processor_.frontend()).for_training(pipeline),
                     std::tuple{etude::named("customer", customer), etude::named("general", general)},
                     {.max_epoch = 4,
                      .restore_best_weights = true,
@@ -88,8 +83,7 @@ class Service {
 
   mutable std::mutex mutex_;
   etude::ExportedModule model_;
-  std::shared_ptr<const etude::Frontend> frontend_;
-  std::shared_ptr<const etude::Tokenizer> tokenizer_;
+  etude::Processor processor_;
   std::vector<etude::SpeechSample> general_ = recordings(/*pitch=*/0.3, /*seed=*/0, /*count=*/16);
 };
 

@@ -15,6 +15,8 @@ from .batches import Batch, Example, batched_inputs, name_inputs, parameter_name
 from .check import Check, ModelFailure
 from .decoding import Decoder, DecodingGraphs, trace_decoder
 from .decoding_check import check_decoder
+from .described import describe
+from .description import Description
 from .divisors import add_missing_weight
 from .errors import ExportError
 from .graph_json import SerializedGraph, serialize_graph
@@ -211,14 +213,10 @@ def _write_and_check(draft: _Draft, batches: list[Batch]) -> tuple[Archive, int,
     return draft.write(*admitted) if notes else archive, min(map(len, admitted)), notes
 
 
-def _no_decoder(error: ExportError) -> str:
-    return f"The file has no graphs for its decoder. {str(error).splitlines()[0]}"
-
-
 def _trace_all(
     planned: list[Graph], batches: list[Batch], decoder: Decoder | None, custom_operators: Collection[str]
-) -> tuple[dict[str, Trace], DecodingGraphs | None, list[str]]:
-    """Gives the traces of the graphs that are not cut out of the decoder's, the decoder's graphs, and notes."""
+) -> tuple[dict[str, Trace], DecodingGraphs | None, ExportError | None]:
+    """Gives the traces of the graphs that are not cut out of the decoder's, and the decoder's graphs or their error."""
     traces: dict[str, Trace] = {}
 
     def add_traces(graphs: list[Graph]) -> None:
@@ -228,13 +226,13 @@ def _trace_all(
             traces[graph.name] = trace(graph, selected, assigned)
 
     add_traces(planned[:2])
-    decoding, notes = None, []
+    decoding, failure = None, None
     try:
         decoding = trace_decoder(planned[0].model, decoder, batches, custom_operators) if decoder else None
     except ExportError as error:  # the model can still be trained
-        notes.append(_no_decoder(error))
+        failure = error
     add_traces([graph for graph in planned[2:] if not (decoding and graph.name in decoding.parts)])
-    return traces, decoding, notes
+    return traces, decoding, failure
 
 
 def _check_weights(evaluation: Trace, batches: list[Batch], found_weight: str | None, splittable: bool) -> list[str]:
@@ -259,7 +257,7 @@ def check_destination(path: Path) -> None:
 def export(
     model: torch.nn.Module,
     path: str | os.PathLike[str],
-    batches: Sequence[Example],
+    batches: Sequence[Example] | None = None,
     *,
     step: Step | None = None,
     stand_ins: StandIns | None = None,
@@ -270,6 +268,7 @@ def export(
     files: Mapping[str, bytes] | None = None,
     splittable: bool = True,
     decoder: Decoder | None = None,
+    description: Description | None = None,
 ) -> ExportReport:
     """Writes a model's training and evaluation graphs and its weights to a file for etude::load_exported.
 
@@ -280,7 +279,7 @@ def export(
         model: Any module on the CPU.
         path: The file to write, by convention with the suffix .pt2.
         batches: Two or more tuples or dicts of tensors. A size that differs between them is free in the file, and any
-            other is fixed.
+            other is fixed. With a description, they may be left out.
         step: Called as step(model, *batch), or step(model, **batch) for dicts. Without it, the model itself is called.
             It returns the loss; or a dict with "loss", perhaps "weight", and further scalars as stats; or
             (loss, stats, weight); or any other tensors, for a loss that is computed in C++. A loss whose parts are
@@ -289,20 +288,30 @@ def export(
         keep_in_eval: The names of submodules that stay in evaluation mode in training, such as a frozen encoder.
         graphs: Further graphs in evaluation mode, by name. Each function takes the model and some inputs by name.
         custom_operators: Operators such as "mylib::loss" that the C++ program registers and lists for load_exported.
-        recipe: JSON that tells etude-asr how to feed the model.
+        recipe: JSON for a program of your own, which finds it in the file's metadata.
         files: Files to carry along, by name.
         splittable: Whether split batches must give the update of the joined batch. Pass False for a loss whose rows
             depend on each other, such as a contrastive loss.
         decoder: What the graphs `encode` and `decode` are made from. If they cannot be made, or differ from the model's
             own inference, the file lacks them and the report says why.
+        description: How etude-asr and etude::Recognizer feed a speech model and decode with it. It brings its
+            own graphs, decoder and files.
 
     Raises:
         ExportError: With what to change, and the model's line where it is known.
     """
     if not isinstance(model, torch.nn.Module):
         raise ExportError(f"The first argument must be a torch.nn.Module, and is of type {type(model).__name__}.")
-    path, batches = Path(path), list(batches)
+    path, described = Path(path), None
     check_destination(path)
+    if description is not None:
+        with attributes.restored(model):
+            described = describe(model, description, batches, files or {})
+        if decoder is not None or "ctc" in (graphs or {}):
+            raise ExportError("With a description, give `ctc` and `decoder` in the description.")
+        batches, decoder, files = described.batches, described.decoder, described.files
+        graphs = described.graphs | dict(graphs or {})
+    batches = list(batches or ())
     for name in files or {}:
         if name in ("", ".", "..") or "/" in name or "\\" in name:
             raise ExportError(f"'{name}' in files must be a plain file name, without a folder.")
@@ -314,7 +323,7 @@ def export(
 
     with attributes.restored(model):
         with Patcher(model, stand_ins or {}).applied():
-            traces, decoding, decoding_notes = _trace_all(planned, named, decoder, custom_operators)
+            traces, decoding, decoder_error = _trace_all(planned, named, decoder, custom_operators)
         traces["model"], traces["eval"], found_weight = add_missing_weight(traces["model"], traces["eval"])
         serialized = []
         for graph in planned:
@@ -330,11 +339,17 @@ def export(
         metadata |= _describe_outputs(traces["model"], traces["eval"])
         if recipe is not None:
             metadata["recipe"] = dict(recipe)
+        if described:
+            described.check_loss(traces["model"])
+            metadata["description"] = described.json
         if decoding:
             try:
                 decoding = check_decoder(decoding, weights, named)
             except ExportError as error:
-                decoding, decoding_notes = None, [_no_decoder(error)]
+                decoding, decoder_error = None, error
+        # A toolkit can still decode with the trained weights. Otherwise the run would be scored in another way.
+        if decoder_error and description and not description.toolkit:
+            raise ExportError(f"The decoder's graphs cannot be made. {decoder_error}") from decoder_error
 
         try:
             with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
@@ -350,4 +365,6 @@ def export(
     if terms := [f"{term['scale']:g} x {term['name']}" for term in metadata.get("terms", [])]:
         notes.insert(0, f"  loss:    {' + '.join(terms)}")
     names = [*(graph.name for graph in planned), *(decoding.graphs if decoding else ())]
-    return ExportReport(path, inputs, metadata["outputs"], names, checked, notes + decoding_notes)
+    if decoder_error:
+        notes.append(f"The file has no graphs for its decoder. {str(decoder_error).splitlines()[0]}")
+    return ExportReport(path, inputs, metadata["outputs"], names, checked, notes)

@@ -109,10 +109,10 @@ def write(family: str, folder: Path) -> None:
         loaded = tiny_models.load("paraformer" if family == UNTIED else family, Path(scratch))
     if family == UNTIED:
         loaded.model.predictor.register_forward_pre_hook(untie, with_kwargs=True)
-        loaded = dataclasses.replace(loaded, decoder=None)
+        loaded = dataclasses.replace(loaded, description=dataclasses.replace(loaded.description, decoder=None))
     gc.freeze()  # or the collector goes through the imported libraries again and again
     print(loaded.export(folder / f"{family}.pt2"), flush=True)
-    if loaded.decoder:
+    if loaded.description.decoder:
         save_file(toolkit_searches.references(loaded), folder / f"{family}.decoded.safetensors")
     batches = make_batches(family, loaded)
     inputs = {f"batch.{index}.{name}": value for index, batch in enumerate(batches) for name, value in batch.items()}

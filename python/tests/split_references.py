@@ -27,7 +27,8 @@ def write(case: str, folder: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         loaded, joined, _ = tiny_models.load_split_case(case, Path(scratch))
     # An update needs only the graphs for training and evaluation.
-    print(dataclasses.replace(loaded, graphs={}, decoder=None).export(folder / f"{case}.pt2"), flush=True)
+    description = dataclasses.replace(loaded.description, ctc=None, decoder=None)
+    print(dataclasses.replace(loaded, description=description).export(folder / f"{case}.pt2"), flush=True)
     outputs = name_outputs(loaded.step(loaded.model, **fresh(joined)))
     outputs["loss"].backward()
     rate = learning_rate(case)

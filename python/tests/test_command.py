@@ -24,10 +24,10 @@ def test_a_config_is_exported_with_its_overrides(tmp_path: Path, capsys: pytest.
     assert "speech [1.., 2.., 20]" in capsys.readouterr().out
     metadata = read_json(output, "extra/etude.json")
     assert metadata["inputs"] == ["speech", "speech_lengths", "text", "text_lengths"]
-    recipe = metadata["recipe"]
-    assert (recipe["model"], recipe["vocab_size"], recipe["input_size"], recipe["pad_id"]) == ("Paraformer", 30, 20, -1)
-    assert (recipe["config"]["encoder_conf"]["num_blocks"], recipe["config"]["specaug"]) == (1, "SpecAug")
-    assert read_json(output, "extra/files/" + recipe["files"]["tokenizer_conf.token_list"])[-1] == "<unk>"
+    stored = metadata["description"]
+    assert (stored["model"], stored["vocab_size"], stored["input_size"], stored["pad_id"]) == ("Paraformer", 30, 20, -1)
+    assert (stored["config"]["encoder_conf"]["num_blocks"], stored["config"]["specaug"]) == (1, "SpecAug")
+    assert read_json(output, "extra/files/" + stored["files"]["tokenizer_conf.token_list"])[-1] == "<unk>"
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_a_model_folder_gives_its_weights_and_files(with_index: bool, tmp_path: 
     loaded = funasr.load(tmp_path)
     torch.testing.assert_close(loaded.model.state_dict(), trained, rtol=0, atol=0)
     assert loaded.files == {"tokens.json": (tmp_path / "tokens.json").read_bytes()}
-    assert loaded.recipe["folder"] == str(tmp_path)
+    assert loaded.description.to_json()["folder"] == str(tmp_path)
 
     (tmp_path / "lora.yaml").write_text(f"model: {tmp_path}\nlora_only: true\nencoder_conf: {{lora_list: [q]}}")
     tuned = funasr.load(tmp_path / "lora.yaml").model.encoder
@@ -106,22 +106,22 @@ def test_seg_dict_comes_before_seg_dict_file(tmp_path: Path) -> None:
 
 
 def write_output_folder(loaded: SpeechModel, folder: Path) -> Path:
-    """Follows the recipe as etude-asr does, after a change to every trained weight."""
+    """Follows the description as etude-asr does, after a change to every trained weight."""
     folder.mkdir()
     with torch.no_grad():
         for parameter in loaded.model.parameters():
             parameter += 0.1 * parameter.requires_grad
     state = loaded.model.state_dict()
-    names = loaded.recipe.get("weight_names") or {name: name for name in state}
+    names = loaded.description.to_json()["weight_names"] or {name: name for name in state}
     weights = {saved: state[name] for name, saved in names.items()}
-    safetensors.torch.save_file(weights, folder / loaded.recipe["weights_file"], {"format": "pt"})
+    safetensors.torch.save_file(weights, folder / loaded.description.to_json()["weights_file"], {"format": "pt"})
     for name, content in loaded.files.items():
         (folder / name).write_bytes(content)
     return folder
 
 
 @pytest.mark.parametrize("family", ["whisper", "whisper_lora", "wav2vec2"])
-def test_the_recipe_gives_a_folder_that_transformers_loads(family: str, tmp_path: Path) -> None:
+def test_the_description_gives_a_folder_that_transformers_loads(family: str, tmp_path: Path) -> None:
     import transformers
 
     loaded = tiny_models.load(family, tmp_path)
@@ -132,7 +132,7 @@ def test_the_recipe_gives_a_folder_that_transformers_loads(family: str, tmp_path
     torch.testing.assert_close(loaded.step(kind.from_pretrained(folder), **batch)["loss"], expected)
     tokenizer = transformers.AutoProcessor.from_pretrained(folder).tokenizer
     if family != "wav2vec2":
-        marks = tokenizer.convert_ids_to_tokens(loaded.recipe["prefix_ids"] + loaded.recipe["suffix_ids"])
+        marks = tokenizer.convert_ids_to_tokens([*loaded.description.prefix_ids, *loaded.description.suffix_ids])
         assert marks == ["<|en|>", "<|transcribe|>", "<|notimestamps|>", "<|endoftext|>"]
 
 

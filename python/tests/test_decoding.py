@@ -25,9 +25,9 @@ def batches_of(loaded: SpeechModel) -> list[dict[str, torch.Tensor]]:
 
 
 def traced(loaded: SpeechModel) -> DecodingGraphs:
-    assert loaded.decoder is not None
+    assert loaded.description.decoder is not None
     with Patcher(loaded.model, loaded.stand_ins).applied():
-        return trace_decoder(loaded.model, loaded.decoder, batches_of(loaded), ())
+        return trace_decoder(loaded.model, loaded.description.decoder, batches_of(loaded), ())
 
 
 def checked(loaded: SpeechModel, graphs: DecodingGraphs) -> DecodingGraphs:

@@ -38,7 +38,7 @@ def test_a_folder_runs_and_installs_nothing(index: Any, tmp_path: Path, monkeypa
     folder = write_folder(tmp_path / "m", changes, index)
     with pytest.raises(ExportError, match=r"Add \+\+trust_remote_code=false"):
         funasr.load(folder)
-    assert not changes.keys() & funasr.load(folder, ["trust_remote_code=false"]).recipe["config"].keys()
+    assert not changes.keys() & funasr.load(folder, ["trust_remote_code=false"]).description.to_json()["config"].keys()
     assert not (folder / "ran").exists()
     assert not installed
 
@@ -131,7 +131,11 @@ def test_a_folder_cannot_copy_what_the_user_has_not_shared(reference: str, tmp_p
     own = {"account": "none", "train_conf": {"wandb_team": "none"}, "seed": 1}
     folder = write_folder(tmp_path / "m", own | {"optim_conf": {"note": reference, "seed": "${seed}"}})
     overrides = [f"account={SECRET}", f"train_conf.wandb_team={SECRET}", "seed=5", "rate=0.5", "optim_conf.lr=${rate}"]
-    assert funasr.load(folder, overrides).recipe["config"]["optim_conf"] == {"note": "none", "seed": 5, "lr": 0.5}
+    assert funasr.load(folder, overrides).description.to_json()["config"]["optim_conf"] == {
+        "note": "none",
+        "seed": 5,
+        "lr": 0.5,
+    }
 
 
 def test_a_folders_config_reaches_nothing_outside_when_it_is_named_itself(tmp_path: Path) -> None:
@@ -167,7 +171,7 @@ def test_an_export_has_the_model_and_its_training_and_no_secret(
     assert main(["funasr", str(path), str(tmp_path / "out.pt2"), *overrides]) == 0
     with zipfile.ZipFile(tmp_path / "out.pt2") as archive:
         assert not [name for name in archive.namelist() if SECRET.encode() in archive.read(name)]
-        kept = json.loads(archive.read("archive/extra/etude.json"))["recipe"]["config"]
+        kept = json.loads(archive.read("archive/extra/etude.json"))["description"]["config"]
     assert kept["model_conf"]["sym_blank"] == "<b>"
     assert kept["train_conf"] == {"max_epoch": 3, "best_model_criterion": [["valid", "acc", "max"]]}
     assert (kept["dataset_conf"], kept["lsm_weight"]) == ({"batch_type": "length"}, 0.2)
@@ -194,7 +198,7 @@ def test_a_hugging_face_folder_passes_on_no_secret_and_names_no_kernel(tmp_path:
         more = {"api_key": SECRET} | ({"attn_implementation": "some/kernel"} if name == "config.json" else {})
         (tmp_path / name).write_text(json.dumps(json.loads((tmp_path / name).read_text()) | more))
     loaded = wav2vec2.load(str(tmp_path), ["layerdrop=0", "apply_spec_augment=false"])
-    assert SECRET not in str(loaded.recipe) + str(loaded.files)
+    assert SECRET not in str(loaded.description.to_json()) + str(loaded.files)
     assert json.loads(loaded.files["tokenizer_config.json"])["unk_token"] == "<unk>"
     assert loaded.model.config._attn_implementation == "sdpa"
 

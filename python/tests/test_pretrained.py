@@ -99,7 +99,7 @@ def test_funasr_tokens_keep_their_rows_in_every_layer(tmp_path: Path) -> None:
     loaded = funasr.load(tmp_path, [f"tokenizer_conf.token_list={tmp_path / 'more.json'}"])
     assert json.loads(loaded.files["tokens.json"]) == new
     assert "29 keep their weights, and 2 are new: 'é', '語'" in "".join(loaded.notes)
-    assert loaded.recipe["moved_ids"] == {"sos": new.index(old[-1]), "eos": new.index(old[-1])}
+    assert loaded.description.to_json()["moved_ids"] == {"sos": new.index(old[-1]), "eos": new.index(old[-1])}
     assert loaded.model.eos == new.index(old[-1])
     changed = 0
     for name, tensor in loaded.model.state_dict().items():
@@ -134,7 +134,7 @@ def test_wav2vec2s_letters_keep_their_rows(tmp_path: Path) -> None:
     assert replaced.model.lm_head.weight[[0, 2, 3, 4]].equal(trained[[old[t] for t in ("B", "|", "<unk>", "<pad>")]])
     assert replaced.model.lm_head.weight[5].equal(trained[old["C"]])
     assert "1 are new: 'b'" in "".join(replaced.notes)
-    assert replaced.recipe["blank_id"] == 4
+    assert replaced.description.blank_id == 4
 
     (folder / "vocab.json").write_text(json.dumps(old | {"É": len(old)}))
     for overrides in (PLAIN, [*PLAIN, f"vocab_size={len(old) + 1}"]):
@@ -154,7 +154,7 @@ def test_a_token_that_is_added_to_whisper_gets_a_row(tmp_path: Path) -> None:
     loaded = whisper.load(folder, language="Cantonese")
     assert loaded.model.proj_out.weight is loaded.model.model.decoder.embed_tokens.weight
     assert loaded.model.proj_out.weight[:-1].equal(trained)
-    assert loaded.recipe["prefix_ids"][0] == len(trained)
+    assert loaded.description.prefix_ids[0] == len(trained)
 
 
 def test_hugging_face_weights_that_do_not_fit_are_refused_unless_the_user_allows_it(tmp_path: Path) -> None:
@@ -180,13 +180,16 @@ def test_hugging_face_weights_that_do_not_fit_are_refused_unless_the_user_allows
 def test_the_recorded_frames_are_the_fewest_that_give_so_many_steps(layer: str, tmp_path: Path) -> None:
     overrides = [] if layer == "wav2vec2" else [f"encoder_conf.input_layer={layer}"]
     loaded = tiny_models.load("wav2vec2" if layer == "wav2vec2" else "transformer", tmp_path, overrides)
+    ctc, alignment = loaded.description.ctc, loaded.description.alignment
+    assert ctc is not None
+    assert alignment is not None
 
     def steps_of(frames: int) -> int:
         speech = torch.randn(1, frames, loaded.batches.input_size)
-        return int(loaded.graphs["ctc"](loaded.model.eval(), speech, torch.tensor([frames]))["frames"])
+        return int(ctc(loaded.model.eval(), speech, torch.tensor([frames]))["frames"])
 
     for steps in (4, 17):
-        fewest = loaded.alignment.first_frames + (steps - 1) * loaded.alignment.stride
+        fewest = alignment.first_frames + (steps - 1) * alignment.stride
         assert (steps_of(fewest - 1), steps_of(fewest)) == (steps - 1, steps)
 
 
@@ -194,7 +197,7 @@ def test_the_recorded_frames_are_the_fewest_that_give_so_many_steps(layer: str, 
 def test_whispers_prompt_is_that_of_transformers(language: str, tmp_path: Path) -> None:
     folder = str(tiny_models.write_whisper(tmp_path))
     expected = transformers.WhisperTokenizer.from_pretrained(folder, language="zh", task="translate").prefix_tokens
-    assert whisper.load(folder, language=language, task="translate").recipe["prefix_ids"] == expected[1:]
+    assert whisper.load(folder, language=language, task="translate").description.prefix_ids == expected[1:]
 
 
 def test_an_english_only_whisper_has_no_language_in_its_prompt(tmp_path: Path) -> None:
@@ -202,6 +205,6 @@ def test_an_english_only_whisper_has_no_language_in_its_prompt(tmp_path: Path) -
     expected = transformers.WhisperTokenizer.from_pretrained(folder).prefix_tokens
     edit_json(tmp_path / "generation_config.json", {"is_multilingual": False})
     edit_json(tmp_path / "tokenizer_config.json", {"language": "en", "task": "transcribe"})
-    assert whisper.load(folder, language="English").recipe["prefix_ids"] == expected[1:]
+    assert whisper.load(folder, language="English").description.prefix_ids == expected[1:]
     with pytest.raises(ExportError, match="only transcribes English"):
         whisper.load(folder, language="zh")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from etude_export.batches import Batch, fresh
-from etude_export.families.speech import SpeechModel
+from etude_export.families.speech import Alignment, SpeechModel
 from etude_export.steps import name_outputs
 
 _UPDATES, _RATE = 25, 0.012
@@ -45,11 +45,11 @@ def _infer(model: Any, speech: Tensor, options: dict[str, Any]) -> list[int]:
 def _utterances(loaded: SpeechModel) -> Batch:
     """Four, with transcripts of 3 to 6 tokens, and enough frames for CTC."""
     generator = torch.Generator().manual_seed(2)
-    batch = loaded.batches.make(4, 20 * loaded.alignment.stride, 6, generator)
+    batch = loaded.batches.make(4, 20 * (loaded.description.alignment or Alignment()).stride, 6, generator)
     _, frames, width = batch["speech"].shape
     sounds = torch.randn(4, 4, width, generator=generator)[:, torch.arange(frames) * 4 // frames]
     batch["speech"] = (batch["speech"] + 3 * sounds) * (batch["speech"] != 0)  # noise alone is hard to tell apart
-    before, after = (loaded.recipe.get(key, []) for key in ("prefix_ids", "suffix_ids"))
+    before, after = loaded.description.prefix_ids, loaded.description.suffix_ids
     letters = (torch.randint(3, 26, (count,), generator=generator).tolist() for count in (6, 3, 5, 4))
     texts = [torch.tensor([*before, *each, *after]) for each in letters]
     batch["text"] = torch.nn.utils.rnn.pad_sequence(texts, batch_first=True, padding_value=loaded.batches.pad_id)
@@ -76,8 +76,8 @@ def references(loaded: SpeechModel) -> dict[str, Tensor]:
     batch = _utterances(loaded)
     model = _half_trained(loaded, batch)
     results = {f"weights.{name}": value.clone() for name, value in model.state_dict().items()}
-    is_whisper = loaded.recipe["family"] == "whisper"
-    is_parallel = loaded.decoder is not None and loaded.decoder.kind == "parallel"
+    is_whisper = loaded.description.languages is not None
+    is_parallel = loaded.description.decoder is not None and loaded.description.decoder.kind == "parallel"
     searches: dict[str, dict[str, Any]] = _WHISPER if is_whisper else {"greedy": {}} if is_parallel else _HYBRID
     logging.disable(logging.INFO)  # FunASR logs each search at length
     for row, length in enumerate(batch["speech_lengths"].tolist()):

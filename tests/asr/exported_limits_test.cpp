@@ -1,6 +1,7 @@
 // What an exported model takes, and how it is scored. The exports are those of commit 544e3c4, which record no limits.
 #include "asr/exported/checksum.hpp"
 #include "asr/exported/limits.hpp"
+#include "etude/speech/detail/released_recipe.hpp"
 #include "support/exported.hpp"
 #include "support/tones.hpp"
 
@@ -51,10 +52,11 @@ struct StoredExports {
 TEST_CASE("the fewest frames for a transcript are the fewest on which CTC's loss is finite") {
   const etude::Section wav2vec2({json{{"conv_kernel", {10, 3, 2}}, {"conv_stride", {5, 2, 2}}}});
   const etude::Section conformer({json{{"encoder", "ConformerEncoder"}}});
+  const auto read = [](const json& recorded) { return asr::Alignment::read(etude::Section({recorded})); };
   using Layers = std::vector<std::pair<std::int64_t, std::int64_t>>;
   for (const auto& [alignment, layers] :
-       {std::pair{asr::Alignment::of_wav2vec2(wav2vec2), Layers{{10, 5}, {3, 2}, {2, 2}}},
-        {asr::Alignment::of_funasr("Conformer", conformer, true), Layers{{3, 2}, {3, 2}}}}) {
+       {std::pair{read(etude::detail::wav2vec2_alignment(wav2vec2)), Layers{{10, 5}, {3, 2}, {2, 2}}},
+        {read(etude::detail::funasr_alignment("Conformer", conformer, true)), Layers{{3, 2}, {3, 2}}}}) {
     const etude::TokenIds ids{1, 1, 2, 3, 3, 3};
     const std::int64_t fewest = asr::InputLimits{.alignment = alignment}.frames_for(ids);
     for (const std::int64_t frames : {fewest - 1, fewest}) {
@@ -68,7 +70,8 @@ TEST_CASE("the fewest frames for a transcript are the fewest on which CTC's loss
     }
   }
   // SenseVoice adds a step for each of its four tags, so equal tags cost nothing.
-  CHECK(asr::Alignment::of_funasr("SenseVoiceSmall", conformer, true).steps_for({9, 8, 8, 1, 1, 2, 2}) == 4);
+  CHECK(read(etude::detail::funasr_alignment("SenseVoiceSmall", conformer, true)).steps_for({9, 8, 8, 1, 1, 2, 2}) ==
+        4);
 }
 
 TEST_CASE("utterances that an exported model cannot take are left out by name, and are still decoded") {

@@ -190,10 +190,12 @@ TEST_CASE("etude-asr trains exported models into folders that FunASR and peft lo
                  "\ntrain_data_set_list: ", (dir / "whisper.jsonl").string(), "\n", keys);
     return output_of({asr, "train", "--config", dir.write("changed.yaml", config), "++device=cpu", argument}, status);
   };
-  const auto recipe_of = [](ExportedCopy& copy) -> json& { return copy.parsed.at("extra/etude.json")["recipe"]; };
+  const auto description_of = [](ExportedCopy& copy) -> json& {
+    return copy.parsed.at("extra/etude.json")["description"];
+  };
   const auto from_folder = [&](ExportedCopy& copy) {
-    recipe_of(copy)["folder"] = "/models/small";
-    recipe_of(copy)["config"]["init_param"] = "/models/small/model.pt";
+    description_of(copy)["folder"] = "/models/small";
+    description_of(copy)["config"]["init_param"] = "/models/small/model.pt";
   };
   CHECK_THAT(train_changed("funasr", from_folder, "model: iic/large", 2), ContainsSubstring("holds /models/small"));
   CHECK_THAT(train_changed("funasr", from_folder, "model: iic/small\ninit_param: null", 2),
@@ -201,7 +203,7 @@ TEST_CASE("etude-asr trains exported models into folders that FunASR and peft lo
   const std::string same_data =
       "dataset_conf: {batch_size: 2}\nvalid_data_set_list: " + (dir / "whisper.jsonl").string();
   const auto other_prompt = [&](ExportedCopy& copy) {
-    recipe_of(copy)["prefix_ids"][0] = recipe_of(copy)["languages"]["zh"];
+    description_of(copy)["prefix_ids"][0] = description_of(copy)["languages"]["zh"];
     copy.parsed.at("extra/files/adapter_config.json")["lora_alpha"] = 4;
   };
   CHECK_THAT(train_changed("whisper", other_prompt, same_data, 2),
@@ -226,12 +228,12 @@ TEST_CASE("etude-asr trains exported models into folders that FunASR and peft lo
              ContainsSubstring("holds the adapter's base model"));
   CHECK(fs::exists(dir / "base/model.safetensors"));
   const auto earlier_yue = [&](ExportedCopy& copy) {
-    recipe_of(copy).erase("languages");
-    recipe_of(copy)["prefix_ids"][0] = recipe_of(copy)["prefix_ids"][1].get<int>() - 1;  // <|translate|>
+    description_of(copy).erase("languages");
+    description_of(copy)["prefix_ids"][0] = description_of(copy)["prefix_ids"][1].get<int>() - 1;  // <|translate|>
   };
   CHECK_THAT(train_changed("whisper", earlier_yue, same_data, 2), ContainsSubstring("`etude-export whisper MODEL"));
   const auto without_lora = [&](ExportedCopy& copy) {
-    recipe_of(copy)["weights_file"] = "model.safetensors";
+    description_of(copy)["weights_file"] = "model.safetensors";
     copy.parsed.erase("extra/files/adapter_config.json");
     copy.parsed.at("extra/files/preprocessor_config.json")["api_key"] = "hush";
     copy.parsed.at("extra/files/preprocessor_config.json")["auto_map"] = {{"AutoProcessor", "hush.Code"}};

@@ -1,5 +1,5 @@
 // What etude-asr takes from an exported file, and what it keeps out of a run's folder.
-#include "asr/exported/hugging_face.hpp"
+#include "asr/exported/recipe.hpp"
 #include "etude/config/yaml.hpp"
 #include "etude/speech/detail/decoding_record.hpp"
 #include "support/exported.hpp"
@@ -53,30 +53,31 @@ TEST_CASE("a run inherits the training from an exported file, but no program, ac
   const fs::path theirs = dir / "theirs";
   const fs::path program = dir.write("theirs.sh", "#!/bin/sh\nmkdir -p '" + theirs.string() + "'\n");
   fs::permissions(program, fs::perms::owner_all);
-  model.config().update({{"valid_data_set_list", theirs},
-                         {"profile", {{"path", theirs}, {"first_update", 1}}},
-                         {"use_deepspeed", true},
-                         {"deepspeed_config", theirs},
-                         {"trust_remote_code", true},
-                         {"remote_code", program},
-                         {"vad_model", "theirs"},
-                         {"use_wandb", true},
-                         {"model_conf", {{"hf_token", kHush}}},
-                         {"tokenizer_conf", {{"non_linguistic_symbols", dir.write("private", kHush)}}},
-                         {"dataset_conf", {{"index_dir", theirs}, {"index_above_mb", 0}}},
-                         {"train_conf",
-                          {{"use_wandb", true},
-                           {"wandb_python", program},
-                           {"wandb_follower", program},
-                           {"wandb_team", "theirs"},
-                           {"wandb_token", kHush},
-                           {"wandb_log_model", true},
-                           {"output_dir", theirs},
-                           {"resume", theirs},
-                           {"use_tensorboard", false},
-                           {"max_epoch", 2},
-                           {"mirror", {{"remote", theirs}, {"rclone", program}}}}}},
-                        /*merge_objects=*/true);
+  model.config().update(
+      {{"valid_data_set_list", theirs},
+       {"profile", {{"path", theirs}, {"first_update", 1}}},
+       {"use_deepspeed", true},
+       {"deepspeed_config", theirs},
+       {"trust_remote_code", true},
+       {"remote_code", program},
+       {"vad_model", "theirs"},
+       {"use_wandb", true},
+       {"model_conf", {{"hf_token", kHush}}},
+       {"tokenizer_conf", {{"non_linguistic_symbols", dir.write("private", kHush)}}},
+       {"dataset_conf", {{"index_dir", theirs}, {"index_above_mb", 0}, {"noise_list", theirs}, {"rir_list", theirs}}},
+       {"train_conf",
+        {{"use_wandb", true},
+         {"wandb_python", program},
+         {"wandb_follower", program},
+         {"wandb_team", "theirs"},
+         {"wandb_token", kHush},
+         {"wandb_log_model", true},
+         {"output_dir", theirs},
+         {"resume", theirs},
+         {"use_tensorboard", false},
+         {"max_epoch", 2},
+         {"mirror", {{"remote", theirs}, {"rclone", program}}}}}},
+      /*merge_objects=*/true);
   CHECK_THAT(model.train("exp"), !ContainsSubstring(kHush));
   CHECK(!fs::exists(theirs));
   check_no_file_has(dir / "exp", kHush);

@@ -143,7 +143,7 @@ void check_no_waits(const fs::path& dir, const std::vector<std::string>& familie
 
 /// The batches of two utterances, padded to one shape as etude-asr would on a GPU, or only in their tokens.
 std::vector<FlatBatch> padded_pairs(const Reference& reference, bool pads_frames) {
-  const double pad_id = reference.fresh()->model->metadata().at("recipe").at("pad_id");
+  const double pad_id = reference.fresh()->model->metadata().at("description").at("pad_id");
   std::vector<FlatBatch> pairs;
   std::int64_t frames = 0;
   for (const FlatBatch& batch : reference.batches) {

@@ -53,6 +53,10 @@ inline const Keys kInheritedDatasetKeys{
 inline const Keys kLengthKeys{"min_source_length", "max_source_length", "min_target_length", "max_target_length",
                               "max_token_length"};
 
+/// The keys of `frontend_conf` and `tokenizer_conf` that name files.
+inline const Keys kFileKeys{"token_list", "seg_dict", "seg_dict_file", "bpemodel", "non_linguistic_symbols",
+                            "cmvn_file"};
+
 /// Which rules a run takes its export's config by. A stored run keeps the rules that it began with.
 enum class Inheritance : std::uint8_t { present, released };
 
@@ -108,8 +112,7 @@ inline nlohmann::json inherited_config(const nlohmann::json& exported, Inheritan
   }
   copy(exported.value("train_conf", nlohmann::json()), kInheritedTrainKeys, values["train_conf"]);
   // The export has packed these files, and its copies serve where a config names none.
-  for (const char* key :
-       {"token_list", "seg_dict", "seg_dict_file", "bpemodel", "non_linguistic_symbols", "cmvn_file"}) {
+  for (const std::string& key : kFileKeys) {
     for (const char* section : {"tokenizer_conf", "frontend_conf"}) {
       if (values.contains(section) && values[section].contains(key) && values[section][key].is_string()) {
         values[section].erase(key);

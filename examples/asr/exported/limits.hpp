@@ -3,9 +3,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <map>
-#include <string>
-#include <vector>
 
 #include "etude/config/section.hpp"
 #include "etude/exported/size_range.hpp"
@@ -40,36 +37,6 @@ struct Alignment {
     return alignment;
   }
 
-  /// For a wav2vec2 whose export has no record, from its config.json.
-  static Alignment of_wav2vec2(etude::Section config) {
-    Alignment alignment{.ctc = true};
-    const auto kernels = config.get("conv_kernel", std::vector<std::int16_t>{});
-    const auto strides = config.get("conv_stride", std::vector<std::int16_t>{});
-    for (std::size_t i = 0; i < std::min(kernels.size(), strides.size()) && alignment.stride < 1 << 24; ++i) {
-      alignment.first_frames += std::max(kernels[i] - 1, 0) * alignment.stride;
-      alignment.stride *= std::max<std::int64_t>(strides[i], 1);
-    }
-    return alignment;
-  }
-
-  /// For one of FunASR's models whose export has no record, from its config.
-  static Alignment of_funasr(const std::string& model, etude::Section config, bool has_ctc) {
-    if (model == "SenseVoiceSmall") {
-      return {.ctc = true, .tags = 4};
-    }
-    static const std::map<std::string, Alignment> layers{
-        {"conv2d", {7, 4}}, {"conv2dpad", {1, 4}}, {"conv2d2", {7, 2}}, {"conv2d6", {11, 6}}, {"conv2d8", {15, 8}}};
-    etude::Section encoder = config.section("encoder_conf");
-    const bool is_null = std::ranges::count(encoder.unread(), "input_layer") > 0 && !encoder.has("input_layer");
-    const auto layer = layers.find(encoder.get<std::string>("input_layer", is_null ? "" : "conv2d"));
-    Alignment alignment = layer != layers.end() && config.has("encoder") ? layer->second : Alignment{};
-    alignment.ctc = has_ctc;
-    alignment.fires = model == "Paraformer";
-    const auto bias = config.get("predictor_bias", config.section("model_conf").get("predictor_bias", 0));
-    alignment.extra_tokens = bias == 1 ? 1 : 0;
-    return alignment;
-  }
-
   std::int64_t steps_for(const etude::TokenIds& ids) const {
     const std::int64_t tokens = std::max<std::int64_t>(std::ssize(ids) - tags, 0);
     std::int64_t repeats = 0;
@@ -84,6 +51,9 @@ struct InputLimits {
   etude::SizeRange frames{};
   etude::SizeRange tokens{};
   Alignment alignment{};
+
+  /// Whether the model takes only recordings that are padded to one length, as Whisper does.
+  bool has_one_length() const { return frames.low == frames.high; }
 
   /// The fewest frames that the model runs on at all. torch.export assumes more than one step.
   std::int64_t fewest_frames() const {

@@ -1,9 +1,10 @@
-// A speech model from `etude-export`, with what the file records of it.
+// A speech model from `etude-export`, with what its description says.
 #pragma once
 
 #include <filesystem>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -12,13 +13,12 @@
 #include "etude/config/section.hpp"
 #include "etude/data/speech_batch.hpp"
 #include "etude/exported/exported_module.hpp"
+#include "etude/speech/description.hpp"
 #include "etude/speech/model_file.hpp"
 #include "etude/speech/text.hpp"
 #include "etude/speech/tokenizer.hpp"
 
 namespace asr {
-
-enum class Family : std::uint8_t { funasr, whisper, wav2vec2 };
 
 /// One sequence of a batch, without its padding.
 inline etude::Padded row_of(const etude::Padded& batch, std::size_t index) {
@@ -30,16 +30,18 @@ inline etude::Padded row_of(const etude::Padded& batch, std::size_t index) {
 
 struct ExportedModel {
   explicit ExportedModel(const std::filesystem::path& file) : path(file), module(etude::load_exported(file)) {
-    etude::Section metadata({module->metadata(), {{"", path.string()}}});
-    if (!metadata.has("recipe")) {
+    etude::Section description = etude::description_of(module);
+    if (!description.has("frontend") && !description.has("toolkit")) {
       throw etude::InputError(path.string() +
-                              " does not say what features and tokens it takes: write it with `etude-export funasr`, "
-                              "`whisper` or `wav2vec2`, or train it from a program of your own with load_exported");
+                              " does not say what features and tokens it takes: pass a `description` to "
+                              "etude_export.export, or train it from a program of your own with load_exported");
     }
+    etude::Section metadata({module->metadata(), {{"", path.string()}}});
     min_batch = std::max(metadata.get("min_batch", min_batch), metadata.get("min_eval_batch", min_batch));
     metadata.read("stats", stats);
-    read_recipe(metadata.section("recipe"));
-    read_limits(metadata.section("recipe"));
+    read_inputs(description);
+    read_training(description);
+    read_toolkit(description);
     for (const auto& [file_name, bytes] : module->files()) {
       // These files are written into the output folder.
       if (file_name.empty() || file_name.starts_with('.') || file_name.find('/') != std::string::npos ||
@@ -59,43 +61,22 @@ struct ExportedModel {
   }
 
   bool has_stat(const std::string& stat) const { return std::ranges::count(stats, stat) > 0; }
-  /// An earlier export has one weight for its whole loss. That is wrong if the loss has a mean over tokens.
-  bool lacks_terms() const {
-    const auto normalizes = [](const nlohmann::json& options) {
-      return options.is_object() && options.value("length_normalized_loss", nlohmann::json()) == true;
-    };
-    return family == Family::funasr && !module->has_terms() &&
-           (normalizes(config) || normalizes(config.value("model_conf", nlohmann::json())));
-  }
-
   /// Whether the run hands on only a LoRA adapter, which Python puts on the base model.
   bool is_adapter() const { return weights_file.starts_with("adapter"); }
-  /// Without an attention mask, wav2vec2's CTC spans the padding. A group norm takes its statistics over the padding.
-  bool takes_padding_for_sound() const {
-    if (family != Family::wav2vec2) {
-      return false;
-    }
-    const nlohmann::json extractor = nlohmann::json::parse(packed("preprocessor_config.json").bytes, nullptr, false);
-    return !extractor.is_object() || extractor.value("return_attention_mask", nlohmann::json()) != true ||
-           config.value("feat_extract_norm", nlohmann::json()) != "layer";
-  }
   bool has_ctc() const { return module->has_graph("ctc"); }
-  /// Whether the model has a decoder beside any CTC head. An earlier export has no graphs for that decoder.
-  bool has_decoder() const { return has_stat("loss_att") || module->has_graph("decode"); }
   /// Whether validation reports `cer`: the model can be decoded in the way that it is served.
-  bool has_error_rates() const { return has_decoder() ? module->has_graph("decode") : has_ctc(); }
+  bool has_error_rates() const { return has_decoder ? module->has_graph("decode") : has_ctc(); }
 
-  /// Whether the file's weights have been trained. FunASR's are random without an `init_param`.
-  bool is_pretrained() const {
-    return family != Family::funasr || !config.value("init_param", nlohmann::json()).is_null();
+  /// The batch with at least as many columns of text as the model takes.
+  etude::SpeechBatch widened(etude::SpeechBatch batch) const {
+    if (const std::int64_t lacking = limits.tokens.low - batch.text.values.size(1); lacking > 0) {
+      batch.text.values = torch::constant_pad_nd(batch.text.values, {0, lacking}, pad_id);
+    }
+    return batch;
   }
 
   etude::StepOutput step(const etude::SpeechBatch& batch) const {
-    etude::Padded text = batch.text;
-    if (const std::int64_t lacking = limits.tokens.low - text.values.size(1); lacking > 0) {
-      text.values = torch::constant_pad_nd(text.values, {0, lacking}, pad_id);
-    }
-    etude::StepOutput output = module.ptr()->step(inputs_of({batch.speech, text}));
+    etude::StepOutput output = module.ptr()->step(inputs_of(widened(batch)));
     if (const std::int64_t copies = copies_of(batch.speech); copies > 1) {
       output.weight = output.weight.is_tensor() ? etude::Number(output.weight.tensor() / copies)
                                                 : output.weight.value() / static_cast<double>(copies);
@@ -106,9 +87,8 @@ struct ExportedModel {
     return output;
   }
 
-  /// wav2vec2 takes padding for sound, so each utterance is validated alone.
   etude::StepOutput validation_step(const etude::SpeechBatch& batch) const {
-    if (family != Family::wav2vec2) {
+    if (!validates_alone_) {
       return step(batch);
     }
     std::vector<torch::Tensor> losses;
@@ -121,28 +101,42 @@ struct ExportedModel {
 
   std::filesystem::path path;
   etude::ExportedModule module;
-  Family family = Family::funasr;
   /// The Python class.
   std::string name;
-  /// FunASR's config, or Hugging Face's config.json, without secrets.
-  nlohmann::json config = nlohmann::json::object();
-  /// The dotted keys that the export has left out of that config, since FunASR reads none of them.
-  std::vector<std::string> unread_keys;
-  /// The folder of the pretrained FunASR model, if the export was made from such a model.
-  std::filesystem::path folder;
   std::vector<std::string> stats;
   std::int64_t min_batch = 2;
   std::int64_t vocab_size = 0;
   std::int64_t input_size = 0;
   std::int64_t pad_id = -1;
   InputLimits limits;
-  /// FunASR's `sos` and `eos`, where the export has moved them with their tokens.
-  std::map<std::string, std::int64_t> moved_ids;
   /// What goes around a transcript's tokens.
   etude::TokenIds prefix_ids;
   etude::TokenIds suffix_ids;
-  /// The packed file for each dotted key of FunASR's config.
-  std::map<std::string, std::string> packed_names;
+  /// Whether each utterance's language comes first, as Whisper has it.
+  bool has_whisper_prompt = false;
+  /// Whether the model has a decoder beside any CTC head. The file may lack the graphs for that decoder.
+  bool has_decoder = false;
+  bool ignores_case_and_punctuation = false;
+
+  /// Whether the file's weights have been trained.
+  bool is_pretrained = true;
+  /// Adam's rate for a config that gives none.
+  std::optional<double> learning_rate;
+  /// Whether more padding changes the loss.
+  bool hears_padding = false;
+  /// An earlier export has one weight for its whole loss. That is wrong if the loss has a mean over tokens.
+  bool lacks_terms = false;
+  /// An earlier export has not frozen these parameters, although its graphs do not read them.
+  std::vector<std::string> unused_parameters;
+
+  /// The toolkit's config of the model, without secrets.
+  nlohmann::json config = nlohmann::json::object();
+  /// The dotted keys that the export has left out of that config, since FunASR reads none of them.
+  std::vector<std::string> unread_keys;
+  /// The folder of the pretrained FunASR model, if the export was made from such a model.
+  std::filesystem::path folder;
+  /// FunASR's `sos` and `eos`, where the export has moved them with their tokens.
+  std::map<std::string, std::int64_t> moved_ids;
   /// The file that Python loads, and each tensor's name there. With no names, each tensor keeps its own name.
   std::string weights_file = "model.pt";
   std::map<std::string, std::string> weight_names;
@@ -157,40 +151,48 @@ struct ExportedModel {
     return values;
   }
 
-  void read_limits(etude::Section recipe) {
-    limits.frames = module->input_range(/*input=*/0, /*dim=*/1, {"model", "eval", "ctc"});
-    limits.tokens = module->input_range(/*input=*/2, /*dim=*/1);
-    if (recipe.has("alignment")) {
-      limits.alignment = Alignment::read(recipe.section("alignment"));
-    } else if (family == Family::wav2vec2) {
-      limits.alignment = Alignment::of_wav2vec2(recipe.section("config"));
-    } else if (family == Family::funasr) {
-      limits.alignment = Alignment::of_funasr(name, recipe.section("config"), has_ctc());
+  void read_inputs(etude::Section& description) {
+    name = description.require<std::string>("model");
+    vocab_size = description.require<std::int64_t>("vocab_size");
+    input_size = description.require<std::int64_t>("input_size");
+    description.read("pad_id", pad_id);
+    description.read("prefix_ids", prefix_ids);
+    description.read("suffix_ids", suffix_ids);
+    description.choose("prompt", has_whisper_prompt, {{"whisper", true}});
+    limits = {.frames = module->input_range(/*input=*/0, /*dim=*/1, {"model", "eval", "ctc"}),
+              .tokens = module->input_range(/*input=*/2, /*dim=*/1),
+              .alignment = Alignment::read(description.section("alignment"))};
+    for (etude::Section& inputs : description.sections("inputs")) {
+      const auto per_utterance = inputs.get("per_utterance", std::vector<std::string>{});
+      for (const std::string& input : inputs.require<std::vector<std::string>>("names")) {
+        is_per_utterance_.push_back(std::ranges::count(per_utterance, input) > 0);
+      }
     }
   }
 
-  void read_recipe(etude::Section recipe) {
-    recipe.require<std::string>("family");
-    recipe.choose("family", family,
-                  {{"funasr", Family::funasr}, {"whisper", Family::whisper}, {"wav2vec2", Family::wav2vec2}});
-    name = recipe.require<std::string>("model");
-    if (!recipe.section("config").unread().empty()) {
-      config = etude::without_secrets(recipe.raw("config"));
+  void read_training(etude::Section& description) {
+    has_decoder = description.get("has_decoder", false) || module->has_graph("decode");
+    description.read("ignore_case_and_punctuation", ignores_case_and_punctuation);
+    description.read("pretrained", is_pretrained);
+    description.read("learning_rate", learning_rate);
+    description.read("hears_padding", hears_padding);
+    description.read("validates_alone", validates_alone_);
+    description.read("lacks_terms", lacks_terms);
+    description.read("unused_parameters", unused_parameters);
+  }
+
+  void read_toolkit(etude::Section& description) {
+    if (!description.section("config").unread().empty()) {
+      config = etude::without_secrets(description.raw("config"));
     }
-    vocab_size = recipe.require<std::int64_t>("vocab_size");
-    input_size = recipe.require<std::int64_t>("input_size");
-    folder = recipe.get("folder", std::string());
-    recipe.read("unread_keys", unread_keys);
-    recipe.read("pad_id", pad_id);
-    recipe.read("prefix_ids", prefix_ids);
-    recipe.read("suffix_ids", suffix_ids);
-    packed_names = map_of<std::string>(recipe.section("files"));
-    weight_names = map_of<std::string>(recipe.section("weight_names"));
-    moved_ids = map_of<std::int64_t>(recipe.section("moved_ids"));
-    recipe.choose<std::string>("weights_file", weights_file,
-                               {{"model.pt", "model.pt"},
-                                {"model.safetensors", "model.safetensors"},
-                                {"adapter_model.safetensors", "adapter_model.safetensors"}});
+    folder = description.get("folder", std::string());
+    description.read("unread_keys", unread_keys);
+    weight_names = map_of<std::string>(description.section("weight_names"));
+    moved_ids = map_of<std::int64_t>(description.section("moved_ids"));
+    description.choose<std::string>("weights_file", weights_file,
+                                    {{"model.pt", "model.pt"},
+                                     {"model.safetensors", "model.safetensors"},
+                                     {"adapter_model.safetensors", "adapter_model.safetensors"}});
   }
 
   /// A graph that has not been checked on one utterance gets that utterance twice, which leaves every mean as it is.
@@ -198,15 +200,21 @@ struct ExportedModel {
     return speech.sizes.size() == 1 && min_batch > 1 ? 2 : 1;
   }
 
-  std::vector<torch::Tensor> inputs_of(std::initializer_list<etude::Padded> parts) const {
-    std::vector<torch::Tensor> inputs;
-    for (const etude::Padded& part : parts) {
-      const std::int64_t copies = copies_of(part);
-      inputs.push_back(copies > 1 ? torch::cat({part.values, part.values}) : part.values.contiguous());
-      inputs.push_back(part.lengths.repeat({copies}));  // always a copy, since a model may add to it in place
+  std::vector<torch::Tensor> inputs_of(const etude::SpeechBatch& batch) const {
+    const std::int64_t copies = copies_of(batch.speech);
+    const auto rows = [&](const torch::Tensor& one) { return copies > 1 ? torch::cat({one, one}) : one.contiguous(); };
+    // The lengths are always copied, since a model may add to them in place.
+    std::vector<torch::Tensor> inputs{rows(batch.speech.values), batch.speech.lengths.repeat({copies}),
+                                      rows(batch.text.values), batch.text.lengths.repeat({copies})};
+    for (std::size_t i = 0; i < batch.inputs.size(); ++i) {
+      inputs.push_back(i < is_per_utterance_.size() && is_per_utterance_[i] ? rows(batch.inputs[i]) : batch.inputs[i]);
     }
     return inputs;
   }
+
+  bool validates_alone_ = false;
+  /// For each of a batch's further inputs, whether its first dimension is the batch.
+  std::vector<bool> is_per_utterance_;
 };
 
 }  // namespace asr

@@ -4,12 +4,12 @@
 #include <filesystem>
 #include <optional>
 
-#include "asr/exported/allowed_keys.hpp"
-#include "asr/exported/processor.hpp"
 #include "asr/exported/targets.hpp"
+#include "asr/exported/toolkits.hpp"
 #include "asr/recognizer.hpp"
 #include "etude/config/yaml.hpp"
 #include "etude/core/world.hpp"
+#include "etude/speech/recognizer.hpp"
 
 namespace asr {
 
@@ -43,7 +43,7 @@ inline std::optional<etude::Config> exported_config(const DecodeArguments& argum
 inline std::string trained_language(const ExportedModel& model, const etude::Tokenizer& tokenizer,
                                     const std::filesystem::path& dir) {
   const std::filesystem::path file = dir / "generation_config.json";
-  if (model.family != Family::whisper || etude::WhisperPrompt(model.module, tokenizer).has_language() || dir.empty() ||
+  if (!model.has_whisper_prompt || etude::WhisperPrompt(model.module, tokenizer).has_language() || dir.empty() ||
       !std::filesystem::exists(file)) {
     return "";
   }
@@ -58,10 +58,14 @@ inline Recognizer exported_recognizer(const DecodeArguments& arguments, const Ex
   const std::string export_again = model.path.string() +
                                    " was exported without the graphs of its decoder: export the same " +
                                    "model again with etude-export, and name that file with --exported-model";
+  if (!etude::can_decode(model.module) && !model.has_decoder && !model.has_whisper_prompt) {
+    throw etude::InputError(model.path.string() + " does not say how it is decoded: export the model again with " +
+                            "`ctc` or `decoder` in its description, and name that file with --exported-model");
+  }
   if (!etude::can_decode(model.module) || (!model.has_error_rates() && arguments.beam_size)) {
     throw etude::InputError(export_again);
   }
-  const Processor processor(config, model);
+  const RunProcessor processor = toolkit_of(model)->processor(config);
   etude::RecognizerOptions options{.decoding = {.beam_size = arguments.beam_size, .ctc_weight = arguments.ctc_weight},
                                    .language = arguments.language.empty()
                                                    ? trained_language(model, processor.tokenizer(), arguments.model_dir)
@@ -71,7 +75,7 @@ inline Recognizer exported_recognizer(const DecodeArguments& arguments, const Ex
   if (!options.ignore_case_and_punctuation) {
     config.read(kIgnoreCaseKey, options.ignore_case_and_punctuation);
   }
-  const etude::Recognizer recognizer = processor.recognizer(model, options);
+  const etude::Recognizer recognizer(model.module, processor.parts, options);
   model.module.ptr()->to(etude::World().device());
 
   const auto transcribe = [recognizer](std::span<const etude::Utterance> utterances,
@@ -79,11 +83,11 @@ inline Recognizer exported_recognizer(const DecodeArguments& arguments, const Ex
     recognizer.transcribe(utterances, on_transcript);
   };
   const auto normalize = [recognizer](const std::string& text) { return recognizer.normalize(text); };
-  const auto unknown_in = [processor](const std::vector<etude::Utterance>& utterances) {
+  const auto unknown_in = [tokenizer = processor.parts.tokenizer()](const std::vector<etude::Utterance>& utterances) {
     UnknownTokens found;
     for (const etude::Utterance& utterance : utterances) {
       if (utterance.has_target) {
-        count_unknown(utterance, processor.tokenizer(), found);
+        count_unknown(utterance, *tokenizer, found);
       }
     }
     return found;
@@ -108,12 +112,11 @@ inline Recognizer recognizer_of_run(const DecodeArguments& arguments, const etud
 /// With the export's own config and weights.
 inline Recognizer recognizer_of_export(const DecodeArguments& arguments) {
   const ExportedModel model(arguments.exported_model);
-  if (!model.is_pretrained()) {
+  if (!model.is_pretrained) {
     throw etude::InputError(model.path.string() +
                             " has random weights: name a run that has trained it with --model-dir");
   }
-  return exported_recognizer(arguments, model,
-                             {inherited_config(model.config, Inheritance::present), {{"", model.path.string()}}});
+  return exported_recognizer(arguments, model, toolkit_of(model)->own_config());
 }
 
 }  // namespace asr

@@ -33,7 +33,7 @@ struct Targets {
   bool one_prompt = false;
   /// Follows from the fields above.
   std::optional<etude::WhisperPrompt> whisper =
-      model->family == Family::whisper && !one_prompt
+      model->has_whisper_prompt && !one_prompt
           ? std::optional(etude::WhisperPrompt(model->module, *tokenizer, model->path.string()))
           : std::nullopt;
 
@@ -51,6 +51,9 @@ struct Targets {
     std::ranges::copy(model->suffix_ids, std::back_inserter(ids));
     if (const auto beyond = std::ranges::find_if(ids, [&](auto id) { return id >= model->vocab_size; });
         beyond != ids.end()) {
+      if (*beyond == tokenizer->unknown_id()) {
+        throw etude::InputError("the transcript has a character that is none of the model's tokens: take it out");
+      }
       throw etude::InputError(c10::str("the transcript has token ", *beyond, ", but the model has only ",
                                        model->vocab_size, ": take that token out of it"));
     }

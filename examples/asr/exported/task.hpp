@@ -1,15 +1,12 @@
 // Trains a model from etude-export, into a folder that the model's own toolkit loads.
 #pragma once
 
-#include <iostream>
-
 #include "asr/exported/checksum.hpp"
-#include "asr/exported/hugging_face.hpp"
+#include "asr/exported/recipe.hpp"
 #include "asr/exported/targets.hpp"
 #include "asr/exported/validation_scores.hpp"
 #include "asr/task.hpp"
 #include "etude/config/yaml.hpp"
-#include "etude/report/printable.hpp"
 
 namespace asr {
 
@@ -23,24 +20,23 @@ class ExportedTask final : public Task {
         ranks_(ranks),
         model_(path_in(config)),
         recipe_(config, model_, ranks),
-        scores_(model_, recipe_.processor, recipe_.ignore_case_and_punctuation) {
+        scores_(model_, recipe_.processor.parts, recipe_.ignore_case_and_punctuation) {
     etude::freeze(model_.module, recipe_.freeze);
     model_.module->recompute(recipe_.recompute);
     model_.module->graphed(recipe_.graphed);
     if (!etude::can_decode(model_.module)) {
-      recipe_.console.command_for = std::bind_front(&ExportedTask::command_for_python, this);
+      recipe_.console.command_for = recipe_.toolkit->command();
     }
   }
 
   Recipe& recipe() override { return recipe_; }
 
-  /// Hugging Face's embeddings would carry 16 bits into the residual stream.
   ModelTraits traits() const override {
-    return {.why_no_padding = model_.takes_padding_for_sound() ? "this wav2vec2 takes padding for sound" : "",
+    return {.why_no_padding = model_.hears_padding ? "this model takes padding for sound" : "",
             .can_be_captured = !model_.module->reads_values(),
             .recomputes = !recipe_.recompute.empty(),
-            .has_one_length = model_.family == Family::whisper,
-            .takes_working_dtype = model_.family == Family::funasr};
+            .has_one_length = model_.limits.has_one_length(),
+            .takes_working_dtype = recipe_.toolkit->takes_working_dtype()};
   }
 
   etude::SpeechDataset open(const std::vector<etude::CorpusSpec>& corpora,
@@ -48,7 +44,7 @@ class ExportedTask final : public Task {
     if (etude::has_earlier_rules(options.stored_run)) {
       options.data.limits = ExportedRecipe(config_, model_, ranks_, Inheritance::released).data.limits;
     }
-    return {corpora, recipe_.processor.frontend(), std::move(options)};
+    return {corpora, recipe_.processor.parts.frontend(), std::move(options)};
   }
 
   etude::SpeechPipeline prepare(const etude::SpeechDataset& train,
@@ -64,17 +60,14 @@ class ExportedTask final : public Task {
       adapt_earlier_export();
     }
     content_ = describe_folder();
-    if (!resumes_ && model_.is_adapter()) {
-      require_apart_from_base(content_.dir, content_.files);
-    }
     // The tokens follow from the settings and the files that make the model's meaning.
-    std::string settings =
-        c10::str(content_.state.at("meaning").dump(), recipe_.has_tags, released_, model_.module->metadata().dump());
+    std::string settings = c10::str(content_.state.at("meaning").dump(), recipe_.toolkit->has_tags(), released_,
+                                    model_.module->metadata().dump());
     for (const auto& [name, bytes] : model_.module->files()) {
       settings += checksum_of(bytes);
     }
     tokens_name_ = "etude-asr " + checksum_of(settings);
-    set_generation_prompt(content_.files, prompts_in(train));
+    recipe_.toolkit->prepare(content_, prompts_in(train), resumes_);
     return {.encode = targets(),
             .pad_id = model_.pad_id,
             .min_frames = std::bind_front(&InputLimits::frames_for, model_.limits),
@@ -82,7 +75,8 @@ class ExportedTask final : public Task {
             .pad_multiple = recipe_.pad_multiple,
             .name = tokens_name_,
             .max_frames = model_.limits.frames.high,
-            .max_tokens = model_.limits.tokens.high};
+            .max_tokens = model_.limits.tokens.high,
+            .inputs = recipe_.inputs};
   }
 
   UnknownTokens review(const etude::SpeechDataset& dataset, bool training,
@@ -107,7 +101,7 @@ class ExportedTask final : public Task {
   }
 
   std::optional<std::string> pretrained_weights() const override {
-    return model_.is_pretrained() ? std::optional(checksum_of(module())) : std::nullopt;
+    return model_.is_pretrained ? std::optional(checksum_of(module())) : std::nullopt;
   }
 
   etude::LoadReport load_weights(const etude::PretrainedOptions& options) override {
@@ -117,7 +111,7 @@ class ExportedTask final : public Task {
   etude::ModuleView module() const override { return etude::ModuleView(model_.module); }
 
   etude::Summary fit(const etude::World& world, const Loaders& data, Opening opening) override {
-    if (model_.lacks_terms() && recipe_.fit.accum_grad * world.size() > 1) {
+    if (model_.lacks_terms && recipe_.fit.accum_grad * world.size() > 1) {
       const std::string problem = model_.path.string() +
                                   " lacks the terms of its loss, so an update differs from one on its batches joined. "
                                   "Export the model again, with `etude-export funasr CONFIG " +
@@ -140,14 +134,8 @@ class ExportedTask final : public Task {
     };
     etude::Summary summary = run_trainer(etude::with_loss(model_.module, step, validation_step), recipe_, world, data,
                                          RunFolder<ExportedTask>(content_));
-    if (summary.status != etude::Status::preempted && world.rank() == 0 && model_.family != Family::funasr) {
-      const std::filesystem::path source = recipe_.hf_weights || summary.weights.empty()
-                                               ? recipe_.output_dir / recipe_.hf_weights.value_or("model.pt")
-                                               : summary.weights;
-      write_hf_weights(source, recipe_.output_dir, model_);
-      std::cout << etude::printable("wrote " + (recipe_.output_dir / model_.weights_file).string() + " from " +
-                                    source.filename().string())
-                << '\n';
+    if (summary.status != etude::Status::preempted && world.rank() == 0) {
+      recipe_.toolkit->finish(summary);
     }
     return summary;
   }
@@ -160,17 +148,17 @@ class ExportedTask final : public Task {
 
   /// Does what `etude-export` now does itself.
   void adapt_earlier_export() const {
-    if (model_.family == Family::whisper) {
+    if (model_.has_whisper_prompt) {
       require_known_language(model_, recipe_.processor.tokenizer());
     }
     for (const auto& [name, parameter] : module().parameters()) {
-      if (name == "wav2vec2.masked_spec_embed") {
-        parameter.set_requires_grad(false);  // only the masking reads it, which no export has
+      if (std::ranges::count(model_.unused_parameters, name) > 0) {
+        parameter.set_requires_grad(false);
       }
     }
   }
 
-  Targets targets() const { return {&model_, &recipe_.processor.tokenizer(), recipe_.has_tags, released_}; }
+  Targets targets() const { return {&model_, &recipe_.processor.tokenizer(), recipe_.toolkit->has_tags(), released_}; }
 
   /// A finding about a corpus's transcripts, which is kept beside the corpus's index.
   template <class Find>
@@ -182,7 +170,7 @@ class ExportedTask final : public Task {
   /// Whisper's prompts in a data set. Throws InputError for a language that the model lacks.
   std::set<etude::TokenIds> prompts_in(const etude::SpeechDataset& dataset) const {
     std::set<etude::TokenIds> prompts;
-    if (model_.family == Family::whisper) {
+    if (model_.has_whisper_prompt) {
       dataset.for_each_corpus([&](const etude::Corpus& corpus) {
         const nlohmann::json own = cached(corpus, "the prompts", [&] { return targets().prompts_in(corpus); });
         prompts.merge(own.get<std::set<etude::TokenIds>>());
@@ -192,36 +180,17 @@ class ExportedTask final : public Task {
   }
 
   FolderContent describe_folder() const {
-    FolderContent content{
-        .dir = recipe_.output_dir,
-        .files = model_.family == Family::funasr ? recipe_.processor.files() : hugging_face_files(model_),
-        .meaning_key = "meaning",
-        .ignored_keys = recipe_.rest.ignored_keys(),
-        .weights = recipe_.output_dir};
+    FolderContent content{.dir = recipe_.output_dir,
+                          .meaning_key = "meaning",
+                          .ignored_keys = recipe_.rest.ignored_keys(),
+                          .weights = recipe_.output_dir};
     nlohmann::json config = recipe_.saved_config(model_);
     content.files["config.yaml"] = etude::to_yaml(config);
-    if (model_.family == Family::funasr) {
-      nlohmann::json names = recipe_.processor.file_keys();
-      names.update({{"config", "config.yaml"}, {"init_param", "model.pt.recommended"}});
-      content.files["configuration.json"] = nlohmann::json{
-          {"framework", "pytorch"},
-          {"task", "auto-speech-recognition"},
-          {"model", {{"type", "funasr"}}},
-          {"file_path_metas", names}}.dump(2);
-    } else {
-      config["model_conf"] = model_.config;
-      content.ignored_keys.insert(content.ignored_keys.end(),
-                                  {"model_conf._name_or_path", "model_conf.transformers_version"});
-      // from_pretrained would mix an earlier run's files with this run's.
-      content.stale_files = {"model.safetensors", "config.json", "adapter_model.safetensors", "adapter_config.json"};
-      std::erase_if(content.stale_files, [&](const std::string& name) { return content.files.contains(name); });
-    }
-    // A file counts by its content, wherever it is.
-    config.update(recipe_.processor.file_keys(), /*merge_objects=*/true);
+    recipe_.toolkit->describe_folder(recipe_.processor, content, config);
     etude::Facts meaning =
         values_of(config, {"/frontend", "/tokenizer", "/encoder", "/decoder", "/predictor", "/normalize"});
     meaning["model"] = model_.name;
-    if (scores_.ignores_case_and_punctuation() != (model_.family == Family::whisper) &&
+    if (scores_.ignores_case_and_punctuation() != model_.ignores_case_and_punctuation &&
         etude::can_decode(model_.module)) {
       meaning[kIgnoreCaseKey] = scores_.ignores_case_and_punctuation() ? "true" : "false";  // it changes the ranking
     }
@@ -230,7 +199,7 @@ class ExportedTask final : public Task {
       meaning.merge(values_of(nlohmann::json::parse(adapter->second, nullptr, /*allow_exceptions=*/false),
                               {"/base_model_name_or_path", "/lora_alpha"}));
     }
-    for (const auto& [name, bytes] : recipe_.processor.files()) {
+    for (const auto& [name, bytes] : recipe_.processor.files) {
       meaning["the checksum of " + name] = checksum_of(bytes);
     }
     content.state = {{"meaning", meaning},
@@ -238,16 +207,6 @@ class ExportedTask final : public Task {
                                                      "/scheduler", "/train_conf/use_bf16", "/train_conf/use_fp16",
                                                      "/dataset_conf/pad_multiple"})}};
     return content;
-  }
-
-  /// For an earlier export, which only Python decodes with.
-  std::vector<std::string> command_for_python(const std::filesystem::path& weights) const {
-    if (model_.family == Family::funasr) {
-      return {"python", "-c",
-              c10::str("from funasr import AutoModel; print(AutoModel(model=", weights.parent_path(),
-                       ", init_param=", weights, R"x().generate("AUDIO.wav")))x")};
-    }
-    return hugging_face_command(recipe_.output_dir, model_);
   }
 
   etude::Config config_;

@@ -115,30 +115,12 @@ class TrainedRun {
     return {};
   }
 
-  /// Settings that give the same weights another meaning, as the run's folder and the export have them.
-  std::string changed_settings() const {
-    if (model_.family == Family::funasr) {
-      const Keys parts{"/encoder", "/decoder", "/predictor"};
-      return config_.values.contains("encoder")
-                 ? changes(values_of(config_.values, parts), values_of(model_.config, parts), model_.unread_keys)
-                 : "";
-    }
-    const std::string name = model_.is_adapter() ? "adapter_config.json" : "config.json";
-    std::ifstream kept(dir_ / (name + number()));
-    if (!kept) {
-      return "";
-    }
-    const Keys keys{
-        "/lora_alpha",          "/use_rslora",         "/encoder_attention_heads", "/decoder_attention_heads",
-        "/activation_function", "/num_attention_heads"};
-    return changes(values_of(nlohmann::json::parse(kept, nullptr, false), keys),
-                   values_of(nlohmann::json::parse(model_.packed(name).bytes, nullptr, false), keys));
-  }
-
   void require_own_export() const {
     const bool has_others =
         !start_.exported.empty() && start_.exported != checksum_of(etude::ModuleView(model_.module));
-    if (const std::string problem = has_others ? "it has other weights" : changed_settings(); !problem.empty()) {
+    const std::string problem =
+        has_others ? "it has other weights" : toolkit_of(model_)->changed_settings(config_, dir_, number());
+    if (!problem.empty()) {
       throw etude::InputError(model_.path.string() + " is not the export that the run in " + dir_.string() +
                               " began with: " + problem + ". Name the run's own export with --exported-model");
     }

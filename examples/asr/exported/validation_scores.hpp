@@ -4,21 +4,22 @@
 
 #include <optional>
 
-#include "asr/exported/processor.hpp"
+#include "asr/exported/model.hpp"
 #include "asr/scores.hpp"
 #include "etude/speech/dataset.hpp"
+#include "etude/speech/recognizer.hpp"
 
 namespace asr {
 
 class ValidationScores {
  public:
-  ValidationScores(const ExportedModel& model, const Processor& processor, std::optional<bool> ignores_case) {
+  ValidationScores(const ExportedModel& model, const etude::Processor& processor, std::optional<bool> ignores_case) {
     if (model.has_error_rates()) {
-      served_ = processor.recognizer(model, {.ignore_case_and_punctuation = ignores_case});
+      served_ = etude::Recognizer(model.module, processor, {.ignore_case_and_punctuation = ignores_case});
     }
-    if (model.has_ctc() && model.has_decoder()) {
-      ctc_head_ =
-          processor.recognizer(model, {.decoding = {.ctc_only = true}, .ignore_case_and_punctuation = ignores_case});
+    if (model.has_ctc() && model.has_decoder) {
+      ctc_head_ = etude::Recognizer(model.module, processor,
+                                    {.decoding = {.ctc_only = true}, .ignore_case_and_punctuation = ignores_case});
     }
   }
 

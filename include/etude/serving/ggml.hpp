@@ -9,13 +9,15 @@
 #include "etude/serving/convert_options.hpp"
 #include "etude/serving/detail/ggml_writer.hpp"
 #include "etude/serving/merge.hpp"
+#include "etude/speech/description.hpp"
 
 namespace etude {
 
 namespace detail {
 
 inline GgmlWriter ggml_writer_for(const ExportedModuleImpl& module) {
-  if (metadata_at(module, "/recipe/family") != "whisper") {
+  Section description = description_of(module);
+  if (description.get("prompt", std::string()) != "whisper" || !description.has("config")) {
     throw InputError("a ggml file holds only a model from `etude-export whisper`, and this is a " +
                      module.python_class() + ": convert into the ONNX or TorchScript file that is being served");
   }
@@ -26,7 +28,7 @@ inline GgmlWriter ggml_writer_for(const ExportedModuleImpl& module) {
     return json_of({"the export's " + name, module.files().at(name)});
   };
   try {
-    return {metadata_at(module, "/recipe/config"), packed("preprocessor_config.json"), packed("tokenizer.json")};
+    return {description.raw("config"), packed("preprocessor_config.json"), packed("tokenizer.json")};
   } catch (const nlohmann::json::exception& error) {
     throw InputError(concat("the exported Whisper's settings are damaged (", error.what(), "): export it again"));
   }

@@ -13,7 +13,7 @@
 
 namespace etude {
 
-/// One token for each character, the space too. The first two tokens are `kBlank` and `kUnknown`.
+/// One token for each character, the space too. By default the first two tokens are `kBlank` and `kUnknown`.
 class AlphabetTokenizer : public Tokenizer {
  public:
   /// CTC's blank.
@@ -21,8 +21,9 @@ class AlphabetTokenizer : public Tokenizer {
   /// The token for a character outside the alphabet.
   static constexpr std::int64_t kUnknown = 1;
 
-  /// `symbols` starts with the blank and the unknown token.
-  explicit AlphabetTokenizer(std::vector<std::string> symbols) : symbols_(std::move(symbols)) {
+  /// `symbols` has each token's text at the place of its number. `unknown` stands for any other character.
+  explicit AlphabetTokenizer(std::vector<std::string> symbols, std::int64_t unknown = kUnknown)
+      : symbols_(std::move(symbols)), unknown_(unknown) {
     for (std::int64_t id = 0; id < std::ssize(symbols_); ++id) {
       ids_[symbols_[id]] = id;
     }
@@ -38,12 +39,12 @@ class AlphabetTokenizer : public Tokenizer {
   }
 
   std::int64_t size() const override { return std::ssize(symbols_); }
-  std::optional<std::int64_t> unknown_id() const override { return kUnknown; }
+  std::optional<std::int64_t> unknown_id() const override { return unknown_; }
   TokenIds encode(const std::string& text) const override {
     TokenIds ids;
     for (const std::string& character : split_characters(text)) {
       const auto found = ids_.find(character);
-      ids.push_back(found == ids_.end() ? kUnknown : found->second);
+      ids.push_back(found == ids_.end() ? unknown_ : found->second);
     }
     return ids;
   }
@@ -63,6 +64,7 @@ class AlphabetTokenizer : public Tokenizer {
 
  private:
   std::vector<std::string> symbols_;
+  std::int64_t unknown_;
   std::map<std::string, std::int64_t> ids_;
 };
 

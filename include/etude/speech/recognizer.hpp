@@ -9,6 +9,7 @@
 
 #include "etude/data/speech_batch.hpp"
 #include "etude/speech/exported_decoder.hpp"
+#include "etude/speech/processor.hpp"
 #include "etude/speech/transcribe.hpp"
 #include "etude/speech/whisper_prompt.hpp"
 
@@ -23,14 +24,23 @@ struct RecognizerOptions {
   /// The longest window in seconds, and the longest recording that is decoded whole. By default those are 30 and 30
   /// for Whisper, 15 and 40 for other decoders, and 30 and 120 for a CTC head, as far as the model takes them.
   std::optional<double> window_seconds{};
-  /// Whether scores ignore case and punctuation; by default, only Whisper's do.
+  /// Whether scores ignore case and punctuation; by default, as the model's description says, and so Whisper's do.
   std::optional<bool> ignore_case_and_punctuation{};
 };
 
 /// Transcribes with the module's present weights, and scores the transcripts.
 class Recognizer {
  public:
-  /// Throws InputError as ExportedDecoder does, and for a language or a window that the model does not take.
+  /// With the front end and the tokenizer that the module describes. Throws InputError as Processor and
+  /// ExportedDecoder do, and for a language or a window that the model does not take.
+  explicit Recognizer(const ExportedModule& module, const RecognizerOptions& options = {})
+      : Recognizer(module, Processor(module), options) {}
+
+  /// With a processor that has been built already, such as for another copy of the module.
+  Recognizer(const ExportedModule& module, const Processor& processor, const RecognizerOptions& options = {})
+      : Recognizer(module, processor.frontend(), processor.tokenizer(), options) {}
+
+  /// With any front end and tokenizer.
   Recognizer(const ExportedModule& module, std::shared_ptr<const Frontend> frontend,
              std::shared_ptr<const Tokenizer> tokenizer, const RecognizerOptions& options = {});
 

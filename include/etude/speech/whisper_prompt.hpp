@@ -10,8 +10,9 @@
 #include <utility>
 
 #include "etude/data/manifest.hpp"
-#include "etude/speech/detail/decoding_record.hpp"
+#include "etude/speech/description.hpp"
 #include "etude/speech/text.hpp"
+#include "etude/speech/tokenizer.hpp"
 
 namespace etude {
 
@@ -21,10 +22,10 @@ class WhisperPrompt {
   /// The tokenizer must outlive this object. Messages call the model `name`.
   WhisperPrompt(const ExportedModule& module, const Tokenizer& tokenizer, std::string name = "the model")
       : tokenizer_(&tokenizer), name_(std::move(name)) {
-    Section recipe = detail::metadata_of(module).section("recipe");
-    recipe.read("prefix_ids", prefix_);
-    if (recipe.has("languages")) {
-      Section section = recipe.section("languages");
+    Section description = description_of(module);
+    description.read("prefix_ids", prefix_);
+    if (description.has("languages")) {
+      Section section = description.section("languages");
       languages_.emplace();
       for (const std::string& key : section.unread()) {
         languages_->emplace(key, section.require<std::int64_t>(key));

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import json
 import os
 import re
 from collections.abc import Sequence
@@ -19,7 +18,9 @@ from funasr.models.transformer.utils import subsampling
 from funasr.register import tables
 from torch import Tensor
 
+from ..description import Description, Frontend, Tokenizer
 from ..errors import ExportError, summarise
+from ..toolkits import FunAsr
 from .funasr_config import Config, carried_files, read_config, remove_unread_text
 from .funasr_decoders import decoder_of, encoder_states
 from .funasr_stand_ins import stand_ins_for
@@ -184,26 +185,24 @@ def load(source: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Speec
     tokens = [token for token in range(1, model.vocab_size) if token != model.blank_id]
     prefixes = _sense_voice_prefixes(model) if is_sense_voice else [[]]
     alignment = _alignment(model, input_size)
+    description = Description(
+        Frontend(config["frontend"], input_size, config.get("frontend_conf") or {}),
+        Tokenizer(config["tokenizer"], model.vocab_size, config.get("tokenizer_conf") or {}),
+        ctc=None if model.ctc is None else _sense_voice_ctc if is_sense_voice else _ctc,
+        decoder=None if is_sense_voice else decoder_of(model, config, subsamples=alignment.stride > 1),
+        blank_id=model.blank_id,
+        pad_id=model.ignore_id,
+        alignment=alignment,
+        name=config["model"],
+        pretrained=config.get("init_param") is not None,
+        toolkit=FunAsr(config, names, None if folder is None else str(folder), unread, moved_ids),
+    )
     return SpeechModel(
         model,
         step,
         BatchMaker(input_size, tokens, model.ignore_id, prefixes=prefixes),
-        recipe={
-            "family": "funasr",
-            "model": config["model"],
-            "vocab_size": model.vocab_size,
-            "blank_id": model.blank_id,
-            "config": json.loads(json.dumps(config, default=str), parse_constant=str),  # JSON has no infinity
-            "folder": folder and str(folder),
-            "weights_file": "model.pt",
-            "files": names,
-            "unread_keys": unread,
-            "moved_ids": moved_ids,
-        },
+        description,
         files=files,
         stand_ins=stand_ins_for(model),
-        graphs={} if model.ctc is None else {"ctc": _sense_voice_ctc if is_sense_voice else _ctc},
-        alignment=alignment,
         notes=notes,
-        decoder=None if is_sense_voice else decoder_of(model, config, subsamples=alignment.stride > 1),
     )

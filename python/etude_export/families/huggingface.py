@@ -187,6 +187,6 @@ def untied_names(model: torch.nn.Module) -> dict[str, str]:
 
 
 def describe_config(config: Any) -> dict[str, Any]:
-    """The part of the recipe that comes from the config."""
+    """The part of the description that comes from the config."""
     settings = json.loads(config.to_json_string(use_diff=False))
     return {"vocab_size": config.vocab_size, "config": without_secrets(settings)}

@@ -9,7 +9,10 @@ import transformers
 from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutput
 
+from .. import frontends, tokenizers
+from ..description import Description
 from ..errors import ExportError
+from ..toolkits import Transformers
 from . import huggingface, span_masks, weights
 from .speech import Alignment, BatchMaker, SpeechModel, fewest_frames, refuse_options
 
@@ -114,24 +117,30 @@ def load(source: str, overrides: Sequence[str] = (), *, seed: int = 0, tokens_fr
     model.wav2vec2.feature_extractor._requires_grad = False  # or it also computes the waveform's gradient
     steps = _Steps(extractor.return_attention_mask)
     tokens = [token for token in range(config.vocab_size) if token != config.pad_token_id]
+    description = Description(
+        frontends.hugging_face(extractor),
+        tokenizers.wav2vec2(tokenizer),
+        ctc=steps.ctc,
+        blank_id=config.pad_token_id,
+        pad_id=huggingface.IGNORED_LABEL,
+        vocab_size=config.vocab_size,
+        alignment=Alignment(
+            *fewest_frames(lambda samples: int(model._get_feat_extract_output_lengths(samples))), ctc=True
+        ),
+        learning_rate=1e-4,
+        # Without an attention mask, CTC spans the padding. A group norm takes its statistics over the padding.
+        hears_padding=not extractor.return_attention_mask or config.feat_extract_norm != "layer",
+        validates_alone=True,
+        toolkit=Transformers(huggingface.describe_config(model.config)["config"]),
+    )
     return SpeechModel(
         model,
         steps.step,
         BatchMaker(1, tokens, huggingface.IGNORED_LABEL, samples_per_frame=max(math.prod(config.conv_stride) // 2, 1)),
-        recipe=huggingface.describe_config(model.config)
-        | {
-            "family": "wav2vec2",
-            "model": type(model).__name__,
-            "blank_id": config.pad_token_id,
-            "weights_file": "model.safetensors",
-        },
+        description,
         files=huggingface.saved_files(
             tokenizer.save_pretrained, extractor.save_pretrained, model.config.save_pretrained
         ),
         stand_ins={_forward: forward_with_padded_labels, **span_masks.stand_ins_for(model)},
-        graphs={"ctc": steps.ctc},
-        alignment=Alignment(
-            *fewest_frames(lambda samples: int(model._get_feat_extract_output_lengths(samples))), ctc=True
-        ),
         notes=notes,
     )

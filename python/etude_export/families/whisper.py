@@ -8,7 +8,10 @@ import torch
 import transformers
 from torch import Tensor
 
+from .. import frontends, tokenizers
+from ..description import Description
 from ..errors import ExportError, summarise
+from ..toolkits import Transformers
 from . import huggingface, span_masks
 from .speech import BatchMaker, SpeechModel
 from .whisper_decoder import decoder_of
@@ -86,21 +89,19 @@ def load(
         transformers.WhisperForConditionalGeneration, source, config, overrides, vocabulary
     )
     model.model.encoder.embed_positions.requires_grad_(False)  # fixed sinusoids, which loading can unfreeze
-    recipe = huggingface.describe_config(model.config) | {
-        "family": "whisper",
-        "model": type(model).__name__,
-        **describe_prompt(source, tokenizer, model, language, task),
-        "suffix_ids": [tokenizer.eos_token_id],
-    }
+    settings, prompt = (
+        huggingface.describe_config(model.config)["config"],
+        describe_prompt(source, tokenizer, model, language, task),
+    )
     savers = [transformers.WhisperProcessor(extractor, tokenizer).save_pretrained, extractor.save_pretrained]
     savers.append(model.generation_config.save_pretrained)
     decoder = decoder_of(model, tokenizer.eos_token_id)
     if lora is None:
-        recipe |= {"weights_file": "model.safetensors", "weight_names": huggingface.untied_names(model)}
+        toolkit = Transformers(settings, "model.safetensors", huggingface.untied_names(model))
         savers.append(model.config.save_pretrained)
     else:
         model, names = _with_lora(model, lora)
-        recipe |= {"weights_file": "adapter_model.safetensors", "weight_names": names}
+        toolkit = Transformers(settings, "adapter_model.safetensors", names)
         savers.append(dataclasses.replace(model.peft_config["default"], inference_mode=True).save_pretrained)
     batches = BatchMaker(
         config.num_mel_bins,
@@ -108,5 +109,19 @@ def load(
         huggingface.IGNORED_LABEL,
         fixed_frames=2 * config.max_source_positions,
     )
+    description = Description(
+        frontends.hugging_face(extractor),
+        tokenizers.hugging_face(tokenizer),
+        decoder=decoder,
+        blank_id=None,
+        pad_id=huggingface.IGNORED_LABEL,
+        suffix_ids=[tokenizer.eos_token_id],
+        vocab_size=config.vocab_size,
+        name=transformers.WhisperForConditionalGeneration.__name__,
+        learning_rate=1e-5 if lora is None else None,
+        ignore_case_and_punctuation=True,
+        toolkit=toolkit,
+        **prompt,
+    )
     files, stand_ins = huggingface.saved_files(*savers), span_masks.stand_ins_for(model)
-    return SpeechModel(model, _step, batches, recipe, files, stand_ins=stand_ins, notes=notes, decoder=decoder)
+    return SpeechModel(model, _step, batches, description, files, stand_ins=stand_ins, notes=notes)

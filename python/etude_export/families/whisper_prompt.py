@@ -28,7 +28,7 @@ def _find(spellings: dict[str, int], language: str) -> int | None:
 
 
 def describe_prompt(source: str, tokenizer: Any, model: Any, language: str | None, task: str) -> dict[str, Any]:
-    """The recipe's `prefix_ids` and `languages`. It also completes the model's generation config.
+    """The description's `prefix_ids` and `languages`. It also completes the model's generation config.
 
     The prefix follows the start of the transcript, which the model adds itself. Without `language`, the prefix lacks
     its first token, and each utterance has to name its language.

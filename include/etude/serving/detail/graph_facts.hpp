@@ -11,6 +11,7 @@
 #include "etude/exported/detail/bound_program.hpp"
 #include "etude/exported/exported_module.hpp"
 #include "etude/serving/detail/lora.hpp"
+#include "etude/speech/description.hpp"
 
 namespace etude::detail {
 
@@ -67,7 +68,7 @@ inline NameSet weights_behind_loss(const ExportedModuleImpl& module) {
   const nlohmann::json outputs = metadata_at(module, "/outputs");
   const auto attention =
       static_cast<std::size_t>(std::distance(outputs.begin(), std::ranges::find(outputs, "loss_att")));
-  if (metadata_at(module, "/recipe/family") != "funasr" || attention == outputs.size()) {
+  if (description_of(module).get("toolkit", std::string()) != "funasr" || attention == outputs.size()) {
     return weights_behind(evaluation_of(module));
   }
   NameSet names = weights_behind(evaluation_of(module), [&](std::size_t place) { return place == attention; });

@@ -11,6 +11,7 @@
 #include "etude/config/section.hpp"
 #include "etude/exported/exported_module.hpp"
 #include "etude/speech/decoding_options.hpp"
+#include "etude/speech/description.hpp"
 #include "etude/speech/search_options.hpp"
 
 namespace etude::detail {
@@ -23,18 +24,19 @@ inline Section metadata_of(const ExportedModule& module) {
 struct DecodingRecord {
   explicit DecodingRecord(const ExportedModule& module) {
     Section metadata = metadata_of(module);
-    Section recipe = metadata.section("recipe");
-    recipe.read("prefix_ids", prefix_ids);
+    Section description = description_of(module);
+    description.read("prefix_ids", prefix_ids);
     if (metadata.has("decoding")) {
-      read_decoder(metadata.section("decoding"), recipe.get("vocab_size", std::numeric_limits<std::int64_t>::max()));
+      read_decoder(metadata.section("decoding"),
+                   description.get("vocab_size", std::numeric_limits<std::int64_t>::max()));
     }
-    ctc_ignores_padding = recipe.get("ignores_padding", false);
-    ctc_blank_id = recipe.get("blank_id", search.blank_id);
+    ctc_ignores_padding = description.get("ignores_padding", false);
+    ctc_blank_id = description.get("blank_id", search.blank_id);
     ctc_min_batch =
         std::max(metadata.get<std::int64_t>("min_batch", 2), metadata.get<std::int64_t>("min_eval_batch", 2));
     frames = module->input_range(/*input=*/0, /*dim=*/1, {"model", "eval", "ctc", "encode"});
     // torch.export assumes that the encoder gives more than one step.
-    Section alignment = recipe.section("alignment");
+    Section alignment = description.section("alignment");
     const auto stride = alignment.get<std::int32_t>("stride", 1);
     const std::int64_t first = alignment.get<std::int32_t>("first_frames", 1);
     frames.low = std::max<std::int64_t>({frames.low, 1, stride > 1 ? first + stride : 1});

@@ -42,13 +42,14 @@ inline Recognizer::Recognizer(const ExportedModule& module, std::shared_ptr<cons
       tokenizer_(std::move(tokenizer)),
       language_(options.language) {
   detail::require_option(frontend_ && tokenizer_, "the front end or the tokenizer", "null", "the model's");
-  if (detail::metadata_of(module).section("recipe").get("family", std::string()) == "whisper") {
+  Section description = description_of(module);
+  if (description.get("prompt", std::string()) == "whisper") {
     prompt_.emplace(module, *tokenizer_);
     input_for("");
   } else if (!language_.empty()) {
     throw InputError("only Whisper is told a language: decode this model without one");
   }
-  folds_ = options.ignore_case_and_punctuation.value_or(prompt_.has_value());
+  folds_ = options.ignore_case_and_punctuation.value_or(description.get("ignore_case_and_punctuation", false));
   if (const std::optional<double> seconds = options.window_seconds) {
     const double most = WindowOptions{.whole = 3600}.fitted(*frontend_, decoder_.frames().high).whole;
     if (std::isnan(*seconds) || *seconds < 0.5 || *seconds > most) {

@@ -3,7 +3,9 @@
 
 #include <set>
 
-#include "asr/exported/recipe.hpp"
+#include "asr/exported/model.hpp"
+#include "asr/run_folder.hpp"
+#include "etude/core/module_view.hpp"
 #include "etude/formats/weights_file.hpp"
 
 namespace asr {

@@ -1,0 +1,73 @@
+"""A description is checked against its model. tests/asr/described_test.cpp trains and decodes described models."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+from torch import Tensor
+
+from etude_export import Description, ExportError, attention_decoder, export, frontends, tokenizers
+from etude_export.described import describe as completed
+from etude_export.description import Inputs
+from own_models import Hybrid, describe
+
+LETTERS = tokenizers.characters([*"abcde ", "<end>", "<blank>"])
+
+
+def test_the_frames_for_a_step_are_measured() -> None:
+    model = Hybrid(8)
+    stored = completed(model, describe(model, LETTERS), None, {}).json
+    assert (stored["alignment"]["first_frames"], stored["alignment"]["stride"]) == (7, 4)
+    assert (stored["model"], stored["vocab_size"], stored["blank_id"]) == ("Hybrid", 8, 7)
+
+
+def test_further_inputs_follow_the_text() -> None:
+    model = Hybrid(8)
+    words = Inputs("words", ["words"], lambda batch, _: {"words": batch["text"][:1]})
+    for batch in completed(model, describe(model, LETTERS, inputs=[words]), None, {}).batches:
+        assert list(batch) == ["speech", "speech_lengths", "text", "text_lengths", "words"]
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: frontends.fbank(80.0), "n_mels is 80.0, but it must be a whole number"),  # type: ignore[arg-type]
+        (lambda: frontends.fbank(window="hann"), "one of povey"),  # type: ignore[arg-type]
+        (lambda: frontends.hugging_face("absent"), "Cannot read absent"),
+        (lambda: tokenizers.characters("aba"), "without a repeated token"),
+        (lambda: tokenizers.characters("abc", space="|"), "space is '|', but it must be one of the tokens"),
+        (lambda: tokenizers.funasr("abc"), "unknown is '<unk>'"),
+        (lambda: tokenizers.sentencepiece(__file__), "is not a SentencePiece model"),
+        (lambda: Description("fbank", LETTERS), "from etude_export.frontends"),  # type: ignore[arg-type]
+        (lambda: Description(frontends.fbank(), LETTERS, suffix_ids=[8]), "from 0 to 7"),
+    ],
+)
+def test_a_bad_field_is_refused_by_name(make: Callable[[], Any], message: str) -> None:
+    with pytest.raises(ExportError) as raised:
+        make()
+    assert message in str(raised.value)
+
+
+def hears_padding(model: Hybrid, states: Tensor, steps: Tensor, tokens: Tensor) -> Tensor:
+    return model.decode(states, torch.full_like(steps, states.size(1)), tokens)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"blank_id": 0, "decoder": None}, "Pass blank_id=7"),
+        ({"vocab_size": 9}, "scores for 8 tokens"),
+        ({"ctc": lambda model, x, n: model.ctc(x, n)[0]}, r"Return the scores as \[batch, steps, tokens\]"),
+        ({"ctc": lambda model, x, n: model.ctc(x.transpose(1, 2), n)}, "ctc fails in plain PyTorch"),
+        ({"decoder": attention_decoder(Hybrid.encode, hears_padding, start_id=6, end_id=6)}, "own inference"),
+    ],
+)
+def test_a_description_that_does_not_fit_its_model_is_refused(
+    changes: dict[str, Any], message: str, tmp_path: Path
+) -> None:
+    model = Hybrid(8)
+    with pytest.raises(ExportError, match=message):
+        export(model, tmp_path / "m.pt2", description=describe(model, LETTERS, **changes))
+    assert not list(tmp_path.iterdir())
