@@ -193,7 +193,7 @@ TEST_CASE("noises and responses are found by Kaldi's lists, by other lists and b
   fs::create_directory_symlink(dir / "musan", dir / "musan/noise/back");
   const std::string table = c10::str("a ", (dir / "musan/music/a.wav").string(), "\nb ../musan/noise/b.FLAC\n");
   for (const fs::path& list :
-       {dir / "musan", dir.write("data/wav.scp", table), dir / "data", dir.write("data/noise.scp", table),
+       {dir / "musan", dir.write("data/wav.scp", table), dir / "data", dir.write("data/noise.SCP", table),
         dir.write("paths.txt", "musan/music/a.wav\nmusan/noise/b.FLAC\n"),
         dir.write("nemo.json",
                   "{\"audio_filepath\": \"musan/music/a.wav\", \"duration\": 1}\n"

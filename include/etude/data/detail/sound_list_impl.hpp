@@ -113,7 +113,7 @@ class SoundListReader {
       read_rows(reader, /*is_list=*/first.starts_with('['), manifest);
     } else if (KaldiSoundReader::claims(first)) {
       std::ranges::move(KaldiSoundReader(reader, kind_).read(), std::back_inserter(sounds_));
-    } else if (is_kaldi_file(path, ".scp")) {
+    } else if (is_kaldi_file(lower_case(path), ".scp")) {
       KaldiReader(path, manifest).read();
     } else if (is_audio(first)) {
       read_paths(reader, manifest);
