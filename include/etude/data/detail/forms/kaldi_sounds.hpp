@@ -76,8 +76,8 @@ class KaldiSoundReader {
         line.paths.push_back(word);
       } else if (const std::size_t equals = word.find('='); equals != std::string::npos) {
         line.options[word.substr(0, equals)] = word.substr(equals + 1);
-      } else if (++i < words.size() && !words[i].starts_with("--")) {
-        line.options[word] = words[i];
+      } else if (i + 1 < words.size() && !words[i + 1].starts_with("--")) {
+        line.options[word] = words[++i];
       } else {
         reader_.fail(word.substr(0, 80) + " has no value: add one");
       }
