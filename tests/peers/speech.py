@@ -10,10 +10,11 @@ from typing import Any
 import sentencepiece
 import tokenizers
 import torch
-from funasr.frontends.wav_frontend import WavFrontend
+from funasr.frontends.wav_frontend import WavFrontend, WavFrontendOnline
 from funasr.models.specaug.specaug import SpecAug, SpecAugLFR
 from funasr.tokenizer.char_tokenizer import CharTokenizer
 from funasr.tokenizer.sentencepiece_tokenizer import SentencepiecesTokenizer
+from hotwords import hotword_cases
 from safetensors.torch import save_file
 from transformers import Qwen2Tokenizer, Wav2Vec2CTCTokenizer, Wav2Vec2FeatureExtractor, WhisperFeatureExtractor
 from transformers.convert_slow_tokenizer import TikTokenConverter
@@ -38,8 +39,8 @@ def chirp(samples: int) -> torch.Tensor:
     return 0.3 * (9000 * (torch.arange(samples) / 16000 % 1).square()).sin() + 0.01 * torch.randn(samples) + 0.05
 
 
-def wav_frontend(signal: torch.Tensor, conf: Case, **files: str) -> Case:
-    features = WavFrontend(**conf, **files)(signal[None], [len(signal)])[0][0]
+def wav_frontend(signal: torch.Tensor, conf: Case, kind: Any = WavFrontend, **files: str) -> Case:
+    features = kind(**conf, **files)(signal[None], [len(signal)], is_final=True)[0][0]
     return {"conf": conf, "signal": kept(signal), "features": kept(features), "tolerance": 2e-3, **files}
 
 
@@ -57,6 +58,9 @@ def frontends() -> list[Case]:
     for m, n in ((7, 6), (5, 1), (4, 3), (1, 2)):
         conf = {"lfr_m": m, "lfr_n": n, "dither": 0}
         cases += [wav_frontend(chirp(400 + 160 * more), conf, cmvn_file="am.mvn") for more in (0, 11, 12, 16)]
+    published = {"lfr_m": 7, "lfr_n": 6, "dither": 0}  # on a whole utterance, the streaming front end gives the same
+    for more in (0, 11, 12, 16):
+        cases.append(wav_frontend(chirp(400 + 160 * more), published, WavFrontendOnline, cmvn_file="am.mvn"))
     for name, extractor, samples in (
         ("whisper", WhisperFeatureExtractor(), 20000),
         ("cut", WhisperFeatureExtractor(feature_size=128, chunk_length=1), 20000),
@@ -182,6 +186,7 @@ def main() -> None:
         "frontends": frontends(),
         "dither": wav_frontend(torch.zeros(32000), {}),
         "specaug": specaug(),
+        "hotwords": hotword_cases(),
         "texts": texts,
         "tokenizers": funasr_tokenizers(texts) + hf_tokenizers(texts),
     }

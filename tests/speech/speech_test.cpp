@@ -1,4 +1,5 @@
 // The front ends, the augmentation, the tokenizers and the data set: against Python's, and on bad input.
+#include "asr/exported/inputs/hotwords.hpp"
 #include "etude/speech/char_tokenizer.hpp"
 #include "etude/speech/dataset.hpp"
 #include "etude/speech/feature_extractors.hpp"
@@ -71,12 +72,56 @@ class SpeechPeer {
   etude::WeightsFile tensors_;
 };
 
-TEST_CASE("front ends, SpecAugment and tokenizers match FunASR's, Hugging Face's and SentencePiece's", "[peer]") {
+/// How often each outcome of tests/peers/hotwords.py comes up in a batch of transcripts that have `length` tokens.
+std::map<etude::TokenIds, double> count_hotwords(std::int64_t rows, std::int64_t length) {
+  constexpr std::int64_t kIdsPerRow = 32;  // so that a hotword tells its row
+  const Tensor text = (torch::arange(rows) * kIdsPerRow).unsqueeze(1) + torch::arange(10, 10 + length);
+  etude::Rng rng(length);
+  const std::vector<Tensor> drawn =
+      asr::Hotwords{.no_bias_id = 5}({.values = text, .sizes = std::vector(rows, length)}, rng);
+  const Tensor labels = drawn[2].remainder(kIdsPerRow);
+  std::vector<etude::TokenIds> outcomes;
+  for (const std::int64_t* row = labels.data_ptr<std::int64_t>(); std::ssize(outcomes) < rows; row += length) {
+    outcomes.emplace_back(row, row + length);
+  }
+  const Tensor places = torch::arange(drawn[0].size(1));
+  CHECK(drawn[0].equal((drawn[0].narrow(1, 0, 1) + places) * places.lt(drawn[1].unsqueeze(1))));
+  CHECK(drawn[0][-1].sum().item<std::int64_t>() == 1);
+  const auto words = drawn[0].accessor<std::int64_t, 2>();
+  for (std::int64_t word = 0; word + 1 < words.size(0); ++word) {
+    etude::TokenIds& outcome = outcomes[words[word][0] / kIdsPerRow];
+    outcome.insert(outcome.end(), {words[word][0] % kIdsPerRow, drawn[1].data_ptr<std::int64_t>()[word]});
+  }
+  std::map<etude::TokenIds, double> counts;
+  for (const etude::TokenIds& outcome : outcomes) {
+    ++counts[outcome];
+  }
+  return counts;
+}
+
+/// Pearson's test, at four standard deviations. Rare outcomes widen the statistic's variance.
+void check_hotwords(const nlohmann::json& test) {
+  constexpr std::int64_t kRows = 50000;
+  std::map<etude::TokenIds, double> counts = count_hotwords(kRows, test["length"]);
+  double statistic = 0;
+  double variance = 0;
+  for (const nlohmann::json& outcome : test["outcomes"]) {
+    const double expected = kRows * outcome[1].get<double>();
+    statistic += std::pow(counts[outcome[0]] - expected, 2) / expected;
+    variance += 2 + (1 / expected);
+  }
+  CAPTURE(test["length"]);
+  CHECK(counts.size() == test["outcomes"].size());  // none that FunASR never draws
+  CHECK(statistic < static_cast<double>(counts.size() - 1) + (4 * std::sqrt(variance)));
+}
+
+TEST_CASE("front ends, SpecAugment, hotwords and tokenizers match FunASR's, Hugging Face's and SentencePiece's",
+          "[peer]") {
   const TempDir dir;
   const nlohmann::json tests =
       run_peer("speech.py", "torch funasr kaldi_native_fbank transformers sentencepiece", {dir.path()});
   const SpeechPeer peer(dir.path());
-  REQUIRE(tests["frontends"].size() == 28);
+  REQUIRE(tests["frontends"].size() == 32);
   for (const nlohmann::json& test : tests["frontends"]) {
     CAPTURE(test);
     const Tensor ours = peer.features(test);
@@ -97,6 +142,9 @@ TEST_CASE("front ends, SpecAugment and tokenizers match FunASR's, Hugging Face's
     CHECK(!speech.values.equal(peer.tensor(test["before"])));
     CHECK(speech.values.allclose(peer.tensor(test["after"]), 0, 1e-5));
   }
+
+  REQUIRE(tests["hotwords"].size() == 6);
+  std::ranges::for_each(tests["hotwords"], check_hotwords);
 
   REQUIRE(tests["tokenizers"].size() == 15);
   for (const nlohmann::json& test : tests["tokenizers"]) {
