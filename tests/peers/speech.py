@@ -10,6 +10,7 @@ from typing import Any
 import sentencepiece
 import tokenizers
 import torch
+import transformers
 from funasr.frontends.wav_frontend import WavFrontend, WavFrontendOnline
 from funasr.models.specaug.specaug import SpecAug, SpecAugLFR
 from funasr.tokenizer.char_tokenizer import CharTokenizer
@@ -72,6 +73,28 @@ def frontends() -> list[Case]:
         (values,) = extractor(signal.numpy(), sampling_rate=16000, return_tensors="pt").values()
         features = kept(values.view(-1, values.size(-1)).T)
         cases.append({"preprocessor": f"{name}.json", "signal": kept(signal), "features": features, "tolerance": 1e-4})
+    return cases + masked_frontends()
+
+
+def masked_frontends() -> list[Case]:
+    """The front ends of the other CTC models, whose masks say which frames count."""
+    other = {"feature_size": 20, "sampling_rate": 22050, "hop_length": 100, "n_fft": 256, "win_length": 201}
+    cases = []
+    for extractor, samples in (
+        (transformers.ParakeetFeatureExtractor(), 8000),
+        (transformers.ParakeetFeatureExtractor(preemphasis=None, **other), 5123),
+        (transformers.LasrFeatureExtractor(), 8000),
+        (transformers.LasrFeatureExtractor(**other), 5123),
+        (transformers.SeamlessM4TFeatureExtractor(padding_value=1), 8000),
+        (transformers.SeamlessM4TFeatureExtractor(), 8160),
+        (transformers.OmniASRFeatureExtractor(), 999),
+    ):
+        extractor.to_json_file(name := f"masked{len(cases)}.json")
+        signal, rate = chirp(samples) / 10, extractor.sampling_rate
+        made = extractor(signal.numpy(), sampling_rate=rate, return_tensors="pt", return_attention_mask=True)
+        values, mask = (made[key][0] for key in extractor.model_input_names)
+        features = (values.T if extractor.feature_size == 1 else values)[mask.bool()]
+        cases.append({"preprocessor": name, "signal": kept(signal), "features": kept(features), "tolerance": 2e-3})
     return cases
 
 

@@ -121,7 +121,7 @@ TEST_CASE("front ends, SpecAugment, hotwords and tokenizers match FunASR's, Hugg
   const nlohmann::json tests =
       run_peer("speech.py", "torch funasr kaldi_native_fbank transformers sentencepiece", {dir.path()});
   const SpeechPeer peer(dir.path());
-  REQUIRE(tests["frontends"].size() == 32);
+  REQUIRE(tests["frontends"].size() == 39);
   for (const nlohmann::json& test : tests["frontends"]) {
     CAPTURE(test);
     const Tensor ours = peer.features(test);
@@ -187,8 +187,10 @@ TEST_CASE("a faulty file of tokens, statistics or settings is refused with its p
   refused(etude::parse_token_list, "t.txt", "a\ncaf\xe9\n", "t.txt:2: it is not UTF-8");
   refused(etude::parse_token_list, "t.txt", "\xef\xbb\xbf<blank>", "t.txt:1: it starts with a byte-order mark");
   refused(etude::parse_seg_dict, "seg", "a a\r\n\r\nb b", "seg:2: the line is blank");
-  refused(etude::parse_feature_extractor, "p.json", R"({"feature_extractor_type": "SeamlessM4TFeatureExtractor"})",
-          "p.json: feature_extractor_type cannot be 'SeamlessM4TFeatureExtractor'");
+  refused(etude::parse_feature_extractor, "p.json", R"({"feature_extractor_type": "ASTFeatureExtractor"})",
+          "p.json: feature_extractor_type cannot be 'ASTFeatureExtractor'");
+  refused(etude::parse_feature_extractor, "p.json",
+          R"({"feature_extractor_type": "ParakeetFeatureExtractor", "n_fft": 256})", "p.json: win_length is 400");
   refused(etude::parse_feature_extractor, "p.json", R"({"n_fft": 0})", "p.json: n_fft is 0");
 
   const auto hf = [](const etude::ModelFile& file) { return etude::HfTokenizer(file); };

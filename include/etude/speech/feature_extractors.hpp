@@ -55,6 +55,8 @@ struct Wav2Vec2FeatureOptions {
   int sampling_rate = 16000;
   /// Brings each recording to mean 0 and variance 1.
   bool do_normalize = true;
+  /// What is added to the variance there.
+  double epsilon = 1e-7;
 };
 
 /// The waveform itself, as [samples, 1].
@@ -73,9 +75,11 @@ class Wav2Vec2FeatureExtractor : public Frontend {
 };
 
 /// The front end that a `preprocessor_config.json` describes, or the `feature_extractor` of a
-/// `processor_config.json`. Throws an InputError that names any other class of feature extractor.
+/// `processor_config.json`: one of these two, OmniASR's, or one of ctc_feature_extractors.hpp. Throws an InputError
+/// that names any other class of feature extractor.
 inline std::shared_ptr<const Frontend> parse_feature_extractor(const ModelFile& file);
 
 }  // namespace etude
 
+#include "etude/speech/detail/feature_extractor_settings.hpp"
 #include "etude/speech/detail/feature_extractors_impl.hpp"

@@ -1,0 +1,143 @@
+// An exported model with layer drop, stochastic depth, masks and chunks, against PyTorch and under each policy.
+#include "support/exported.hpp"
+#include "support/graphs.hpp"
+#include "support/tape.hpp"
+
+namespace testing {
+namespace {
+
+using Submodules = std::vector<std::string>;
+
+std::shared_ptr<HoldsExported> skipping_net() { return std::make_shared<HoldsExported>(exported_fixture("skips.pt2")); }
+
+/// A weight that is stepped without a gradient would shrink.
+etude::AdamW decaying_adam() { return etude::AdamW{{.lr = 0.01, .weight_decay = 0.5}}; }
+
+/// The updates of fixtures/make_skips.py, with its seeds or with those of the run.
+std::vector<FlatBatch> skipping_batches(bool with_seeds) {
+  const etude::WeightsFile file(exported_fixture("skips.safetensors"));
+  std::vector<FlatBatch> batches;
+  for (std::uint64_t i = 0; i < 12; ++i) {
+    const auto input = [&](int place) { return file.read(c10::str("batch.", i % 3, ".", place)); };
+    batches.push_back({.inputs = {input(0), input(1)}, .seed = with_seeds ? 1000 + i : 0});
+  }
+  return batches;
+}
+
+TEST_CASE("an exported model makes PyTorch's random choices, and a skipped layer gets no update", "[graphs]") {
+  const etude::WeightsFile python(exported_fixture("skips.safetensors"));
+  const auto tapes = TapePool::install();
+  const auto distance_from_python = [&](const Submodules& recomputed, const Submodules& graphed, bool with_kernels) {
+    const auto net = skipping_net();
+    net->model->recompute(recomputed);
+    net->model->graphed(graphed);
+    TapePool::replays = 0;
+    Rig{.optimizer = decaying_adam(), .kernels = etude::KernelPolicy{{.enabled = with_kernels}}}.fit(
+        net, {.max_epoch = 1, .grad_clip = 0}, skipping_batches(true));
+    CHECK((TapePool::replays > 0) == !graphed.empty());
+    const etude::NamedTensors state = etude::ModuleView(net->model).state_dict();
+    etude::NamedTensors expected;
+    for (const auto& entry : state) {
+      expected.emplace_back(entry.first, python.read(entry.first));
+    }
+    return gap(state, expected);
+  };
+  for (const std::string layer : {"0", "1", "2"}) {  // each layer has been skipped, and has run
+    const auto runs = python.read("encoder.layers." + layer + ".norm.num_batches_tracked").item<std::int64_t>();
+    REQUIRE((runs > 1 && runs < 11));
+  }
+  CHECK(distance_from_python({}, {}, false) < 1e-5);
+  CHECK(distance_from_python({}, {}, true) < 1e-5);
+  for (const std::string name : {"encoder.layers.*", "encoder"}) {
+    CHECK(distance_from_python({name}, {}, false) < 1e-5);
+    CHECK(distance_from_python({}, {name}, false) < 1e-5);
+  }
+  CHECK(distance_from_python({}, {""}, false) < 1e-5);
+}
+
+TEST_CASE("ranks that skip different layers of an exported model train as one process, and resume exactly", "[ranks]") {
+  const TempDir dir;
+  const auto train = [&](const etude::World& world, const std::string& policy, const std::string& run, int stop) {
+    const auto net = skipping_net();
+    net->model->recompute(policy == "fsdp" ? Submodules{"encoder.layers.*"} : Submodules{});
+    SavingRig rig = Rank{world, {{"unit", 20}}, dir.path()}.rig(policy, json::object(), policy + run);
+    rig.optimizer = decaying_adam();
+    rig.after = preempt_at(stop);
+    rig.fit(net, {.max_epoch = 1, .accum_grad = 2 / world.size()}, skipping_batches(false));
+    return weights_of(net);
+  };
+  const auto ranks = etude::testing::run_on_ranks(2, [&](const etude::World& world) {
+    json results;
+    for (const std::string policy : {"ddp", "zero2", "zero3", "fsdp"}) {
+      results[policy]["unbroken"] = train(world, policy, "unbroken", -1);
+      train(world, policy, "resumed", 3);
+      results[policy]["resumed"] = train(world, policy, "resumed", -1);
+    }
+    return results;
+  });
+  const json alone = train(etude::World(torch::kCPU), "ddp", "alone", -1);
+  CHECK(distance(alone, weights_of(skipping_net())) > 0.01);
+  for_each_result(ranks, [&](const json& result) {
+    CHECK(distance(result["unbroken"], alone) < 1e-5);
+    CHECK(distance(result["resumed"], result["unbroken"]) == 0);
+  });
+}
+
+/// The weights after training on the simulated GPU, with the kernels.
+json skipping_on_gpu(const Submodules& graphed) {
+  const auto net = skipping_net();
+  net->model->graphed(graphed);
+  Rig{.optimizer = etude::Sgd{{.lr = 0.01}}, .device = torch::kCUDA, .kernels = {}}.fit(net, {.max_epoch = 1},
+                                                                                        skipping_batches(false));
+  return weights_of(net);
+}
+
+/// How often each chunk size and each layer has come up in so many steps, and the waits for the device.
+const ChildProgram kRandomChoices("an exported model's random choices", [](const json& job) {
+  const auto net = skipping_net();
+  net->to(torch::kCUDA);
+  const FlatBatch batch = skipping_batches(false).front().to(torch::kCUDA);
+  const auto step = [&] {
+    net->zero_grad();
+    const etude::StepOutput output = net->forward(batch);
+    output.loss.backward();
+  };
+  etude::manual_seed(1);
+  step();
+  json found{{"waits", counts_of([&] { std::ranges::for_each(std::array<int, 8>{}, [&](int) { step(); }); }).waits}};
+  found["eager"] = skipping_on_gpu({});
+  const GpuCounts counts = counts_of([&] { found["graphed"] = skipping_on_gpu({""}); });
+  found["replays"] = counts.replays;
+  const torch::NoGradGuard no_grad;
+  const Tensor runs = net->model->named_buffers()["encoder.layers.1.norm.num_batches_tracked"].zero_();
+  std::vector<int> chunks(9);
+  for (int i = 0; i < job.at("steps"); ++i) {
+    ++chunks.at(net->model->forward(batch.inputs).at(1).item<std::int64_t>());
+  }
+  found["chunks"] = chunks;
+  found["runs"] = runs.item<std::int64_t>();
+  return found;
+});
+
+TEST_CASE("on a GPU, an exported model's random choices keep their distributions and need no wait") {
+  constexpr int kSteps = 400;
+  const json outcome = run_on_simulated_gpu(kRandomChoices, {{"steps", kSteps}});
+  if (outcome.is_null()) {
+    SKIP("this LibTorch cannot have a simulated GPU");
+  }
+  const json& found = outcome.at("result");
+  CHECK(found["waits"] == 0);
+  CHECK(found["replays"] > 0);
+  CHECK(distance(found["graphed"], found["eager"]) < 1e-5);
+  const auto is_about = [&](double count, double p) {
+    return std::abs(count - (kSteps * p)) < 3.5 * std::sqrt(kSteps * p * (1 - p));
+  };
+  CHECK(is_about(found["runs"], 0.6 * 0.7));
+  CHECK(found["chunks"][0] == 0);
+  for (int size = 1; size < 9; ++size) {
+    CHECK(is_about(found["chunks"][size], 1.0 / 8));
+  }
+}
+
+}  // namespace
+}  // namespace testing
