@@ -21,9 +21,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     families = parser.add_subparsers(dest="family", required=True)
 
-    def add_family(name: str, models: str, source: str, source_help: str) -> argparse.ArgumentParser:
+    def add_family(name: str, models: str, source: str, source_help: str, *aliases: str) -> argparse.ArgumentParser:
         family = families.add_parser(
-            name, help=models, description=models, epilog="Any further ++key=value changes the model's config."
+            name,
+            aliases=aliases,
+            help=models,
+            description=models,
+            epilog="Any further ++key=value changes the model's config.",
         )
         family.add_argument("source", metavar=source, help=source_help)
         family.add_argument("output", metavar="OUT.pt2", type=Path, help="the file to write")
@@ -44,9 +48,10 @@ def _parser() -> argparse.ArgumentParser:
     lora.add_argument("--lora-alpha", type=int, metavar="N", help="default 16")
     lora.add_argument("--lora-dropout", type=float, metavar="P", help="default 0")
     lora.add_argument("--lora-targets", type=lambda text: text.split(","), metavar="A,B", help="default q_proj,v_proj")
-    wav2vec2 = add_family("wav2vec2", "Hugging Face's wav2vec2 with CTC", "MODEL", on_the_hub)
-    wav2vec2.add_argument("--tokenizer", metavar="FOLDER", help="other tokens; those of the model keep their weights")
-    for family in (whisper, wav2vec2):
+    models = "Hugging Face's CTC models: wav2vec2, HuBERT, WavLM, wav2vec2-BERT, Parakeet and the rest"
+    ctc = add_family("ctc", models, "MODEL", on_the_hub, "wav2vec2")
+    ctc.add_argument("--tokenizer", metavar="FOLDER", help="other tokens; those of the model keep their weights")
+    for family in (whisper, ctc):
         family.add_argument("--seed", type=int, default=0, help="for the weights that start at random; default 0")
     return parser
 
@@ -56,10 +61,10 @@ def _load(options: argparse.Namespace, overrides: list[str]) -> SpeechModel:
         from .families import funasr
 
         return funasr.load(options.source, overrides)
-    if options.family == "wav2vec2":
-        from .families import wav2vec2
+    if options.family in ("ctc", "wav2vec2"):
+        from .families import ctc
 
-        return wav2vec2.load(options.source, overrides, seed=options.seed, tokens_from=options.tokenizer)
+        return ctc.load(options.source, overrides, seed=options.seed, tokens_from=options.tokenizer)
     from .families import whisper
 
     given = {name: value for name in _LORA_OPTIONS if (value := getattr(options, f"lora_{name}")) is not None}

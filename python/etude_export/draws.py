@@ -70,7 +70,7 @@ def _integer(low: Any, high: Any = None, *rest: Any, **options: Any) -> Any:
 
 
 def _choice(a: Any, size: Any = None, replace: bool = True, p: Any = None) -> Any:
-    items = numpy.arange(a) if numpy.isscalar(a) else numpy.asarray(a)  # type: ignore[call-overload]
+    items = numpy.arange(a) if numpy.isscalar(a) else numpy.asarray(a)
     if size is None and p is None:
         return items[_integer(len(items))]
     if replace or p is not None or not numpy.isscalar(size) or size == 0:

@@ -98,7 +98,8 @@ def _read_size_outside(node: Json, graph: Json, known: set[str]) -> bool:
 
 def _take_out_sizes(way: list[Json], needed: set[str], graph: Json, known: set[str], line_of: LineOf) -> list[Json]:
     """A trace computes a size once, where it first needs that size. Takes those out of a way that are needed later."""
-    inside, taken = _results(way), []
+    inside = _results(way)
+    taken: list[Json] = []
     for node in reversed(way):
         if needed.isdisjoint(names_in(node["outputs"])):
             continue

@@ -142,7 +142,7 @@ def trace(graph: Graph, batches: Sequence[Batch], assigned: Sequence[str]) -> Tr
     ranks: dict[str, int] = {}
     scales: dict[str, float] = {}
     try:
-        with graph.prepared():
+        with graph.prepared(), _quietly():
             skips = find_skips(graph.model, lambda: graph.call_step(fresh(example))) if graph.training else None
         module = _wrap(graph, batched_inputs(batches), assigned, skips, guards, ranks, scales)
         with graph.prepared(), exportable_operators(), scopes_as_asked(), _quietly(), _quickly():

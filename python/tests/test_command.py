@@ -11,7 +11,7 @@ import torch
 import tiny_models
 from etude_export import ExportError
 from etude_export.cli import main
-from etude_export.families import funasr, wav2vec2, whisper
+from etude_export.families import ctc, ctc_stand_ins, funasr, whisper
 from etude_export.families.speech import SpeechModel
 from small_modules import read_json
 
@@ -142,17 +142,19 @@ def test_wav2vec2s_stand_in(masked: bool, tmp_path: Path) -> None:
     samples, labels = torch.randn(2, 200), torch.tensor([[5, 0, 6, 6], [7, 5, -100, -100]])
     mask = (torch.arange(200) < torch.tensor([[200], [150]])).long() if masked else None
     expected = model(samples, attention_mask=mask, labels=labels).loss
-    torch.testing.assert_close(wav2vec2.forward_with_padded_labels(model, samples, mask, labels).loss, expected)
+    torch.testing.assert_close(
+        ctc_stand_ins.with_padded_labels(type(model).forward)(model, samples, mask, labels).loss, expected
+    )
 
 
 def test_a_hugging_face_option_is_refused_by_name(tmp_path: Path) -> None:
     (tmp_path / "w").mkdir()
     speech, other = str(tiny_models.write_wav2vec2(tmp_path)), str(tiny_models.write_whisper(tmp_path / "w"))
     cases: list[tuple[Callable[[], SpeechModel], str]] = [
-        (lambda: wav2vec2.load(speech, ["layer_drop=0"]), "has no 'layer_drop'"),
-        (lambda: wav2vec2.load(speech, ["layerdrop=none"]), "'layerdrop' cannot be none"),
-        (lambda: wav2vec2.load(other), "is a whisper model"),
-        (lambda: wav2vec2.load(str(tmp_path / "absent")), "Cannot load the config of"),
+        (lambda: ctc.load(speech, ["layer_drop=0"]), "has no 'layer_drop'"),
+        (lambda: ctc.load(speech, ["layerdrop=none"]), "'layerdrop' cannot be none"),
+        (lambda: ctc.load(other), "is a whisper model"),
+        (lambda: ctc.load(str(tmp_path / "absent")), "Cannot load the config of"),
         (lambda: whisper.load(other, language="yue"), "no language 'yue'. Give one of: en zh"),
         (lambda: whisper.load(other, language="elvish"), "no language 'elvish'"),
         (lambda: whisper.load(other, language="en", lora=whisper.Lora(targets=["query"])), "such as q_proj"),

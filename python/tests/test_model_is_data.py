@@ -12,7 +12,7 @@ import torch
 import tiny_models
 from etude_export import ExportError
 from etude_export.cli import main
-from etude_export.families import funasr, wav2vec2
+from etude_export.families import ctc, funasr
 
 SECRET = "hush0123456789"
 
@@ -104,7 +104,7 @@ def test_a_link_does_not_lead_out_of_a_hugging_face_folder(tmp_path: Path) -> No
     (tmp_path / "m").mkdir()
     (tiny_models.write_wav2vec2(tmp_path / "m") / "chat_template.jinja").symlink_to(tmp_path / "private")
     with pytest.raises(ExportError, match=r"chat_template\.jinja is a link"):
-        wav2vec2.load(str(tmp_path / "m"), ["layerdrop=0", "apply_spec_augment=false"])
+        ctc.load(str(tmp_path / "m"), ["layerdrop=0", "apply_spec_augment=false"])
 
 
 @pytest.mark.parametrize("store", ["models--a--b/blobs", "blobs/0f"])
@@ -197,7 +197,7 @@ def test_a_hugging_face_folder_passes_on_no_secret_and_names_no_kernel(tmp_path:
     for name in ("config.json", "tokenizer_config.json", "preprocessor_config.json"):
         more = {"api_key": SECRET} | ({"attn_implementation": "some/kernel"} if name == "config.json" else {})
         (tmp_path / name).write_text(json.dumps(json.loads((tmp_path / name).read_text()) | more))
-    loaded = wav2vec2.load(str(tmp_path), ["layerdrop=0", "apply_spec_augment=false"])
+    loaded = ctc.load(str(tmp_path), ["layerdrop=0", "apply_spec_augment=false"])
     assert SECRET not in str(loaded.description.to_json()) + str(loaded.files)
     assert json.loads(loaded.files["tokenizer_config.json"])["unk_token"] == "<unk>"
     assert loaded.model.config._attn_implementation == "sdpa"
@@ -207,4 +207,4 @@ def test_a_hugging_face_folder_chooses_no_quantizer(tmp_path: Path) -> None:
     path = tiny_models.write_wav2vec2(tmp_path) / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": {"quant_method": "unheard_of"}}))
     with pytest.raises(ExportError, match="is quantized"):
-        wav2vec2.load(str(tmp_path), ["layerdrop=0", "apply_spec_augment=false"])
+        ctc.load(str(tmp_path), ["layerdrop=0", "apply_spec_augment=false"])

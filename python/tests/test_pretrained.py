@@ -11,7 +11,7 @@ import transformers
 
 import tiny_models
 from etude_export import ExportError
-from etude_export.families import funasr, wav2vec2, whisper
+from etude_export.families import ctc, funasr, whisper
 
 PLAIN = ["layerdrop=0", "apply_spec_augment=false"]
 CONDITIONED = {
@@ -86,7 +86,7 @@ def test_a_wav2vec2_that_had_a_language_model_gives_a_processor_that_loads(tmp_p
     folder = tiny_models.write_wav2vec2(tmp_path)
     edit_json(folder / "tokenizer_config.json", {"processor_class": "Wav2Vec2ProcessorWithLM"})
     (tmp_path / "run").mkdir()
-    for name, content in wav2vec2.load(str(folder), PLAIN).files.items():
+    for name, content in ctc.load(str(folder), PLAIN).files.items():
         (tmp_path / "run" / name).write_bytes(content)
     assert type(transformers.AutoProcessor.from_pretrained(tmp_path / "run")) is transformers.Wav2Vec2Processor
 
@@ -130,7 +130,7 @@ def test_wav2vec2s_letters_keep_their_rows(tmp_path: Path) -> None:
     (tmp_path / "other/vocab.json").write_text(json.dumps({"B": 0, "b": 1, "|": 2, "[UNK]": 3, "[PAD]": 4, "c": 5}))
     other = transformers.Wav2Vec2CTCTokenizer(str(tmp_path / "other/vocab.json"), unk_token="[UNK]", pad_token="[PAD]")
     other.save_pretrained(tmp_path / "other")
-    replaced = wav2vec2.load(str(folder), PLAIN, tokens_from=str(tmp_path / "other"))
+    replaced = ctc.load(str(folder), PLAIN, tokens_from=str(tmp_path / "other"))
     assert replaced.model.lm_head.weight[[0, 2, 3, 4]].equal(trained[[old[t] for t in ("B", "|", "<unk>", "<pad>")]])
     assert replaced.model.lm_head.weight[5].equal(trained[old["C"]])
     assert "1 are new: 'b'" in "".join(replaced.notes)
@@ -138,7 +138,7 @@ def test_wav2vec2s_letters_keep_their_rows(tmp_path: Path) -> None:
 
     (folder / "vocab.json").write_text(json.dumps(old | {"É": len(old)}))
     for overrides in (PLAIN, [*PLAIN, f"vocab_size={len(old) + 1}"]):
-        grown = wav2vec2.load(str(folder), overrides)
+        grown = ctc.load(str(folder), overrides)
         assert grown.model.lm_head.weight[:-1].equal(trained)
         assert "1 are new: 'É'" in "".join(grown.notes)
         assert json.loads(grown.files["config.json"])["vocab_size"] == len(old) + 1
@@ -161,19 +161,19 @@ def test_hugging_face_weights_that_do_not_fit_are_refused_unless_the_user_allows
     folder = str(tiny_models.write_wav2vec2(tmp_path))
     trained = safetensors.torch.load_file(tmp_path / "model.safetensors")
     with pytest.raises(ExportError, match=r"layers\.1\..* is not in the file"):
-        wav2vec2.load(folder, [*PLAIN, "num_hidden_layers=2"])
+        ctc.load(folder, [*PLAIN, "num_hidden_layers=2"])
     with pytest.raises(ExportError, match=r"is \[24\] in the file and \[32\] in the model"):
-        wav2vec2.load(folder, [*PLAIN, "intermediate_size=32"])
-    wav2vec2.load(folder, [*PLAIN, "intermediate_size=32", "ignore_init_mismatch=true"])
-    fresh = wav2vec2.load(folder, [*PLAIN, "num_hidden_layers=2", "excludes=wav2vec2.encoder.layers.1,lm_head"], seed=1)
+        ctc.load(folder, [*PLAIN, "intermediate_size=32"])
+    ctc.load(folder, [*PLAIN, "intermediate_size=32", "ignore_init_mismatch=true"])
+    fresh = ctc.load(folder, [*PLAIN, "num_hidden_layers=2", "excludes=wav2vec2.encoder.layers.1,lm_head"], seed=1)
     assert not fresh.model.lm_head.weight.equal(trained["lm_head.weight"])
 
     headless = {name: tensor for name, tensor in trained.items() if not name.startswith("lm_head")}
     safetensors.torch.save_file(headless, tmp_path / "model.safetensors", {"format": "pt"})
     with pytest.raises(ExportError, match=r"\+\+excludes=lm_head"):
-        wav2vec2.load(folder, PLAIN)
+        ctc.load(folder, PLAIN)
     edit_json(tmp_path / "config.json", {"architectures": ["Wav2Vec2ForPreTraining"]})
-    assert "all are new" in "".join(wav2vec2.load(folder, PLAIN).notes)
+    assert "all are new" in "".join(ctc.load(folder, PLAIN).notes)
 
 
 @pytest.mark.parametrize("layer", ["linear", "conv2d", "conv2d2", "conv2d6", "conv2d8", "wav2vec2"])

@@ -150,9 +150,9 @@ def load(family: str, folder: Path, overrides: Sequence[str] = ()) -> SpeechMode
 
         return funasr.load(write_funasr_config(family, folder), overrides)
     if family == "wav2vec2":
-        from etude_export.families import wav2vec2
+        from etude_export.families import ctc
 
-        return wav2vec2.load(str(write_wav2vec2(folder)), ["layerdrop=0", "apply_spec_augment=false", *overrides])
+        return ctc.load(str(write_wav2vec2(folder)), ["layerdrop=0", "apply_spec_augment=false", *overrides])
     from etude_export.families import whisper
 
     lora = whisper.Lora(rank=4, dropout=0.1) if family == "whisper_lora" else None

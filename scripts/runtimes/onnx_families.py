@@ -167,7 +167,7 @@ def write_recipe(rate: float) -> None:
 
 
 class Wav2Vec2(Family):
-    export_arguments = ("wav2vec2", "base", "model.pt2", "++layerdrop=0", "++apply_spec_augment=false")
+    export_arguments = ("wav2vec2", "base", "model.pt2")
 
     def __init__(self, real_sizes: bool) -> None:
         source = "facebook/wav2vec2-base-960h"

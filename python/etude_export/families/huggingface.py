@@ -54,40 +54,50 @@ def _refuse_adapter(source: str) -> None:
             )
 
 
-def load_config(source: str, model_type: str, overrides: Sequence[str]) -> Any:
-    """The model's config. Each override is key=value, with a value in JSON or a bare word."""
+def _override(config: Any, source: str, key: str, text: str) -> None:
+    """A dotted key is one of a part's config, as in encoder_config.layerdrop."""
+    *parts, name = key.split(".")
+    for part in parts:
+        config = getattr(config, part, None)
+    if not isinstance(config, transformers.PretrainedConfig) or name not in config.to_dict():
+        raise ExportError(f"The config of {source} has no '{key}'. Its config.json lists the keys.")
+    try:
+        value = json.loads(text.lower() if text in ("True", "False") else text)
+    except ValueError:
+        value = text
+    old = getattr(config, name)
+    if isinstance(old, float) and type(value) is int:
+        value = float(value)
+    if old is not None and value is not None and type(value) is not type(old) and not isinstance(old, tuple):
+        present = json.dumps(old, default=str)
+        raise ExportError(f"'{key}' cannot be {text}. Give a value like its present one, {present}.")
+    setattr(config, name, value)
+
+
+def load_config(source: str, model_type: str | Sequence[str], overrides: Sequence[str]) -> Any:
+    """The config of a model of such a type. Each override is key=value, with a value in JSON or a bare word."""
+    types = [model_type] if isinstance(model_type, str) else model_type
     if os.path.isdir(source):
         _refuse_outside_links(Path(source))
     _refuse_adapter(source)
     config = from_pretrained(transformers.AutoConfig, source, "config")
-    if config.model_type != model_type:
+    if config.model_type not in types:
         raise ExportError(
-            f"{source} is a {config.model_type} model, and not {model_type}. For a family that has no command, build "
-            "the model in Python and call etude_export.export."
+            f"{source} is a {config.model_type} model, and not {' or '.join(types)}. For a family that has no "
+            "command, build the model in Python and call etude_export.export."
         )
     if getattr(config, "quantization_config", None) is not None:
         raise ExportError(
             f"{source} is quantized, and transformers may fetch and run a kernel for that. Name the model in floating "
             "point that it was made from."
         )
-    if config._attn_implementation not in ("eager", "sdpa"):
-        config._attn_implementation = None  # any other may name a kernel on the hub, which transformers would run
+    for part in (config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))):
+        if part._attn_implementation not in ("eager", "sdpa"):
+            part._attn_implementation = None  # any other may name a kernel on the hub, which transformers would run
     for override in overrides:
         key, _, text = override.partition("=")
-        if key in _LOADING_KEYS:
-            continue
-        if key not in config.to_dict():
-            raise ExportError(f"The config of {source} has no '{key}'. Its config.json lists the keys.")
-        try:
-            value = json.loads(text.lower() if text in ("True", "False") else text)
-        except ValueError:
-            value = text
-        old = getattr(config, key)
-        if isinstance(old, float) and type(value) is int:
-            value = float(value)
-        if old is not None and value is not None and type(value) is not type(old) and not isinstance(old, tuple):
-            raise ExportError(f"'{key}' cannot be {text}. Give a value like its present one, {json.dumps(old)}.")
-        setattr(config, key, value)
+        if key not in _LOADING_KEYS:
+            _override(config, source, key, text)
     return config
 
 
