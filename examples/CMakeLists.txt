@@ -1,16 +1,11 @@
-etude_add_precompiled(example_base)
-target_compile_options(example_base PUBLIC "${etude_optimised}")
-target_include_directories(example_base PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
-target_link_libraries(example_base PUBLIC yaml-cpp::yaml-cpp CLI11::CLI11)
+add_library(example_base INTERFACE)
+target_include_directories(example_base INTERFACE "${CMAKE_CURRENT_SOURCE_DIR}")
+target_link_libraries(example_base INTERFACE yaml-cpp::yaml-cpp CLI11::CLI11)
 
 etude_add_program(etude-quickstart example_base HEADER_ONLY quickstart/quickstart.cpp)
 etude_add_program(etude-tutorial example_base tutorial/tutorial.cpp)
-# These and the TorchScript programs spend their time inside LibTorch. -Og compiles sooner, with the same precompiled header.
-set(light "$<$<AND:$<CONFIG:Release>,$<CXX_COMPILER_ID:GNU>>:-Og>")
-set_source_files_properties(quickstart/quickstart.cpp tutorial/tutorial.cpp torchscript/finetune.cpp torchscript/transcribe.cpp
-  service/service.cpp PROPERTIES COMPILE_OPTIONS "${light}")
 
-etude_add_program(etude-bench example_base bench/main.cpp bench/kernels/kernels.cpp bench/launches/launches.cpp bench/losses.cpp
+etude_add_program(etude-bench example_base OPTIMISED bench/main.cpp bench/kernels/kernels.cpp bench/launches/launches.cpp bench/losses.cpp
   bench/manifests.cpp bench/overhead.cpp bench/ranks.cpp bench/recipes/recipes.cpp bench/recipes/worker.cpp bench/saves.cpp bench/steps.cpp bench/worker.cpp)
 set_target_properties(etude-bench PROPERTIES UNITY_BUILD_BATCH_SIZE 0 EXCLUDE_FROM_ALL ON)
 target_compile_definitions(etude-bench PRIVATE "ETUDE_PEERS_SCRIPT=\"${CMAKE_CURRENT_SOURCE_DIR}/bench/peers.py\"")
@@ -43,7 +38,7 @@ if(TARGET SndFile::sndfile)
   target_link_libraries(etude-finetune PRIVATE SndFile::sndfile)
   target_link_libraries(etude-transcribe PRIVATE SndFile::sndfile)
   set_target_properties(etude-finetune etude-transcribe PROPERTIES EXCLUDE_FROM_ALL ON)
-  etude_add_program(etude-service example_base service/service.cpp)
+  etude_add_program(etude-service example_base OPTIMISED service/service.cpp)
   target_link_libraries(etude-service PRIVATE SndFile::sndfile utf8proc::utf8proc)
   set_target_properties(etude-service PROPERTIES EXCLUDE_FROM_ALL ON)
   add_custom_target(demo

@@ -1,6 +1,6 @@
 add_library(misuses OBJECT EXCLUDE_FROM_ALL misuses.cpp)
 target_link_libraries(misuses PRIVATE test_base etude::compiled)
-target_precompile_headers(misuses REUSE_FROM test_base)
+etude_use_precompiled(misuses)
 target_compile_options(misuses PRIVATE -DMISUSE -w)
 set_target_properties(misuses PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 add_test(NAME "each misuse gives one compile error, which names the fix"

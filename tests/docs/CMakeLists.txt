@@ -17,6 +17,8 @@ if(TARGET etude-asr AND TARGET Archive::archive)
 else()
   list(FILTER pages EXCLUDE REGEX "/corpora.md$")
 endif()
+string(APPEND source "#pragma GCC diagnostic push\n#pragma GCC diagnostic ignored \"-Wunused-variable\"\n"
+  "#pragma GCC diagnostic ignored \"-Wunused-but-set-variable\"\n")
 set(count 0)
 foreach(page IN LISTS pages)
   file(READ "${page}" rest)
@@ -32,13 +34,23 @@ foreach(page IN LISTS pages)
     endif()
   endwhile()
 endforeach()
+string(APPEND source "#pragma GCC diagnostic pop\n")
+
+# The benchmarks are outside the default build. They are checked in the same file, to share its instantiations.
+get_target_property(bench_sources etude-bench SOURCES)
+get_target_property(bench_libraries etude-bench LINK_LIBRARIES)
+foreach(file IN LISTS bench_sources)
+  string(APPEND source "#include \"${PROJECT_SOURCE_DIR}/examples/${file}\"\n")
+endforeach()
 file(GENERATE OUTPUT manual.cpp CONTENT "${source}")
 
 add_library(manual OBJECT EXCLUDE_FROM_ALL "${CMAKE_CURRENT_BINARY_DIR}/manual.cpp")
-target_link_libraries(manual PRIVATE test_base etude::compiled "$<TARGET_NAME_IF_EXISTS:SndFile::sndfile>"
+target_link_libraries(manual PRIVATE test_base ${bench_libraries} "$<TARGET_NAME_IF_EXISTS:SndFile::sndfile>"
   "$<TARGET_NAME_IF_EXISTS:utf8proc::utf8proc>" "$<TARGET_NAME_IF_EXISTS:Archive::archive>")
-target_precompile_headers(manual REUSE_FROM test_base)
-target_compile_options(manual PRIVATE -fsyntax-only -Wno-unused-command-line-argument -Wno-unused-variable -Wno-unused-but-set-variable)
+etude_use_precompiled(manual)
+target_compile_definitions(manual PRIVATE "ETUDE_PEERS_SCRIPT=\"\"")
+target_compile_options(manual PRIVATE -fsyntax-only -Wno-unused-command-line-argument)
 set_target_properties(manual PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
-add_test(NAME "the manual's code compiles" COMMAND "${CMAKE_COMMAND}" --build "${PROJECT_BINARY_DIR}" --target manual)
-set_tests_properties("the manual's code compiles" PROPERTIES RESOURCE_LOCK build_tree COST 100)
+add_test(NAME "the manual's code and the benchmarks compile"
+  COMMAND "${CMAKE_COMMAND}" --build "${PROJECT_BINARY_DIR}" --target manual)
+set_tests_properties("the manual's code and the benchmarks compile" PROPERTIES RESOURCE_LOCK build_tree COST 100)

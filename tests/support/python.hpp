@@ -27,7 +27,7 @@ inline nlohmann::json run_script(const std::string& program, const std::string& 
                                  const std::vector<std::string>& arguments) {
   std::vector<std::string> command{program, ETUDE_SOURCE_DIR "/tests/peers/" + script};
   command.insert(command.end(), arguments.begin(), arguments.end());
-  support::Process process(command);
+  support::Process process(command, {"OMP_NUM_THREADS=1"});  // tests run side by side
   const int status = process.wait(240);
   const std::string& output = process.output();
   INFO(output);
