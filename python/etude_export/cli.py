@@ -36,7 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     on_the_hub = "a name on Hugging Face's hub, or a folder"
     add_family(
         "funasr",
-        "FunASR's Paraformer, SenseVoice, Conformer and Transformer",
+        "FunASR's Paraformer, SenseVoice, Conformer, Transformer and LLMASR",
         "CONFIG",
         "a YAML file or a model folder",
     )

@@ -31,6 +31,10 @@ inline const Keys kInheritedKeys{
     "optim", "optim_conf", "optimizers", "scheduler", "scheduler_conf", "seed", "freeze_param", "lora_only",
     "lora_bias", "recompute", "graphed"};
 
+/// The keys that only an LLMASR has. The export has built that model and its decoding from them.
+inline const Keys kLlmKeys{"audio_encoder", "audio_encoder_conf", "audio_adaptor",  "audio_adaptor_conf", "llm",
+                           "llm_conf",      "max_new_tokens",     "length_penalty", "num_beams",          "prompt"};
+
 /// The keys that a run inherits in `train_conf`. ESPnet's trainer has them at the top.
 inline const Keys kInheritedTrainKeys{
     // The updates.
@@ -79,13 +83,25 @@ inline const Keys kPlainClasses{
     "GlobalMVN", "UtteranceMVN", "SpecAug", "SpecAugLFR", "WavFrontend", "WavFrontendOnline", "wav_frontend",
     "CharTokenizer", "SentencepiecesTokenizer"};
 
+/// Whether the config is an LLMASR as `etude-export` builds it, and `name` is one of that model's classes.
+inline bool is_llm_class(const nlohmann::json& config, const nlohmann::json& name) {
+  const etude::Facts values = values_of(config, {"/model", "/audio_"});
+  const auto is = [&](const char* key, const nlohmann::json& value) {
+    return values.contains(key) && values.at(key) == value.dump();
+  };
+  return is("model", "LLMASR") && is("audio_adaptor", "Linear") &&
+         (is("audio_encoder_conf.hub", "ms") || is("audio_encoder_conf.hub", "hf")) &&
+         (name == "LLMASR" || name == "WhisperFrontend" || name == "HuggingfaceTokenizer");
+}
+
 /// Refuses an inherited config with any other class, since FunASR builds those classes when it loads the run's folder.
 inline void require_plain_classes(const nlohmann::json& config, const std::string& file) {
   for (const nlohmann::json& section : {config, config.value("model_conf", nlohmann::json())}) {
     for (const char* part :
          {"model", "encoder", "decoder", "predictor", "normalize", "specaug", "frontend", "tokenizer"}) {
       const nlohmann::json name = section.is_object() ? section.value(part, nlohmann::json()) : nullptr;
-      if (!name.is_null() && (!name.is_string() || std::ranges::count(kPlainClasses, name.get<std::string>()) == 0)) {
+      if (!name.is_null() && !is_llm_class(config, name) &&
+          (!name.is_string() || std::ranges::count(kPlainClasses, name.get<std::string>()) == 0)) {
         throw etude::InputError(file + " has " + name.dump() + " as its " + part +
                                 ", which is no class that etude-export builds: export the model yourself");
       }
@@ -103,7 +119,7 @@ inline nlohmann::json inherited_config(const nlohmann::json& exported, Inheritan
       }
     }
   };
-  for (const Keys* keys : {&kExportedKeys, &kLoaderKeys, &kInheritedKeys, &kInheritedTrainKeys}) {
+  for (const Keys* keys : {&kExportedKeys, &kLoaderKeys, &kInheritedKeys, &kLlmKeys, &kInheritedTrainKeys}) {
     copy(exported, *keys, values);
   }
   copy(exported.value("dataset_conf", nlohmann::json()), kInheritedDatasetKeys, values["dataset_conf"]);

@@ -23,9 +23,9 @@ inline std::string checksum_of(const std::string& bytes) {
 }
 
 /// Of all parameters, eight bytes at a time. LoRA's first matrix is left out, since each export draws it anew.
-inline std::string checksum_of(const etude::ModuleView& module) {
+inline std::string checksum_of(const etude::NamedTensors& parameters) {
   std::uint64_t sum = kFnvBasis;
-  for (const auto& [name, parameter] : module.parameters()) {
+  for (const auto& [name, parameter] : parameters) {
     if (name.find("lora_A") != std::string::npos) {
       continue;
     }
@@ -46,5 +46,7 @@ inline std::string checksum_of(const etude::ModuleView& module) {
   }
   return std::to_string(sum);
 }
+
+inline std::string checksum_of(const etude::ModuleView& module) { return checksum_of(module.parameters()); }
 
 }  // namespace asr

@@ -140,6 +140,8 @@ struct ExportedModel {
   /// The file that Python loads, and each tensor's name there. With no names, each tensor keeps its own name.
   std::string weights_file = "model.pt";
   std::map<std::string, std::string> weight_names;
+  /// The frozen tensors that the toolkit loads from elsewhere, and that a run's files of weights leave out.
+  std::vector<std::string> base_tensors;
 
  private:
   template <class Value>
@@ -187,6 +189,7 @@ struct ExportedModel {
     }
     folder = description.get("folder", std::string());
     description.read("unread_keys", unread_keys);
+    description.read("base_tensors", base_tensors);
     weight_names = map_of<std::string>(description.section("weight_names"));
     moved_ids = map_of<std::int64_t>(description.section("moved_ids"));
     description.choose<std::string>("weights_file", weights_file,

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <optional>
 
+#include "asr/exported/load_into.hpp"
 #include "asr/exported/targets.hpp"
 #include "asr/exported/toolkits.hpp"
 #include "asr/recognizer.hpp"
@@ -105,7 +106,7 @@ inline Recognizer recognizer_of_run(const DecodeArguments& arguments, const etud
   }
   const ExportedModel model(path);
   Recognizer recognizer = exported_recognizer(arguments, model, config);
-  etude::load_pretrained(model.module, {.path = weights, .strict = true});
+  load_into(model, {.path = weights, .strict = true});
   return recognizer;
 }
 

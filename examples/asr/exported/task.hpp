@@ -2,6 +2,7 @@
 #pragma once
 
 #include "asr/exported/checksum.hpp"
+#include "asr/exported/load_into.hpp"
 #include "asr/exported/recipe.hpp"
 #include "asr/exported/targets.hpp"
 #include "asr/exported/validation_scores.hpp"
@@ -105,7 +106,7 @@ class ExportedTask final : public Task {
   }
 
   etude::LoadReport load_weights(const etude::PretrainedOptions& options) override {
-    return etude::load_pretrained(model_.module, options);
+    return load_start_into(model_, options);
   }
 
   etude::ModuleView module() const override { return etude::ModuleView(model_.module); }

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "asr/exported/toolkits/funasr.hpp"
+#include "asr/exported/toolkits/funasr_llm.hpp"
 #include "asr/exported/toolkits/transformers.hpp"
 
 namespace asr {
@@ -20,6 +21,7 @@ inline std::unique_ptr<Toolkit> toolkit_of(const ExportedModel& model) {
       .choose("toolkit", make,
               {
                   {"funasr", &make_toolkit<FunAsrToolkit>},
+                  {"funasr_llm", &make_toolkit<FunAsrLlmToolkit>},
                   {"transformers", &make_toolkit<TransformersToolkit>},
               });
   return make(model);

@@ -23,7 +23,7 @@ class TrainedRun {
         model_(path_in(config_)),
         start_(recorded_start()) {
     require_own_export();
-    etude::load_pretrained(model_.module, {.path = weights_, .strict = true});
+    load_into(model_, {.path = weights_, .strict = true});
   }
 
   const std::filesystem::path& weights() const { return weights_; }

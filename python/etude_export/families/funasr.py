@@ -169,6 +169,10 @@ def _words_in_code(model: torch.nn.Module, config: Config) -> set[str]:
 def load(source: str | os.PathLike[str], overrides: Sequence[str] = ()) -> SpeechModel:
     """Builds the model of a config or a model folder. Each override is key=value, as FunASR takes them after ++."""
     config, folder = read_config(Path(source), overrides)
+    if config["model"] == "LLMASR":
+        from . import llm_asr  # which needs transformers
+
+        return llm_asr.load(config)
     names, files = carried_files(config)
     _refuse_unknown_classes(config)
     _refuse_options(config)

@@ -44,6 +44,9 @@ _USERS_KEYS = ("excludes", "ignore_init_mismatch")
 _PARTS = "model encoder decoder predictor normalize ctc specaug frontend tokenizer optim scheduler"
 _KEPT_KEYS = {
     *(key for part in _PARTS.split() for key in (part, f"{part}_conf")),
+    # LLMASR's parts and its decoding, and the sizes of a Whisper.
+    *(key for part in ("audio_encoder", "audio_adaptor", "llm") for key in (part, f"{part}_conf")),
+    *("prompt", "max_new_tokens", "num_beams", "length_penalty", "dims"),
     # The first weights, and which of them train.
     *("init_param", "scope_map", "excludes", "ignore_init_mismatch", "seed", "freeze_param", "lora_only", "lora_bias"),
     # FunASR hands the keys at the top to the model's constructor, and to its decoding.
@@ -59,7 +62,7 @@ _KEPT_KEYS = {
 # These sections keep their numbers and switches. Text can be a program, an account or a path, so it has to be listed.
 _KEPT_TEXT = {
     "dataset_conf": {"batch_type", "batch_sampler", "index_ds", "preprocessor_speech", "preprocessor_text"}
-    | {"preprocessor_text_conf"},
+    | {"prompt", "preprocessor_text_conf"},
     "train_conf": {"avg_keep_nbest_models_type", "best_model_criterion", "early_stopping_criterion", "early_stopping"}
     | {"val_scheduler_criterion", "grad_clip_type"},
 }

@@ -33,8 +33,9 @@ def from_pretrained(kind: Any, source: str, what: str, **options: Any) -> Any:
         ) from error
 
 
-def _refuse_outside_links(folder: Path) -> None:
-    """transformers reads these files as text, and writes them again into what the export packs."""
+def refuse_outside_links(source: str) -> None:
+    """transformers reads a folder's files as text, and writes them again into what the export packs."""
+    folder = Path(source)
     for pattern in ("*.json", "*.txt", "*.jinja", "additional_chat_templates/*"):
         for path in sorted(folder.glob(pattern)):
             if not is_inside(path, folder):
@@ -74,14 +75,13 @@ def _override(config: Any, source: str, key: str, text: str) -> None:
     setattr(config, name, value)
 
 
-def load_config(source: str, model_type: str | Sequence[str], overrides: Sequence[str]) -> Any:
+def load_config(source: str, model_type: str | Sequence[str] | None, overrides: Sequence[str]) -> Any:
     """The config of a model of such a type. Each override is key=value, with a value in JSON or a bare word."""
     types = [model_type] if isinstance(model_type, str) else model_type
-    if os.path.isdir(source):
-        _refuse_outside_links(Path(source))
+    refuse_outside_links(source)
     _refuse_adapter(source)
     config = from_pretrained(transformers.AutoConfig, source, "config")
-    if config.model_type not in types:
+    if types is not None and config.model_type not in types:
         raise ExportError(
             f"{source} is a {config.model_type} model, and not {' or '.join(types)}. For a family that has no "
             "command, build the model in Python and call etude_export.export."
@@ -128,6 +128,14 @@ def _load_fitting(kind: Any, source: str, config: Any) -> tuple[Any, set[str], d
     finally:
         transformers.logging.set_verbosity(verbosity)
     return model, set(found["missing_keys"]), {name: shape for name, shape, _ in found["mismatched_keys"]}
+
+
+def load_whole(kind: Any, source: str, config: Any) -> Any:
+    """A model that has every tensor from its file."""
+    model, missing, shapes = _load_fitting(kind, source, config)
+    if unfit := sorted({*missing, *shapes}):
+        raise ExportError(f"The weights of {source} have no {unfit[0]} that fits its config. Download it again.")
+    return model
 
 
 def _with_vocabulary(

@@ -48,13 +48,7 @@ class FunAsrToolkit : public Toolkit {
 
   void describe_folder(const RunProcessor& processor, FolderContent& content, nlohmann::json& config) const override {
     content.files.insert(processor.files.begin(), processor.files.end());
-    nlohmann::json names = processor.file_keys;
-    names.update({{"config", "config.yaml"}, {"init_param", "model.pt.recommended"}});
-    content.files["configuration.json"] = nlohmann::json{
-        {"framework", "pytorch"},
-        {"task", "auto-speech-recognition"},
-        {"model", {{"type", "funasr"}}},
-        {"file_path_metas", names}}.dump(2);
+    content.files["configuration.json"] = list_of_files(processor.file_keys);
     config.update(processor.file_keys, /*merge_objects=*/true);  // a file counts by its content, wherever it is
   }
 
@@ -74,7 +68,25 @@ class FunAsrToolkit : public Toolkit {
                : "";
   }
 
- private:
+ protected:
+  /// The text of configuration.json, by which AutoModel finds the folder's files. `names` has further files by key.
+  static std::string list_of_files(nlohmann::json names) {
+    names.update({{"config", "config.yaml"}, {"init_param", "model.pt.recommended"}});
+    return nlohmann::json{{"framework", "pytorch"},
+                          {"task", "auto-speech-recognition"},
+                          {"model", {{"type", "funasr"}}},
+                          {"file_path_metas", names}}
+        .dump(2);
+  }
+
+  /// `text` is from `changes`.
+  void require_unchanged(const std::string& text) const {
+    if (!text.empty()) {
+      throw etude::InputError("the config has changed since " + model().path.string() + " was exported: " + text +
+                              ". Export it again with the same config and overrides");
+    }
+  }
+
   void check_model_keys(Recipe& recipe, const etude::Config& given) const {
     const auto changed = [&](const Keys& keys) {
       const auto part_of = [&](const nlohmann::json& config) {
@@ -84,10 +96,7 @@ class FunAsrToolkit : public Toolkit {
       };
       return changes(part_of(model().config), part_of(recipe.resolved));
     };
-    if (const std::string text = changed(kExportedKeys); !text.empty()) {
-      throw etude::InputError("the config has changed since " + model().path.string() + " was exported: " + text +
-                              ". Export it again with the same config and overrides");
-    }
+    require_unchanged(changed(kExportedKeys));
     std::ranges::for_each(kExportedKeys, [&](const std::string& key) { recipe.rest.has(key); });
     if (given.values.contains("init_param") && recipe.pretrained.empty() && !changed({"init_param"}).empty()) {
       throw etude::InputError("init_param is null, but " + model().path.string() + " holds the weights of " +
@@ -99,6 +108,7 @@ class FunAsrToolkit : public Toolkit {
     }
   }
 
+ private:
   void read_dataset(Recipe& recipe) {
     recipe.rest.choose("dataset", has_tags_, {{"AudioDataset", false}, {"SenseVoiceCTCDataset", true}});
     bool known = true;

@@ -58,8 +58,8 @@ inline etude::Config over_own_config(etude::Config config, const ExportedModel& 
 inline etude::Config without_unread_keys(etude::Config config, const ExportedModel& model) {
   for (const std::string& key : model.unread_keys) {
     const std::string section = key.substr(0, key.find('.'));
-    if (section != key && std::ranges::count(kExportedKeys, section) > 0 && config.values.contains(section) &&
-        config.values[section].is_object()) {
+    const bool is_exported = std::ranges::count(kExportedKeys, section) + std::ranges::count(kLlmKeys, section) > 0;
+    if (section != key && is_exported && config.values.contains(section) && config.values[section].is_object()) {
       config.values[section].erase(key.substr(section.size() + 1));
     }
   }

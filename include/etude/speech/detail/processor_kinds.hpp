@@ -52,6 +52,14 @@ inline std::shared_ptr<const Frontend> make_feature_extractor(Section& conf, con
   return parse_feature_extractor(needed_file(conf, find, "file", "preprocessor_config.json"));
 }
 
+/// FunASR's name for Whisper's front end.
+inline std::shared_ptr<const Frontend> make_whisper_frontend(Section& conf, const FileFinder& /*find*/) {
+  WhisperFeatureOptions options;
+  conf.read("n_mels", options.feature_size);
+  conf.read("do_pad_trim", options.pad_to_chunk);
+  return conf.checked([&] { return std::make_shared<WhisperFeatureExtractor>(options); });
+}
+
 inline std::shared_ptr<const Tokenizer> make_characters(Section& conf, const FileFinder& find) {
   std::vector<std::string> symbols = parse_token_list(needed_file(conf, find, "file", "tokens.json"));
   std::int64_t unknown = AlphabetTokenizer::kUnknown;
@@ -112,6 +120,7 @@ inline const std::initializer_list<std::pair<const char*, MakeFrontend>> kFronte
     {"WavFrontend", make_wav_frontend},
     {"wav_frontend", make_wav_frontend},
     {"Waveform", make_waveform},
+    {"WhisperFrontend", make_whisper_frontend},
     {"FeatureExtractor", make_feature_extractor},
 };
 
