@@ -46,5 +46,6 @@ protozero=$(sed -n 's/^protozero_INCLUDE_DIR:PATH=//p' "$build/CMakeCache.txt")
 find "$build/lint" -name '*.cpp' -print0 | sort -z | xargs -0 -P "$(nproc)" -I{} clang-tidy --quiet --config-file=.clang-tidy {} -- \
   "${flags[@]}" -Wall -Wextra -idirafter "$protozero" \
   -idirafter "$(dirname "$(realpath "$(command -v clang-tidy)")")/../include" -DGLOG_USE_GLOG_EXPORT \
-  -DETUDE_WITH_ARCHIVE -DETUDE_WITH_HDF5 -DETUDE_WITH_PROTOZERO \
-  '-DETUDE_SOURCE_DIR=""' '-DETUDE_PROGRAM_DIR=""' '-DETUDE_PEERS_SCRIPT=""' '-DETUDE_RCLONE=""' '-DETUDE_CMAKE=""'
+  -DETUDE_WITH_ARCHIVE -DETUDE_WITH_FFMPEG -DETUDE_WITH_HDF5 -DETUDE_WITH_PARQUET -DETUDE_WITH_PROTOZERO \
+  '-DETUDE_SOURCE_DIR=""' '-DETUDE_PROGRAM_DIR=""' '-DETUDE_PEERS_SCRIPT=""' '-DETUDE_RCLONE=""' '-DETUDE_CMAKE=""' \
+  '-DETUDE_FFMPEG=""'

@@ -137,11 +137,11 @@ TEST_CASE("a key may start with a dot, and members that make no utterance are na
                                  {"inner.tar", "x"},
                                  {"raw", "x"},
                                  {"v.txt", "A"},
-                                 {"v.webm", "x"}});
+                                 {"v.ape", "x"}});
   const etude::Corpus corpus(write_tar(dir / "a.tar", members), all_readers());
   CHECK(keys_in(corpus) == KeyList{".a", "..b.1", "c"});
   CHECK(rejected_by(corpus) == KeyList{"raw", "c.flac", "inner.tar"});
-  CHECK_THAT(faults_of(corpus), ContainsSubstring("v.webm is in no format") && ContainsSubstring("ffmpeg"));
+  CHECK_THAT(faults_of(corpus), ContainsSubstring("v.ape is in no format") && ContainsSubstring("ffmpeg"));
 }
 
 TEST_CASE("NeMo's _skipme leaves a row out if Python takes it for true") {

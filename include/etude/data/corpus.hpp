@@ -32,8 +32,9 @@ struct ReleasedFilter;
 class Corpus {
  public:
   /// Opens the index, and makes it first if there is none or the corpus has changed. `path` is what `read_manifest`
-  /// takes, a tar shard, a folder or a list of shards, NeMo's tarred set, Lhotse's Shar, or a `feats.scp`, and may have
-  /// brace patterns. Throws InputError for what is malformed, and Error if the storage fails.
+  /// takes, a tar shard, a folder or a list of shards, NeMo's tarred set, Lhotse's Shar, a `feats.scp`, or Parquet
+  /// files, and may have brace patterns. A Parquet file's name may have `*`. Throws InputError for what is malformed,
+  /// and Error if the storage fails.
   explicit Corpus(const std::filesystem::path& path, CorpusOptions options = {});
 
   /// A manifest's utterances, behind an index that lives in memory. Messages call the corpus by `path`.

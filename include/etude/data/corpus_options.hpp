@@ -92,6 +92,8 @@ struct CorpusOptions {
   ProgressCallback on_progress{};
   /// As in ManifestOptions. Each version has an index of its own.
   std::uint8_t reader_version = kReaderVersion;
+  /// For Parquet files, set it to `etude::parquet_reader()` from etude/data/parquet.hpp. It is used while reading too.
+  std::shared_ptr<const detail::ParquetReader> parquet{};
 };
 
 /// A corpus of a mixture, by its path or in memory.

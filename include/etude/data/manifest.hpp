@@ -18,6 +18,10 @@
 
 namespace etude {
 
+namespace detail {
+class ParquetReader;
+}  // namespace detail
+
 /// What an utterance's `source` holds. Only a Corpus gives features.
 enum class SourceKind : std::uint8_t {
   audio,         ///< a recording, for `read_audio`
@@ -82,6 +86,10 @@ struct Utterance {
   std::uint8_t reader_version = kReaderVersion;
   /// For a recording in memory: the bytes that its file would have. `source` is then only its name in messages.
   std::shared_ptr<const std::string> recording{};
+  /// Whether the recording is compressed in a Parquet file. `offset` is then its row, from 0.
+  bool is_packed = false;
+  /// What unpacks such a recording: its corpus's `CorpusOptions::parquet`.
+  std::shared_ptr<const detail::ParquetReader> parquet{};
 
   /// The manifest's other fields.
   nlohmann::json extras() const;

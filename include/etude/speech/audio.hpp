@@ -1,4 +1,5 @@
-// Reads recordings of any rate and channel count. Not part of etude.hpp, since it needs libsndfile.
+// Reads recordings of any rate and channel count. Not part of etude.hpp, since it needs libsndfile. M4A, AAC and WebM
+// need etude/speech/ffmpeg.hpp too.
 #pragma once
 
 #include <cstdint>
@@ -20,7 +21,8 @@ inline std::vector<float> read_audio(const Utterance& utterance, int rate);
 /// The number of samples that `read_audio` gives, from the header alone where possible. Throws as `read_audio` does.
 inline std::int64_t count_samples(const Utterance& utterance, int rate);
 
-/// An utterance's length, in any format that libsndfile reads, for `CorpusOptions::seconds_of`. Throws as `read_audio`.
+/// An utterance's length, in any format that `read_audio` reads, for `CorpusOptions::seconds_of`. Throws as
+/// `read_audio`.
 inline double seconds_of(const Utterance& utterance);
 
 }  // namespace etude

@@ -17,6 +17,10 @@ namespace detail {
 /// So many records are read in one call.
 inline constexpr std::size_t kRecordBlock = 4096;
 
+inline bool is_pattern(const std::filesystem::path& path) {
+  return is_parquet_wildcard(path) || expand_pattern(path).front() != path.string();
+}
+
 inline std::shared_ptr<const IndexFile> open_index(const std::filesystem::path& corpus, const CorpusOptions& options) {
   require_option(options.num_workers >= 0 && options.num_workers <= 1024, "num_workers", options.num_workers,
                  "from 0 to 1024");
@@ -28,15 +32,17 @@ inline std::shared_ptr<const IndexFile> open_index(const std::filesystem::path& 
       return false;
     }
     const IndexSummary& summary = index->summary();
-    return summary.stamps.are_current() &&
-           (summary.unreadable.empty() || summary.has_measured_any_format || !options.seconds_of);
+    const bool reads_no_more =
+        !options.seconds_of ||
+        (summary.has_measured_any_format &&
+         (summary.has_used_ffmpeg || open_media.load() == nullptr || options.reader_version == 1));
+    return summary.stamps.are_current() && (summary.unreadable.empty() || reads_no_more);
   };
   const auto make = [&](const std::filesystem::path& path) {
     CorpusFiles(corpus, options.use_features).write_index(corpus, options, path);
   };
   // A mistyped path should leave no folder for an index behind.
-  if (std::error_code code;
-      !std::filesystem::exists(corpus, code) && expand_pattern(corpus).front() == corpus.string()) {
+  if (std::error_code code; !std::filesystem::exists(corpus, code) && !is_pattern(corpus)) {
     throw InputError("cannot open " + corpus.string() + ": No such file or directory; check the path");
   }
   if (!open_or_make(index_folders(corpus, options), index_name(corpus, options), options.on_progress, try_open, make)) {
@@ -82,6 +88,9 @@ ETUDE_INLINE std::int64_t Corpus::target_len(std::size_t index) const {
 ETUDE_INLINE Utterance Corpus::with_lengths(std::size_t index, Utterance utterance) const {
   utterance.source_len = source_len(index);
   utterance.target_len = target_len(index);
+  if (utterance.is_packed) {
+    utterance.parquet = options_.parquet;
+  }
   return utterance;
 }
 
@@ -262,8 +271,7 @@ ETUDE_INLINE std::pair<std::shared_ptr<char>, std::size_t> Corpus::mapped(
 ETUDE_INLINE bool needs_index(const std::filesystem::path& path, double manifest_mb) {
   std::error_code code;
   const std::filesystem::file_status status = std::filesystem::status(path, code);
-  if (std::filesystem::exists(status) ? std::filesystem::is_other(status)
-                                      : detail::expand_pattern(path).front() == path.string()) {
+  if (std::filesystem::exists(status) ? std::filesystem::is_other(status) : !detail::is_pattern(path)) {
     return false;  // a pipe can only be read once, and read_manifest says what is wrong with a missing file
   }
   const detail::CorpusFiles found(path);

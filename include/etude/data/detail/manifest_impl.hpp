@@ -32,7 +32,7 @@ ETUDE_INLINE std::filesystem::path Utterance::audio_path() const {
 ETUDE_INLINE bool Utterance::is_read_whole(detail::Internal /*unused*/) const {
   constexpr double bytes_per_second = 48000 * 2 * 2;  // more than most speech takes
   const bool from_start = start == 0 && first_frame == 0;
-  return bytes > 0 && bytes <= (std::uint64_t{64} << 20U) && from_start &&
+  return !is_packed && bytes > 0 && bytes <= (std::uint64_t{64} << 20U) && from_start &&
          (!duration || static_cast<double>(bytes) < (*duration + 0.1) * bytes_per_second);
 }
 

@@ -40,7 +40,7 @@ class SoundListReader {
  private:
   static bool is_audio(const std::string& name) {
     const TarMember file{.name = name};
-    return is_audio_member(&file);
+    return is_audio_member(&file) || is_media_member(&file);
   }
 
   /// One of Lhotse's recordings or cuts becomes a cut of one channel, without supervisions.

@@ -12,19 +12,10 @@ namespace etude::detail {
 
 inline constexpr const char* kConvertToFlac = "convert it with `ffmpeg -i IN OUT.flac`";
 
-/// The name of a container of sound that libsndfile does not read; empty for any other file.
+/// The name of a container of sound that etude does not read; empty for any other file.
 inline std::string_view foreign_audio_format(std::string_view start) {
-  if (start.starts_with("\x1a\x45\xdf\xa3")) {
-    return "WebM or Matroska";
-  }
-  if (start.find("ftyp") == 4) {
-    return "MP4 or M4A";
-  }
   if (start.starts_with("\x30\x26\xb2\x75")) {
     return "WMA";
-  }
-  if (start.starts_with("\xff\xf1") || start.starts_with("\xff\xf9")) {
-    return "AAC";
   }
   return start.starts_with("#!AMR") ? "AMR" : "";
 }
@@ -32,8 +23,7 @@ inline std::string_view foreign_audio_format(std::string_view start) {
 /// Throws for a file that was named as text, and that no change of its encoding would mend.
 inline void refuse_binary_format(const std::string& path, std::string_view start) {
   using namespace std::string_view_literals;
-  constexpr const char* table =
-      "write its recordings and transcripts into a shard, as docs/corpora.md shows for Parquet";
+  constexpr const char* table = "save it as Parquet, with `datasets.Dataset.from_file(IN).to_parquet('NEW.parquet')`";
   constexpr const char* audio = "name a manifest that lists it with its transcript";
   struct Format {
     std::string_view magic;
@@ -41,8 +31,8 @@ inline void refuse_binary_format(const std::string& path, std::string_view start
     const char* fix;
   };
   static constexpr std::array formats{
-      Format{"PAR1\x15", "a Parquet table", table},
-      Format{"ARROW1\0"sv, "an Arrow table", table},
+      Format{"PAR1\x15", "a Parquet table", "give its name the ending .parquet"},
+      Format{"ARROW1\0"sv, "an Arrow table", "save it as Parquet"},
       Format{"\xff\xff\xff\xff", "an Arrow table", table},
       Format{"PK\3\4", "a zip archive, such as a spreadsheet or a model", "unpack it, or save it as text"},
       Format{"\x89HDF", "an HDF5 file", "name the cuts that point into it"},

@@ -9,6 +9,7 @@
 #include <cerrno>
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -55,6 +56,12 @@ class InputFile {
   /// Bytes in memory, as if they were a file called `name`. They must outlive the object, which has no descriptor.
   InputFile(std::filesystem::path name, std::string_view bytes)
       : path_(std::move(name)), descriptor_(-1), size_(bytes.size()), memory_(bytes) {}
+
+  /// The same for bytes that the object keeps alive.
+  InputFile(std::filesystem::path name, std::shared_ptr<const std::string> bytes)
+      : InputFile(std::move(name), std::string_view(*bytes)) {
+    owner_ = std::move(bytes);
+  }
 
   InputFile(const InputFile&) = delete;
   InputFile& operator=(const InputFile&) = delete;
@@ -139,6 +146,7 @@ class InputFile {
   std::uint64_t start_ = 0;
   bool is_member_ = false;
   std::string loaded_;
+  std::shared_ptr<const std::string> owner_;
   std::optional<std::string_view> memory_;
 };
 

@@ -46,7 +46,7 @@ class MonoReader {
       sound_.refuse(kCutShort);
     }
     std::tie(first_, count_) = range_of(utterance, sound_, sound_.info().frames);
-    if (first_ > 0 && sf_seek(sound_.get(), first_, SEEK_SET) != first_) {
+    if (first_ > 0 && !sound_.skip_to(first_)) {
       sound_.refuse(kCutShort);
     }
   }
@@ -93,7 +93,7 @@ class MonoReader {
     std::vector<float> mono;
     mono.reserve(std::clamp<sf_count_t>(count, 0, 1U << 20U));
     while (const sf_count_t frames =
-               sf_readf_float(sound_.get(), block.data(), std::min(block_frames, count - std::ssize(mono)))) {
+               sound_.read_frames(block.data(), std::min(block_frames, count - std::ssize(mono)))) {
       if (channels == 1) {
         mono.insert(mono.end(), block.begin(), block.begin() + frames);
         continue;

@@ -1,4 +1,4 @@
-// A recording that libsndfile has open.
+// A recording that libsndfile has open, or else FFmpeg.
 #pragma once
 
 #include <sndfile.h>
@@ -12,8 +12,9 @@
 #include <optional>
 #include <string>
 
-#include "etude/data/manifest.hpp"
+#include "etude/data/detail/parquet_source.hpp"
 #include "etude/formats/detail/audio_containers.hpp"
+#include "etude/formats/detail/media_decoder.hpp"
 
 namespace etude::detail {
 
@@ -23,10 +24,7 @@ class SoundFile {
  public:
   /// With `load`, the whole file is read now, in one call.
   SoundFile(const Utterance& utterance, bool load)
-      : recording_(utterance.recording),
-        file_(recording_ ? InputFile(utterance.source, std::string_view(*recording_))
-                         : InputFile(existing(utterance.audio_path()), utterance.offset, utterance.bytes)),
-        is_strict_(utterance.reader_version > 1) {
+      : file_(open_existing(utterance)), is_strict_(utterance.reader_version > 1) {
     if (load) {
       file_.load();
     }
@@ -34,26 +32,24 @@ class SoundFile {
     if (is_strict_ && wav_) {
       require_readable_wav();
     }
-    SF_VIRTUAL_IO io{.get_filelen = size, .seek = seek, .read = read, .write = nullptr, .tell = tell};
-    static std::mutex mutex;  // libsndfile keeps the reason for a failed open in a global
-    const std::scoped_lock lock(mutex);
-    sound_.reset(sf_open_virtual(&io, SFM_READ, &info_, this));
-    if (!sound_ && !file_.is_member() && !recording_) {  // a format without a header is known by its extension
-      place_ = size(this);
-      sound_.reset(sf_open(std::filesystem::absolute(file_.path()).c_str(), SFM_READ, &(info_ = {})));
-    }
-    if (!sound_) {
-      if (const std::string_view format = foreign_audio_format(file_.read_up_to(0, 12)); !format.empty()) {
-        refuse(concat("it is ", format, ", which etude does not read; ", kConvertToFlac));
-      }
-      refuse(concat(sf_strerror(nullptr), " Replace it with a WAV or FLAC file"));
+    if (const std::string fault = open_with_sndfile(); !sound_) {
+      open_with_ffmpeg(fault);
     }
     if (info_.samplerate < 1000 || info_.samplerate > 1000000) {
       refuse(concat("its header gives a rate of ", info_.samplerate, " Hz; replace it"));
     }
   }
 
-  SNDFILE* get() const { return sound_.get(); }
+  /// Call it before reading. Gives whether the frame has been reached.
+  bool skip_to(sf_count_t frame) {
+    return (media_ ? media_->skip_to(frame) : sf_seek(sound_.get(), frame, SEEK_SET)) == frame;
+  }
+
+  /// Writes up to `frames` interleaved frames, and gives their number.
+  sf_count_t read_frames(float* samples, sf_count_t frames) {
+    return media_ ? media_->read(samples, frames) : sf_readf_float(sound_.get(), samples, frames);
+  }
+
   const SF_INFO& info() const { return info_; }
   bool is_cut_short() const { return detail::is_cut_short(file_); }
   bool is_mp3() const { return container() == kMpegFormat; }
@@ -71,6 +67,9 @@ class SoundFile {
   /// Call this after reading all that libsndfile gives, which is `frames`. libsndfile stops at a guessed length in an
   /// MP3 file without a Xing frame, and after the first of several streams.
   bool has_unread_sound(sf_count_t frames) const {
+    if (media_) {
+      return media_->skip_to(frames + 1) > frames;
+    }
     const auto place = static_cast<std::uint64_t>(place_);
     if (is_mp3() && is_strict_) {
       // A Xing frame holds no sound, and tells the decoder to drop the encoder's delay and padding.
@@ -104,6 +103,45 @@ class SoundFile {
 
   unsigned container() const { return static_cast<unsigned>(info_.format) & SF_FORMAT_TYPEMASK; }
 
+  /// Gives the reason for a failure.
+  std::string open_with_sndfile() {
+    SF_VIRTUAL_IO io{.get_filelen = size, .seek = seek, .read = read, .write = nullptr, .tell = tell};
+    static std::mutex mutex;  // libsndfile keeps the reason for a failed open in a global
+    const std::scoped_lock lock(mutex);
+    sound_.reset(sf_open_virtual(&io, SFM_READ, &info_, this));
+    // A format without a header is known by its extension.
+    if (!sound_ && !file_.is_member() && file_.descriptor() >= 0 && !(is_strict_ && media_container(file_))) {
+      place_ = size(this);
+      sound_.reset(sf_open(std::filesystem::absolute(file_.path()).c_str(), SFM_READ, &(info_ = {})));
+    }
+    return sound_ ? "" : sf_strerror(nullptr);
+  }
+
+  void open_with_ffmpeg(const std::string& sndfile_fault) {
+    require_working_storage();
+    const std::optional<MediaContainer> container = media_container(file_);
+    const std::string_view format = container ? container->name : foreign_audio_format(file_.read_up_to(0, 12));
+    if (format.empty()) {
+      refuse(sndfile_fault + " Replace it with a WAV or FLAC file");
+    }
+    if (!container || !is_strict_) {  // a stored run of version 1 has left such recordings out
+      refuse(concat("it is ", format, ", which etude does not read; ", kConvertToFlac));
+    }
+    const OpenMedia open = open_media;
+    if (open == nullptr) {
+      refuse(concat("it is ", format, ", which needs FFmpeg's libraries: call etude::use_ffmpeg from ",
+                    "etude/speech/ffmpeg.hpp, build etude-asr where they are installed, or ", kConvertToFlac));
+    }
+    container->require_whole(file_);
+    // These containers state no length to the sample, so a first decoder counts through the packets.
+    const sf_count_t frames = open(file_, container->demuxer)->skip_to(SF_COUNT_MAX);
+    media_ = open(file_, container->demuxer);
+    info_ = {};
+    info_.frames = frames;
+    info_.samplerate = media_->rate();
+    info_.channels = media_->channels();
+  }
+
   void require_readable_wav() const {
     if (wav_->coding.tag == WavCoding::kMp3) {
       refuse(concat("it is MP3 inside a WAV file, which etude does not read; ", kConvertToFlac));
@@ -117,13 +155,16 @@ class SoundFile {
     throw InputError("cannot read the audio " + path.string() + ": " + problem);
   }
 
-  static std::filesystem::path existing(const std::filesystem::path& path) {
-    std::error_code code;
-    if (const auto status = std::filesystem::status(path, code);
-        std::filesystem::status_known(status) && !std::filesystem::is_regular_file(status)) {
-      refuse(path, "there is no such file; correct the path");
+  static InputFile open_existing(const Utterance& utterance) {
+    if (!utterance.recording) {
+      const std::filesystem::path path = utterance.audio_path();
+      std::error_code code;
+      if (const auto status = std::filesystem::status(path, code);
+          std::filesystem::status_known(status) && !std::filesystem::is_regular_file(status)) {
+        refuse(path, "there is no such file; correct the path");
+      }
     }
-    return path;
+    return open_source(utterance);
   }
 
   static sf_count_t size(void* self) { return static_cast<sf_count_t>(static_cast<SoundFile*>(self)->file_.size()); }
@@ -157,7 +198,6 @@ class SoundFile {
     return count;
   }
 
-  std::shared_ptr<const std::string> recording_;
   InputFile file_;
   /// Off for the rules of version 1, under which a stored run may have read a part of a recording.
   bool is_strict_;
@@ -166,6 +206,7 @@ class SoundFile {
   std::exception_ptr storage_failure_;
   SF_INFO info_{};
   std::unique_ptr<SNDFILE, int (*)(SNDFILE*)> sound_{nullptr, sf_close};
+  std::unique_ptr<MediaDecoder> media_;
 };
 
 }  // namespace etude::detail

@@ -3,6 +3,7 @@
 
 #include "etude/data/detail/forms/manifest_form.hpp"
 #include "etude/data/detail/forms/nemo_form.hpp"
+#include "etude/data/detail/forms/published_form.hpp"
 #include "etude/data/detail/forms/shar_form.hpp"
 #include "etude/data/detail/forms/tar_form.hpp"
 
@@ -11,7 +12,8 @@ namespace etude::detail {
 class CorpusFiles {
  public:
   explicit CorpusFiles(const std::filesystem::path& path, bool use_features = false) : corpus_(path) {
-    add_forms<ManifestForm, NemoForm, SharForm, TarForm>();  // all forms, in the order in which they are asked
+    add_forms<ManifestForm, NemoForm, SharForm, TarForm,
+              PublishedForm>();  // all forms, in the order in which they are asked
     found_.use_features = use_features;
     const std::vector<std::string> names =
         found_.stamps.watch(path) ? std::vector{path.string()} : expand_pattern(path);
@@ -68,7 +70,7 @@ class CorpusFiles {
     EncodedPart part;
     for (const auto& [folder, form] : shard_folders_) {
       builder.watch(folder / kAllTarFiles);
-      for (const std::filesystem::path& tar : tar_files_under(folder)) {
+      for (const std::filesystem::path& tar : files_under(folder, is_tar_file)) {
         if (known.insert(std::filesystem::canonical(tar, code)).second && !form->holds_no_speech(tar)) {
           part.unreadable.push_back(
               {tar, concat("it is under ", folder.string(), ", but is not one of that folder's own shards; name all ",
@@ -130,13 +132,15 @@ class CorpusFiles {
         return;
       }
     }
-    throw InputError(folder.string() + " is a folder without a wav.scp, a feats.scp or shards: name a manifest in it");
+    throw InputError(folder.string() +
+                     " is a folder without a wav.scp, a feats.scp, shards or metadata: name a manifest in it, such as "
+                     "Common Voice's train.tsv");
   }
 
   void add_text(const std::filesystem::path& path, const std::string& list) {
     LineReader reader(path);
     std::string first;
-    const bool is_table = !reader.next_filled(first) || first.starts_with('[') || is_scp(path);
+    const bool is_table = !reader.next_filled(first) || first.starts_with('[') || is_scp(path) || table_dialect(first);
     const bool has_rows = !is_table && first.starts_with('{') && !first.ends_with(".tar");  // or it is a pattern
     if (has_rows && claimed(&CorpusForm::claim_rows, path, nlohmann::json::parse(first, nullptr, false))) {
       return;

@@ -1,4 +1,4 @@
-// The rows of FunASR's, WeNet's and NeMo's manifests.
+// The rows of FunASR's, WeNet's and NeMo's manifests, and of Hugging Face's metadata.jsonl.
 #pragma once
 
 #include <c10/util/StringUtil.h>
@@ -7,6 +7,7 @@
 
 #include "etude/data/detail/forms/json_rows.hpp"
 #include "etude/data/detail/forms/lhotse.hpp"
+#include "etude/data/detail/forms/published_rows.hpp"
 
 namespace etude::detail {
 
@@ -113,12 +114,27 @@ inline Utterance from_nemo(JsonRow& row, const ManifestBuilder& manifest) {
   return utterance;
 }
 
+/// A metadata.jsonl may have any further field, such as "source" for where a recording was found.
+inline bool is_audio_folder_row(JsonRow& row) {
+  if (row.has(nemo_audio_field(row))) {
+    return false;
+  }
+  const bool has_other_form = row.has("source") || row.has("wav") || row.has("messages");
+  const bool may_have_any =
+      std::string_view(row.file()).ends_with("metadata.jsonl") && !row.has("target") && !row.has("txt");
+  return (!has_other_form || may_have_any) && !file_name_columns(row.rest()).empty();
+}
+
 /// The form is told by the field that names the audio.
 inline void add_row(JsonRow row, ManifestBuilder& manifest, LhotseReader& cuts) {
   const ManifestOptions& options = manifest.options();
   Utterance utterance;
   if (row.has("supervisions") || row.has("tracks")) {
     cuts.add(row);
+    return;
+  }
+  if (is_audio_folder_row(row)) {
+    add_published(row, take_file_name(row, folder_of_table(row.file())), manifest);
     return;
   }
   if (is_skipped(row, manifest)) {
@@ -136,7 +152,7 @@ inline void add_row(JsonRow row, ManifestBuilder& manifest, LhotseReader& cuts) 
   } else if (row.has("sources") || row.has("recording_id")) {
     row.fail("these are Lhotse's recordings or supervisions: join them with `lhotse cut simple`, and name the cuts");
   } else {
-    row.fail(concat(R"(no "source", "wav" or "audio_filepath" field: )", JsonRow::kForm));
+    row.fail(concat(R"(no "source", "wav", "audio_filepath" or "file_name" field: )", JsonRow::kForm));
   }
   if (utterance.duration && *utterance.duration <= 0) {
     row.fail("the utterance does not end after it starts: correct its times");

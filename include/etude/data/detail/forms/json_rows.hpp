@@ -22,6 +22,7 @@ class JsonRow {
   static constexpr const char* kForm =
       R"(each line must be like {"key": "a1", "source": "a1.wav", "source_len": 120, "target": "HELLO"})";
 
+  const std::string& file() const { return *file_; }
   std::string where() const { return concat(*file_, ":", line_); }
   [[noreturn]] void fail(const std::string& problem) const { throw InputError(where() + ": " + problem); }
 

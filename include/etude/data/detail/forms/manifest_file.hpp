@@ -10,6 +10,8 @@
 
 #include "etude/data/detail/forms/json_forms.hpp"
 #include "etude/data/detail/forms/kaldi.hpp"
+#include "etude/data/detail/forms/published_folder.hpp"
+#include "etude/data/detail/forms/tables.hpp"
 
 namespace etude::detail {
 
@@ -30,6 +32,12 @@ inline bool has_tar_name(const std::filesystem::path& path) {
 }
 
 [[noreturn]] inline void refuse_list_line(const LineReader& reader, const std::string& line) {
+  if (const std::string name = lower_case(reader.name()); name.ends_with(".csv") || name.ends_with(".tsv")) {
+    reader.fail(
+        concat("'", line.substr(0, 200), "' is no header that etude knows: a table's first row names the ",
+               "columns 'file_name' and 'text' with commas between them, as Hugging Face's does, or 'path' and ",
+               "'sentence' with tabs and without quotes, as Common Voice's does"));
+  }
   reader.fail(concat("'", line.substr(0, 200),
                      "' is neither a JSON object nor the path of a manifest: correct it. For ",
                      "Kaldi's files, name their folder or their wav.scp"));
@@ -39,7 +47,7 @@ inline bool has_tar_name(const std::filesystem::path& path) {
 inline std::vector<std::filesystem::path> read_list(LineReader& reader) {
   std::vector<std::filesystem::path> paths;
   for (std::string line; reader.next_filled(line);) {
-    if (has_tar_name(line)) {
+    if (has_tar_name(line) || has_parquet_name(line)) {
       throw NeedsIndex(concat(reader.name(), ":", reader.number(), ": this is a shard"));
     }
     const Utterance place{.source = line, .file = std::make_shared<const std::string>(reader.name())};
@@ -50,25 +58,55 @@ inline std::vector<std::filesystem::path> read_list(LineReader& reader) {
   return paths;
 }
 
+inline std::vector<std::filesystem::path> manifests_in(const std::filesystem::path& folder) {
+  const std::filesystem::path scp = plain_or_gzipped(folder / "wav.scp");
+  std::vector<std::filesystem::path> paths = scp.empty() ? published_tables_in(folder) : std::vector{scp};
+  if (paths.empty()) {
+    throw InputError(folder.string() + " is a folder without a wav.scp or metadata: name a manifest in it, such as " +
+                     "Common Voice's train.tsv");
+  }
+  return paths;
+}
+
+/// Gives whether the file has any row.
+inline bool read_json_rows(LineReader& reader, bool is_list, ManifestBuilder& manifest, LhotseReader& cuts) {
+  bool filled = false;
+  JsonRows rows(reader, [&](JsonRow row) {
+    add_row(std::move(row), manifest, cuts);
+    filled = true;
+  });
+  if (is_list) {
+    rows.read_list();
+  } else if (manifest.index() != nullptr) {
+    rows.read_lines(manifest.index()->options->num_workers);
+  } else {
+    rows.read_lines();
+  }
+  return filled;
+}
+
 /// Gives the paths in it if it is a list of manifests, and otherwise adds its utterances.
-inline std::vector<std::filesystem::path> read_one(std::filesystem::path path, ManifestBuilder& manifest,
+inline std::vector<std::filesystem::path> read_one(const std::filesystem::path& path, ManifestBuilder& manifest,
                                                    LhotseReader& cuts, bool may_add) {
   if (std::error_code code; std::filesystem::is_directory(path, code)) {
-    const std::filesystem::path scp = plain_or_gzipped(path / "wav.scp");
-    if (scp.empty()) {
-      throw InputError(path.string() + " is a folder without a wav.scp: name a manifest in it");
+    for (const std::filesystem::path& file : manifests_in(path)) {
+      if (!read_one(file, manifest, cuts, may_add).empty()) {
+        throw InputError(file.string() + " is a list of manifests, and no table: name it, in place of its folder");
+      }
     }
-    path = scp;
+    return {};
   }
-  if (manifest.index() == nullptr && (has_tar_name(path) || is_kaldi_file(path, "feats.scp"))) {
-    throw NeedsIndex(path.string() + (has_tar_name(path) ? " is a shard" : " lists features"));
+  const bool is_shard = has_tar_name(path) || has_parquet_name(path);
+  if (manifest.index() == nullptr && (is_shard || is_kaldi_file(path, "feats.scp"))) {
+    throw NeedsIndex(path.string() + (is_shard ? " is a shard" : " lists features"));
   }
   LineReader reader(path, manifest.on_progress());
   std::string first;
   const bool filled = reader.next_filled(first);
   reader.put_back(first);
   const bool json = first.starts_with('{') || first.starts_with('[');
-  if (filled && !json && !is_scp(path)) {
+  const std::optional<TableDialect> dialect = json ? std::nullopt : table_dialect(first);
+  if (filled && !json && !is_scp(path) && !dialect) {
     return read_list(reader);
   }
   if (!may_add) {
@@ -78,18 +116,10 @@ inline std::vector<std::filesystem::path> read_one(std::filesystem::path path, M
   bool empty = true;
   if (is_scp(path)) {
     empty = !KaldiReader(path, manifest).read();
+  } else if (dialect) {
+    empty = !read_table(reader, *dialect, manifest);
   } else {
-    JsonRows rows(reader, [&](JsonRow row) {
-      add_row(std::move(row), manifest, cuts);
-      empty = false;
-    });
-    if (first.starts_with('[')) {
-      rows.read_list();
-    } else if (manifest.index() != nullptr) {
-      rows.read_lines(manifest.index()->options->num_workers);
-    } else {
-      rows.read_lines();
-    }
+    empty = !read_json_rows(reader, first.starts_with('['), manifest, cuts);
   }
   if (empty) {
     throw InputError(path.string() + " has no utterances: write one on each line");

@@ -88,6 +88,12 @@ inline bool is_audio_member(const TarMember* member) {
   return std::ranges::find(known, extension_of(member->name)) != known.end();
 }
 
+/// Such a member may be a video beside the recording, so it counts only where a sample has no other recording.
+inline bool is_media_member(const TarMember* member) {
+  static constexpr std::array<std::string_view, 7> known{"aac", "webm", "weba", "mp4", "m4b", "mka", "3gp"};
+  return std::ranges::find(known, extension_of(member->name)) != known.end();
+}
+
 inline std::string link_fault(const TarMember& member) {
   return concat("its member ", member.name, " is a link or a sparse file; write the shard again with `tar -h ",
                 "--hard-dereference`, and without --sparse");

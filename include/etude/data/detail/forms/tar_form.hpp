@@ -115,7 +115,7 @@ class TarSampleReader {
       }
     }
     // WeNet's shards are those with nothing but text beside the audio.
-    if (options_.reader_version > 1 && is_audio_member(data) && sample.with_extension("json") == nullptr) {
+    if (options_.reader_version > 1 && !is_npy_member(data) && sample.with_extension("json") == nullptr) {
       utterance.channel = 0;
     }
     add(*data, std::move(utterance));
@@ -141,6 +141,10 @@ class TarSampleReader {
   const TarMember* data_of(const TarSample& sample) const {
     const auto audio = std::ranges::find_if(sample.members, is_audio_member);
     const TarMember* features = sample.with_extension("npy");
+    if (audio == sample.members.end() && features == nullptr && options_.reader_version > 1) {
+      const auto media = std::ranges::find_if(sample.members, is_media_member);
+      return media != sample.members.end() ? *media : nullptr;
+    }
     return audio == sample.members.end() || (options_.use_features && features != nullptr) ? features : *audio;
   }
 
@@ -178,7 +182,7 @@ class TarSampleReader {
     utterance.target = text != nullptr ? text_of(*text) : "";
     const TarMember* json = sample.with_extension("json");
     nlohmann::json fields = json != nullptr ? StrictJson::parse(without_nan(text_of(*json))) : nlohmann::json();
-    for (const char* name : {"text", "txt", "target", "transcript", "transcription", "sentence"}) {
+    for (const char* name : kTranscriptFields) {
       if (!utterance.has_target && fields.contains(name) && fields.at(name).is_string()) {
         utterance.has_target = true;
         utterance.target = fields.at(name);

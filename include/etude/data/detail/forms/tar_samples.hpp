@@ -70,8 +70,9 @@ inline std::vector<TarSample> samples_of(const std::vector<const TarMember*>& me
     const bool has_plain_name = std::ranges::any_of(sample.members, [&](const TarMember* member) {
       return member->name.find_first_of("0123456789", sample.key.size()) > member->name.rfind('.');
     });
-    if (has_plain_name &&
-        (recordings == 1 || (recordings == 0 && std::ranges::count_if(sample.members, is_npy_member) == 1))) {
+    const auto matrices = std::ranges::count_if(sample.members, is_npy_member);
+    const auto others = matrices > 0 ? matrices : std::ranges::count_if(sample.members, is_media_member);
+    if (has_plain_name && (recordings == 1 || (recordings == 0 && others == 1))) {
       samples.push_back(std::move(sample));
     } else {
       std::ranges::move(group_members(sample.members, /*at_first_dot=*/false), std::back_inserter(samples));

@@ -5,6 +5,7 @@
 
 #include "etude/data/detail/index/index_writer.hpp"
 #include "etude/data/detail/index/part_encoder.hpp"
+#include "etude/formats/detail/media_decoder.hpp"
 
 namespace etude::detail {
 
@@ -28,8 +29,11 @@ class IndexBuilder {
       : options_(options),
         files_(files),
         task_(options.on_progress, "indexing " + corpus.filename().string()),
-        writer_(index, corpus, {.stamps = std::move(stamps), .has_measured_any_format = options.seconds_of != nullptr},
-                options.reader_version),
+        writer_(index, corpus,
+                {.stamps = std::move(stamps),
+                 .has_measured_any_format = options.seconds_of != nullptr,
+                 .has_used_ffmpeg = options.reader_version > 1 && open_media.load() != nullptr},
+                options),
         pool_(options.num_workers) {}
 
   const CorpusOptions& options() const { return options_; }

@@ -1,8 +1,6 @@
 // An index that is open for reading: a file, or an index that lives in memory.
 #pragma once
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <cstdint>
 #include <functional>
@@ -13,21 +11,9 @@
 
 #include "etude/data/detail/index/encoded_part.hpp"
 #include "etude/data/detail/index/reject_list.hpp"
+#include "etude/formats/detail/mapped_file.hpp"
 
 namespace etude::detail {
-
-/// Maps the file's bytes from `offset` on, so that a machine's ranks share the pages. With PROT_WRITE, a write changes
-/// only this process's copy of that page.
-inline std::shared_ptr<char> map_file(const InputFile& file, std::uint64_t offset, int protection) {
-  const std::uint64_t from = offset - (offset % ::sysconf(_SC_PAGESIZE));
-  const std::size_t bytes = file.size() - from;
-  void* start = ::mmap(nullptr, bytes, protection, MAP_PRIVATE, file.descriptor(), static_cast<off_t>(from));
-  if (start == MAP_FAILED) {
-    throw Error(concat("cannot map ", file.path().string(), " into memory: ", std::generic_category().message(errno),
-                       "; set index_dir to a folder on another file system"));
-  }
-  return {static_cast<char*>(start) + (offset - from), [=](char* /*first*/) { ::munmap(start, bytes); }};
-}
 
 /// All that an index holds beside its utterances.
 struct IndexSummary {
@@ -40,12 +26,14 @@ struct IndexSummary {
   bool has_shards = false;
   /// Whether `CorpusOptions::seconds_of` was given. If not, some of the unreadable may be readable with it.
   bool has_measured_any_format = false;
+  /// The same for `use_ffmpeg`.
+  bool has_used_ffmpeg = false;
 
   /// The stamps of separate files follow these bytes.
   std::string bytes() const {
     std::string out;
     put_text(out, content);
-    put_number(out, (has_shards ? 1U : 0U) | (has_measured_any_format ? 2U : 0U));
+    put_number(out, (has_shards ? 1U : 0U) | (has_measured_any_format ? 2U : 0U) | (has_used_ffmpeg ? 4U : 0U));
     put_number(out, parts.size());
     for (const IndexPart& part : parts) {
       put_number(out, part.first);
@@ -73,6 +61,7 @@ struct IndexSummary {
     const std::uint64_t flags = in.number();
     summary.has_shards = (flags & 1U) != 0;
     summary.has_measured_any_format = (flags & 2U) != 0;
+    summary.has_used_ffmpeg = (flags & 4U) != 0;
     for (std::uint64_t left = in.number(); left > 0 && in.good(); --left) {
       summary.parts.push_back({in.number(), std::make_shared<const std::string>(in.text()), std::string(in.text())});
     }

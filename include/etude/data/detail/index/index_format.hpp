@@ -71,7 +71,8 @@ inline void put_record(std::string& out, const Utterance& u, const IndexPart& pa
                          u.kind != SourceKind::audio,
                          u.kind == SourceKind::raw_features,
                          u.reader_version > 1,
-                         u.unit_scale};
+                         u.unit_scale,
+                         u.is_packed};
   const std::size_t start = out.size();
   std::uint64_t bits = 0;
   for (std::size_t i = 0; i < flags.size(); ++i) {
@@ -138,7 +139,8 @@ class RecordReader {
                 .beside_manifest_first = flag(2),
                 .rounded_duration = flag(3),
                 .unit_scale = flag(8),
-                .reader_version = flag(7) ? kReaderVersion : std::uint8_t{1}};
+                .reader_version = flag(7) ? kReaderVersion : std::uint8_t{1},
+                .is_packed = flag(9)};
     if (const auto duration = std::bit_cast<double>(number()); flag(4)) {
       u.duration = duration;
     }

@@ -22,12 +22,13 @@ class IndexWriter {
   static constexpr std::size_t kMaxUtterances = 4000000000;
 
   /// `corpus` is for messages.
-  IndexWriter(const std::filesystem::path& path, std::string corpus, IndexSummary summary, std::uint8_t version)
+  IndexWriter(const std::filesystem::path& path, std::string corpus, IndexSummary summary, const CorpusOptions& options)
       : path_(path),
-        version_(version),
+        version_(options.reader_version),
         file_(std::in_place, path, O_WRONLY | O_CREAT | O_EXCL),
         corpus_(std::move(corpus)),
-        summary_(std::move(summary)) {}
+        summary_(std::move(summary)),
+        repeats_(options.parquet) {}
 
   std::int64_t size() const { return std::ssize(table_); }
   void watch(const std::filesystem::path& path) { summary_.stamps.watch(path); }

@@ -8,6 +8,7 @@
 
 #include "etude/data/detail/forms/manifest_builder.hpp"
 #include "etude/data/detail/index/encoded_part.hpp"
+#include "etude/data/detail/parquet_source.hpp"
 #include "etude/formats/detail/kaldi_archive.hpp"
 
 namespace etude::detail {
@@ -106,11 +107,10 @@ class PartEncoder {
   }
 
   std::int64_t length_of(const Utterance& utterance) {
-    const std::filesystem::path path = utterance.audio_path();
     if (utterance.bytes == 0) {
-      encoded_.separate_stamps.watch(path);
+      encoded_.separate_stamps.watch(utterance.audio_path());
     }
-    const InputFile file(path, utterance.offset, utterance.bytes);
+    const InputFile file = open_source(utterance);
     if (utterance.kind != SourceKind::audio) {
       return static_cast<std::int64_t>(stored_matrix(file).rows);
     }

@@ -13,12 +13,15 @@
 #include <vector>
 
 #include "etude/data/detail/index/index_file.hpp"
+#include "etude/data/detail/parquet_source.hpp"
 
 namespace etude::detail {
 
 /// Takes 12 bytes for each utterance. Only the utterances whose hashes are equal are read back and compared.
 class RepeatFinder {
  public:
+  explicit RepeatFinder(std::shared_ptr<const ParquetReader> parquet) : parquet_(std::move(parquet)) {}
+
   void add(const EncodedPart& part) {
     hashes_.insert(hashes_.end(), part.identities.begin(), part.identities.end());
     by_likeness_.insert(by_likeness_.end(), part.by_likeness.begin(), part.by_likeness.end());
@@ -45,6 +48,11 @@ class RepeatFinder {
   }
 
  private:
+  InputFile source_of(Utterance utterance) const {
+    utterance.parquet = parquet_;
+    return open_source(utterance);
+  }
+
   /// Recordings of one length, in shards that each count their keys from 0, are all alike. A few bytes tell most of
   /// those recordings apart, so that the corpus is not read whole.
   std::vector<std::uint32_t> with_equal_middles(const IndexFile& index, std::span<const std::uint32_t> places) const {
@@ -52,8 +60,7 @@ class RepeatFinder {
     for (const std::uint32_t place : places) {
       const Utterance u = index.at(place);
       const bool is_member = by_likeness_[place];
-      by_middle[is_member ? InputFile(u.audio_path(), u.offset, u.bytes).read_up_to(u.bytes / 2, 64) : ""].push_back(
-          place);
+      by_middle[is_member ? source_of(u).read_up_to(u.bytes / 2, 64) : ""].push_back(place);
     }
     std::vector<std::uint32_t> left;
     for (const auto& [middle, equal] : by_middle) {
@@ -69,10 +76,8 @@ class RepeatFinder {
     for (const std::uint32_t place : places) {
       const Utterance u = index.at(place);
       const std::filesystem::path source = u.audio_path().lexically_normal();
-      const auto [other, fresh] =
-          seen.emplace(by_likeness_[place] ? likeness_of(u) + content_checksum(InputFile(source, u.offset, u.bytes))
-                                           : identity_of(u, source),
-                       place);
+      const auto [other, fresh] = seen.emplace(
+          by_likeness_[place] ? likeness_of(u) + content_checksum(source_of(u)) : identity_of(u, source), place);
       if (fresh) {
         continue;
       }
@@ -92,6 +97,7 @@ class RepeatFinder {
     }
   }
 
+  std::shared_ptr<const ParquetReader> parquet_;
   std::deque<std::size_t> hashes_;
   std::vector<bool> by_likeness_;
 };

@@ -24,7 +24,8 @@ inline std::vector<std::string> shard_names_in(const std::filesystem::path& fold
   std::error_code code;
   for (const auto& item : std::filesystem::directory_iterator(folder.empty() ? "." : folder, code)) {
     const std::string name = item.path().filename();
-    if (!name.starts_with('.') && (has_tar_name(name) || name.starts_with("cuts.") || name.starts_with("manifest_"))) {
+    if (!name.starts_with('.') &&
+        (has_tar_name(name) || has_parquet_name(name) || name.starts_with("cuts.") || name.starts_with("manifest_"))) {
       names.push_back(name);
     }
   }
@@ -47,37 +48,16 @@ inline bool is_tar_file(const std::filesystem::path& path) {
   }
 }
 
-/// The tar files in a folder and in its subfolders that are not hidden. Each folder is visited once, whatever links
-/// lead there.
-inline std::set<std::filesystem::path> tar_files_under(const std::filesystem::path& top) {
-  std::set<std::filesystem::path> files;
-  std::set<std::filesystem::path> visited;
-  std::error_code code;
-  for (std::set folders{top}; !folders.empty();) {
-    const std::filesystem::path folder = folders.extract(folders.begin()).value();
-    if (!visited.insert(std::filesystem::canonical(folder, code)).second) {
-      continue;
-    }
-    for (const auto& item : std::filesystem::directory_iterator(folder, code)) {
-      const bool is_folder = item.is_directory(code);
-      if (is_folder && !item.path().filename().string().starts_with('.')) {
-        folders.insert(item.path());
-      } else if (!is_folder && is_tar_file(item.path())) {
-        files.insert(item.path());
-      }
-    }
-  }
-  return files;
-}
-
 /// As the last part of a watched path, this stands for the names of the tar files under the folder.
 inline constexpr const char* kAllTarFiles = "**";
+/// The same for its metadata tables and Parquet files.
+inline constexpr const char* kAllPublishedTables = "**tables";
 
 /// A file's size and time, or a checksum of a folder's shards' names; empty for a missing or forbidden path.
 inline std::string stamp_of(const std::filesystem::path& path) {
-  if (path.filename() == kAllTarFiles) {
+  if (const bool tars = path.filename() == kAllTarFiles; tars || path.filename() == kAllPublishedTables) {
     Checksum all;
-    for (const std::filesystem::path& file : tar_files_under(path.parent_path())) {
+    for (const std::filesystem::path& file : files_under(path.parent_path(), tars ? is_tar_file : is_published_table)) {
       all.add(file.native()).add("/");
     }
     return all.text();
