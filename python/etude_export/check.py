@@ -16,11 +16,12 @@ from .graph_branches import random_ways
 from .graph_json import all_nodes
 from .guards import Guards
 from .ranges import outside_ranges
+from .rounding import rounding_of
 from .skips import BRANCH_ADVICE
 from .steps import Graph, sum_of_terms, weight_name
 
 TOLERANCE = 1e-4
-"""The greatest error of a tensor, as a share of its norm."""
+"""The greatest error of a tensor, as a share of its norm, unless the graph computes in 16 bits."""
 _SEED = 1
 
 
@@ -99,13 +100,13 @@ def _norm(tensor: Tensor) -> float:
     return float(torch.linalg.vector_norm(tensor.detach().nan_to_num(0, 0, 0) * 1.0))
 
 
-def difference_of(actual: Tensor, expected: Tensor, floor: float) -> str | None:
+def difference_of(actual: Tensor, expected: Tensor, floor: float, rounding: float = 0.0) -> str | None:
     """Says how two tensors differ, unless they agree to the tolerance. A norm under `floor` counts as `floor`."""
     if actual.shape != expected.shape:
         return f"has the shape {list(actual.shape)} instead of {list(expected.shape)}"
     if expected.is_floating_point() or expected.is_complex():
         error, scale = _norm(actual - expected), max(_norm(expected), floor)
-        if error <= TOLERANCE * scale and torch.equal(actual.isfinite(), expected.isfinite()):
+        if error <= max(TOLERANCE, rounding) * scale and torch.equal(actual.isfinite(), expected.isfinite()):
             return None
         if expected.numel() > 1:
             return f"is off by {error / scale:.2g} of its norm" if error else "is not finite in other places"
@@ -114,14 +115,16 @@ def difference_of(actual: Tensor, expected: Tensor, floor: float) -> str | None:
     return f"is {actual.item():.7g} instead of {expected.item():.7g}" if expected.numel() == 1 else "differs"
 
 
-def _first_difference(kind: str, actual: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> str | None:
+def _first_difference(
+    kind: str, actual: Mapping[str, Tensor], expected: Mapping[str, Tensor], rounding: float
+) -> str | None:
     floor = 1e-3
     if kind == "gradient of":  # one that is zero in theory, as a key's bias has, is all rounding error
         floor = max([1e-2 * _norm(value) for value in expected.values()] + [1e-30])
     for name, value in expected.items():
         if name not in actual:
             return f"the {kind} '{name}' is missing"
-        if difference := difference_of(actual[name], value, floor):
+        if difference := difference_of(actual[name], value, floor, rounding):
             return f"the {kind} '{name}' {difference}"
     return None
 
@@ -187,7 +190,8 @@ class Check:
             return _finish(outputs, loss, parameters, buffers)
 
     def _check_terms(self, archive: Archive, batch: Batch, expected: Mapping[str, Tensor]) -> None:
-        if difference := difference_of(sum_of_terms(expected, self.scales), expected["loss"], 1e-3):
+        rounding = rounding_of(archive.programs[self.graph.name])
+        if difference := difference_of(sum_of_terms(expected, self.scales), expected["loss"], 1e-3, rounding):
             raise ExportError(
                 f"On the batch with {describe(batch)}, the scaled sum of the terms {difference}, which is the step's "
                 "loss. Return every part of the loss as a Term, with a scale that is the same for all batches."
@@ -258,15 +262,16 @@ class Check:
         except RuntimeError as error:
             raise self._blame(f"{subject} fails in its backward pass: {summarise(error)}.", batch) from error
 
-        difference = _first_difference("output", actual.outputs, expected.outputs)
-        if difference := difference or _first_difference("buffer", actual.buffers, expected.buffers):
+        rounding = rounding_of(program)
+        difference = _first_difference("output", actual.outputs, expected.outputs, rounding)
+        if difference := difference or _first_difference("buffer", actual.buffers, expected.buffers, rounding):
             blamed = self._blame(f"{subject} differs from the model: {difference}.", batch)
             if random_ways(program["graph_module"]["graph"]):
                 raise ExportError(f"{blamed} A random `if` may also do more than to skip layers. {BRANCH_ADVICE}")
             raise blamed
         if self.scales:
             self._check_terms(archive, batch, expected.outputs)
-        if difference := _first_difference("gradient of", actual.gradients, expected.gradients):
+        if difference := _first_difference("gradient of", actual.gradients, expected.gradients, rounding):
             suspects = ", ".join(expected.custom_backwards)
             return refusal(
                 f"{subject} gives the model's outputs, but {difference}.",

@@ -18,10 +18,13 @@ from .decoding_check import check_decoder
 from .described import describe
 from .description import Description
 from .divisors import add_missing_weight
-from .errors import ExportError
+from .errors import ExportError, refusal
 from .graph_json import SerializedGraph, serialize_graph
+from .guards import ONE_FORMULA
 from .python_state import rehearse
 from .ranges import admit_small_sizes, input_ranges
+from .rounding import rounding_of
+from .size_conditions import Gap, with_conditions
 from .split_check import check_split
 from .stand_ins import Patcher, StandIns
 from .steps import Graph, Step, weight_name
@@ -235,7 +238,23 @@ def _trace_all(
     return traces, decoding, failure
 
 
-def _check_weights(evaluation: Trace, batches: list[Batch], found_weight: str | None, splittable: bool) -> list[str]:
+def _narrow(graphs: list[tuple[Check, SerializedGraph]], takes_any_length: bool) -> list[Gap]:
+    """Narrows the graphs' ranges to what the graphs assert, and gives the gaps in those ranges."""
+    gaps: list[Gap] = []
+    for place, (check, graph) in enumerate(graphs):
+        program, own = with_conditions(graph.program, check.guards, check.graph.inputs)
+        graphs[place] = check, dataclasses.replace(graph, program=program)
+        gaps += own
+    for gap in gaps:
+        if takes_any_length and gap.is_of_one_size:
+            problem = f"The trace holds only where {gap.condition}, but a batch of speech may have {gap.example}."
+            raise refusal(problem, gap.line, ONE_FORMULA)
+    return list(dict.fromkeys(gaps))
+
+
+def _check_weights(
+    evaluation: Trace, batches: list[Batch], found_weight: str | None, splittable: bool, rounding: float
+) -> list[str]:
     """Gives notes on how the loss is weighed."""
     notes = []
     if found_weight or not (evaluation.scales or "weight" in evaluation.outputs):
@@ -243,7 +262,7 @@ def _check_weights(evaluation: Trace, batches: list[Batch], found_weight: str | 
         notes.append(f"The step returns no weight, so the loss counts as a mean over {count}.")
     if not splittable:
         notes.append("The loss is not splittable, so an update is the weighted mean of its batches' own gradients.")
-    elif not check_split(evaluation, batches):
+    elif not check_split(evaluation, batches, rounding):
         notes.append("No batch could be split into rows, so the weight was compared only with the loss's operators.")
     return notes
 
@@ -335,6 +354,7 @@ def export(
             check_storable(written.constants)
             scales = traced.scales if graph.name in ("model", "eval") else {}
             serialized.append((Check(graph, list(traced.outputs), scales, traced.guards, written.lines), written))
+        gaps = _narrow(serialized, takes_any_length=described is not None)
         metadata: dict[str, Any] = {"version": _METADATA_VERSION, "inputs": list(named[0])}
         metadata |= _describe_outputs(traces["model"], traces["eval"])
         if recipe is not None:
@@ -356,7 +376,8 @@ def export(
                 draft = _Draft(Path(folder) / path.name, serialized, weights, metadata, files or {}, decoding)
                 archive, checked, notes = _write_and_check(draft, named)
                 if metadata["loss"]:
-                    notes += _check_weights(traces["eval"], named, found_weight, splittable)
+                    rounding = rounding_of(archive.programs["eval"])
+                    notes += _check_weights(traces["eval"], named, found_weight, splittable, rounding)
                 draft.path.replace(path)
         except OSError as error:
             raise ExportError(f"Cannot write {path}: {error.strerror}.") from error
@@ -367,4 +388,4 @@ def export(
     names = [*(graph.name for graph in planned), *(decoding.graphs if decoding else ())]
     if decoder_error:
         notes.append(f"The file has no graphs for its decoder. {str(decoder_error).splitlines()[0]}")
-    return ExportReport(path, inputs, metadata["outputs"], names, checked, notes)
+    return ExportReport(path, inputs, metadata["outputs"], names, checked, [*notes, *map(str, gaps)])

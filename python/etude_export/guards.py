@@ -1,6 +1,7 @@
 """What a trace assumes about the free sizes, and which line of the model made each assumption."""
 
 import contextlib
+import dataclasses
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -22,10 +23,19 @@ _CONSTANT_ADVICE = (
     f"tensor to int(), float(), range() or tolist(). A loop that has to stay, as a decoder's over its steps, exports "
     f"if that size is padded to one length in all batches. {_OTHERWISE}"
 )
-_BRANCH_ADVICE = (
+ONE_FORMULA = (
     "Compute both cases with one formula: F.pad(x, (0, -n % 4)) needs no `if`, and torch.sym_min and torch.sym_max "
-    f"compare sizes. {_OTHERWISE} If training never needs the other case, leave that batch out."
+    f"compare sizes. {_OTHERWISE}"
 )
+_BRANCH_ADVICE = f"{ONE_FORMULA} If training never needs the other case, leave that batch out."
+
+
+@dataclasses.dataclass(frozen=True)
+class Assertion:
+    """What the model's code has read from the sizes, and the graph asserts."""
+
+    condition: sympy.Basic
+    line: str | None
 
 
 class _RecordingList(list[Any]):
@@ -44,7 +54,10 @@ class Guards:
     """The conditions under which a trace holds."""
 
     def __init__(self) -> None:
-        self._symbols: dict[sympy.Symbol, tuple[str, int]] = {}
+        self.symbols: dict[sympy.Symbol, tuple[str, int]] = {}
+        """The input and the dimension of each free size."""
+        self.traced_sizes: dict[sympy.Symbol, int] = {}
+        self.assertions: list[Assertion] = []
         self._notes: list[tuple[sympy.Basic, str | None]] = []
 
     @contextlib.contextmanager
@@ -53,7 +66,8 @@ class Guards:
         for name, value in traced.items():
             for dim, size in enumerate(value.shape):
                 if isinstance(size, torch.SymInt):
-                    self._symbols.setdefault(size.node.expr, (name, dim))
+                    self.symbols.setdefault(size.node.expr, (name, dim))
+                    self.traced_sizes[size.node.expr] = size.node.hint
         shapes = next(iter(traced.values())).fake_mode.shape_env
         shapes.guards = _RecordingList(shapes.guards, self._notes)
         conversions = [(torch.SymBool, "__bool__"), (torch.SymInt, "__bool__"), (torch.SymFloat, "__float__")]
@@ -85,26 +99,31 @@ class Guards:
                 holds = size if hint else torch.sym_not(size)
             else:
                 holds = size != 0 if hint and convert.__name__ == "__bool__" else size == hint
+            condition = holds.node.expr if isinstance(holds, torch.SymBool) else sympy.true
             value = convert(size)
             if len(self._notes) > known:
-                message = f"The model was exported for other sizes than this batch has. See {line_of_frame(caller)}"
+                self.assertions.append(Assertion(condition, line := line_of_frame(caller)))
+                message = f"The model was exported for other sizes than this batch has. See {line}"
                 torch.ops.aten._assert_scalar.default(holds, message)
             return value
 
         return converted
 
+    def in_words(self, expression: sympy.Basic) -> str:
+        """With the inputs' names for the symbols."""
+        names = {symbol: sympy.Symbol(f"{name}.size({dim})") for symbol, (name, dim) in self.symbols.items()}
+        with sympy.evaluate(False):
+            return str(expression.xreplace(names))
+
     def explain(self, problem: str, batch: Batch) -> ExportError | None:
         """Blames a problem on an assumption that a batch breaks, if there is one."""
-        sizes = {symbol: batch[name].size(dim) for symbol, (name, dim) in self._symbols.items()}
+        sizes = {symbol: batch[name].size(dim) for symbol, (name, dim) in self.symbols.items()}
         broken = [(guard, line) for guard, line in self._notes if guard.xreplace(sizes) is sympy.false]
         if not broken:
             return None
         # PyTorch adds many guards of the form `size != 1` that no result depends on, so those come last.
         guard, line = min(broken, key=lambda note: isinstance(note[0], sympy.Ne))
-        names = {symbol: sympy.Symbol(f"{name}.size({dim})") for symbol, (name, dim) in self._symbols.items()}
-        with sympy.evaluate(False):
-            condition = guard.xreplace(names)
         if isinstance(guard, sympy.Eq) and any(side.is_number for side in guard.args) and not guard.has(Mod, PythonMod):
-            text = f"{condition.args[0]} == {condition.args[1]}"
+            text = " == ".join(map(self.in_words, guard.args))
             return refusal(f"{problem} A size became a constant: {text}.", line, _CONSTANT_ADVICE)
-        return refusal(f"{problem} The trace holds only where {condition}.", line, _BRANCH_ADVICE)
+        return refusal(f"{problem} The trace holds only where {self.in_words(guard)}.", line, _BRANCH_ADVICE)

@@ -198,7 +198,7 @@ class _SplitCheck:
                     f"{doubled_weight:g} instead of {2 * weight:g}, so it is no count.\n{_ADVICE}"
                 )
 
-    def compare_regrouped(self, batch: Batch) -> None:
+    def compare_regrouped(self, batch: Batch, rounding: float) -> None:
         """With the halves P and Q of a batch, the batches PP and QQ must give the update that PQ and QP give."""
         rows = list(range(batch[self._batched[0]].size(0)))
         first, second = rows[: len(rows) // 2], rows[-(len(rows) // 2) :]
@@ -212,10 +212,10 @@ class _SplitCheck:
         differences = [
             f"{_title(term)} is {means[term]:.6g} instead of {mean:.6g}"
             for term, mean in mixed_means.items()
-            if abs(means[term] - mean) > _LOSS_TOLERANCE * max(abs(mean), 0.1)
+            if abs(means[term] - mean) > max(_LOSS_TOLERANCE, rounding) * max(abs(mean), 0.1)
         ]
         error, norm = float((gradient - mixed_gradient).norm()), float(mixed_gradient.norm())
-        if error > _GRADIENT_TOLERANCE * norm + 1e-6:
+        if error > max(_GRADIENT_TOLERANCE, rounding) * norm + 1e-6:
             differences.append(f"the gradient is off by {error / max(norm, 1e-6):.2g} of its norm")
         if differences:
             raise ExportError(
@@ -224,7 +224,7 @@ class _SplitCheck:
             )
 
 
-def check_split(evaluation: Trace, batches: Sequence[Batch]) -> bool:
+def check_split(evaluation: Trace, batches: Sequence[Batch], rounding: float) -> bool:
     """Raises if a weight is not what its loss is a mean over. Gives whether any batch could be split."""
     check, was_split = _SplitCheck(evaluation, batches), False
     with torch.no_grad():
@@ -235,6 +235,6 @@ def check_split(evaluation: Trace, batches: Sequence[Batch]) -> bool:
                 if not was_split:
                     check.compare_doubled(batch)
             with contextlib.suppress(_NotComparable):
-                check.compare_regrouped(batch)
+                check.compare_regrouped(batch, rounding)
                 was_split = True
     return was_split

@@ -8,12 +8,13 @@ import logging
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
+from unittest import mock
 
 import torch
 import torch._dynamo.config
 from torch import Tensor
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import DimConstraints, GuardOnDataDependentSymNode
 from torch.nn.utils.rnn import PackedSequence
 
 from .autocast import scopes_as_asked
@@ -105,6 +106,11 @@ def _quickly() -> Iterator[None]:
         yield
 
 
+def _without_solving() -> contextlib.AbstractContextManager[object]:
+    """torch.export solves its guards only to suggest ranges, and sympy throws on those of two strides."""
+    return mock.patch.object(DimConstraints, "solve", lambda _: None)
+
+
 def _explain(graph: Graph, error: Exception) -> ExportError:
     line = line_of_exception(error)
     values = (value for frame, _ in traceback.walk_tb(error.__traceback__) for value in frame.f_locals.values())
@@ -126,8 +132,11 @@ def _explain(graph: Graph, error: Exception) -> ExportError:
             "model without them and compute the loss in the step. If the code is not yours to change, give a stand-in "
             "for that function.",
         )
+    problem = f"torch.export cannot trace the {graph.title}: {summarise(error)}"
+    if not any(frame.f_code.co_name == "call_step" for frame, _ in traceback.walk_tb(error.__traceback__)):
+        return refusal(problem, None, "That happened outside the model's code. Try batches of other sizes.")
     return refusal(
-        f"torch.export cannot trace the {graph.title}: {summarise(error)}",
+        problem,
         line,
         "Write this part with PyTorch's tensor operations, without numpy. If the code is not "
         "yours to change, give a stand-in for that function.",
@@ -145,7 +154,7 @@ def trace(graph: Graph, batches: Sequence[Batch], assigned: Sequence[str]) -> Tr
         with graph.prepared(), _quietly():
             skips = find_skips(graph.model, lambda: graph.call_step(fresh(example))) if graph.training else None
         module = _wrap(graph, batched_inputs(batches), assigned, skips, guards, ranks, scales)
-        with graph.prepared(), exportable_operators(), scopes_as_asked(), _quietly(), _quickly():
+        with graph.prepared(), exportable_operators(), scopes_as_asked(), _quietly(), _quickly(), _without_solving():
             program = torch.export.export(module, tuple(example.values()), dynamic_shapes=shapes, strict=False)
     except ExportError:
         raise

@@ -1,0 +1,18 @@
+"""How far two right computations of a graph may differ."""
+
+from typing import Any
+
+import torch
+from torch._export.serde import serialize as serde
+
+from .graph_nodes import all_graphs
+
+_ROUNDINGS = 4  # another order of the same operations ends within a few units of the last place
+
+
+def rounding_of(program: dict[str, Any]) -> float:
+    """As a share of a tensor's norm, by the graph's coarsest dtype. An fp32 loss of 16-bit layers is as coarse."""
+    graphs = all_graphs(program["graph_module"]["graph"])
+    codes = {value["dtype"] for graph in graphs for value in graph["tensor_values"].values()}
+    dtypes = (serde._SERIALIZE_TO_TORCH_DTYPE[code] for code in codes)
+    return _ROUNDINGS * max((torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point), default=0.0)
