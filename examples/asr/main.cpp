@@ -44,7 +44,7 @@ int if_printed(int status) {
   return status;
 }
 
-int run(int argc, char** argv) {
+int run_command(int argc, char** argv) {
   CLI::App app("Trains and runs a speech recogniser: its own Conformer, or a model from etude-export.", "etude-asr");
   app.set_version_flag("--version", etude::kVersion);
   app.require_subcommand(1);
@@ -159,7 +159,7 @@ int main(int argc, char** argv) {
 #endif
   support::keep_freed_memory();
   try {
-    return run(argc, argv);
+    return run_command(argc, argv);
   } catch (const std::exception& error) {
     const bool about_files = dynamic_cast<const std::filesystem::filesystem_error*>(&error) != nullptr;
     const std::string fix = about_files ? "; check the folder's permissions and free space" : "";

@@ -52,5 +52,5 @@ def describe(model: Hybrid, tokenizer: Tokenizer, **changes: Any) -> Description
     decoder = attention_decoder(
         Hybrid.encode, Hybrid.decode, start_id=model.end, end_id=model.end, ctc_head=lambda own, x: own.head(x)
     )
-    fields = {"ctc": Hybrid.ctc, "decoder": decoder, "blank_id": model.blank, "pretrained": False} | changes
-    return Description(frontends.fbank(20), tokenizer, **fields)
+    fields: dict[str, Any] = {"ctc": Hybrid.ctc, "decoder": decoder, "blank_id": model.blank, "pretrained": False}
+    return Description(frontends.fbank(20), tokenizer, **fields | changes)

@@ -18,7 +18,7 @@ auto make_part(Section& config, const std::string& key, std::initializer_list<st
   Make make = nullptr;
   config.require<std::string>(key);
   config.choose(key, make, kinds);
-  Section conf = config.section(key + "_conf");
+  Section conf = config.section(key + "_conf");  // NOLINT(misc-const-correctness): `make` reads it
   auto part = make(conf, find);
   conf.finish();
   return part;
