@@ -32,7 +32,7 @@ TEST_CASE("an installed etude-asr trains after a move, and loads nothing but its
   for (const fs::path& library : loaded) {
     if (library.parent_path() != fs::canonical(dir / "moved/lib/etude")) {
       CHECK_THAT(library.filename().string(),
-                 Catch::Matchers::Matches("(ld|lib(c|m|dl|rt|pthread|cuda|nvidia))[.-].*"));
+                 Catch::Matchers::Matches("(ld|lib(c|m|dl|rt|pthread|resolv|cuda|nvidia))[.-].*"));
     }
   }
 }
