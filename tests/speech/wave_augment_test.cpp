@@ -1,8 +1,11 @@
 // Reverberation, noise and gain: against Lhotse, in their statistics, in a data set, and under etude-asr.
 #include "etude/speech/wave_augment.hpp"
 
+#include <future>
+
 #include "etude/speech/dataset.hpp"
 #include "etude/speech/fbank.hpp"
+#include "support/operators.hpp"
 #include "support/python.hpp"
 #include "support/saving.hpp"
 #include "support/tones.hpp"
@@ -81,6 +84,38 @@ TEST_CASE("reverberation, noise and gain equal Lhotse's, whose recordings and cu
     CHECK(sounds_in(dir / name) == "long@0+2.5 short@0+0.1875 stereo@0+0.5625");
   }
   CHECK(sounds_in(dir / "windows.jsonl.gz") == "long@0+1 long@1+1 long@2+0.5 short@0+0.1875 stereo@0+0.5625");
+}
+
+TEST_CASE("reverberation is the plain sum of echoes, for short and odd lengths and a peak at any place") {
+  const std::int64_t length = GENERATE(2, 3, 8, 9, 31);
+  const std::int64_t taps = GENERATE(1, 4, 5, 40);
+  const std::vector<float> speech = fading_noise(length, 1);
+  const Tensor dry = torch::tensor(speech, at::kDouble);
+  for (std::int64_t peak = 0; peak < taps; ++peak) {
+    std::vector<float> rir = fading_noise(taps, 2);
+    rir[peak] = 1;
+    const Tensor echoes = torch::zeros({length + taps}, at::kDouble);
+    for (std::int64_t delay = 0; delay < taps; ++delay) {
+      echoes.narrow(0, delay, length).add_(dry, rir[delay]);
+    }
+    const Tensor truth = echoes.narrow(0, peak, length);
+    CAPTURE(length, taps, peak);
+    CHECK(torch::tensor(etude::reverberate(speech, rir), at::kDouble)
+              .allclose(truth * dry.norm() / truth.norm(), 0, 1e-7));
+  }
+  CHECK(etude::reverberate({}, fading_noise(taps, 2)).empty());
+}
+
+TEST_CASE("reverberation has the same bits with any number of threads, and on a new thread") {
+  const std::vector<float> speech = fading_noise(GENERATE(10000, 40000), 1);
+  const auto heard = [&] { return etude::reverberate(speech, fading_noise(4000, 2, 500)); };
+  const std::vector<float> truth = heard();
+  for (const int count : {1, 2}) {
+    const Threads threads(count);
+    CAPTURE(count);
+    CHECK(std::ranges::equal(heard(), truth));
+    CHECK(std::ranges::equal(std::async(std::launch::async, heard).get(), truth));
+  }
 }
 
 /// Kolmogorov and Smirnov's test against a uniform distribution, at a level of 0.001.

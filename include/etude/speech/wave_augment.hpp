@@ -13,7 +13,7 @@
 namespace etude {
 
 /// The samples convolved with a room's impulse response. The result starts at the response's peak, and has the
-/// samples' length and power. Throws InputError for an empty response.
+/// samples' length and power. Its bits do not depend on the threads. Throws InputError for an empty response.
 inline std::vector<float> reverberate(const std::vector<float>& samples, const std::vector<float>& rir);
 
 /// The random choices for one utterance.

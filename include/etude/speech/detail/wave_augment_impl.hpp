@@ -1,13 +1,11 @@
 // The definitions for etude/speech/wave_augment.hpp.
 #pragma once
 
-#include <torch/types.h>
-
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <numeric>
 
+#include "etude/speech/detail/convolution.hpp"
 #include "etude/speech/wave_augment.hpp"
 
 namespace etude {
@@ -37,16 +35,7 @@ inline void set_mean_power(std::vector<float>& samples, double power) {
 
 inline std::vector<float> reverberate(const std::vector<float>& samples, const std::vector<float>& rir) {
   detail::require_option(!rir.empty(), "an impulse response's length", rir.size(), "at least 1");
-  // Powers of two keep the transform to few plans.
-  const auto size = static_cast<std::int64_t>(std::bit_ceil(samples.size() + rir.size()));
-  const auto spectrum = [size](const std::vector<float>& signal) {
-    const at::Tensor padded = torch::zeros({size}, at::kFloat);
-    std::ranges::copy(signal, padded.data_ptr<float>());
-    return at::fft_rfft(padded);
-  };
-  const at::Tensor convolved = at::fft_irfft(spectrum(samples) * spectrum(rir), size).contiguous();
-  const float* first = convolved.const_data_ptr<float>() + (std::ranges::max_element(rir) - rir.begin());
-  std::vector<float> result(first, first + samples.size());
+  std::vector<float> result = detail::convolve(samples, rir, std::ranges::max_element(rir) - rir.begin());
   detail::set_mean_power(result, detail::mean_power(samples));
   return result;
 }
