@@ -13,6 +13,17 @@ DIMS = {"n_mels": 80, "n_audio_ctx": 1500, "n_audio_state": WIDTH, "n_audio_head
 DIMS |= {"n_vocab": 8, "n_text_ctx": 4, "n_text_state": WIDTH, "n_text_head": 2, "n_text_layer": 1}
 
 
+def write_whisper(folder: Path) -> Path:
+    """Hugging Face's form of it."""
+    sizes: dict[str, Any] = {"d_model": WIDTH, "vocab_size": 8, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1}
+    for side in ("encoder", "decoder"):
+        sizes |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 4 * WIDTH}
+    torch.manual_seed(0)
+    config = transformers.WhisperConfig(**sizes, decoder_start_token_id=1, init_std=0.2, begin_suppress_tokens=None)
+    transformers.WhisperModel(config).save_pretrained(folder)
+    return folder
+
+
 def write_llm(folder: Path, layers: int = 2) -> Path:
     """Its output layer is wider than its tokenizer, as Qwen's is."""
     bpe = transformers.Qwen2Tokenizer().backend_tokenizer

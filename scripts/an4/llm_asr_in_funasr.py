@@ -83,10 +83,10 @@ def funasr_on_this_transformers() -> Iterator[None]:
         yield
 
 
-def load_in_funasr(**options: Any) -> tuple[Any, dict[str, torch.Tensor]]:
-    """AutoModel with the folder of the run "one", and the batch that FunASR's data set makes."""
+def load_in_funasr(folder: str, **options: Any) -> tuple[Any, dict[str, torch.Tensor]]:
+    """AutoModel with a run's folder, and the batch that FunASR's data set makes."""
     with funasr_on_this_transformers():
-        loaded = AutoModel(model="one", disable_update=True, disable_pbar=True, ncpu=1, output_dir=None, **options)
+        loaded = AutoModel(model=folder, disable_update=True, disable_pbar=True, ncpu=1, output_dir=None, **options)
     parts = {key: loaded.kwargs[key] for key in ("frontend", "tokenizer")}
     dataset = tables.dataset_classes[loaded.kwargs["dataset"]](
         "few.jsonl", **parts, **OmegaConf.load("recipe.yaml").dataset_conf
@@ -95,7 +95,7 @@ def load_in_funasr(**options: Any) -> tuple[Any, dict[str, torch.Tensor]]:
 
 
 def train_in_funasr() -> tuple[list[float], Weights]:
-    loaded, batch = load_in_funasr(init_param="one/model.pt.initial")
+    loaded, batch = load_in_funasr("one", init_param="one/model.pt.initial")
     model = loaded.model.train()
     trained = {name: x.requires_grad_() for name, x in model.named_parameters() if x.requires_grad or "lora_" in name}
     optimizer = torch.optim.AdamW(trained.values(), **OPTIMIZER)
@@ -134,13 +134,21 @@ def compare(name: str, ours: tuple[list[float], Weights], theirs: tuple[list[flo
 
 
 def compare_decoding(asr: Path) -> None:
-    loaded, batch = load_in_funasr()
+    """After a run that is long enough for the model to write words."""
+    longer = (
+        "train_conf.max_epoch=120",
+        "optim_conf.lr=0.02",
+        "scheduler_conf.warmup_steps=40",
+        "train_conf.keep_nbest_models=1",
+    )
+    train(asr, "long", *(f"++{change}" for change in longer))
+    loaded, batch = load_in_funasr("long")
     own = loaded.model.state_dict()
-    saved = torch.load("one/model.pt.recommended", weights_only=True)["state_dict"]
+    saved = torch.load("long/model.pt.recommended", weights_only=True)["state_dict"]
     if unloaded := [name for name, tensor in saved.items() if not tensor.equal(own[name])]:
         sys.exit(f"AutoModel did not load {', '.join(unloaded)}")
     for beams in (1, 3):
-        runs.measured("decode", asr, "decode", "--model-dir=one", "--json", f"--beam-size={beams}", "few.jsonl")
+        runs.measured("decode", asr, "decode", "--model-dir=long", "--json", f"--beam-size={beams}", "few.jsonl")
         found = json.loads(Path("decode.log").read_text().splitlines()[-1])["hypotheses"]
         ours = [found[row["key"]] for row in runs.rows_of("dev")[:UTTERANCES]]
         theirs = transcripts_in_funasr(loaded, batch, beams)

@@ -25,7 +25,9 @@ def train(name: str, options: Any, *more: str) -> tuple[dict[str, float], list[r
 
 def learn(name: str, options: Any, *more: str) -> None:
     figures, log = train(name, options, *more)
-    rates = {row["updates"]: round(100 * row["wer"], 1) for row in log if row["kind"] == "valid"}
+    state = json.loads(max(Path(name, "checkpoints").glob("*/state.json")).read_text())
+    rates = {0: round(state["initial"]["scores"]["wer"], 1)}
+    rates |= {row["updates"]: round(row["wer"], 1) for row in log if row["kind"] == "valid"}
     runs.report(name, figures | {"dev_wer_by_update": rates})
     if rates[max(rates)] >= rates[0]:
         sys.exit(f"the WER of {name} has not fallen")
@@ -65,7 +67,7 @@ def main() -> None:
     parser.add_argument("--export", type=Path, help="an earlier export of an4_llm.yaml")
     parser.add_argument("--threads", type=int, default=2, help="[%(default)s]")
     parser.add_argument("--timed", type=int, default=8, help="the updates to time [%(default)s]")
-    parser.add_argument("--sharded-updates", type=int, default=30, help="[%(default)s]")
+    parser.add_argument("--sharded-updates", type=int, default=12, help="[%(default)s]")
     options = parser.parse_args()
     options.export = options.export and options.export.absolute()
     runs.enter_work(options)
@@ -82,9 +84,9 @@ def main() -> None:
         rows = runs.rows_of(options.split)
         runs.report(options.split, runs.error_rates(rows, [texts[row["key"]] for row in rows]))
     if options.only in (None, "fsdp"):
-        write_manifest("few", runs.rows_of("dev")[::6])  # a sharded decoder gathers all weights for each token
+        write_manifest("few", runs.rows_of("dev")[:96:6])  # a sharded decoder gathers all weights for each token
         sharded = ["use_fsdp=true", f"ncpu={max(options.threads // 2, 1)}", "valid_data_set_list=data/few.jsonl"]
-        sharded += [f"train_conf.max_update={options.sharded_updates}"]
+        sharded += [f"train_conf.max_update={options.sharded_updates}", "scheduler_conf.warmup_steps=4"]
         learn("fsdp", options, "--nproc=2", *(f"++{change}" for change in sharded))
 
 

@@ -141,6 +141,27 @@ void check_whisper_decoding(const TempDir& dir) {
              ContainsSubstring("the language is 'yue'"));
 }
 
+/// `found` has the loss that transformers gives with the run's adapter.
+void check_speech_llm(const TempDir& dir, const json& found) {
+  const json valid = json::parse(read_file(dir / "llm/summary.json"))["valid"];
+  CHECK(valid["loss"].get<double>() == Approx(found["loss"].get<double>()).epsilon(1e-4));
+  CHECK(found["saved"] == 8);  // the projector's four tensors, and LoRA's
+  CHECK(json::parse(read_file(dir / "llm/configuration.json"))["file_path_metas"]["llm_conf"]["init_param_path"] ==
+        ".");
+  CHECK(decoded_in(dir, {"--model-dir=llm", "--weights=model.pt", "llm.jsonl"})["cer"].get<double>() ==
+        Approx(valid["cer"].get<double>()));
+
+  const auto again = [&](const std::string& change, int status) {
+    return asr_in(dir, {"train", "--config=llm/config.yaml", "++output_dir=llm2", "++train_conf.max_epoch=1", change},
+                  status);
+  };
+  CHECK_THAT(again("++dataset_conf.prompt=Translate.", 2), ContainsSubstring("dataset_conf.prompt was"));
+  etude::save_pt(dir / "frozen.pt", {{"llm.model.norm.weight", torch::zeros({32})}});
+  CHECK_THAT(again("++init_param=frozen.pt", 2), ContainsSubstring("frozen.pt changes frozen weights"));
+  CHECK_THAT(again("++init_param=llm/model.pt", 0),
+             ContainsSubstring("loaded 8 tensors") && !ContainsSubstring("missing"));
+}
+
 TEST_CASE("etude-asr trains exported models into folders that FunASR and peft load", "[peer]") {
   const TempDir dir;
   const std::string asr = ETUDE_PROGRAM_DIR "/etude-asr";
@@ -159,6 +180,7 @@ TEST_CASE("etude-asr trains exported models into folders that FunASR and peft lo
 
   check_exported_decoding(dir, found["funasr"]["dev2"]);
   check_whisper_decoding(dir);
+  check_speech_llm(dir, found["llm"]);
 
   // The token list and the statistics are gone by now, so these take the copies in the export.
   const auto again = [&](const std::string& change, int status) {

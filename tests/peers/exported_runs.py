@@ -12,9 +12,11 @@ import soundfile
 import torch
 import transformers
 from funasr import AutoModel
+from funasr.models.llm_asr.adaptor import Linear
 
 PACKAGE = Path(__file__).resolve().parents[2] / "python"
 sys.path += [str(PACKAGE), str(PACKAGE / "tests")]
+import tiny_llm  # noqa: E402
 import tiny_models  # noqa: E402
 from etude_export import cli  # noqa: E402
 
@@ -78,5 +80,34 @@ def translator() -> dict[str, Any]:
     return {"differing": differing(model, trained), "prompt": "".join(prompt)}
 
 
+def speech_llm() -> dict[str, Any]:
+    """The trained model's loss by transformers' own classes, with the adapter that the run has written."""
+    config = tiny_llm.config_of(tiny_llm.write_whisper(Path("encoder")), "hf", tiny_llm.write_llm(Path("qwen"), 1))
+    rows = [{"source": "audio/dev2.wav", "target": "One, two!"}, {"source": "audio/dev4.wav", "target": "YES"}]
+    Path("llm.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    config |= {"train_data_set_list": "llm.jsonl", "valid_data_set_list": "llm.jsonl", "output_dir": "llm"}
+    config |= {"device": "cpu", "ncpu": 1, "optim_conf": {"lr": 0.03}, "scheduler_conf": {"warmup_steps": 1}}
+    config["dataset_conf"] |= {"batch_size": 2}
+    Path("llm.yaml").write_text(json.dumps(config | {"train_conf": {"max_epoch": 3, "avg_nbest_model": 0}}))
+    trained = export_and_train("llm", "model.pt.recommended", "funasr", "llm.yaml")
+    llm, tokenizer = (
+        transformers.AutoModelForCausalLM.from_pretrained("llm"),
+        transformers.AutoTokenizer.from_pretrained("qwen"),
+    )
+    encoder, projector = transformers.WhisperModel.from_pretrained("encoder").encoder, Linear(5, tiny_llm.WIDTH, 32, 24)
+    projector.load_state_dict({name: trained[f"audio_adaptor.{name}"] for name in projector.state_dict()})
+    prompt, total, count = tokenizer.encode("USER: Write it down.\n ASSISTANT:"), 0.0, 0
+    for row, text in zip(rows, ("one two", "yes"), strict=True):
+        audio, ids = soundfile.read(row["source"])[0], [*tokenizer.encode(text), tokenizer.eos_token_id]
+        features = transformers.WhisperFeatureExtractor()(
+            audio, sampling_rate=16000, return_tensors="pt"
+        ).input_features
+        heard = projector(encoder(features).last_hidden_state)
+        inputs = torch.cat([heard, llm.model.embed_tokens(torch.tensor([prompt + ids]))], 1)
+        labels = torch.tensor([[-100] * (inputs.size(1) - len(ids)) + ids])
+        total, count = total + llm(inputs_embeds=inputs, labels=labels).loss.item() * len(ids), count + len(ids)
+    return {"loss": total / count, "saved": len(trained)}
+
+
 os.chdir(sys.argv[1])
-print(json.dumps({"funasr": funasr(), "whisper": whisper(), "translator": translator()}))
+print(json.dumps({"funasr": funasr(), "whisper": whisper(), "translator": translator(), "llm": speech_llm()}))

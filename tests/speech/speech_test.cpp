@@ -163,6 +163,19 @@ TEST_CASE("front ends, SpecAugment, hotwords and tokenizers match FunASR's, Hugg
   }
 }
 
+TEST_CASE("without padding, Whisper's features are the padded ones as far as the recording goes") {
+  etude::Rng rng(0);
+  const Tensor noise = torch::randn({1700}, rng.generator());
+  const std::vector samples(noise.data_ptr<float>(), noise.data_ptr<float>() + noise.numel());
+  const etude::WhisperFeatureExtractor unpadded({.chunk_length = 1, .pad_to_chunk = false});
+  const Tensor features = unpadded.forward(samples, rng);
+  CHECK(features.size(0) == 10);
+  CHECK(unpadded.num_frames(1700) == 10);
+  CHECK(features.allclose(etude::WhisperFeatureExtractor({.chunk_length = 1}).forward(samples, rng).slice(0, 0, 10), 0,
+                          1e-5));
+  CHECK(unpadded.forward({}, rng).size(0) == unpadded.num_frames(0));
+}
+
 TEST_CASE("a segmentation dictionary's tokens join into words, and references are scored in the same form") {
   const etude::CharTokenizer tokenizer({.token_list = {"<unk>", "he@@", "llo", "a", "你", "好"},
                                         .seg_dict = etude::parse_seg_dict({"d", "hello he@@ llo\na a\n你 你\n好 好"})});

@@ -197,7 +197,8 @@ def load(config: Config) -> SpeechModel:
     size, source = model.llm.get_input_embeddings().num_embeddings, _source(config, "llm_conf.init_param_path")
     require("The tokenizer's size", transcripts.size, transcripts.size <= size, f"at most the {size} of {source}")
     _require_plain_layers(model, source)
-    names, files = None, {}
+    names: dict[str, str] | None = None
+    files: dict[str, bytes] = {}
     if _value(config, "llm_conf.use_lora", False):
         names, files = _add_lora(model.llm, _value(config, "llm_conf.lora_conf", {}), source)
     changed = _load_init_param(model, config["init_param"]) if config.get("init_param") else set()

@@ -33,7 +33,6 @@ class FunAsrLlmToolkit final : public FunAsrToolkit {
     std::ranges::copy(model().base_tensors, std::back_inserter(recipe.checkpoints.export_excludes));
   }
 
-  /// Its embeddings would round the residual stream.
   bool takes_working_dtype() const override { return false; }
 
   void describe_folder(const RunProcessor& /*processor*/, FolderContent& content,
