@@ -25,7 +25,7 @@ sys.path += [str(ROOT / "python"), str(ROOT / "python/tests")]
 import tiny_ctc_models  # noqa: E402
 from etude_export.families import ctc  # noqa: E402
 
-UPDATES, BATCH, RATE, TOLERANCE = 20, 2, 0.002, 1e-5
+UPDATES, BATCH, RATE, TOLERANCE = 20, 2, 0.0003, 1e-5
 Utterance = tuple[Tensor, str]
 
 
@@ -102,21 +102,21 @@ def train_in_etude(asr: Path, exported: Path, manifest: Path) -> Path:
 
 
 def transcripts(model: Any, processor: Any, utterances: list[Utterance]) -> list[str]:
-    """As the models' cards decode, with the processor's own padding. Special tokens count as no text."""
+    """As the models' cards decode, but without the frame of padding that an extractor may add to a lone recording."""
     texts = []
     for samples, _ in utterances:
-        inputs = processor(audio=samples.numpy(), sampling_rate=16000, return_tensors="pt")
+        inputs = inputs_of(processor.feature_extractor, [samples])
         with torch.no_grad():
             if model.can_generate():
-                texts += processor.batch_decode(model.eval().generate(**inputs), skip_special_tokens=True)
+                texts += processor.batch_decode(model.eval().generate(*inputs), skip_special_tokens=True)
             else:
-                texts += processor.batch_decode(model.eval()(**inputs).logits.argmax(2))
+                texts += processor.batch_decode(model.eval()(*inputs).logits.argmax(2))
     return texts
 
 
 def largest_gap(first: Any, second: Any) -> float:
-    others = second.state_dict()
-    return max(float((value - others[name]).abs().max()) for name, value in first.state_dict().items())
+    pairs = zip(first.state_dict().values(), second.state_dict().values(), strict=True)
+    return max(float((one - other).abs().max()) for one, other in pairs if one.is_floating_point())
 
 
 def compare(name: str, options: argparse.Namespace, utterances: list[Utterance]) -> tuple[bool, str]:
@@ -155,9 +155,10 @@ def main() -> None:
     parser.add_argument("--asr", type=Path, default=ROOT / "build/release/bin/etude-asr", help="[%(default)s]")
     parser.add_argument("--keep-exports", action="store_true", help="use the exports that the folder has")
     options = parser.parse_args()
-    options.work = options.work.absolute()
+    options.work, options.asr = options.work.absolute(), options.asr.absolute()
     options.work.mkdir(parents=True, exist_ok=True)
     transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
     utterances, failed = write_corpus(options.work), []
     for name in options.only or tiny_ctc_models.MODELS:
         try:

@@ -13,13 +13,14 @@ from torch._export.serde import serialize as serde
 
 from .errors import innermost_model_line, refusal, summarise
 from .graph_branches import nest_branches
-from .graph_nodes import all_graphs
+from .graph_nodes import all_graphs, names_in, reads
 from .interpreter import is_supported
 from .steps import Graph
 from .tracing import WRAPPED, Trace
 
 Json = dict[str, Any]
 _ARITHMETIC = {f"torch.ops.aten.{name}.Tensor" for name in ("add", "sub", "mul")}
+_CONDITIONS = {f"torch.ops.aten.{name}" for name in ("select.int", "lt.Scalar", "le.Scalar", "gt.Scalar", "ge.Scalar")}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +68,18 @@ def _tensor_names(value: Any) -> Iterator[str]:
     elif isinstance(value, list):
         for part in value:
             yield from _tensor_names(part)
+
+
+def _drop_unread_conditions(graph: Json) -> None:
+    """Layer drop at a rate of 0 compares a random number for each layer, and nothing reads the results."""
+    needed, kept = set(names_in(graph["outputs"])), []
+    for node in reversed(graph["nodes"]):
+        if node["target"] in _CONDITIONS and needed.isdisjoint(names_in(node["outputs"])):
+            del graph["tensor_values"][node["outputs"][0]["as_tensor"]["name"]]
+        else:
+            needed.update(reads(node))
+            kept.append(node)
+    graph["nodes"] = kept[::-1]
 
 
 def _drop_needless_nodes(graph: Json) -> None:
@@ -124,6 +137,7 @@ def serialize_graph(graph: Graph, trace: Trace, custom_operators: Collection[str
     module = program["graph_module"]
     for each in list(all_graphs(module["graph"])):
         _drop_needless_nodes(each)
+        _drop_unread_conditions(each)
         nest_branches(each, _line)
     lines = [_line(node) for node in all_nodes(program)]
     for node in all_nodes(program):

@@ -60,7 +60,7 @@ def test_a_tokenizer_of_pieces_becomes_a_sentencepiece_model(kind: str, tmp_path
     for text in [*tiny_ctc_models.sentences(200, seed=1), "AxyB  C "]:
         ids = tokenizer(text, add_special_tokens=False).input_ids
         assert model.encode(text) == ids
-        assert model.decode(ids) == tokenizer.decode(ids, group_tokens=False)
+        assert model.decode(ids) == tokenizer.decode(ids, group_tokens=False, skip_special_tokens=True)
 
     tokenizer.backend_tokenizer.normalizer = tokenizers.normalizers.Lowercase()
     with pytest.raises(ExportError, match="into other tokens than the tokenizer does"):

@@ -17,7 +17,7 @@ from etude_export import ExportError, branch, export, interpreter, randint
 from etude_export.archive import Archive
 from etude_export.draws import from_torch
 from etude_export.families.span_masks import span_mask
-from etude_export.graph_branches import random_ways
+from etude_export.graph_json import all_nodes
 from small_modules import Projected, batches
 
 
@@ -89,7 +89,8 @@ def test_layers_are_skipped_as_often_as_in_python_and_then_get_no_gradient(tmp_p
 
 def test_a_rate_of_zero_leaves_no_branch(tmp_path: Path) -> None:
     export(Dropping(0), tmp_path / "m.pt2", batches())
-    assert not random_ways(Archive.read(tmp_path / "m.pt2").programs["model"]["graph_module"]["graph"])
+    nodes = all_nodes(Archive.read(tmp_path / "m.pt2").programs["model"])
+    assert not {node["target"].split(".")[3] for node in nodes} & {"cond", "select", "lt", "gt", "ge"}
 
 
 class RarelyWithout(nn.Module):

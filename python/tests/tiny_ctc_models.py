@@ -100,6 +100,8 @@ def write(name: str, folder: Path) -> Path:
     with torch.no_grad():
         for weight in model.parameters():  # so that each layer matters, and the most likely token varies
             weight += 0.1 * torch.randn_like(weight)
+        if kind == "Parakeet":
+            model.ctc_head.bias[tokenizer.pad_token_id] -= 2  # or a few updates leave nothing but blanks
     for part in (model, tokenizer, extractor(**_EXTRACTOR_OPTIONS.get(kind, {}))):
         part.save_pretrained(folder)
     return folder

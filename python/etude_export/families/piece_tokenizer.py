@@ -61,11 +61,11 @@ def _character_map(normalizer: Json | None) -> bytes:
     return base64.b64decode((normalizer or {}).get("precompiled_charsmap") or "")
 
 
-def _model_file(settings: Json, pieces: list[tuple[str, float, int]], unknown: str, adds_space: bool) -> bytes:
+def _model_file(settings: Json, pieces: list[tuple[str, float, int]], adds_space: bool) -> bytes:
     trainer: dict[int, int | float | bytes] = {
         3: _MODEL_TYPES[settings["model"]["type"]],
         35: any(kind == _BYTE for _, _, kind in pieces),  # byte_fallback
-        44: unknown.encode(),  # what the unknown piece decodes to
+        44: b"",  # the unknown piece decodes to nothing, as under skip_special_tokens
     }
     normalizer = _message({2: _character_map(settings["normalizer"]), 3: adds_space})
     listed = (_message({1: _message({1: piece.encode(), 2: score, 3: kind})}) for piece, score, kind in pieces)
@@ -102,7 +102,7 @@ def from_pieces(tokenizer: Any, tokens: list[str]) -> Tokenizer:
     pieces = _pieces(settings, tokens, unknown)
     sentences, differences = list(_sentences(pieces)), []
     for adds_space in (True, False):
-        content = _model_file(settings, pieces, unknown, adds_space)
+        content = _model_file(settings, pieces, adds_space)
         if (difference := _first_difference(content, tokenizer, sentences)) is None:
             return Tokenizer("SentencepiecesTokenizer", len(tokens), files={"bpemodel": File("pieces.model", content)})
         differences.append(difference)
