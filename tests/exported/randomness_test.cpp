@@ -33,7 +33,7 @@ TEST_CASE("an exported model makes PyTorch's random choices, and a skipped layer
     net->model->graphed(graphed);
     TapePool::replays = 0;
     Rig{.optimizer = decaying_adam(), .kernels = etude::KernelPolicy{{.enabled = with_kernels}}}.fit(
-        net, {.max_epoch = 1, .grad_clip = 0}, skipping_batches(true));
+        net, {.max_epoch = 1, .grad_clip = 0}, skipping_batches(/*with_seeds=*/true));
     CHECK((TapePool::replays > 0) == !graphed.empty());
     const etude::NamedTensors state = etude::ModuleView(net->model).state_dict();
     etude::NamedTensors expected;
@@ -46,13 +46,13 @@ TEST_CASE("an exported model makes PyTorch's random choices, and a skipped layer
     const auto runs = python.read("encoder.layers." + layer + ".norm.num_batches_tracked").item<std::int64_t>();
     REQUIRE((runs > 1 && runs < 11));
   }
-  CHECK(distance_from_python({}, {}, false) < 1e-5);
-  CHECK(distance_from_python({}, {}, true) < 1e-5);
+  CHECK(distance_from_python({}, {}, /*with_kernels=*/false) < 1e-5);
+  CHECK(distance_from_python({}, {}, /*with_kernels=*/true) < 1e-5);
   for (const std::string name : {"encoder.layers.*", "encoder"}) {
-    CHECK(distance_from_python({name}, {}, false) < 1e-5);
-    CHECK(distance_from_python({}, {name}, false) < 1e-5);
+    CHECK(distance_from_python({name}, {}, /*with_kernels=*/false) < 1e-5);
+    CHECK(distance_from_python({}, {name}, /*with_kernels=*/false) < 1e-5);
   }
-  CHECK(distance_from_python({}, {""}, false) < 1e-5);
+  CHECK(distance_from_python({}, {""}, /*with_kernels=*/false) < 1e-5);
 }
 
 TEST_CASE("ranks that skip different layers of an exported model train as one process, and resume exactly", "[ranks]") {
@@ -63,7 +63,7 @@ TEST_CASE("ranks that skip different layers of an exported model train as one pr
     SavingRig rig = Rank{world, {{"unit", 20}}, dir.path()}.rig(policy, json::object(), policy + run);
     rig.optimizer = decaying_adam();
     rig.after = preempt_at(stop);
-    rig.fit(net, {.max_epoch = 1, .accum_grad = 2 / world.size()}, skipping_batches(false));
+    rig.fit(net, {.max_epoch = 1, .accum_grad = 2 / world.size()}, skipping_batches(/*with_seeds=*/false));
     return weights_of(net);
   };
   const auto ranks = etude::testing::run_on_ranks(2, [&](const etude::World& world) {
@@ -87,8 +87,8 @@ TEST_CASE("ranks that skip different layers of an exported model train as one pr
 json skipping_on_gpu(const Submodules& graphed) {
   const auto net = skipping_net();
   net->model->graphed(graphed);
-  Rig{.optimizer = etude::Sgd{{.lr = 0.01}}, .device = torch::kCUDA, .kernels = {}}.fit(net, {.max_epoch = 1},
-                                                                                        skipping_batches(false));
+  Rig{.optimizer = etude::Sgd{{.lr = 0.01}}, .device = torch::kCUDA, .kernels = {}}.fit(
+      net, {.max_epoch = 1}, skipping_batches(/*with_seeds=*/false));
   return weights_of(net);
 }
 
@@ -96,15 +96,15 @@ json skipping_on_gpu(const Submodules& graphed) {
 const ChildProgram kRandomChoices("an exported model's random choices", [](const json& job) {
   const auto net = skipping_net();
   net->to(torch::kCUDA);
-  const FlatBatch batch = skipping_batches(false).front().to(torch::kCUDA);
-  const auto step = [&] {
-    net->zero_grad();
-    const etude::StepOutput output = net->forward(batch);
-    output.loss.backward();
+  const FlatBatch batch = skipping_batches(/*with_seeds=*/false).front().to(torch::kCUDA);
+  const auto steps = [&] {
+    for (int i = 0; i < 8; ++i) {
+      net->forward(batch).loss.backward();
+    }
   };
   etude::manual_seed(1);
-  step();
-  json found{{"waits", counts_of([&] { std::ranges::for_each(std::array<int, 8>{}, [&](int) { step(); }); }).waits}};
+  steps();
+  json found{{"waits", counts_of(steps).waits}};
   found["eager"] = skipping_on_gpu({});
   const GpuCounts counts = counts_of([&] { found["graphed"] = skipping_on_gpu({""}); });
   found["replays"] = counts.replays;
