@@ -33,14 +33,12 @@ set_target_properties(etude_compiled PROPERTIES CXX_EXTENSIONS OFF CXX_COMPILER_
 file(CONFIGURE OUTPUT "${PROJECT_BINARY_DIR}/precompiled.cpp" CONTENT "")
 add_library(precompiled OBJECT EXCLUDE_FROM_ALL "${PROJECT_BINARY_DIR}/precompiled.cpp")
 target_link_libraries(precompiled PRIVATE etude_program)
-# LibTorch would call a program's unoptimised copy of an inline function, if the program exported that copy.
-set(etude_unoptimised -O0 -fvisibility-inlines-hidden)
-target_compile_options(precompiled PRIVATE ${etude_unoptimised})
+target_compile_options(precompiled PRIVATE -O0)
 target_precompile_headers(precompiled PRIVATE <torch/torch.h> <torch/script.h> <nlohmann/json.hpp>)
 
 function(etude_use_precompiled target)
   target_precompile_headers(${target} REUSE_FROM precompiled)
-  target_compile_options(${target} PRIVATE ${etude_unoptimised})
+  target_compile_options(${target} PRIVATE -O0)
 endfunction()
 
 # Defines a program that links `base`, from the sources that follow. It is in compiled mode unless HEADER_ONLY is given,
