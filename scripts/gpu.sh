@@ -7,13 +7,13 @@
 #
 # `build` needs the CUDA 13 Toolkit and python3, but no GPU; a copy of AN4 that has WAV files needs flac. It installs
 # PyPI's torch==2.11.0 under build/ (--torch chooses another version, and --python a Python that has it), and writes
-# build/gpu-archive/etude-gpu.tar.gz: three stripped programs, the libraries that torch does not bring, FunASR,
+# build/gpu-archive/etude-gpu.tar.xz: three stripped programs, the libraries that torch does not bring, FunASR,
 # torchaudio, etude-export and AN4. The build fails if the archive and the sources come to over 64 MiB.
 # After a change, `build etude-bench` rebuilds that program alone, and packs again.
 #
 # The GPU's machine needs a Python with the same torch and numpy, a glibc no older than the builder's, and a C compiler
 # for torch.compile. The steps' time limits keep each of these commands under ten minutes, and all of them under thirty:
-#   tar xf etude-gpu.tar.gz && cd etude-gpu   # or stay in a checkout that has the archive
+#   tar xf etude-gpu.tar.xz && cd etude-gpu   # or stay in a checkout that has the archive
 #   scripts/gpu.sh run update kernels --out results
 #   scripts/gpu.sh run table --out results
 #   scripts/gpu.sh run tests demo ranks profile --out results

@@ -62,7 +62,7 @@ endif()
 file(GLOB gpu_sources CONFIGURE_DEPENDS cuda/*_test.cpp kernels/operators_test.cpp loss/ctc_test.cpp loss/gpu_test.cpp
   loss/training_test.cpp loss/transducer_test.cpp optim/muon_test.cpp)
 etude_add_program(etude-gpu-tests test_base main.cpp ${gpu_sources} parallel/sharding_test.cpp segment/graphed_test.cpp)
-target_link_libraries(etude-gpu-tests PRIVATE emulator)
+target_link_libraries(etude-gpu-tests PRIVATE emulator "$<LINK_ONLY:$<TARGET_NAME_IF_EXISTS:utf8proc::utf8proc>>")
 set_target_properties(etude-gpu-tests PROPERTIES EXCLUDE_FROM_ALL ON UNITY_BUILD_BATCH_SIZE 0 EXPORT_COMPILE_COMMANDS OFF)
 
 include(Catch)

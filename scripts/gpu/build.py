@@ -136,7 +136,7 @@ def stage_sources(an4: Path, stage: Path) -> None:
             target = stage / source.relative_to(ROOT)
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(source, target)
-    # A clone of AN4 has WAV files, which are twice the size even when compressed with gzip.
+    # A clone of AN4 has WAV files, which are twice the size even when compressed.
     for source in [*an4.glob("LICENSE*"), *an4.glob("etc/an4_*"), *an4.glob("flac/**/*.flac")]:
         target = stage / "an4" / source.relative_to(an4)
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -152,7 +152,7 @@ def stage_sources(an4: Path, stage: Path) -> None:
 
 def pack(stage: Path) -> None:
     partial = ARCHIVE.with_suffix(".partial")
-    with tarfile.open(partial, "w:gz", compresslevel=6) as archive:
+    with tarfile.open(partial, "w:xz", preset=1) as archive:
         archive.add(stage, TOP_FOLDER)
     names = output_of("git", "-C", ROOT, "ls-files", "-z", "--cached", "--others", "--exclude-standard").split("\0")
     sources = sum((ROOT / name).stat().st_size for name in names if (ROOT / name).is_file())

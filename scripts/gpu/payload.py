@@ -10,7 +10,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 TOP_FOLDER = "etude-gpu"
-ARCHIVE = ROOT / "build/gpu-archive" / f"{TOP_FOLDER}.tar.gz"
+ARCHIVE = ROOT / "build/gpu-archive" / f"{TOP_FOLDER}.tar.xz"
 PROGRAMS = ("etude-asr", "etude-bench", "etude-gpu-tests")
 
 
@@ -40,7 +40,7 @@ def from_archive(archive: Path | None, scratch: Path) -> Payload:
         archive = archive or ARCHIVE
         if not archive.is_file():
             sys.exit(f"there is no {archive}: make it with `scripts/gpu.sh build`, or name it with --archive")
-        if subprocess.run(["tar", "-xzf", archive.absolute(), "-C", scratch], check=False).returncode != 0:
+        if subprocess.run(["tar", "-xf", archive.absolute(), "-C", scratch], check=False).returncode != 0:
             sys.exit(f"{archive} is damaged: copy it again")
         root = scratch / TOP_FOLDER
     build = json.loads((root / "build.json").read_text())
