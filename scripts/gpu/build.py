@@ -68,9 +68,11 @@ def compile_programs(python: Path, programs: list[str]) -> Path:
         # With no path built in, a library that the archive lacks is missed in a rehearsal here too.
         "CMAKE_SKIP_RPATH": "ON",
         "ETUDE_RCLONE": "rclone",  # these programs do not use it, so it need not be installed
-        # No step reads shards or HDF5, and those two libraries with all that they load would not fit in the archive.
+        # No step reads these forms, and their libraries with all that they load would not fit in the archive.
         "ETUDE_WITH_ARCHIVE": "OFF",
+        "ETUDE_WITH_FFMPEG": "OFF",
         "ETUDE_WITH_HDF5": "OFF",
+        "ETUDE_WITH_PARQUET": "OFF",
     }
     call("cmake", "-S", ROOT, "-B", build, "--log-level=WARNING", *(f"-D{k}={v}" for k, v in options.items()))
     missing = [name for name in PROGRAMS if not (build / "bin" / name).exists()]
