@@ -115,6 +115,17 @@ TEST_CASE("an utterance over the budget is rejected by id, counted and reported"
              ContainsSubstring("left 4 utterances out") && ContainsSubstring("batch_size 50"));
 }
 
+TEST_CASE("a new worker rounds its first batch as the training thread does") {
+  const Tensor samples = torch::randn({1 << 17}, etude::Rng(1).generator());
+  const auto spectrum = [&](std::int64_t workers) {
+    const etude::Loader loader(BatchSampler(std::vector<std::int64_t>{1}, {.batch_size = 1}),
+                               [&](const Indices&, etude::Rng&) { return torch::fft::rfft(samples); },
+                               {.num_workers = workers});
+    return Tensor(*loader.begin());
+  };
+  CHECK(spectrum(1).equal(spectrum(0)));
+}
+
 TEST_CASE("lengths 3, 7 and 5 pad to 3x7x80, identically for 0 and 4 workers") {
   const std::vector<std::int64_t> lengths{3, 7, 5, 2, 2, 9, 4};
   const auto batches = [&](std::int64_t workers) {

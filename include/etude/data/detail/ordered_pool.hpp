@@ -1,6 +1,8 @@
 // Runs jobs on worker threads, and hands their results over in the order in which the jobs were submitted.
 #pragma once
 
+#include <ATen/Parallel.h>
+
 #include <condition_variable>
 #include <cstddef>
 #include <deque>
@@ -71,6 +73,9 @@ class OrderedPool {
 
  private:
   void work() {
+    // LibTorch gives a new thread its count only at the first parallel loop. Until then MKL would use all cores, and
+    // round a product or a transform in another way.
+    at::init_num_threads();
     while (true) {
       std::unique_lock lock(mutex_);
       has_work_.wait(lock, [&] { return closed_ || !queue_.empty(); });

@@ -1,7 +1,7 @@
 // The convolution of two long signals, with the same bits on any thread.
 //
 // LibTorch's transforms do not serve here. MKL rounds a long transform by the number of its threads, and that number
-// differs between layouts, and between a loader's new worker and one that has already run a parallel operator.
+// differs between layouts.
 #pragma once
 
 #include <algorithm>
