@@ -12,6 +12,7 @@ from .check import difference_of
 from .decoding import DecodingGraphs
 from .errors import ExportError, summarise
 from .ranges import admit_small_sizes, input_ranges, outside_ranges
+from .rounding import rounding_of
 
 # Two hypotheses share a prompt of two tokens, and change places before their last token.
 _TOKENS = torch.tensor([[1, 4, 3, 5, 6], [1, 4, 5, 3, 4]])
@@ -36,9 +37,10 @@ def _alone(batch: Batch, row: int) -> Batch:
     return {name: x[:, : own[f"{name}_lengths"]] if f"{name}_lengths" in own else x for name, x in own.items()}
 
 
-def _compare(what: str, actual: Tensor, expected: Tensor) -> None:
+def _compare(decoding: DecodingGraphs, what: str, actual: Tensor, expected: Tensor) -> None:
     offset = expected.mean() if expected.numel() else 0.0  # a large vocabulary's would hide an error
-    if difference := difference_of(actual - offset, expected - offset, 1e-3):
+    rounding = rounding_of(decoding.graphs["decode"].program)
+    if difference := difference_of(actual - offset, expected - offset, 1e-3, rounding):
         raise ExportError(f"Against {what}, their result {difference}.")
 
 
@@ -86,7 +88,12 @@ class _Search:
         values = decode.select(encoded | {"counts": one, "tokens": one[None, None]})
         for name, sizes in input_ranges(self._decoding.graphs["decode"].program, decode.inputs).items():
             values[name] = values[name][tuple(slice(1 if size.symbol else None) for size in sizes)]
-        _compare("the decoder on one frame", self.decode(values)[0], decode.call_step(fresh(values))["log_probs"])
+        _compare(
+            self._decoding,
+            "the decoder on one frame",
+            self.decode(values)[0],
+            decode.call_step(fresh(values))["log_probs"],
+        )
 
 
 def _check(decoding: DecodingGraphs, search: _Search, batch: Batch) -> bool:
@@ -104,7 +111,7 @@ def _check(decoding: DecodingGraphs, search: _Search, batch: Batch) -> bool:
             expected = decoder.original(model, *fresh(utterance).values())
         else:
             expected = decoder.original(model, *fresh(utterance).values(), _TOKENS)[:, _PROMPT - 1 :]
-        _compare("the model's own inference", actual, expected)
+        _compare(decoding, "the model's own inference", actual, expected)
     search.check_smallest_call(encoded[0])
 
     together = search.encode(batch)
