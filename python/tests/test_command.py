@@ -38,7 +38,7 @@ def test_a_config_is_exported_with_its_overrides(tmp_path: Path, capsys: pytest.
         ("model_conf.ctc_weight=1.0", "keep model_conf.ctc_weight under 1"),
         ("cr_ctc_weight=0.2", "add ++cr_ctc_weight=0"),
         ("fp16=true", "add ++fp16=false"),
-        ("model=BiCifParaformer", "model is BiCifParaformer, and the command covers"),
+        ("model=UniASR", "model is UniASR, and the command covers"),
         ("encoder=Conformr", "encoder is Conformr, which FunASR lacks"),
         ("encoder_conf.depth=3", "unexpected keyword argument 'depth'"),
         ("encoder_conf=3", "encoder_conf must be a mapping"),

@@ -10,18 +10,21 @@
 namespace asr {
 
 /// The keys of a FunASR config that the export has built the model from.
-inline const Keys kExportedKeys{"model",     "model_conf",     "encoder",   "encoder_conf",   "decoder", "decoder_conf",
-                                "predictor", "predictor_conf", "normalize", "normalize_conf", "ctc",     "ctc_conf"};
+inline const Keys kExportedKeys{"model",        "model_conf", "encoder",        "encoder_conf",      "decoder",
+                                "decoder_conf", "predictor",  "predictor_conf", "normalize",         "normalize_conf",
+                                "ctc",          "ctc_conf",   "seaco_decoder",  "seaco_decoder_conf"};
 
 /// The keys that only FunASR reads, when it loads the trained model and decodes with it.
 inline const Keys kLoaderKeys{
     // Its constructors.
     "ctc_weight", "interctc_weight", "lsm_weight", "length_normalized_loss", "share_embedding", "ignore_id", "blank_id",
     "sos", "eos", "predictor_weight", "predictor_bias", "sampling_ratio", "tokenizer_conf.split_with_space",
-    "tokenizer_conf.unk_symbol", "frontend_conf.filter_length_min", "frontend_conf.filter_length_max",
+    "tokenizer_conf.unk_symbol", "frontend_conf.filter_length_min", "frontend_conf.filter_length_max", "inner_dim",
+    "NO_BIAS", "train_decoder", "seaco_weight", "seaco_lsm_weight", "use_decoder_embedding",
     // Its decoding.
     "beam_size", "decoding_ctc_weight", "penalty", "nbest", "maxlenratio", "minlenratio", "pred_timestamp", "language",
-    "use_itn", "text_norm", "ban_emo_unk", "output_timestamp"};
+    "use_itn", "text_norm", "ban_emo_unk", "output_timestamp", "chunk_size", "encoder_chunk_look_back",
+    "decoder_chunk_look_back", "clas_scale"};
 
 /// The other keys at the top that a run inherits.
 inline const Keys kInheritedKeys{
@@ -51,7 +54,8 @@ inline const Keys kInheritedDatasetKeys{
     "batch_sampler", "batch_type", "batch_size", "batch_size_sample_max", "sort_size", "shuffle", "length_jitter",
     "keep_oversized", "num_shapes", "pad_multiple", "float_pad_value", "num_workers", "data_split_num",
     // The utterances.
-    "index_ds", "preprocessor_speech", "preprocessor_speech_conf", "preprocessor_text", "preprocessor_text_conf"};
+    "index_ds", "preprocessor_speech", "preprocessor_speech_conf", "preprocessor_text", "preprocessor_text_conf",
+    "seaco_id"};
 
 /// The filters in `dataset_conf`. They were chosen for other data, so only a run of release 544e3c4 has inherited them.
 inline const Keys kLengthKeys{"min_source_length", "max_source_length", "min_target_length", "max_target_length",
@@ -67,17 +71,18 @@ enum class Inheritance : std::uint8_t { present, released };
 /// The classes that `etude-export` builds. FunASR's other classes download models, or evaluate their options as Python.
 inline const Keys kPlainClasses{
     // Models.
-    "Branchformer", "Conformer", "EBranchformer", "Paraformer", "SANM", "SenseVoiceSmall", "Transformer",
+    "BiCifParaformer", "Branchformer", "Conformer", "ContextualParaformer", "EBranchformer", "Paraformer",
+    "ParaformerStreaming", "SANM", "SeacoParaformer", "SenseVoiceSmall", "Transformer",
     // Encoders.
     "BranchformerEncoder", "ChunkConformerEncoder", "ConformerEncoder", "EBranchformerEncoder", "SANMEncoder",
     "SANMEncoderChunkOpt", "SANMEncoderChunkOptExport", "SANMEncoderExport", "SenseVoiceEncoderSmall",
     "TransformerEncoder",
     // Decoders.
-    "DynamicConvolution2DTransformerDecoder", "DynamicConvolutionTransformerDecoder", "FsmnDecoder",
-    "FsmnDecoderSCAMAOpt", "LightweightConvolution2DTransformerDecoder", "LightweightConvolutionTransformerDecoder",
-    "ParaformerDecoderSAN", "ParaformerDecoderSANExport", "ParaformerSANDecoder", "ParaformerSANMDecoder",
-    "ParaformerSANMDecoderExport", "ParaformerSANMDecoderOnlineExport", "ParaformerSANMDecoder_v2_community",
-    "TransformerDecoder",
+    "ContextualParaformerDecoder", "ContextualParaformerDecoderExport", "DynamicConvolution2DTransformerDecoder",
+    "DynamicConvolutionTransformerDecoder", "FsmnDecoder", "FsmnDecoderSCAMAOpt",
+    "LightweightConvolution2DTransformerDecoder", "LightweightConvolutionTransformerDecoder", "ParaformerDecoderSAN",
+    "ParaformerDecoderSANExport", "ParaformerSANDecoder", "ParaformerSANMDecoder", "ParaformerSANMDecoderExport",
+    "ParaformerSANMDecoderOnlineExport", "ParaformerSANMDecoder_v2_community", "TransformerDecoder",
     // Other parts.
     "CifPredictor", "CifPredictorV2", "CifPredictorV2Export", "CifPredictorV3", "CifPredictorV3Export", "PifPredictor",
     "GlobalMVN", "UtteranceMVN", "SpecAug", "SpecAugLFR", "WavFrontend", "WavFrontendOnline", "wav_frontend",
@@ -97,8 +102,8 @@ inline bool is_llm_class(const nlohmann::json& config, const nlohmann::json& nam
 /// Refuses an inherited config with any other class, since FunASR builds those classes when it loads the run's folder.
 inline void require_plain_classes(const nlohmann::json& config, const std::string& file) {
   for (const nlohmann::json& section : {config, config.value("model_conf", nlohmann::json())}) {
-    for (const char* part :
-         {"model", "encoder", "decoder", "predictor", "normalize", "specaug", "frontend", "tokenizer"}) {
+    for (const char* part : {"model", "encoder", "decoder", "seaco_decoder", "predictor", "normalize", "specaug",
+                             "frontend", "tokenizer"}) {
       const nlohmann::json name = section.is_object() ? section.value(part, nlohmann::json()) : nullptr;
       if (!name.is_null() && !is_llm_class(config, name) &&
           (!name.is_string() || std::ranges::count(kPlainClasses, name.get<std::string>()) == 0)) {

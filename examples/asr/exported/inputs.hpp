@@ -7,11 +7,21 @@
 #include <vector>
 
 #include "asr/exported/inputs/context.hpp"
+#include "asr/exported/inputs/hotwords.hpp"
 
 namespace asr {
 
+inline etude::ExtraInputs hotword_inputs(etude::Section options, const InputContext& context) {
+  return [hotwords = Hotwords::read(std::move(options), context.dataset_conf, context.model.vocab_size)](
+             const etude::SpeechBatch& batch, const std::vector<etude::Utterance>& /*utterances*/, etude::Rng& rng) {
+    return hotwords(batch.text, rng);
+  };
+}
+
 /// Each function is given the options that the description has for those inputs.
-inline const std::map<std::string, etude::ExtraInputs (*)(etude::Section, const InputContext&)> kInputKinds{};
+inline const std::map<std::string, etude::ExtraInputs (*)(etude::Section, const InputContext&)> kInputKinds{
+    {"hotwords", hotword_inputs},
+};
 
 /// Makes all of the model's further inputs; empty if it has none. The model and the tokenizer must outlive the result.
 inline etude::ExtraInputs inputs_for(const InputContext& context) {

@@ -188,8 +188,8 @@ class ExportedTask final : public Task {
     nlohmann::json config = recipe_.saved_config(model_);
     content.files["config.yaml"] = etude::to_yaml(config);
     recipe_.toolkit->describe_folder(recipe_.processor, content, config);
-    etude::Facts meaning =
-        values_of(config, {"/frontend", "/tokenizer", "/encoder", "/decoder", "/predictor", "/normalize"});
+    etude::Facts meaning = values_of(
+        config, {"/frontend", "/tokenizer", "/encoder", "/decoder", "/seaco_decoder", "/predictor", "/normalize"});
     meaning["model"] = model_.name;
     if (scores_.ignores_case_and_punctuation() != model_.ignores_case_and_punctuation &&
         etude::can_decode(model_.module)) {

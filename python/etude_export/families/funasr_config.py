@@ -41,7 +41,7 @@ _FOLDER_FILES = [  # what FunASR takes from a folder without configuration.json;
 # They let weights stay random, which only the user may allow. In a trained model's config, they are about its start.
 _USERS_KEYS = ("excludes", "ignore_init_mismatch")
 
-_PARTS = "model encoder decoder predictor normalize ctc specaug frontend tokenizer optim scheduler"
+_PARTS = "model encoder decoder seaco_decoder predictor normalize ctc specaug frontend tokenizer optim scheduler"
 _KEPT_KEYS = {
     *(key for part in _PARTS.split() for key in (part, f"{part}_conf")),
     # LLMASR's parts and its decoding, and the sizes of a Whisper.
@@ -52,6 +52,8 @@ _KEPT_KEYS = {
     # FunASR hands the keys at the top to the model's constructor, and to its decoding.
     *("ctc_weight", "interctc_weight", "cr_ctc_weight", "lsm_weight", "length_normalized_loss", "share_embedding"),
     *("ignore_id", "blank_id", "sos", "eos", "predictor_weight", "predictor_bias", "sampling_ratio"),
+    *("inner_dim", "NO_BIAS", "train_decoder", "seaco_weight", "seaco_lsm_weight", "use_decoder_embedding"),
+    *("chunk_size", "encoder_chunk_look_back", "decoder_chunk_look_back", "clas_scale"),
     *("beam_size", "decoding_ctc_weight", "penalty", "nbest", "maxlenratio", "minlenratio", "pred_timestamp"),
     *("language", "use_itn", "text_norm", "ban_emo_unk", "output_timestamp"),
     # Training, with the keys that ESPnet's trainer has at the top.
@@ -273,9 +275,8 @@ def settings_beside(folder: Path) -> Config:
     own = _load(path) if path.is_file() else OmegaConf.create({})
     for key, file in files.items():
         OmegaConf.update(own, key, str(file))
-    return {
-        key: _resolved(own, key) for key in ("tokenizer", "tokenizer_conf", "model_conf", "sos", "eos") if key in own
-    }
+    keys = ("tokenizer", "tokenizer_conf", "model_conf", "sos", "eos", "NO_BIAS")
+    return {key: _resolved(own, key) for key in keys if key in own}
 
 
 def remove_unread_text(config: Config, sections: Sequence[str], words: Collection[str]) -> list[str]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from funasr.models.bicif_paraformer.cif_predictor import CifPredictorV3
 from funasr.models.paraformer.cif_predictor import CifPredictor, CifPredictorV2
 from funasr.models.paraformer.model import Paraformer
 from funasr.models.sanm.attention import MultiHeadedAttentionSANMDecoder
@@ -14,6 +15,7 @@ from torch.nn import functional
 
 from ..decoding import Decoder
 from ..errors import ExportError
+from ..steps import Step
 from .cached_attention import attend_to_speech, attend_to_tokens, empty_cache, positions_and_mask, split_heads
 from .funasr_config import Config
 from .funasr_stand_ins import Cif
@@ -28,37 +30,51 @@ def encoder_states(model: Any, speech: Tensor, speech_lengths: Tensor) -> tuple[
     return last, frames.long()
 
 
+def real_steps(padded: Tensor, lengths: Tensor) -> Tensor:
+    """The mask of the places in [batch, steps, ...] that are no padding."""
+    return torch.arange(padded.size(1), device=padded.device) < lengths[:, None]
+
+
+def ctc_scores(model: Any, speech: Tensor, speech_lengths: Tensor) -> dict[str, Tensor]:
+    states, frames = encoder_states(model, speech, speech_lengths)
+    return {"log_probs": model.ctc.log_softmax(states), "frames": frames}
+
+
 def _encoded(model: Any, speech: Tensor, speech_lengths: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
     """The encoder's states, the mask of those that are no padding, and the outputs of the graph `ctc`."""
     states, frames = encoder_states(model, speech, speech_lengths)
     outputs = {"frames": frames} | ({} if model.ctc is None else {"log_probs": model.ctc.log_softmax(states)})
-    return states, torch.arange(states.size(1), device=states.device) < frames[:, None], outputs
+    return states, real_steps(states, frames), outputs
 
 
-def _paraformer_encode(model: Any, speech: Tensor, speech_lengths: Tensor) -> dict[str, Any]:
-    predictor = model.predictor
-    if not isinstance(predictor, CifPredictor | CifPredictorV2):
-        raise ExportError(f"etude decodes with CifPredictor and CifPredictorV2, and not {type(predictor).__name__}.")
-    is_v2 = isinstance(predictor, CifPredictorV2)
-    states, real, outputs = _encoded(model, speech, speech_lengths)
-    # FunASR lets padding into the convolution and the tail. With zeros there, an utterance gets what it gets alone.
-    states = states * real[..., None]
+def fire_tokens(predictor: Any, states: Tensor, frames: Tensor, counted: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The number of tokens, their queries, and each step's weight, which is 0 for a step that is not `counted`."""
+    if not isinstance(predictor, CifPredictor | CifPredictorV2 | CifPredictorV3):
+        raise ExportError(f"etude decodes with CifPredictor and its V2 and V3, and not {type(predictor).__name__}.")
     with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
         hidden = states.float()
         context = predictor.cif_conv1d(predictor.pad(hidden.transpose(1, 2))).transpose(1, 2)
-        alphas = predictor.cif_output((context if is_v2 else context + hidden).relu()).squeeze(2).sigmoid()
-        alphas = (alphas * predictor.smooth_factor - predictor.noise_threshold).relu() * real
-        is_tail = torch.arange(states.size(1) + 1, device=states.device) == outputs["frames"][:, None]
-        alphas = functional.pad(alphas, (0, 1)) + is_tail * max(predictor.tail_threshold, 0.0)
+        context = context + hidden if isinstance(predictor, CifPredictor) else context
+        weights = predictor.cif_output(context.relu()).squeeze(2).sigmoid()
+        weights = (weights * predictor.smooth_factor - predictor.noise_threshold).relu() * counted
+        is_tail = torch.arange(states.size(1) + 1, device=states.device) == frames[:, None]
+        alphas = functional.pad(weights, (0, 1)) + is_tail * max(predictor.tail_threshold, 0.0)
         counts = alphas.sum(1).floor() if predictor.tail_threshold > 0 else alphas.sum(1).round()
         cif = Cif()
         cif.tokens = alphas.size(1) * max(math.ceil(predictor.smooth_factor - predictor.noise_threshold), 1)
-        fire = cif.cif_v1 if is_v2 else cif.cif
-        queries = fire(functional.pad(hidden, (0, 0, 0, 1)), alphas, predictor.threshold)[0]
-    return outputs | {"counts": counts.long(), "queries": queries, "memory": [states, real], "state": []}
+        fire = cif.cif_v1 if isinstance(predictor, CifPredictorV2) else cif.cif
+        return counts.long(), fire(functional.pad(hidden, (0, 0, 0, 1)), alphas, predictor.threshold)[0], weights
 
 
-def _paraformer_decode(model: Any, counts: Tensor, queries: Tensor, memory: Tensors) -> Tensor:
+def paraformer_encode(model: Any, speech: Tensor, speech_lengths: Tensor) -> dict[str, Any]:
+    states, real, outputs = _encoded(model, speech, speech_lengths)
+    # FunASR lets padding into the convolution and the tail. With zeros there, an utterance gets what it gets alone.
+    states = states * real[..., None]
+    counts, queries, _ = fire_tokens(model.predictor, states, outputs["frames"], real)
+    return outputs | {"counts": counts, "queries": queries, "memory": [states, real], "state": []}
+
+
+def paraformer_decode(model: Any, counts: Tensor, queries: Tensor, memory: Tensors) -> Tensor:
     states, real = memory
     logits: Tensor = model.decoder(states, real.sum(1), queries, counts)[0]
     return logits.log_softmax(2, torch.float32)
@@ -193,14 +209,15 @@ def _search(model: Any, config: Config) -> dict[str, Any]:
     }
 
 
-def decoder_of(model: Any, config: Config, subsamples: bool) -> Decoder:
-    """For a Paraformer or a hybrid model. Subsampling gives some padded utterances one more step than alone."""
+def decoder_of(model: Any, config: Config, subsamples: bool, encode: Step, decode: Step) -> Decoder:
+    """For a Paraformer, with its `encode` and `decode`, or for a hybrid model.
+
+    Subsampling gives some padded utterances one more step than alone.
+    """
     parts = {} if model.ctc is None else {"ctc": ("log_probs", "frames")}
     settings: dict[str, Any] = {"drop_ids": sorted({model.blank_id, model.sos, model.eos})}
     if isinstance(model, Paraformer):
-        return Decoder(
-            "parallel", _paraformer_encode, _paraformer_decode, _paraformer_original, settings, parts, not subsamples
-        )
+        return Decoder("parallel", encode, decode, _paraformer_original, settings, parts, not subsamples)
     table = next((part.pe for part in model.decoder.modules() if hasattr(part, "pe")), None)
     settings |= {
         "start_ids": [model.sos],

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from funasr.losses.label_smoothing_loss import LabelSmoothingLoss
 from funasr.metrics import compute_acc
+from funasr.models.bicif_paraformer import cif_predictor as bicif_predictor
 from funasr.models.ctc.ctc import CTC
 from funasr.models.paraformer import cif_predictor
 from funasr.models.paraformer.model import Paraformer
@@ -181,13 +182,14 @@ def sampler(
     ys_pad: Tensor,
     ys_pad_lens: Tensor,
     acoustic: Tensor,
+    *context: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """The first pass's scores are not masked as in the original, since only the accuracy reads them, and it masks."""
     real = ys_pad != model.ignore_id
     ids = ys_pad * real
     embeddings = model.decoder.output_layer.weight[ids] if model.share_embedding else model.decoder.embed(ids)
     with torch.no_grad():
-        scores = model.decoder(encoder_out, encoder_out_lens, acoustic, ys_pad_lens)[0]
+        scores = model.decoder(encoder_out, encoder_out_lens, acoustic, ys_pad_lens, *context)[0]
     mistakes = (real & (scores.argmax(2) != ys_pad)).sum(1)
     counts = (mistakes.float() * model.sampling_ratio).long()
     revealed = torch.ops.etude.random_subset(real.sum(1), counts, ys_pad.size(1))
@@ -220,7 +222,7 @@ def weighing_by_tokens(forward: Function) -> Function:
             loss, stats, _ = forward(model, speech, speech_lengths, text, lengths)
         finally:
             model.length_normalized_loss = True
-        return loss, stats, (lengths + 1).sum()
+        return loss, stats, (lengths + getattr(model, "predictor_bias", 1)).sum()
 
     return weighed
 
@@ -246,6 +248,7 @@ def stand_ins_for(model: torch.nn.Module) -> StandIns:
     if isinstance(model, Paraformer):
         forward = type(model.predictor).forward
         stand_ins |= {forward: cif.around(forward), cif_predictor.cif_v1: cif.cif_v1, cif_predictor.cif: cif.cif}
+        stand_ins[bicif_predictor.cif] = cif.cif
     elif model.length_normalized_loss:
         stand_ins[type(model).forward] = weighing_by_tokens(type(model).forward)
     return stand_ins

@@ -1,7 +1,7 @@
 """The step of FunASR's models, which gives each term of the loss with the number that the term is a mean over."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ Call = tuple[tuple[Tensor, ...], Tensor]
 
 
 @contextlib.contextmanager
-def _recording(criterion: torch.nn.Module | None) -> Iterator[list[Call]]:
+def recording(criterion: torch.nn.Module | None) -> Iterator[list[Call]]:
     """Collects a criterion's calls. FunASR's stats have the same losses, but without gradients."""
     calls: list[Call] = []
     with contextlib.ExitStack() as stack:
@@ -39,32 +39,40 @@ def _ctc_terms(model: Any, calls: list[Call], intermediate: list[str], scale: fl
     return terms
 
 
-def _label_term(criterion: Any, call: Call, scale: float) -> Term:
+def label_term(criterion: Any, call: Call, scale: float) -> Term:
     (_, labels), loss = call
     return Term(loss, (labels != criterion.padding_idx).sum() if criterion.normalize_length else labels.size(0), scale)
 
 
-def _predictor_term(model: Paraformer, call: Call, text_lengths: Tensor) -> Term:
+def predictor_term(model: Paraformer, call: Call, text_lengths: Tensor, scale: float) -> Term:
     tokens = text_lengths + 1 if model.predictor_bias == 1 else text_lengths
-    weight = tokens.sum() if model.criterion_pre.normalize_length else tokens.size(0)
-    return Term(call[1], weight, model.predictor_weight)
+    return Term(call[1], tokens.sum() if model.criterion_pre.normalize_length else tokens.size(0), scale)
+
+
+@contextlib.contextmanager
+def recording_terms(model: Any, text_lengths: Tensor) -> Iterator[Callable[[list[str]], dict[str, Term]]]:
+    """Gives a function for the terms of the loss that is computed within. It takes the names of intermediate CTC's."""
+
+    def terms_of(intermediate: list[str]) -> dict[str, Term]:
+        if isinstance(model, SenseVoiceSmall):
+            return _ctc_terms(model, ctc, [], 1.0) | {"loss_rich": label_term(model.criterion_att, labels[0], 1.0)}
+        terms = _ctc_terms(model, ctc, intermediate, model.ctc_weight)
+        terms["loss_att"] = label_term(model.criterion_att, labels[0], 1 - model.ctc_weight)
+        if isinstance(model, Paraformer):
+            terms["loss_pre"] = predictor_term(model, predictor[0], text_lengths, model.predictor_weight)
+        return terms
+
+    with (
+        recording(model.ctc) as ctc,
+        recording(model.criterion_att) as labels,
+        recording(getattr(model, "criterion_pre", None)) as predictor,
+    ):
+        yield terms_of
 
 
 def step(model: Any, speech: Tensor, speech_lengths: Tensor, text: Tensor, text_lengths: Tensor) -> Any:
     """The model's own loss, stats and weight. Each term takes the place of the stat that reports it."""
     own_speech = speech if model.normalize is None else speech.clone()  # FunASR normalises in place
-    with (
-        _recording(model.ctc) as ctc,
-        _recording(model.criterion_att) as labels,
-        _recording(getattr(model, "criterion_pre", None)) as predictor,
-    ):
+    with recording_terms(model, text_lengths) as terms_of:
         loss, stats, weight = model(own_speech, speech_lengths, text, text_lengths)
-    if isinstance(model, SenseVoiceSmall):
-        terms = _ctc_terms(model, ctc, [], 1.0) | {"loss_rich": _label_term(model.criterion_att, labels[0], 1.0)}
-    else:
-        intermediate = [name for name in stats if name.startswith("loss_interctc_layer")]
-        terms = _ctc_terms(model, ctc, intermediate, model.ctc_weight)
-        terms["loss_att"] = _label_term(model.criterion_att, labels[0], 1 - model.ctc_weight)
-    if isinstance(model, Paraformer):
-        terms["loss_pre"] = _predictor_term(model, predictor[0], text_lengths)
-    return loss, stats | terms, weight
+    return loss, stats | terms_of([name for name in stats if name.startswith("loss_interctc_layer")]), weight

@@ -17,7 +17,9 @@ from ..errors import ExportError, summarise
 from . import weights
 from .funasr_config import Config, settings_beside
 
-_VOCABULARY_LAYERS = ("ctc.ctc_lo", "decoder.output_layer", "decoder.embed.0", "encoder.conditioning_layer")
+_OUTPUT_LAYERS = ("ctc.ctc_lo", "decoder.output_layer", "hotword_output_layer", "seaco_decoder.output_layer")
+_INPUT_LAYERS = ("decoder.embed.0", "encoder.conditioning_layer", "bias_embed", "seaco_decoder.embed.0")
+_MARKS = {"sos": 1, "eos": 2, "NO_BIAS": 8377}  # the keys that hold a token's id, with FunASR's defaults
 
 
 def _neighbours(name: str) -> list[str]:
@@ -73,11 +75,11 @@ def _vocabulary_dims(model: torch.nn.Module) -> dict[str, int]:
     """The tensors that have an entry for each token, with the dimension of the tokens."""
     dims = {}
     for name, layer in model.named_modules():
-        if name in _VOCABULARY_LAYERS and isinstance(layer, torch.nn.Embedding):
+        if name in _INPUT_LAYERS and isinstance(layer, torch.nn.Embedding):
             dims[f"{name}.weight"] = 0
-        elif name in _VOCABULARY_LAYERS[:2]:
+        elif name in _OUTPUT_LAYERS:
             dims |= {f"{name}.weight": 0, f"{name}.bias": 0}
-        elif name in _VOCABULARY_LAYERS and isinstance(layer, torch.nn.Linear):
+        elif name in _INPUT_LAYERS and isinstance(layer, torch.nn.Linear):
             dims[f"{name}.weight"] = 1
     return dims
 
@@ -104,13 +106,13 @@ def _pretrained_tokens(config: Config, folder: Path | None, size: int) -> tuple[
 
 def _stated_id(config: Config, key: str) -> Any:
     """FunASR hands the keys at the top to the model too, and they win. None stands for the last token."""
-    return config.get(key, (config.get("model_conf") or {}).get(key, {"sos": 1, "eos": 2}[key]))
+    return config.get(key, (config.get("model_conf") or {}).get(key, _MARKS[key]))
 
 
 def _move_marks(model: Any, config: Config, before: Config, rows: weights.Rows, size: int) -> dict[str, int]:
-    """Keeps sos and eos on their tokens, unless the user has set them anew. Gives the ids that have changed."""
+    """Keeps sos, eos and NO_BIAS on their tokens, unless the user has set them anew. Gives the changed ids."""
     moved = {}
-    for key in ("sos", "eos"):
+    for key in (key for key in _MARKS if hasattr(model, key)):
         stated = _stated_id(before, key)
         row = size - 1 if stated is None else stated
         if stated == _stated_id(config, key) and row in rows and rows.index(row) != getattr(model, key):
@@ -149,7 +151,7 @@ def _fit_vocabulary(
 
 
 def load_weights(model: torch.nn.Module, config: Config, folder: Path | None) -> tuple[list[str], dict[str, int]]:
-    """Gives the report's lines about the weights, and the new ids of sos and eos if their tokens have moved."""
+    """Gives the report's lines about the weights, and the new ids of sos, eos and NO_BIAS if they have moved."""
     if config.get("init_param") is None:
         return ["  weights: random, since the config has no init_param"], {}
     source, excludes = str(config["init_param"]), _items(config.get("excludes"))

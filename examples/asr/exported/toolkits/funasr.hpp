@@ -38,7 +38,7 @@ class FunAsrToolkit : public Toolkit {
     for (const std::string& key : kStartKeys) {
       config.erase(key);
     }
-    for (const char* key : {"sos", "eos"}) {
+    for (const char* key : {"sos", "eos", "NO_BIAS"}) {
       if (model().moved_ids.contains(key)) {
         config[key] = model().moved_ids.at(key);  // at the top, it comes before model_conf's
       }
@@ -62,7 +62,7 @@ class FunAsrToolkit : public Toolkit {
 
   std::string changed_settings(const etude::Config& saved, const std::filesystem::path& /*dir*/,
                                const std::string& /*number*/) const override {
-    const Keys parts{"/encoder", "/decoder", "/predictor"};
+    const Keys parts{"/encoder", "/decoder", "/seaco_decoder", "/predictor"};
     return saved.values.contains("encoder")
                ? changes(values_of(saved.values, parts), values_of(model().config, parts), model().unread_keys)
                : "";
@@ -110,7 +110,8 @@ class FunAsrToolkit : public Toolkit {
 
  private:
   void read_dataset(Recipe& recipe) {
-    recipe.rest.choose("dataset", has_tags_, {{"AudioDataset", false}, {"SenseVoiceCTCDataset", true}});
+    recipe.rest.choose("dataset", has_tags_,
+                       {{"AudioDataset", false}, {"AudioDatasetHotword", false}, {"SenseVoiceCTCDataset", true}});
     bool known = true;
     recipe.dataset_rest.choose("preprocessor_speech", known, {{"SpeechPreprocessSpeedPerturb", true}});
     recipe.dataset_rest.choose("preprocessor_text", known, {{"TextPreprocessSegDict", true}});

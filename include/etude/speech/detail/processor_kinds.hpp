@@ -32,9 +32,15 @@ inline ModelFile needed_file(Section& conf, const FileFinder& find, const std::s
   return std::move(*file);
 }
 
-inline std::shared_ptr<const Frontend> make_wav_frontend(Section& conf, const FileFinder& find) {
+/// On a whole utterance, FunASR's WavFrontendOnline is WavFrontend, but for two options that it does not use.
+template <bool IsOnline>
+std::shared_ptr<const Frontend> make_wav_frontend(Section& conf, const FileFinder& find) {
   WavFrontendOptions options;
   read_options(conf, options);
+  if constexpr (IsOnline) {
+    options.fbank.snip_edges = true;
+    options.fbank.upscale_samples = true;
+  }
   if (const auto file = find(conf, "cmvn_file", "am.mvn")) {
     options.cmvn = parse_cmvn(*file);
   }
@@ -117,11 +123,9 @@ inline std::shared_ptr<const Tokenizer> make_wav2vec2_tokenizer(Section& conf, c
 }
 
 inline const std::initializer_list<std::pair<const char*, MakeFrontend>> kFrontends{
-    {"WavFrontend", make_wav_frontend},
-    {"wav_frontend", make_wav_frontend},
-    {"Waveform", make_waveform},
-    {"WhisperFrontend", make_whisper_frontend},
-    {"FeatureExtractor", make_feature_extractor},
+    {"WavFrontend", make_wav_frontend<false>},      {"wav_frontend", make_wav_frontend<false>},
+    {"WavFrontendOnline", make_wav_frontend<true>}, {"Waveform", make_waveform},
+    {"WhisperFrontend", make_whisper_frontend},     {"FeatureExtractor", make_feature_extractor},
 };
 
 inline const std::initializer_list<std::pair<const char*, MakeTokenizer>> kTokenizers{
