@@ -52,8 +52,10 @@ inline std::string lines_on(const std::vector<etude::Reject>& rejects) {
 inline void for_each_utterance(const std::filesystem::path& path, const etude::CorpusOptions& options,
                                const std::function<void(const etude::Utterance&)>& visit) {
   if (!options.use_features && !etude::needs_index(path)) {
-    const etude::Manifest manifest = etude::read_manifest(
-        path, {.require_target = options.require_target, .seconds_of = nullptr, .on_progress = options.on_progress});
+    const etude::Manifest manifest = etude::read_manifest(path, {.require_target = options.require_target,
+                                                                 .seconds_of = nullptr,
+                                                                 .on_progress = options.on_progress,
+                                                                 .text_columns = options.text_columns});
     std::cerr << lines_on(manifest.rejects);
     std::ranges::for_each(manifest.utterances, std::cref(visit));
     return;

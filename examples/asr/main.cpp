@@ -19,6 +19,10 @@ namespace {
 void add_corpus_options(CLI::App& command, etude::CorpusOptions& options) {
   command.add_option("--index-dir", options.index_dir, "Where indexes are kept [.etude-index, beside each corpus]");
   command.add_flag("--use-features", options.use_features, "Take stored features where there is audio too");
+  command
+      .add_option("--text-column", options.text_columns,
+                  "A table's column of transcripts; repeat it for several tables")
+      ->allow_extra_args(false);
 }
 
 CLI::App* add_convert(CLI::App& app, asr::ConvertArguments& arguments) {

@@ -97,6 +97,26 @@ TEST_CASE("a Parquet file that is missing, cut short or damaged is unreadable") 
   CHECK_THAT(faults_of(corpus), ContainsSubstring("2.parquet: it is missing") && ContainsSubstring("row group 0"));
 }
 
+TEST_CASE("a Parquet file that is lost while it is being read is an error, and no signal") {
+  const TempDir dir;
+  const fs::path path = dir.write("train.parquet", parquet_fixture("snappy"));
+  const auto table = etude::parquet_reader()->open(path);
+  const auto lose = [&](const etude::detail::ParquetRow& /*row*/) { fs::resize_file(path, 0); };
+  CHECK_THAT(refusal_of([&] { table->read(0, lose); }), ContainsSubstring("cut short"));
+}
+
+TEST_CASE("text_columns chooses the transcript of a Parquet file, and of a data set's table") {
+  const TempDir dir;
+  etude::CorpusOptions options = with_parquet();
+  options.text_columns = {"language"};
+  CHECK(etude::Corpus(dir.write("train.parquet", parquet_fixture("plain")), options)[1].target == "de");
+  dir.write("a.wav", wav_bytes(20));
+  const fs::path table = dir.write("metadata.csv", "file_name,language\na.wav,de\n");
+  CHECK_NOTHROW(etude::SpeechDataset(table, std::make_shared<SecondOfFrames>(), {.data = {.corpus = options}}));
+  CHECK_THAT(output_of({(ETUDE_PROGRAM_DIR "/etude-asr"), "index", "--text-column", "language", table}),
+             ContainsSubstring("1 utterances"));
+}
+
 TEST_CASE("etude-asr and SpeechDataset read compressed Parquet files") {
   const TempDir dir;
   const fs::path path = dir.write("train.parquet", parquet_fixture("snappy"));

@@ -86,6 +86,33 @@ TEST_CASE("a folder stands for all its metadata tables, unless they are of sever
   CHECK(unmeasured(dir / "set/train").size() == 2);
 }
 
+TEST_CASE("a table may have semicolons or tabs, and its header any case") {
+  const TempDir dir;
+  for (const char* table :
+       {"Text;AUDIO_FILE_NAME;Language\nYes, sir;a.wav;en\n", "\"File_Name\",SENTENCE,Locale\na.wav,\"Yes, sir\",en\n",
+        "language\ttext\taudio_file_name\nen\tYes, sir\ta.wav\n", "PATH\tSentence\tLOCALE\na.wav\tYes, sir\ten\n",
+        R"({"FILE_NAME": "a.wav", "Text": "Yes, sir", "Lang": "en"})"}) {
+    CAPTURE(table);
+    const etude::Manifest manifest = unmeasured(dir.write("table", table));
+    REQUIRE(column_of(manifest, &etude::Utterance::target) == TableCells{"Yes, sir"});
+    CHECK(manifest[0].key == "a.wav");
+    CHECK(manifest[0].extras().at("language") == "en");
+  }
+  const fs::path both = dir.write("all.csv", "file_name;Text;text\ntrain/a.wav;A;\"a;b\"\ntest/b.wav;C;c\n");
+  CHECK(column_of(unmeasured(both), &etude::Utterance::target) == TableCells{"a;b", "c"});
+}
+
+TEST_CASE("text_columns chooses a table's transcript, and each choice has its own index") {
+  const TempDir dir;
+  const fs::path table = dir.write("train.tsv", "path\tsentence\traw\na.mp3\tyes\tYes!\n");
+  dir.write("clip_durations.tsv", "clip\tduration[ms]\na.mp3\t100\n");
+  CHECK(etude::read_manifest(table, {.text_columns = {"other", "raw", "sentence"}})[0].target == "Yes!");
+  CHECK(etude::Corpus(table)[0].target == "yes");
+  CHECK(etude::Corpus(table, {.text_columns = {"raw"}})[0].target == "Yes!");
+  CHECK_THAT(refusal_of([&] { etude::read_manifest(table, {.require_target = false, .text_columns = {"row"}}); }),
+             ContainsSubstring("not row") && ContainsSubstring("'raw'"));
+}
+
 TEST_CASE("a table that would lose text is refused by its line") {
   const TempDir dir;
   for (const auto& [table, message] : std::vector<std::pair<std::string, std::string>>{
@@ -98,7 +125,9 @@ TEST_CASE("a table that would lose text is refused by its line") {
            {"file_name,label\na.wav,A\n", ":2: no column holds the transcript"},
            {"file_name,text\nsub/../../a.wav,A\n", ":2: 'sub/../../a.wav' is not inside"},
            {"a_file_name,b_file_name,text\na.wav,b.wav,A\n", ":2: one column must name the recording"},
-           {"file_name;text\na.wav;A\n", ":1: 'file_name;text' is no header"},
+           {"file_name|text\na.wav|A\n", ":1: 'file_name|text' is no header"},
+           {"file_name;text\na.wav;Yes; sir\n", ":2: the row has 3 cells"},
+           {"file_name,text\nd/train/a.wav,A\nb.wav,B\nd/test/c.wav,C\n", ":4: the table lists recordings of both"},
            {"path\tsentence\na.mp3\tA\tB\n", ":2: the row has 3 cells"},
            {"file_name,text\n", " has no utterances"}}) {
     const fs::path path = dir.write("metadata.csv", table);

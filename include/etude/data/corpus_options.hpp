@@ -33,6 +33,9 @@ struct ManifestOptions {
   ProgressCallback on_progress{};
   /// Lower it only to go on with a run that an earlier version's rules began.
   std::uint8_t reader_version = kReaderVersion;
+  /// A table's transcript is the first of these columns that the table has, in place of the usual names. This holds for
+  /// Common Voice's and Hugging Face's tables; the toolkits' manifests and shards have fields of their own.
+  std::vector<std::string> text_columns{};
 };
 
 /// A plain file inside a tar file.
@@ -94,6 +97,8 @@ struct CorpusOptions {
   std::uint8_t reader_version = kReaderVersion;
   /// For Parquet files, set it to `etude::parquet_reader()` from etude/data/parquet.hpp. It is used while reading too.
   std::shared_ptr<const detail::ParquetReader> parquet{};
+  /// As in ManifestOptions, and for Parquet files too.
+  std::vector<std::string> text_columns{};
 };
 
 /// A corpus of a mixture, by its path or in memory.

@@ -11,11 +11,12 @@ namespace etude {
 /// of Common Voice's, Hugging Face's audio folder or its metadata table, or a list of any of them; gzipped or not. What
 /// is malformed or ambiguous is an InputError that names the line.
 ///
-/// Common Voice's quotes are text, but a cell like `"a ""b"""`, as spreadsheets save `a "b"`, is unescaped. Its
-/// clip_durations.tsv gives the lengths. An audio folder's `file_name` or
-/// `*_file_name` starts in the table's own folder. A table's transcript is the first of the columns `text`, `txt`,
-/// `target`, `transcript`, `transcription`, `sentence` and `normalized_text`; a row whose cell there is empty is
-/// rejected. `locale` serves as `language`. A folder stands for all the tables under it, which must be of one split.
+/// A table has commas, semicolons or tabs, and its columns' names may be in any case. Between tabs, quotes are text,
+/// but a cell like `"a ""b"""`, as spreadsheets save `a "b"`, is unescaped. Common Voice's clip_durations.tsv gives the
+/// lengths. An audio folder's `file_name` or `*_file_name` starts in the table's own folder. Without `text_columns`,
+/// the transcript is the first of the columns `text`, `txt`, `target`, `transcript`, `transcription`, `sentence` and
+/// `normalized_text`; a row whose cell there is empty is rejected. `locale` serves as `language`. A folder stands for
+/// all the tables under it. Those tables, and the folders that one metadata table names, must be of one split.
 Manifest read_manifest(const std::filesystem::path& path, const ManifestOptions& options = {});
 
 }  // namespace etude

@@ -14,15 +14,12 @@
 
 namespace etude::detail {
 
-enum class TableDialect : std::uint8_t {
-  csv,  ///< commas between the cells; a cell in quotes may hold commas, line ends and doubled quotes
-  tsv,  ///< tabs between the cells; quotes are text, unless they enclose a cell and are doubled inside it
-};
-
-/// Every cell is text: "007" and "None" stay as they are.
+/// Every cell is text: "007" and "None" stay as they are. Between commas or semicolons, a cell in quotes may hold
+/// those, line ends and doubled quotes. Between tabs, quotes are text, unless they enclose a cell and are doubled
+/// inside it.
 class TableReader {
  public:
-  TableReader(LineReader& reader, TableDialect dialect) : reader_(reader), dialect_(dialect), names_(next_cells()) {
+  TableReader(LineReader& reader, char separator) : reader_(reader), separator_(separator), names_(next_cells()) {
     std::set<std::string_view> seen;
     for (const std::string& name : names_) {
       if (!name.empty() && !seen.insert(name).second) {
@@ -49,8 +46,8 @@ class TableReader {
     if (cells.empty()) {
       return {};
     }
-    const char* fix = dialect_ == TableDialect::csv ? "put a text that has commas or line ends in double quotes"
-                                                    : "keep each row on one line, with one tab between its cells";
+    const char* fix = separator_ != '\t' ? "put a text that has the separator or a line end in double quotes"
+                                         : "keep each row on one line, with one tab between its cells";
     if (cells.size() != names_.size()) {
       fail(concat("the row has ", cells.size(), " cells, and the header has ", names_.size(), ": ", fix,
                   ", and check that the file is whole"));
@@ -71,7 +68,7 @@ class TableReader {
   std::vector<std::string> next_cells() {
     for (std::string text; reader_.next(text);) {
       line_ = reader_.number();
-      std::vector<std::string> cells = dialect_ == TableDialect::csv ? split_csv(text) : split_tsv(text);
+      std::vector<std::string> cells = separator_ != '\t' ? split_csv(text) : split_tsv(text);
       if (std::ranges::any_of(cells, [](const std::string& cell) { return !trimmed(cell).empty(); })) {
         return cells;
       }
@@ -104,7 +101,7 @@ class TableReader {
       if (text[at] == '"') {
         cells.push_back(take_quoted(text, at));
       } else {
-        const std::size_t end = std::min(text.size(), text.find(',', at));
+        const std::size_t end = std::min(text.size(), text.find(separator_, at));
         cells.push_back(text.substr(at, end - at));
         at = end;
       }
@@ -127,14 +124,14 @@ class TableReader {
       at += text[at] == '"' ? 1 : 0;
     }
     ++at;
-    if (at < text.size() && text[at] != ',') {
+    if (at < text.size() && text[at] != separator_) {
       fail("a cell goes on after its closing quote: put the whole cell in quotes, and double the quotes inside it");
     }
     return cell;
   }
 
   LineReader& reader_;
-  TableDialect dialect_;
+  char separator_;
   std::int64_t line_ = 1;
   std::vector<std::string> names_;
 };

@@ -211,7 +211,8 @@ class CheckedCorpora {
                                   .slice = static_cast<std::int64_t>(i),
                                   .num_slices = slices(),
                                   .on_progress = indexing.on_progress,
-                                  .reader_version = indexing.reader_version};
+                                  .reader_version = indexing.reader_version,
+                                  .text_columns = indexing.text_columns};
     const auto from_files = [&] {
       return is_whole() ? Corpus(read_manifest(spec.path, reading), spec.path) : Corpus(spec.path, indexing);
     };

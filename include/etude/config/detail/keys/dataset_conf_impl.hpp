@@ -149,6 +149,7 @@ ETUDE_INLINE void TrainingConfig::read_dataset_conf(bool reads_corpora) {
   dataset_rest.read_within("index_above_mb", data.index_above_mb, 0.0, 1e12);
   dataset_rest.read("index_dir", data.corpus.index_dir);
   dataset_rest.read("use_features", data.corpus.use_features);
+  data.corpus.text_columns = dataset_rest.get("text_columns", data.corpus.text_columns);
   dataset_rest.read_within("max_left_out_share", data.max_left_out_share, 0.0, 1.0);
   dataset_rest.read("allow_mixed_scales", data.allow_mixed_scales);
   dataset_rest.read("temperature", data.epochs.temperature);

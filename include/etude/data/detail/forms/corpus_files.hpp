@@ -140,7 +140,7 @@ class CorpusFiles {
   void add_text(const std::filesystem::path& path, const std::string& list) {
     LineReader reader(path);
     std::string first;
-    const bool is_table = !reader.next_filled(first) || first.starts_with('[') || is_scp(path) || table_dialect(first);
+    const bool is_table = !reader.next_filled(first) || first.starts_with('[') || is_scp(path) || table_form(first);
     const bool has_rows = !is_table && first.starts_with('{') && !first.ends_with(".tar");  // or it is a pattern
     if (has_rows && claimed(&CorpusForm::claim_rows, path, nlohmann::json::parse(first, nullptr, false))) {
       return;

@@ -1,18 +1,25 @@
 // Collects the utterances of any form of manifest, and checks what all forms have in common.
 #pragma once
 
+#include <cctype>
 #include <cmath>
 #include <limits>
 #include <unordered_set>
 
 #include "etude/core/detail/utf8.hpp"
 #include "etude/data/corpus_options.hpp"
+#include "etude/data/detail/forms/published_folder.hpp"
 #include "etude/data/detail/ordered_pool.hpp"
 #include "etude/formats/detail/kaldi_archive.hpp"
 #include "etude/formats/detail/line_reader.hpp"
 #include "etude/formats/text_file.hpp"
 
 namespace etude::detail {
+
+inline std::string lower_case(std::string text) {
+  std::ranges::transform(text, text.begin(), [](unsigned char c) { return std::tolower(c); });
+  return text;
+}
 
 /// Whole frames of 10 ms. The small margin undoes the rounding of a decimal such as 0.29.
 inline std::int64_t frames_in(double seconds) {
@@ -85,6 +92,8 @@ class ManifestBuilder {
   bool has_current_rules() const { return options_.reader_version > 1; }
   /// Null unless an index is being made.
   const IndexSink* index() const { return index_; }
+
+  SplitCheck& splits() { return splits_; }
 
   void reject(Reject reject) {
     if (index_ != nullptr) {
@@ -257,6 +266,7 @@ class ManifestBuilder {
   std::shared_ptr<const std::string> last_file_;
   std::string last_top_;
   bool has_two_tops_ = false;
+  SplitCheck splits_;
   Manifest manifest_;
   std::unordered_set<std::size_t, ByKey, ByKey> places_{0, ByKey{&manifest_}, ByKey{&manifest_}};
 };

@@ -19,11 +19,6 @@ inline bool is_scp(const std::filesystem::path& path) {
   return is_kaldi_file(path, "wav.scp") || is_kaldi_file(path, "feats.scp");
 }
 
-inline std::string lower_case(std::string text) {
-  std::ranges::transform(text, text.begin(), [](unsigned char c) { return std::tolower(c); });
-  return text;
-}
-
 /// Whether the name is that of a tar file, which may be compressed.
 inline bool has_tar_name(const std::filesystem::path& path) {
   const std::string name = lower_case(path.filename());
@@ -33,10 +28,9 @@ inline bool has_tar_name(const std::filesystem::path& path) {
 
 [[noreturn]] inline void refuse_list_line(const LineReader& reader, const std::string& line) {
   if (const std::string name = lower_case(reader.name()); name.ends_with(".csv") || name.ends_with(".tsv")) {
-    reader.fail(
-        concat("'", line.substr(0, 200), "' is no header that etude knows: a table's first row names the ",
-               "columns 'file_name' and 'text' with commas between them, as Hugging Face's does, or 'path' and ",
-               "'sentence' with tabs and without quotes, as Common Voice's does"));
+    reader.fail(concat("'", line.substr(0, 200), "' is no header that etude knows: a table's first row names the ",
+                       "columns 'file_name' and 'text', as Hugging Face's does, or 'path' and ",
+                       "'sentence' with tabs and without quotes, as Common Voice's does"));
   }
   reader.fail(concat("'", line.substr(0, 200),
                      "' is neither a JSON object nor the path of a manifest: correct it. For ",
@@ -105,8 +99,8 @@ inline std::vector<std::filesystem::path> read_one(const std::filesystem::path& 
   const bool filled = reader.next_filled(first);
   reader.put_back(first);
   const bool json = first.starts_with('{') || first.starts_with('[');
-  const std::optional<TableDialect> dialect = json ? std::nullopt : table_dialect(first);
-  if (filled && !json && !is_scp(path) && !dialect) {
+  const std::optional<TableForm> table = json ? std::nullopt : table_form(first);
+  if (filled && !json && !is_scp(path) && !table) {
     return read_list(reader);
   }
   if (!may_add) {
@@ -116,8 +110,8 @@ inline std::vector<std::filesystem::path> read_one(const std::filesystem::path& 
   bool empty = true;
   if (is_scp(path)) {
     empty = !KaldiReader(path, manifest).read();
-  } else if (dialect) {
-    empty = !read_table(reader, *dialect, manifest);
+  } else if (table) {
+    empty = !read_table(reader, *table, manifest);
   } else {
     empty = !read_json_rows(reader, first.starts_with('['), manifest, cuts);
   }

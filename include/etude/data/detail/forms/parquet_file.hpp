@@ -1,11 +1,7 @@
 // Reads the rows of one Parquet file with Arrow's library.
 #pragma once
 
-#include <arrow/io/memory.h>
-#include <arrow/memory_pool.h>
 #include <arrow/util/key_value_metadata.h>
-#include <parquet/column_reader.h>
-#include <parquet/file_reader.h>
 
 #include <algorithm>
 #include <cmath>
@@ -17,44 +13,17 @@
 #include <vector>
 
 #include "etude/core/detail/utf8.hpp"
+#include "etude/data/detail/forms/parquet_pages.hpp"
 #include "etude/data/detail/parquet_source.hpp"
-#include "etude/formats/detail/mapped_file.hpp"
+#include "etude/formats/text_file.hpp"
 
 namespace etude::detail {
-
-/// Arrow reads a mapping without copying, so a value that is stored as it is shows its place in the file by its
-/// address. A mapping lasts for one row group, so that its pages do not pile up.
-class MappedParquet {
- public:
-  MappedParquet(const InputFile& file, std::shared_ptr<parquet::FileMetaData> metadata) : size_(file.size()) {
-    file.expect(size_ > 0, "it");
-    mapping_ = map_file(file, 0, PROT_READ, "copy it to another file system");
-    parquet::ReaderProperties properties(arrow::system_memory_pool());
-    properties.set_page_checksum_verification(true);
-    const auto bytes = std::make_shared<arrow::Buffer>(std::string_view(mapping_.get(), size_));
-    reader_ = parquet::ParquetFileReader::Open(std::make_shared<arrow::io::BufferReader>(bytes), properties,
-                                               std::move(metadata));
-  }
-
-  parquet::ParquetFileReader* operator->() const { return reader_.get(); }
-
-  std::optional<std::uint64_t> offset_of(std::string_view value) const {
-    const auto offset =
-        reinterpret_cast<std::uintptr_t>(value.data()) - reinterpret_cast<std::uintptr_t>(mapping_.get());
-    return offset < size_ ? std::optional(offset) : std::nullopt;
-  }
-
- private:
-  std::uint64_t size_;
-  std::shared_ptr<char> mapping_;
-  std::unique_ptr<parquet::ParquetFileReader> reader_;
-};
 
 class ParquetFile final : public ParquetTable {
  public:
   explicit ParquetFile(std::filesystem::path path) : path_(std::move(path)) {
-    with_mapping([this](const MappedParquet& file) {
-      metadata_ = file->metadata();
+    with_file([this](const InputFile& file) {
+      metadata_ = read_parquet_footer(file);
       for (int group = 0; group < row_groups(); ++group) {
         const std::int64_t rows = metadata_->RowGroup(group)->num_rows();
         if (rows < 0 || rows > metadata_->num_rows() - first_rows_.back()) {
@@ -71,21 +40,24 @@ class ParquetFile final : public ParquetTable {
   int row_groups() const override { return metadata_->num_row_groups(); }
 
   void read(int row_group, const std::function<void(ParquetRow)>& visit) const override {
-    with_mapping([&](const MappedParquet& file) {
-      const std::shared_ptr<parquet::RowGroupReader> group = file->RowGroup(row_group);
-      std::map<std::string, std::shared_ptr<parquet::ColumnReader>> columns;
+    with_file([&](const InputFile& file) {
+      const auto open = [&](int number) {
+        return number >= 0 ? std::make_unique<ParquetColumn>(file, *metadata_, row_group, number) : nullptr;
+      };
+      std::map<std::string, std::unique_ptr<ParquetColumn>> columns;
       for (const auto& [name, number] : plain_) {
-        columns[name] = group->Column(number);
+        columns[name] = open(number);
       }
-      const std::shared_ptr<parquet::ColumnReader> audio = audio_ >= 0 ? group->Column(audio_) : nullptr;
-      const std::shared_ptr<parquet::ColumnReader> path = audio_path_ >= 0 ? group->Column(audio_path_) : nullptr;
+      const std::unique_ptr<ParquetColumn> audio = open(audio_);
+      const std::unique_ptr<ParquetColumn> path = open(audio_path_);
       for (std::int64_t number = first_rows_[row_group]; number < first_rows_[row_group + 1]; ++number) {
-        ParquetRow row{.number = number,
-                       .audio = audio ? next_bytes(*audio).value_or("") : "",
-                       .audio_path = std::string(path ? next_bytes(*path).value_or("") : "")};
-        row.offset = file.offset_of(row.audio);
+        ParquetRow row{.number = number, .audio_path = std::string(path ? next_bytes(*path->values).value_or("") : "")};
+        if (audio) {
+          row.audio = next_bytes(*audio->values).value_or("");
+          row.offset = audio->stream->offset_of(row.audio);
+        }
         for (const auto& [name, column] : columns) {
-          row.cells[name] = with_label(name, next_cell(*column));
+          row.cells[name] = with_label(name, next_cell(*column->values));
         }
         visit(std::move(row));
       }
@@ -100,20 +72,17 @@ class ParquetFile final : public ParquetTable {
     }
     const int row_group = static_cast<int>(std::ranges::upper_bound(first_rows_, row) - first_rows_.begin()) - 1;
     const std::int64_t first = row - ((row - first_rows_[row_group]) % length);
-    with_mapping([&](const MappedParquet& file) {
+    with_file([&](const InputFile& file) {
       std::int64_t next = first_rows_[row_group];
       bool has_begun = false;
-      std::unique_ptr<parquet::PageReader> pages = file->RowGroup(row_group)->GetColumnPageReader(audio_);
-      pages->set_data_page_filter([&](const parquet::DataPageStats& page) {  // earlier pages are not unpacked
+      const ParquetColumn audio(file, *metadata_, row_group, audio_, [&](const parquet::DataPageStats& page) {
         has_begun = has_begun || next + page.num_values > first;
         next += has_begun ? 0 : page.num_values;
         return !has_begun;
       });
-      const std::shared_ptr<parquet::ColumnReader> audio = parquet::ColumnReader::Make(
-          metadata_->schema()->Column(audio_), std::move(pages), arrow::system_memory_pool());
-      audio->HasNext();  // which runs the filter
+      audio.values->HasNext();  // which skips the earlier pages
       for (; next < std::min(first + length, first_rows_[row_group + 1]); ++next) {
-        if (const std::string_view bytes = next_bytes(*audio).value_or(""); next >= first) {
+        if (const std::string_view bytes = next_bytes(*audio.values).value_or(""); next >= first) {
           visit(next, bytes);
         }
       }
@@ -121,12 +90,12 @@ class ParquetFile final : public ParquetTable {
   }
 
  private:
-  void with_mapping(const std::function<void(const MappedParquet&)>& use) const {
+  void with_file(const std::function<void(const InputFile&)>& use) const {
     const InputFile file(path_);
     try {
-      use(MappedParquet(file, metadata_));
+      use(file);
     } catch (const parquet::ParquetException& error) {
-      file.fail(concat("it is damaged or cut short (", error.what(), "); copy the shard again"));
+      file.fail(concat("it is damaged or cut short (", trimmed(error.what()), "); copy the shard again"));
     }
   }
 

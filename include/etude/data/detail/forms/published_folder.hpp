@@ -5,6 +5,8 @@
 #include <array>
 #include <cctype>
 #include <filesystem>
+#include <map>
+#include <mutex>
 #include <set>
 #include <string>
 #include <string_view>
@@ -13,6 +15,7 @@
 
 #include "etude/core/detail/text.hpp"
 #include "etude/core/error.hpp"
+#include "etude/data/manifest.hpp"
 
 namespace etude::detail {
 
@@ -85,6 +88,36 @@ inline std::string split_of(const std::filesystem::path& path) {
   }
   return "";
 }
+
+/// One metadata table may list the recordings of a whole data set, which are in a folder for each split. Any thread may
+/// call it.
+class SplitCheck {
+ public:
+  /// Throws InputError if an earlier row of the same metadata table was of another split.
+  void add(const Utterance& utterance) {
+    if (!is_metadata_table(*utterance.file)) {
+      return;
+    }
+    const std::filesystem::path table = std::filesystem::absolute(*utterance.file);
+    const std::filesystem::path folder =
+        std::filesystem::path(utterance.source).parent_path().lexically_relative(table.parent_path());
+    const std::string name = split_of(folder / "");
+    if (name.empty()) {
+      return;
+    }
+    const std::scoped_lock lock(mutex_);
+    if (const std::string& first = firsts_.try_emplace(*utterance.file, name).first->second; first != name) {
+      throw InputError(concat(utterance.where(), ": the table lists recordings of both the ", first, " and the ", name,
+                              " split: give each split a table of its own, such as train.csv, or rename this table ",
+                              "to take all its rows"));
+    }
+  }
+
+ private:
+  std::mutex mutex_;
+  /// Each table's first split.
+  std::map<std::string, std::string> firsts_;
+};
 
 /// An audio folder's metadata tables, or else the folder's Parquet files. Throws InputError if the tables are of
 /// several splits, since a test set must not slip into the training data.

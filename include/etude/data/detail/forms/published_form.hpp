@@ -50,8 +50,10 @@ class PublishedForm final : public CorpusForm {
         throw Damaged("it is missing; copy the shard again");
       }
       const std::shared_ptr<const ParquetTable> table = options.parquet->open(file.path);
+      const auto splits = std::make_shared<SplitCheck>();
       for (int group = 0; group < table->row_groups(); ++group) {
-        builder.submit([table, group, &file, &options] { return part_of(*table, group, file.path, options); });
+        builder.submit(
+            [table, splits, group, &file, &options] { return part_of(*table, group, file.path, options, *splits); });
         builder.report(static_cast<double>(group) / table->row_groups());
       }
     } catch (const Damaged& error) {
@@ -61,11 +63,11 @@ class PublishedForm final : public CorpusForm {
 
  private:
   static EncodedPart part_of(const ParquetTable& table, int group, const std::filesystem::path& path,
-                             const CorpusOptions& options) {
+                             const CorpusOptions& options, SplitCheck& splits) {
     PartEncoder part(options, /*is_shard=*/table.has_audio());
     const auto file = std::make_shared<const std::string>(path.string());
     try {
-      table.read(group, [&](ParquetRow row) { add(std::move(row), table.has_audio(), file, options, part); });
+      table.read(group, [&](ParquetRow row) { add(std::move(row), table.has_audio(), file, options, splits, part); });
     } catch (const Damaged& error) {
       part.note_unreadable(concat(*file, ", row group ", group), error.what());
     }
@@ -73,7 +75,7 @@ class PublishedForm final : public CorpusForm {
   }
 
   static void add(ParquetRow row, bool has_audio, const std::shared_ptr<const std::string>& file,
-                  const CorpusOptions& options, PartEncoder& part) {
+                  const CorpusOptions& options, SplitCheck& splits, PartEncoder& part) {
     const auto is_broken = [](const nlohmann::json& cell) {
       return cell.is_string() && !is_utf8_text(cell.get_ref<const std::string&>());
     };
@@ -90,11 +92,12 @@ class PublishedForm final : public CorpusForm {
           ("`datasets`. Its plain columns are " + quoted_names(cells.rest())));
     }
     Utterance utterance = has_audio ? recording_in(row, *file, place) : take_file_name(cells, folder_of_table(*file));
-    if (!complete_from_cells(cells, utterance, options.require_target)) {
+    if (!complete_from_cells(cells, utterance, options.require_target, options.text_columns)) {
       part.reject(utterance.key, kEmptyTranscriptCell);
     } else if (const std::string_view why = why_no_file(utterance.source); !why.empty()) {
       part.note_unreadable(utterance.key, concat(utterance.where(), ": it has no bytes, and the audio's path ", why));
     } else {
+      splits.add(utterance);
       utterance.target_len = count_tokens(utterance.target);
       part.add(std::move(utterance));
     }

@@ -15,17 +15,29 @@
 
 namespace etude::detail {
 
-/// The dialect of the table that has this first line; none if the line is no such table's header.
-inline std::optional<TableDialect> table_dialect(const std::string& first) {
-  const std::vector<std::string> tabbed = split(first, '\t');
+struct TableForm {
+  char separator;
+  bool is_common_voice;
+};
+
+/// The form of the table that has this first line; none if the line is no such table's header.
+inline std::optional<TableForm> table_form(const std::string& first) {
+  std::string header = lower_case(first);
+  const std::vector<std::string> tabbed = split(header, '\t');
   if (std::ranges::count(tabbed, "path") > 0 && std::ranges::count(tabbed, "sentence") > 0) {
-    return TableDialect::tsv;
+    return TableForm{.separator = '\t', .is_common_voice = true};
   }
-  std::string unquoted = first;
-  std::erase(unquoted, '"');
-  const bool names_files = first.find('\t') == std::string::npos && first.find(';') == std::string::npos &&
-                           std::ranges::any_of(split(unquoted, ','), is_file_name_column);
-  return names_files ? std::optional(TableDialect::csv) : std::nullopt;
+  const auto names_files = [](const std::string& name) {
+    return is_file_name_column(name) && name.find_first_of("\t,;") == std::string::npos;
+  };
+  const bool has_tabs = tabbed.size() > 1 && std::ranges::any_of(tabbed, names_files);
+  std::erase(header, '"');
+  for (const char separator : {',', ';'}) {
+    if (std::ranges::any_of(split(header, separator), names_files)) {
+      return TableForm{.separator = separator, .is_common_voice = false};
+    }
+  }
+  return has_tabs ? std::optional(TableForm{.separator = '\t', .is_common_voice = false}) : std::nullopt;
 }
 
 /// Common Voice's clip_durations.tsv. It lists a language's millions of clips, so only the names' hashes are kept.
@@ -54,7 +66,7 @@ class ClipDurations {
 
   void read(const std::filesystem::path& path) {
     LineReader reader(path);
-    TableReader table(reader, TableDialect::tsv);
+    TableReader table(reader, '\t');
     const auto file = std::make_shared<const std::string>(reader.name());
     if (std::ranges::count(table.names(), "clip") == 0 || std::ranges::count(table.names(), "duration[ms]") == 0) {
       table.fail(
@@ -74,7 +86,7 @@ class ClipDurations {
 };
 
 inline Utterance take_clip(JsonRow& row, const std::filesystem::path& folder, const ClipDurations& durations) {
-  std::filesystem::path clip = row.text("path");
+  std::filesystem::path clip = row.text(column_named(row.rest(), "path").c_str());
   if (!clip.has_extension()) {
     clip += ".mp3";  // the first releases left it out
   }
@@ -82,12 +94,12 @@ inline Utterance take_clip(JsonRow& row, const std::filesystem::path& folder, co
 }
 
 /// Gives whether the table has any row.
-inline bool read_table(LineReader& reader, TableDialect dialect, ManifestBuilder& manifest) {
+inline bool read_table(LineReader& reader, TableForm form, ManifestBuilder& manifest) {
   const std::filesystem::path folder = folder_of_table(reader.name());
   const auto file = std::make_shared<const std::string>(reader.name());
-  TableReader table(reader, dialect);
+  TableReader table(reader, form.separator);
   std::optional<ClipDurations> durations;
-  if (dialect == TableDialect::tsv) {
+  if (form.is_common_voice) {
     durations.emplace(folder, manifest.index());
   }
   bool filled = false;

@@ -13,7 +13,9 @@ namespace etude::detail {
 struct RowReader {
   RowReader(IndexSink target, bool require_target)
       : sink(std::move(target)),
-        options{.require_target = require_target, .reader_version = sink.options->reader_version} {}
+        options{.require_target = require_target,
+                .reader_version = sink.options->reader_version,
+                .text_columns = sink.options->text_columns} {}
 
   IndexSink sink;
   ManifestOptions options;

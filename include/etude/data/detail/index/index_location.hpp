@@ -58,8 +58,10 @@ inline std::string index_name(const std::filesystem::path& corpus, const CorpusO
                  int{options.reader_version}, "1 or 2");
   std::string name = corpus.filename().string().substr(0, 64);
   std::ranges::replace_if(name, [](unsigned char c) { return std::isalnum(c) == 0 && c != '.' && c != '-'; }, '_');
-  const std::string checksum =
-      Checksum().add(concat(corpus.string(), options.use_features, options.require_target)).text();
+  const std::string checksum = Checksum()
+                                   .add(concat(corpus.string(), options.use_features, options.require_target,
+                                               list_of(options.text_columns, options.text_columns.size())))
+                                   .text();
   return concat(name, "-", checksum, ".v", int{options.reader_version}, ".index");
 }
 
