@@ -12,6 +12,7 @@ import pytest
 import torch
 from funasr.models.scama.chunk_utilis import overlap_chunk
 from torch import Tensor
+from torch.nn import functional
 from torch.testing import assert_close
 
 import tiny_models
@@ -88,6 +89,19 @@ def test_the_stand_ins_and_the_terms_give_funasrs_loss(name: str, overrides: lis
     torch.manual_seed(3)
     loss, _, weight = loaded.model.eval()(**fresh(batch))
     assert_close([expected["loss"], expected["weight"]], [loss[0].detach(), weight[0].float()])
+
+
+@pytest.mark.parametrize("name", ["seaco", "contextual"])
+def test_empty_hotwords_change_nothing(name: str, tmp_path: Path) -> None:
+    loaded = load(name, tmp_path)
+    batch = make_batch(loaded, 4, 41, 6)
+    padded = batch | {
+        "hotword_pad": functional.pad(batch["hotword_pad"], (0, 3, 0, 2)),
+        "hotword_lengths": functional.pad(batch["hotword_lengths"], (0, 2)),
+    }
+    expected = run(loaded, batch, training=False)
+    with Patcher(loaded.model, loaded.stand_ins).applied():
+        assert_close(run(loaded, padded, training=False), expected, rtol=1e-4, atol=1e-5)
 
 
 def test_streaming_follows_funasr_whichever_way_the_last_token_is_rounded(tmp_path: Path) -> None:

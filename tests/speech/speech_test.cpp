@@ -86,9 +86,11 @@ std::map<etude::TokenIds, double> count_hotwords(std::int64_t rows, std::int64_t
   }
   const Tensor places = torch::arange(drawn[0].size(1));
   CHECK(drawn[0].equal((drawn[0].narrow(1, 0, 1) + places) * places.lt(drawn[1].unsqueeze(1))));
-  CHECK(drawn[0][-1].sum().item<std::int64_t>() == 1);
+  CHECK(drawn[0].sizes() == at::IntArrayRef{rows + 3, 8});  // whatever was drawn, so that one CUDA graph serves
+  const auto last = drawn[1].count_nonzero().item<std::int64_t>() - 1;
+  CHECK(drawn[0][last].sum().item<std::int64_t>() == 1);
   const auto words = drawn[0].accessor<std::int64_t, 2>();
-  for (std::int64_t word = 0; word + 1 < words.size(0); ++word) {
+  for (std::int64_t word = 0; word < last; ++word) {
     etude::TokenIds& outcome = outcomes[words[word][0] / kIdsPerRow];
     outcome.insert(outcome.end(), {words[word][0] % kIdsPerRow, drawn[1].data_ptr<std::int64_t>()[word]});
   }

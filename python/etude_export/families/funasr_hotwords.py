@@ -34,8 +34,12 @@ def hotword_inputs(model: Any, no_bias_id: int | None = None) -> Inputs:
     return Inputs("hotwords", ("hotword_pad", "hotword_lengths", *labels), example, labels, options)
 
 
-def encode_hotwords(model: Any, embeddings: Tensor, lengths: Tensor, utterances: int) -> Tensor:
-    """The bias encoder's state at each hotword's last token, for each utterance: [utterances, hotwords, width]."""
+def encode_hotwords(model: Any, embeddings: Tensor, lengths: Tensor, utterances: int) -> tuple[Tensor, Tensor]:
+    """For each utterance, the bias encoder's state at each hotword's last token, and the number of real hotwords.
+
+    etude-asr pads the list with hotwords of length 0, so that a CUDA graph serves all batches of one size.
+    """
     states: Tensor = model.bias_encoder(embeddings)[0]
-    last = (lengths - 1)[:, None, None].expand(-1, 1, states.size(2))
-    return states.gather(1, last).transpose(0, 1).repeat(utterances, 1, 1)
+    last = (lengths - 1).clamp_min(0)[:, None, None].expand(-1, 1, states.size(2))
+    count = (lengths > 0).sum(0, keepdim=True)
+    return states.gather(1, last).transpose(0, 1).repeat(utterances, 1, 1), count.repeat(utterances)

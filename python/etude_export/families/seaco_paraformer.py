@@ -46,8 +46,7 @@ def _forward(
     acoustic = model.predictor(states, targets, real_steps(states, frames)[:, None], ignore_id=model.ignore_id)[0]
     decoded = model.decoder(states, frames, acoustic, counts, return_hidden=True)[0]
     embeddings = model.decoder.embed(hotwords["hotword_pad"])
-    context = encode_hotwords(model, embeddings, hotwords["hotword_lengths"], speech.size(0))
-    words = frames.new_full(frames.shape, context.size(1))
+    context, words = encode_hotwords(model, embeddings, hotwords["hotword_lengths"], speech.size(0))
     first, second = (model.seaco_decoder(context, words, queries, counts)[0] for queries in (acoustic, decoded))
     loss = model.criterion_seaco(model.hotword_output_layer((first + second)[:, :-1]), hotwords["seaco_label_pad"])
     stats = {}

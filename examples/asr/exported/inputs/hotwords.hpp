@@ -14,7 +14,7 @@ namespace asr {
 
 /// Draws pieces of a batch's transcripts as the hotwords that all its utterances share.
 struct Hotwords {
-  /// The one token of the last hotword, which stands for no hotword.
+  /// The one token of the hotword after the drawn ones, which stands for no hotword.
   std::int64_t last_id = 1;
   /// SeacoParaformer's label for a token outside its utterance's hotwords.
   std::optional<std::int64_t> no_bias_id{};
@@ -35,6 +35,7 @@ struct Hotwords {
   }
 
   /// The hotwords [words, tokens] and their lengths. With `no_bias_id`, also the labels, which are padded as `text` is.
+  /// Empty hotwords fill the list to a size that follows from the batch's, since a CUDA graph serves one shape.
   std::vector<at::Tensor> operator()(const etude::Padded& text, etude::Rng& rng) const {
     const auto tokens = text.values.accessor<std::int64_t, 2>();
     const at::Tensor labels = text.values.clone();
@@ -55,9 +56,9 @@ struct Hotwords {
     }
     lengths.push_back(1);
     words.push_back(last_id);
+    lengths.resize(std::max(lengths.size(), text.sizes.size() + kSpare));
     words.resize(lengths.size() * kLongest);
-    const at::Tensor padded = torch::tensor(words).view({-1, kLongest}).narrow(1, 0, std::ranges::max(lengths));
-    std::vector inputs{padded.contiguous(), torch::tensor(lengths)};
+    std::vector inputs{torch::tensor(words).view({-1, kLongest}), torch::tensor(lengths)};
     if (no_bias_id) {
       inputs.push_back(labels);
     }
@@ -67,6 +68,8 @@ struct Hotwords {
  private:
   static constexpr std::int64_t kShortest = 2;
   static constexpr std::int64_t kLongest = 8;
+  /// The list's places beyond one for each utterance. Under 1% of the batches need more, whatever their size.
+  static constexpr std::size_t kSpare = 3;
   /// The shares of the utterances that give a hotword, and of the long ones among those that give two.
   static constexpr double kSampleRate = 0.75;
   static constexpr double kDoubleRate = 0.1;
