@@ -84,6 +84,8 @@ def tokenizer_of(config: Config) -> Tokenizer:
     table = read_symbol_table(options["symbol_table_path"])
     tokens = sorted(table, key=table.get)
     if config["tokenizer"] == "bpe":
+        if any("\u4e00" <= token[0] <= "\u9fff" for token in tokens):  # which WeNet keeps out of SentencePiece
+            raise SystemExit("This example takes no Chinese characters among the units of the tokenizer bpe.")
         return tokenizers.sentencepiece(options["bpe_path"], tokens)
     return tokenizers.characters(tokens, unknown="<unk>", space="▁" if "▁" in table else None)
 
@@ -125,6 +127,12 @@ def main() -> None:
         parser.error("name an output that ends in .pt2, and is not called as the config is")
     config = yaml.safe_load(options.config.read_text())
     data, tokenizer = config["dataset_conf"], tokenizer_of(config)
+    if (
+        data.get("feats_type", "fbank") != "fbank"
+        or data.get("spec_trim")
+        or data["batch_conf"].get("batch_type") == "bucket"
+    ):
+        raise SystemExit("This example takes only fbank features, without spec_trim or the batch_type bucket.")
     fbank = data["fbank_conf"]
     frontend = frontends.fbank(
         fbank["num_mel_bins"],

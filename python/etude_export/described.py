@@ -14,6 +14,7 @@ from .description import SPEECH_INPUTS, Alignment, Description, require
 from .errors import ExportError, line_of_exception, refusal, summarise
 from .speech_batches import batch_maker_for
 from .steps import Graph, Step
+from .toolkits import Transformers
 from .tracing import Trace
 
 _ENOUGH_FRAMES = 1 << 16
@@ -103,6 +104,19 @@ def _batches(description: Description, given: Sequence[Example] | None) -> list[
     return [{name: batch[name] for name in names} for batch in batches]
 
 
+def _packed(description: Description, files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """A toolkit loads `files`, so those replace the front end's and the tokenizer's files of the same names."""
+    own, toolkit = {file.name: file.content for file in description.files().values()}, description.toolkit
+    for name, content in own.items():
+        if toolkit is None and files.get(name, content) != content:
+            raise ExportError(f"The description packs a {name} of its own. Give the one in `files` another name.")
+    if isinstance(toolkit, Transformers):
+        name = "adapter_config.json" if toolkit.weights_file.startswith("adapter") else "config.json"
+        if name not in files:
+            raise ExportError(f"from_pretrained needs {name}. Add the file that save_pretrained writes to `files`.")
+    return own | dict(files)
+
+
 @dataclasses.dataclass(frozen=True)
 class Described:
     """What a description adds to an export."""
@@ -133,6 +147,7 @@ def describe(
     """Measures what the description leaves open. The model is left as it was."""
     require("description", description, isinstance(description, Description), "an etude_export.Description")
     description = dataclasses.replace(description, name=description.name or type(model).__name__)
+    packed = _packed(description, files)
     graphs: dict[str, Step] = {}
     if (function := description.ctc) is None:
         batches, ignores_padding = _batches(description, given), False
@@ -155,6 +170,5 @@ def describe(
     decoder = description.decoder
     if decoder is not None:
         decoder = dataclasses.replace(decoder, settings={"blank_id": description.blank_id, **decoder.settings})
-    packed = {file.name: file.content for file in description.files().values()} | dict(files)
     json = description.to_json() | {"ignores_padding": ignores_padding}
     return Described(description, batches, graphs, decoder, packed, json)

@@ -4,6 +4,9 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+from .errors import ExportError
+from .families.secrets import without_secrets
+
 
 @dataclasses.dataclass(frozen=True)
 class FunAsr:
@@ -35,6 +38,10 @@ class Transformers:
     weight_names: Mapping[str, str] | None = None
     """The tensors to write, each with its name in that file. By default, all tensors under their own names."""
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.config, Mapping):
+            raise ExportError(f"config is a {type(self.config).__name__}, but it must be a dict, as to_dict() gives.")
+
     def to_json(self) -> dict[str, Any]:
         """Its part of the description."""
-        return {"toolkit": "transformers", **dataclasses.asdict(self)}
+        return {"toolkit": "transformers", **dataclasses.asdict(self), "config": without_secrets(dict(self.config))}

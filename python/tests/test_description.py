@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from etude_export import Description, ExportError, attention_decoder, export, frontends, tokenizers
+from etude_export import Description, ExportError, attention_decoder, export, frontends, tokenizers, toolkits
 from etude_export.described import describe as completed
 from etude_export.description import Inputs
 from own_models import Hybrid, describe
@@ -42,12 +42,23 @@ def test_further_inputs_follow_the_text() -> None:
         (lambda: tokenizers.sentencepiece(__file__), "is not a SentencePiece model"),
         (lambda: Description("fbank", LETTERS), "from etude_export.frontends"),  # type: ignore[arg-type]
         (lambda: Description(frontends.fbank(), LETTERS, suffix_ids=[8]), "from 0 to 7"),
+        (lambda: toolkits.Transformers(object()), "must be a dict"),  # type: ignore[arg-type]
     ],
 )
 def test_a_bad_field_is_refused_by_name(make: Callable[[], Any], message: str) -> None:
     with pytest.raises(ExportError) as raised:
         make()
     assert message in str(raised.value)
+
+
+def test_other_files_neither_replace_the_tokens_nor_leave_a_toolkit_without_its_config() -> None:
+    model = Hybrid(8)
+    with pytest.raises(ExportError, match=r"packs a tokens\.json of its own"):
+        completed(model, describe(model, LETTERS), None, {"tokens.json": b"[]"})
+    description = describe(model, LETTERS, toolkit=toolkits.Transformers({"width": 2, "hf_token": "a"}))
+    with pytest.raises(ExportError, match=r"from_pretrained needs config\.json"):
+        completed(model, description, None, {})
+    assert completed(model, description, None, {"config.json": b"{}"}).json["config"] == {"width": 2}
 
 
 def hears_padding(model: Hybrid, states: Tensor, steps: Tensor, tokens: Tensor) -> Tensor:

@@ -37,6 +37,7 @@ TEST_CASE("a described model trains, validates and decodes as it does in PyTorch
   write_tones(dir, "dev", 5);
   const std::string rows = read_file(write_tones(dir, "train", 24));
   dir.write("train.jsonl", rows + R"({"key": "odd", "source": "audio/dev2.wav", "target": "a?"})");
+  dir.write("dash.jsonl", rows + R"({"key": "dashed", "source": "audio/dev2.wav", "target": "a-"})");
   dir.write("own.yaml", R"(
 exported_model: own.pt2
 train_data_set_list: train.jsonl
@@ -76,6 +77,8 @@ train_conf: {max_epoch: 10}
              ContainsSubstring("resuming from") && ContainsSubstring("leaves out 1 of 25 utterances"));
   CHECK_THAT(asr({"train", "--config=own.yaml", "--dry-run", "++output_dir=dry"}),
              ContainsSubstring("none of the model's tokens") && ContainsSubstring("odd"));
+  CHECK_THAT(asr({"train", "--config=own.yaml", "--dry-run", "++output_dir=dry", "++train_data_set_list=dash.jsonl"}),
+             ContainsSubstring("is CTC's blank") && ContainsSubstring("dashed"));
   CHECK_THAT(asr({"decode", "--exported-model=own.pt2", "dev.jsonl"}, 2), ContainsSubstring("has random weights"));
   const auto refusal_with = [&](const json& change) {
     ExportedCopy copy(dir / "own.pt2");
@@ -84,6 +87,11 @@ train_conf: {max_epoch: 10}
   };
   CHECK_THAT(refusal_with({{"frontend_conf", {{"frame_shift", 8}}}}), ContainsSubstring("frame_shift was 10 and is 8"));
   CHECK_THAT(refusal_with({{"frontend", "Mfcc"}}), ContainsSubstring("description.frontend cannot be 'Mfcc'"));
+  ExportedCopy other(dir / "own.pt2");
+  other.parsed.at("extra/etude.json")["description"]["frontend_conf"]["frame_shift"] = 8;
+  other.parsed.at("extra/files/tokens.json")[0] = "z";
+  CHECK_THAT(asr({"decode", "--model-dir=exp", "--exported-model=" + other.write().string(), "dev.jsonl"}, 2),
+             ContainsSubstring("frame_shift was 10 and is 8") && ContainsSubstring("the checksum of tokens.json"));
   // A description names only packed files.
   CHECK_THAT(refusal_with({{"tokenizer_conf", {{"file", dir / "own.yaml"}}}, {"files", {{"tokenizer_conf.file", ""}}}}),
              ContainsSubstring("tokenizer_conf.file is missing"));

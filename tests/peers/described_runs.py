@@ -17,7 +17,7 @@ sys.path += [str(PACKAGE), str(PACKAGE / "tests")]
 from etude_export import Description, export, frontends, tokenizers  # noqa: E402
 from own_models import Hybrid, describe  # noqa: E402
 
-TOKENS = ["a", "é", "語", "|", "x", "y", "<end>", "<blank>"]
+TOKENS = ["a", "é", "語", "|", "x", "y", "<end>", "-"]  # torchaudio's models write the blank so
 
 
 def transcribe(model: Hybrid, path: str) -> str:

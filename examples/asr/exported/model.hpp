@@ -108,6 +108,8 @@ struct ExportedModel {
   std::int64_t vocab_size = 0;
   std::int64_t input_size = 0;
   std::int64_t pad_id = -1;
+  /// CTC's blank, which no transcript may have. A toolkit's models have their own rules, so they have none here.
+  std::optional<std::int64_t> refused_id;
   InputLimits limits;
   /// What goes around a transcript's tokens.
   etude::TokenIds prefix_ids;
@@ -158,6 +160,9 @@ struct ExportedModel {
     vocab_size = description.require<std::int64_t>("vocab_size");
     input_size = description.require<std::int64_t>("input_size");
     description.read("pad_id", pad_id);
+    if (has_ctc() && !description.has("toolkit")) {
+      description.read("blank_id", refused_id);
+    }
     description.read("prefix_ids", prefix_ids);
     description.read("suffix_ids", suffix_ids);
     description.choose("prompt", has_whisper_prompt, {{"whisper", true}});

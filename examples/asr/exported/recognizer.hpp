@@ -14,12 +14,17 @@
 
 namespace asr {
 
+/// Weights that a later run has set aside have a number, such as ".1", which their run's other files have too.
+inline std::string number_of(const std::filesystem::path& dir, const std::filesystem::path& weights) {
+  const std::string extension = weights.extension().string();
+  return std::filesystem::exists(dir / ("config.yaml" + extension)) ? extension : "";
+}
+
 /// The config of the weights, if they are an exported model's. Weights that were set aside have a numbered config, and
 /// the files that it names. Other weights have the folder's own copies of those files.
 inline std::optional<etude::Config> exported_config(const DecodeArguments& arguments,
                                                     const std::filesystem::path& weights) {
-  const std::filesystem::path numbered = arguments.model_dir / ("config.yaml" + weights.extension().string());
-  const std::filesystem::path path = std::filesystem::exists(numbered) ? numbered : arguments.model_dir / "config.yaml";
+  const std::filesystem::path path = arguments.model_dir / ("config.yaml" + number_of(arguments.model_dir, weights));
   etude::Config config = std::filesystem::exists(path) ? etude::load_yaml(path) : etude::Config{};
   if (!arguments.exported_model.empty()) {
     config.values["exported_model"] = arguments.exported_model.string();
@@ -51,8 +56,9 @@ inline std::string trained_language(const ExportedModel& model, const etude::Tok
   return etude::Section(etude::load_json(file)).get("language", std::string());
 }
 
+/// `weights` are a run's, or empty for the export's own.
 inline Recognizer exported_recognizer(const DecodeArguments& arguments, const ExportedModel& model,
-                                      const etude::Config& given) {
+                                      const etude::Config& given, const std::filesystem::path& weights = {}) {
   require_no_lm(arguments.search, "an exported one");
   etude::Section config(given);
   config.tolerate_unknown();
@@ -66,7 +72,15 @@ inline Recognizer exported_recognizer(const DecodeArguments& arguments, const Ex
   if (!etude::can_decode(model.module) || (!model.has_error_rates() && arguments.beam_size)) {
     throw etude::InputError(export_again);
   }
-  const RunProcessor processor = toolkit_of(model)->processor(config);
+  const std::unique_ptr<Toolkit> toolkit = toolkit_of(model);
+  const RunProcessor processor = toolkit->processor(config);
+  const std::filesystem::path& dir = arguments.model_dir;
+  if (const std::string changed =
+          weights.empty() ? "" : toolkit->changed_processor(processor, dir, number_of(dir, weights));
+      !changed.empty()) {
+    throw etude::InputError(model.path.string() + " has other features or tokens than the run in " + dir.string() +
+                            " was trained with: " + changed + ". Name the run's own export with --exported-model");
+  }
   etude::RecognizerOptions options{.decoding = {.beam_size = arguments.beam_size, .ctc_weight = arguments.ctc_weight},
                                    .language = arguments.language.empty()
                                                    ? trained_language(model, processor.tokenizer(), arguments.model_dir)
@@ -105,7 +119,7 @@ inline Recognizer recognizer_of_run(const DecodeArguments& arguments, const etud
                             ", which decoding needs: name the run's file with --exported-model");
   }
   const ExportedModel model(path);
-  Recognizer recognizer = exported_recognizer(arguments, model, config);
+  Recognizer recognizer = exported_recognizer(arguments, model, config, weights);
   load_into(model, {.path = weights, .strict = true});
   return recognizer;
 }

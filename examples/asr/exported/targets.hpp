@@ -47,7 +47,12 @@ struct Targets {
 
   etude::TokenIds operator()(const etude::Utterance& utterance) const {
     etude::TokenIds ids = prompt(utterance);
-    std::ranges::copy(tokenizer->encode(utterance.target), std::back_inserter(ids));
+    const etude::TokenIds text = tokenizer->encode(utterance.target);
+    if (model->refused_id && std::ranges::count(text, *model->refused_id) > 0) {
+      throw etude::InputError(c10::str("the transcript has token ", *model->refused_id,
+                                       ", which is CTC's blank: take its character out of the transcript"));
+    }
+    std::ranges::copy(text, std::back_inserter(ids));
     std::ranges::copy(model->suffix_ids, std::back_inserter(ids));
     if (const auto beyond = std::ranges::find_if(ids, [&](auto id) { return id >= model->vocab_size; });
         beyond != ids.end()) {

@@ -5,6 +5,7 @@
 
 #include "asr/exported/toolkits/funasr.hpp"
 #include "asr/exported/toolkits/funasr_llm.hpp"
+#include "asr/exported/toolkits/plain.hpp"
 #include "asr/exported/toolkits/transformers.hpp"
 
 namespace asr {
@@ -16,7 +17,7 @@ std::unique_ptr<Toolkit> make_toolkit(const ExportedModel& model) {
 
 /// The model must outlive the result.
 inline std::unique_ptr<Toolkit> toolkit_of(const ExportedModel& model) {
-  auto* make = &make_toolkit<Toolkit>;
+  auto* make = &make_toolkit<PlainToolkit>;
   etude::description_of(model.module)
       .choose("toolkit", make,
               {

@@ -94,11 +94,7 @@ class TrainedRun {
     return path;
   }
 
-  /// Weights that a later run has set aside have a number, which their run's other files have too.
-  std::string number() const {
-    const std::string extension = weights_.extension().string();
-    return std::filesystem::exists(dir_ / ("config.yaml" + extension)) ? extension : "";
-  }
+  std::string number() const { return number_of(dir_, weights_); }
 
   /// Empty if no checkpoint of the weights' run is left. The served file's values then still have to match.
   StartingWeights recorded_start() const {

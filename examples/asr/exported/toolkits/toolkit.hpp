@@ -1,4 +1,4 @@
-// What a run does for the toolkit that is to load its folder. This class itself serves a model that has no toolkit.
+// What a run does for the toolkit that is to load its folder.
 #pragma once
 
 #include <filesystem>
@@ -80,6 +80,12 @@ class Toolkit {
   /// folder's config, and `number` ends the names of files that a later run has set aside.
   virtual std::string changed_settings(const etude::Config& /*saved*/, const std::filesystem::path& /*dir*/,
                                        const std::string& /*number*/) const {
+    return "";
+  }
+
+  /// The same for the front end and the tokenizer that decoding would use.
+  virtual std::string changed_processor(const RunProcessor& /*processor*/, const std::filesystem::path& /*dir*/,
+                                        const std::string& /*number*/) const {
     return "";
   }
 
