@@ -27,6 +27,7 @@ RUN_ELSEWHERE = {
     "cpack ": "scripts/consumers.sh",
     "scripts/gpu.sh": "itself",
     "scripts/an4/": "itself",
+    "u2pp": "scripts/runtimes/wenet_u2pp.py",
     "--into served.onnx": "scripts/runtimes/check.py",
 }
 # What makes a command fit one small machine.

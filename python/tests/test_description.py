@@ -9,11 +9,18 @@ import torch
 from torch import Tensor
 
 from etude_export import Description, ExportError, attention_decoder, export, frontends, tokenizers, toolkits
+from etude_export.archive import Archive
 from etude_export.described import describe as completed
 from etude_export.description import Inputs
 from own_models import Hybrid, describe
+from small_modules import run_from_manual
 
 LETTERS = tokenizers.characters([*"abcde ", "<end>", "<blank>"])
+
+
+def test_the_manuals_example(tmp_path: Path) -> None:
+    run_from_manual("description = Description(", tmp_path)
+    assert Archive.read(tmp_path / "own.pt2").metadata["description"]["alignment"]["first_frames"] == 11
 
 
 def test_the_frames_for_a_step_are_measured() -> None:

@@ -10,7 +10,8 @@
 
 namespace etude::testing {
 
-/// Work for a GPU. Views and allocations are free.
+/// Work for a GPU. Views and allocations are free. An operator counts as one kernel unless PyTorch's CUDA code shows
+/// more. The kernels that cuBLAS and cuDNN add by themselves are not counted, and nor are the memsets of large sums.
 struct GpuWork {
   /// A copy counts as a kernel.
   std::int64_t kernels = 0;

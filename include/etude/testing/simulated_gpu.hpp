@@ -19,6 +19,10 @@ namespace etude::testing {
 /// policy, the choice of attention's kernel, pinned memory, streams, etude's own kernels and CUDA graphs. The device
 /// refuses mixed devices, and the dtypes and strides that CUDA's kernels refuse. A GpuCounter counts its work.
 ///
+/// Fresh memory holds NaN. Attention is flash or memory-efficient where an H100 without cuDNN's attention would choose
+/// that. etude's kernels run from the sources that NVRTC compiles. A CUDA graph freezes addresses and host values,
+/// refuses waits and pageable copies, and throws if a replay uses freed memory. `gpu_memory` has no figures.
+///
 /// All work is done when its call returns, so a race between streams goes unseen. There is no NCCL, no cuDNN for
 /// recurrent networks or attention, and no sparse tensor. Random numbers and rounding differ from a real GPU's.
 class SimulatedGpu {

@@ -1,4 +1,13 @@
-// The parts of an index file, which docs/corpora.md describes.
+// The parts of an index file. Its name ends in `.v2.index`, after its `reader_version`. Numbers are little-endian.
+//
+// records  For each utterance, ten LEB128 numbers: flags, the bytes that its source shares with its part's, its line,
+//          the bits of its start and duration, its channel plus one, its offset and bytes in a shard, and its first
+//          frame and frames. Then its key, the rest of its source, its transcript and its extras, each behind its
+//          length, and the record's FNV-1a.
+// table    Aligned to 16 bytes, an IndexEntry for each utterance. A machine's ranks share one mapping.
+// summary  In the records' coding: a checksum of the content, flags, the parts (a shard or 2,048 rows each), the
+//          watched files with their sizes and times, the rejects, what is unreadable, and the stamps of separate files.
+// trailer  An IndexTrailer, whose checksum is an XXH64.
 #pragma once
 
 #include <array>
