@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -46,6 +47,8 @@ class _Draws:
 
 _FURTHER_DRAWS = [_Draws(low=0), _Draws(low=1), *(_Draws(seed, 0.5 if seed % 2 else None) for seed in range(2, 100))]
 """The first two run every layer and none."""
+_MIXED_CHOICES = 12
+"""So many layers are each skipped or run by the toss of a coin, in as many comparisons as that takes."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,6 +141,7 @@ class Check:
     scales: dict[str, float]
     guards: Guards
     lines: list[str | None]
+    skipped_layers: int = 0
 
     @property
     def weight_outputs(self) -> list[str]:
@@ -211,6 +215,9 @@ class Check:
         ways = set(map(id, random_ways(archive.programs[self.graph.name]["graph_module"]["graph"])))
         ran: set[int] = set()
         self._run_with(archive, batch, _Draws(), ran)
+        if self.skipped_layers > 1:  # with every layer or none, a choice that depends on another choice goes unseen
+            for place in range(math.ceil(_MIXED_CHOICES / self.skipped_layers)):
+                self._run_with(archive, batch, _Draws(100 + place, 0.5), ran)
         for draws in _FURTHER_DRAWS:
             if not ways <= ran and self._may_run_any(ways - ran, archive, batch, draws):
                 self._run_with(archive, batch, draws, ran)

@@ -353,7 +353,8 @@ def export(
             written = serialize_graph(graph, traced, custom_operators)
             check_storable(written.constants)
             scales = traced.scales if graph.name in ("model", "eval") else {}
-            serialized.append((Check(graph, list(traced.outputs), scales, traced.guards, written.lines), written))
+            check = Check(graph, list(traced.outputs), scales, traced.guards, written.lines, traced.skipped_layers)
+            serialized.append((check, written))
         gaps = _narrow(serialized, takes_any_length=described is not None)
         metadata: dict[str, Any] = {"version": _METADATA_VERSION, "inputs": list(named[0])}
         metadata |= _describe_outputs(traces["model"], traces["eval"])

@@ -14,7 +14,7 @@ LineOf = Callable[[Json], str | None]
 
 _BEGIN, _END = (f"torch.ops.etude.{name}_branch.default" for name in ("begin", "end"))
 _SIZE = "torch.ops.aten.sym_size.int"
-_WAY = "random_way_"
+_WAY = "random_way_"  # C++ tells a random branch from a torch.cond on values by this name
 _TABLES = {
     "tensor_values": lambda name: {"as_tensor": {"name": name}},
     "sym_int_values": lambda name: {"as_sym_int": {"as_name": name}},

@@ -1,5 +1,6 @@
 """Finds what a trace would freeze without a sign: random numbers from outside PyTorch, and state outside buffers."""
 
+import contextlib
 import pickle
 import random
 import sys
@@ -16,6 +17,7 @@ from .batches import Batch, describe, fresh
 from .branches import both_ways
 from .draws import uniforms_as_tensors
 from .errors import ExportError, format_line, is_model_code, line_of_exception, refusal, summarise
+from .skips import skipping_nothing
 from .steps import Graph
 
 
@@ -73,14 +75,18 @@ def _run(graph: Graph, batch: Batch) -> None:
 
 
 def rehearse(graph: Graph, batch: Batch) -> list[str]:
-    """Runs the step twice in plain PyTorch, and raises if it depends on anything that a graph cannot hold.
+    """Runs the step in plain PyTorch with every layer, and raises if it depends on anything that a graph cannot hold.
 
     Gives the buffers that the step assigns to, as opposed to updating them in place.
     """
     random_state = _random_state(graph.model)
-    with graph.prepared(), uniforms_as_tensors(), both_ways():
+    before = random_state()
+    with graph.prepared():
+        every_layer = (
+            skipping_nothing(graph.model, lambda: _run(graph, batch)) if graph.training else contextlib.nullcontext
+        )
+    with graph.prepared(), uniforms_as_tensors(), both_ways(), every_layer():
         torch.manual_seed(0)
-        before = random_state()
         _run(graph, batch)  # the first call may fill caches
         if random_state() != before:
             raise refusal(
@@ -92,7 +98,7 @@ def rehearse(graph: Graph, batch: Batch) -> list[str]:
                 "stand-in for that function.",
             )
     # With the same buffers and random numbers, only what depends on its own past comes out differently.
-    with graph.prepared(), uniforms_as_tensors(), both_ways():
+    with graph.prepared(), uniforms_as_tensors(), both_ways(), every_layer():
         torch.manual_seed(0)
         first, buffers = attributes.snapshot(graph.model), dict(graph.model.named_buffers())
         _run(graph, batch)

@@ -192,6 +192,8 @@ class Skips(_Follower):
     def __init__(self, skips: Mapping[tuple[Site, str | None], _Skip]) -> None:
         super().__init__()
         self._skips = skips
+        self.marked = 0
+        """How many layers have been marked."""
 
     def _decide(self, site: Site, condition: Tensor) -> bool:
         call = self._calls[-1]
@@ -209,6 +211,7 @@ class Skips(_Follower):
             call.marks.append(branches.begin(caller.skipping[0]))
 
     def _end(self, call: _Call, result: Any) -> Any:
+        self.marked += len(call.marks)
         for mark in reversed(call.marks):
             result = _merged(mark, call.inputs, result)
         return result
@@ -219,8 +222,11 @@ def _refusal(site: Site) -> ExportError:
     return refusal(problem, format_line(*site[:2]), BRANCH_ADVICE)
 
 
-def find_skips(model: torch.nn.Module, run: Callable[[], Any]) -> Skips | None:
-    """None if the model has no `if` on a random number. `run` runs the model in plain PyTorch."""
+_Prober = Callable[[frozenset[Site]], _Probe]
+
+
+def _prober(model: torch.nn.Module, run: Callable[[], Any]) -> _Prober:
+    """Gives a function that runs the model with the conditions of some `if`s false, and all others true."""
 
     @functools.cache
     def probe(false_at: frozenset[Site]) -> _Probe:
@@ -229,13 +235,34 @@ def find_skips(model: torch.nn.Module, run: Callable[[], Any]) -> Skips | None:
             run()
         return found
 
+    return probe
+
+
+def _false_to_skip_nothing(probe: _Prober) -> frozenset[Site]:
     false_at: frozenset[Site] = frozenset()
     settled: list[Site] = []
     while site := next((each for each in probe(false_at).owners if each not in settled), None):
         settled.append(site)
         ways = (false_at, false_at | {site})
         false_at = max(ways, key=lambda way: (len(probe(way).calls), -len(probe(way).handed_on)))
+    return false_at
 
+
+def skipping_nothing(
+    model: torch.nn.Module, run: Callable[[], Any]
+) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Gives a scope in which the model runs every layer. `run` runs the model in plain PyTorch."""
+    probe = _prober(model, run)
+    false_at = _false_to_skip_nothing(probe)
+    if not probe(false_at).owners:
+        return contextlib.nullcontext
+    return lambda: _Probe(dict.fromkeys(false_at, False)).following(model)
+
+
+def find_skips(model: torch.nn.Module, run: Callable[[], Any]) -> Skips | None:
+    """None if the model has no `if` on a random number. `run` runs the model in plain PyTorch."""
+    probe = _prober(model, run)
+    false_at = _false_to_skip_nothing(probe)
     whole, skips = probe(false_at), {}
     for site, owners in whole.owners.items():
         reduced = probe(false_at ^ {site})

@@ -40,6 +40,8 @@ class Trace:
     scales: dict[str, float]
     """The scale of each output that is a loss term."""
     guards: Guards
+    skipped_layers: int = 0
+    """How many layers the model's own `if`s may skip."""
 
 
 @contextlib.contextmanager
@@ -160,4 +162,4 @@ def trace(graph: Graph, batches: Sequence[Batch], assigned: Sequence[str]) -> Tr
         raise
     except Exception as error:
         raise _explain(graph, error) from error
-    return Trace(program, ranks, scales, guards)
+    return Trace(program, ranks, scales, guards, skips.marked if skips else 0)

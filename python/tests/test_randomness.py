@@ -121,6 +121,45 @@ def test_the_check_takes_a_rare_way_and_its_advice_works(tmp_path: Path) -> None
     export(RarelyWithout(), tmp_path / "m.pt2", batches(), stand_ins={original: forward})
 
 
+class Dependent(nn.Module):
+    """With every layer or none, each of its styles gives what layer drop gives."""
+
+    def __init__(self, style: str) -> None:
+        super().__init__()
+        self.layers, self.style = nn.ModuleList(map(Adding, range(2))), style
+
+    def runs(self) -> bool:
+        return not self.training or bool(torch.rand(()) > 0.01)
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in [each for each in self.layers if self.style != "chosen first" or self.runs()]:
+            if self.style == "early exit" and not self.runs():
+                break
+            if self.style != "two draws" or (self.runs() and self.runs()):
+                x = layer(x)
+        return x.mean()
+
+
+@pytest.mark.parametrize("style", ["chosen first", "early exit", "two draws"])
+def test_choices_that_are_not_one_draw_before_each_layer_are_refused(style: str, tmp_path: Path) -> None:
+    with pytest.raises(ExportError, match=r"(?s)training graph differs from the model.*etude_export.branch"):
+        export(Dependent(style), tmp_path / "m.pt2", batches())
+
+
+class Glitching(Adding):
+    """It seldom runs, and then seldom adds."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.training and torch.rand(()) < self.rate:
+            return x
+        return x + self.addend * (self.training and random.randrange(1000) == 0)
+
+
+def test_a_draw_of_pythons_is_found_in_a_layer_that_is_mostly_skipped(tmp_path: Path) -> None:
+    with pytest.raises(ExportError, match=r"(?s)would keep as a constant.*random\.randrange"):
+        export(Glitching(0, 0.99), tmp_path / "m.pt2", batches(), step=lambda model, x: model(x).mean())
+
+
 class Chunked(Projected):
     """Draws as WeNet's dynamic chunks do, and then one of three strides."""
 
