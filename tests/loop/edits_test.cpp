@@ -187,6 +187,15 @@ TEST_CASE("a replaced module is refused, and a trainable parameter without a gra
              ContainsSubstring("warning: ") && ContainsSubstring("no gradient in this epoch: second.weight."));
 }
 
+TEST_CASE("a parameter that has been used may miss a few updates without a warning, as under layer drop") {
+  for (const std::int64_t epochs : {4, 30}) {
+    const auto net = make_net();
+    Rig rig{.after = {[&](etude::Run&) { net->second->weight = torch::ones({1, 8}); }}};
+    rig.fit(net, {.max_epoch = epochs}, make_batches({2}));
+    CHECK(rig.log.notices.size() == (epochs == 4 ? 0 : 1));
+  }
+}
+
 /// It has no state. Each epoch starts with a weight halved and frozen, which its first update thaws.
 struct HalveInEpochHook {
   bool at_fit_begin = false;

@@ -20,7 +20,11 @@ class UnusedParameters {
   /// A first epoch may be long, so its first stretch ends here.
   static constexpr std::int64_t kFirstUpdates = 200;
 
-  explicit UnusedParameters(const NamedTensors& weights) : weights_(weights), use_(weights.size(), kUnknown) {}
+  /// A parameter that an earlier epoch has used may miss so many updates, as a layer does under layer drop.
+  static constexpr std::int64_t kPatience = 20;
+
+  explicit UnusedParameters(const NamedTensors& weights)
+      : weights_(weights), use_(weights.size(), kUnknown), patience_(weights.size()) {}
 
   /// Takes an update's gradients, from all ranks.
   void observe(std::span<const at::Tensor> gradients) {
@@ -28,7 +32,7 @@ class UnusedParameters {
       if (use_[i] < kUsed && gradients[i].defined()) {
         use_[i] = kUsed;
       } else if (use_[i] == kUnknown && weights_[i].second.requires_grad() && weights_[i].second.numel() > 0) {
-        use_[i] = kMissed;
+        use_[i] = --patience_[i] < 0 ? kMissed : kUnknown;
       }
     }
   }
@@ -53,8 +57,9 @@ class UnusedParameters {
   }
 
   void begin_epoch() {
-    for (Use& use : use_) {
-      use = use == kReported ? kReported : kUnknown;
+    for (std::size_t i = 0; i < use_.size(); ++i) {
+      patience_[i] = use_[i] == kUsed ? kPatience : patience_[i];
+      use_[i] = use_[i] == kReported ? kReported : kUnknown;
     }
   }
 
@@ -80,6 +85,7 @@ class UnusedParameters {
 
   const NamedTensors& weights_;
   std::vector<Use> use_;
+  std::vector<std::int64_t> patience_;
 };
 
 }  // namespace etude::detail
