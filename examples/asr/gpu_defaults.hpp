@@ -24,6 +24,8 @@ struct ModelTraits {
   bool has_one_length = false;
   /// Whether the residual stream stays in fp32 when the matrices and embeddings are in 16 bits.
   bool takes_working_dtype = true;
+  /// Whether layers are skipped at random. Each such layer then has its own graphs, and the rest runs eagerly.
+  bool skips_layers = false;
 };
 
 /// The batches follow from the data's keys, the model and the device on which the run began, and never from the ranks
@@ -77,8 +79,8 @@ class GpuDefaults {
   static constexpr std::int64_t kShapes = 16;
   /// Each size of batch has a few lengths of transcripts, and a few of frames.
   static constexpr std::int64_t kMaxGraphs = 128;
-  /// A graph hands on all gradients at its end, so the ranks' traffic cannot overlap backward. With more trained values
-  /// than this for each batch of an update, that costs more than the graph saves.
+  /// A graph of the step hands on all gradients at its end, so the ranks' traffic cannot overlap backward. With more
+  /// trained values than this for each batch of an update, that costs more than the graph saves.
   static constexpr std::int64_t kMostValuesToSend = std::int64_t{1} << 28U;
 
   /// Whether the config's batches have few shapes once they are padded, and so stay as they are. In sorted batches,
@@ -137,7 +139,7 @@ class GpuDefaults {
     if (model_.recomputes) {
       return "recompute is set";
     }
-    if (!recipe_.rest.section("train_conf").get("kernels", true)) {
+    if (!model_.skips_layers && !recipe_.rest.section("train_conf").get("kernels", true)) {
       return "the losses wait for the device without etude's kernels";
     }
     if (recipe_.parallel.policy_for(world_).stage() == 3) {
@@ -147,7 +149,8 @@ class GpuDefaults {
     for (const auto& [name, weight] : module.parameters()) {
       trained += weight.requires_grad() ? weight.numel() : 0;
     }
-    if (std::max(world_.size(), recipe_.ranks) > 1 && trained / recipe_.fit.accum_grad > kMostValuesToSend) {
+    if (!model_.skips_layers && std::max(world_.size(), recipe_.ranks) > 1 &&
+        trained / recipe_.fit.accum_grad > kMostValuesToSend) {
       return "so many gradients are better sent while backward runs";
     }
     return has_few_shapes_ ? "" : why_no_shapes_;
@@ -170,7 +173,7 @@ class GpuDefaults {
       choose("eager_calls", graphs.eager_calls, 2);
       choose("required", graphs.required, false);
     }
-    return "CUDA graphs of the step";
+    return model_.skips_layers ? "CUDA graphs of each layer that may be skipped" : "CUDA graphs of the step";
   }
 
   /// Autocast rounds the matrices to bf16 at each use anyway. The optimizer goes on stepping fp32 weights.

@@ -1,5 +1,6 @@
 // What etude-asr chooses on a GPU, on the simulated one.
 #include "asr/train.cpp"  // NOLINT(bugprone-suspicious-include): etude-asr itself has no simulator
+#include "support/exported.hpp"
 #include "support/graphs.hpp"
 #include "support/saving.hpp"
 #include "support/tones.hpp"
@@ -37,6 +38,21 @@ const ChildProgram kChosenShapes("etude-asr's shapes", [](const nlohmann::json& 
     shapes.push_back(task->recipe().data.sampler.num_shapes);
   }
   return shapes;
+});
+
+/// Gives the notice for an export with a torch.cond on values, and for one with layer drop, in a run without kernels.
+const ChildProgram kChosenGraphs("etude-asr's graphs", [](const nlohmann::json& config) {
+  nlohmann::json messages;
+  for (const char* name : {"sampler.pt2", "skips.pt2"}) {
+    const etude::ExportedModule model(exported_fixture(name));
+    const auto task = asr::task_of({.config = config.get<std::string>(), .overrides = {"++train_conf.kernels=false"}});
+    std::vector<etude::Notice> notices;
+    asr::GpuDefaults(task->recipe(), {.skips_layers = model->skips_layers()},
+                     etude::World(torch::Device(torch::kCUDA, 0)), std::nullopt)
+        .finish(etude::ModuleView(model), notices);
+    messages.push_back(notices.at(0).message);
+  }
+  return messages;
 });
 
 /// A run on the toy language, of 2 epochs unless its keys say otherwise.
@@ -130,6 +146,17 @@ TEST_CASE("etude-asr does not regroup the batches of a model that pads every rec
     SKIP("this LibTorch cannot have a simulated GPU");
   }
   CHECK(outcome["result"] == nlohmann::json::array({16, 0}));
+}
+
+TEST_CASE("under layer drop, etude-asr captures the layers, which need no kernels for the losses") {
+  const TempDir dir;
+  tone_training(dir);
+  const nlohmann::json outcome = run_on_simulated_gpu(kChosenGraphs, (dir / "tones.yaml").string());
+  if (outcome.is_null()) {
+    SKIP("this LibTorch cannot have a simulated GPU");
+  }
+  CHECK_THAT(outcome["result"][0], ContainsSubstring("no CUDA graphs, since the losses wait"));
+  CHECK_THAT(outcome["result"][1], ContainsSubstring("; CUDA graphs of each layer that may be skipped"));
 }
 
 TEST_CASE("a run keeps the batches that it began with, from the CPU to a GPU and back") {

@@ -37,7 +37,8 @@ class ExportedTask final : public Task {
             .can_be_captured = !model_.module->reads_values(),
             .recomputes = !recipe_.recompute.empty(),
             .has_one_length = model_.limits.has_one_length(),
-            .takes_working_dtype = recipe_.toolkit->takes_working_dtype()};
+            .takes_working_dtype = recipe_.toolkit->takes_working_dtype(),
+            .skips_layers = model_.module->skips_layers()};
   }
 
   etude::SpeechDataset open(const std::vector<etude::CorpusSpec>& corpora,

@@ -123,6 +123,9 @@ class ExportedModuleImpl : private detail::HoldsExportedFile, public torch::nn::
   /// whole, and may take the greatest length for the padded size.
   bool reads_values() const;
 
+  /// Whether the training graph chooses at random which of its parts to run, as with layer drop.
+  bool skips_layers() const;
+
   /// How many patterns of the training graph become each fused operator under KernelPolicy on the module's device, by
   /// the operator's name.
   std::map<std::string, std::int64_t> fused_operators() const;

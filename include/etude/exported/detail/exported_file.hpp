@@ -182,6 +182,7 @@ class ExportedFile {
   }
 
   bool reads_values() const { return pt2::reads_values(programs_.at("model").graph()); }
+  bool skips_layers() const { return pt2::has_random_branches(programs_.at("model").graph()); }
 
   /// Puts the submodules of these names under the wrapper, and no others. The root's name is empty.
   template <class Lazy = void>
@@ -217,7 +218,7 @@ class ExportedFile {
   void install_wrappers(torch::nn::Module& root) {
     std::map<std::string, Wrapper> chosen = chosen_;
     run_caller_ = step_caller_ = nullptr;
-    if (chosen.contains("") && !pt2::reads_conditions(programs_.at("model").graph())) {
+    if (chosen.contains("") && !skips_layers()) {
       run_caller_ = pt2::WholeGraph<Lazy>(root, {});
       step_caller_ = pt2::WholeGraph<Lazy>(root, losses());
       chosen.clear();

@@ -89,6 +89,8 @@ ETUDE_INLINE std::map<std::string, std::int64_t> ExportedModuleImpl::fused_opera
 
 ETUDE_INLINE bool ExportedModuleImpl::reads_values() const { return file_->reads_values(); }
 
+ETUDE_INLINE bool ExportedModuleImpl::skips_layers() const { return file_->skips_layers(); }
+
 ETUDE_INLINE const std::string& ExportedModuleImpl::python_class() const { return file_->python_class(); }
 
 ETUDE_INLINE const nlohmann::json& ExportedModuleImpl::metadata() const { return file_->metadata(); }

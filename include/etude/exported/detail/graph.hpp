@@ -124,8 +124,8 @@ struct Node {
   std::vector<Slot> last_uses{};
   /// The schema of the node's operator on tensors. It says which operands are written to, or viewed.
   std::shared_ptr<const c10::FunctionSchema> schema{};
-  /// Whether the node is a branch that reads its condition from a tensor, as layer drop does. No CUDA graph holds that.
-  bool reads_condition = false;
+  /// Whether the node is a branch whose condition is drawn on the host, as in layer drop. No CUDA graph holds that.
+  bool is_random_branch = false;
 
   std::vector<Slot> reads() const { return slots_in(operands); }
 

@@ -118,6 +118,7 @@ class GraphReader {
       if (given.kind == "as_graph") {
         node.graphs.push_back(make_shared_erased<Graph>(read(given.value.at("graph"), context_)));
         scope.was_float = float_inputs_of(given.value.at("graph"));
+        node.is_random_branch = given.value.value("name", "").starts_with("random_way_");  // as etude-export names it
       } else if (const Operand operand = operands_.operand(input.at("arg")); operand.kind == Operand::Kind::list) {
         node.operands.insert(node.operands.end(), operand.items.begin(), operand.items.end());
       } else if (operand.constant.isList()) {
@@ -129,7 +130,6 @@ class GraphReader {
       }
     }
     node.kernel = control_flow_kernel(node, std::move(scope));
-    node.reads_condition = node.target.ends_with(".cond") && inputs.front().at("arg").contains("as_tensor");
   }
 
   static std::vector<bool> float_inputs_of(const json& graph) {

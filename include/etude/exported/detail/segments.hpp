@@ -104,7 +104,7 @@ class SegmentPlanner {
       } else {
         Node& node = graph.nodes.emplace_back(source.nodes[begin++]);
         for (auto& nested : node.graphs) {
-          nested = make_shared_erased<Graph>(node.reads_condition ? rewrite_way(*nested) : rewrite(*nested));
+          nested = make_shared_erased<Graph>(node.is_random_branch ? rewrite_way(*nested) : rewrite(*nested));
         }
       }
     }

@@ -19,11 +19,11 @@ inline bool reads_values(const Graph& graph) {
   });
 }
 
-/// Whether a graph chooses at each run which of its parts to run, as with layer drop.
-inline bool reads_conditions(const Graph& graph) {
+/// Whether a graph chooses at random which of its parts to run, as with layer drop.
+inline bool has_random_branches(const Graph& graph) {
   return std::ranges::any_of(graph.nodes, [](const Node& node) {
-    return node.reads_condition ||
-           std::ranges::any_of(node.graphs, [](const auto& nested) { return reads_conditions(*nested); });
+    return node.is_random_branch ||
+           std::ranges::any_of(node.graphs, [](const auto& nested) { return has_random_branches(*nested); });
   });
 }
 
