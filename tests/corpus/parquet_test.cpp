@@ -64,11 +64,17 @@ TEST_CASE("a Parquet file's compressed recordings are read in any order, with an
 
 TEST_CASE("a folder or a pattern names the Parquet files of one split") {
   const TempDir dir;
-  dir.write("set/data/train-00000-of-00002-a1.parquet", parquet_fixture("plain"));
+  dir.write("set/data/train-00000-of-00001-a1.parquet", parquet_fixture("plain"));
   const fs::path pattern = dir / "set/data/train-*.parquet";
   for (const fs::path& path : {dir / "set", pattern}) {
     CHECK(etude::Corpus(path, with_parquet()).size() == 5);
   }
+  fs::rename(dir / "set/data/train-00000-of-00001-a1.parquet", dir / "set/data/train-00000-of-00002-a1.parquet");
+  for (const fs::path& path : {dir / "set", pattern}) {
+    CHECK_THAT(refusal_of([&] { etude::Corpus(path, with_parquet()); }),
+               ContainsSubstring("lacks train-00001-of-00002.parquet"));
+  }
+  CHECK(etude::Corpus(dir / "set/data/train-{00000..00000}*.parquet", with_parquet()).size() == 5);
   // The new shard repeats the first shard's rows, in compressed pages.
   dir.write("set/data/train-00001-of-00002-b2.parquet", parquet_fixture("snappy"));
   for (const fs::path& path : {dir / "set", pattern}) {

@@ -4,7 +4,10 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <cstdio>
 #include <filesystem>
+#include <functional>
+#include <iomanip>
 #include <map>
 #include <mutex>
 #include <set>
@@ -119,6 +122,36 @@ class SplitCheck {
   std::map<std::string, std::string> firsts_;
 };
 
+/// Names such as train-00000-of-00004.parquet tell how many files a split has. Throws InputError if one of those is
+/// missing, and `wanted` would take its name.
+inline void require_whole_splits(const std::vector<std::filesystem::path>& files,
+                                 const std::function<bool(const std::string&)>& wanted) {
+  std::map<std::pair<std::string, int>, std::set<int>> splits;
+  for (const std::filesystem::path& file : files) {
+    const std::string name = split_of(file.filename());
+    int number = 0;
+    int count = 0;
+    const std::string whole = file.filename();
+    // NOLINTNEXTLINE(bugprone-unchecked-string-to-number-conversion): five digits fit
+    if (whole.starts_with(name) && std::sscanf(whole.c_str() + name.size(), "-%5d-of-%5d", &number, &count) == 2) {
+      splits[{name, count}].insert(number);
+    }
+  }
+  for (const auto& [split_name, numbers] : splits) {
+    const auto& [name, count] = split_name;
+    const int first = numbers.contains(count) ? 1 : 0;  // some writers count from 1
+    for (int number = first; number < first + count; ++number) {
+      const std::string missing =
+          concat(name, "-", std::setfill('0'), std::setw(5), number, "-of-", std::setw(5), count, ".parquet");
+      if (!numbers.contains(number) && wanted(missing)) {
+        throw InputError(concat(files.front().parent_path().string(), " lacks ", missing, ": download that file, or ",
+                                "choose a part of the split by a pattern such as '", name,
+                                "-{00000..00003}*.parquet'"));
+      }
+    }
+  }
+}
+
 /// An audio folder's metadata tables, or else the folder's Parquet files. Throws InputError if the tables are of
 /// several splits, since a test set must not slip into the training data.
 inline std::vector<std::filesystem::path> published_tables_in(const std::filesystem::path& folder) {
@@ -141,6 +174,7 @@ inline std::vector<std::filesystem::path> published_tables_in(const std::filesys
     }
     tables.push_back(path);
   }
+  require_whole_splits(tables, [](const std::string&) { return true; });
   return tables;
 }
 

@@ -26,8 +26,9 @@ class PublishedForm final : public CorpusForm {
   bool claim_by_name(const std::filesystem::path& path) override {
     if (std::error_code code; is_parquet_wildcard(path) && !std::filesystem::exists(path, code)) {
       found_.stamps.watch(path.parent_path());
-      const Paths matches = paths_in(
-          path.parent_path(), [&](const std::string& name) { return name_matches(path.filename().string(), name); });
+      const auto wanted = [&](const std::string& name) { return name_matches(path.filename().string(), name); };
+      const Paths matches = paths_in(path.parent_path(), wanted);
+      require_whole_splits(matches, wanted);
       for (const std::filesystem::path& match : matches) {
         found_.stamps.watch(match);
         found_.add_shard({this, match});
