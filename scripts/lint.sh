@@ -26,6 +26,7 @@ while read -r source; do
   esac
   entry=none # a file can have only one of each entry point
   case $source in
+    examples/quickstart/*) ;; # whose main returns nothing, and so keeps its name
     tests/fuzz/*) entry=LLVMFuzzerTestOneInput ;;
     examples/* | tests/consumers/*) ! grep -q '^int main' "$source" || entry=main ;;
   esac

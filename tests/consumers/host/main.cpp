@@ -14,4 +14,5 @@ int main(int argc, char** argv) {
   google::InitGoogleLogging(argv[0]);
   CHECK_NEAR(train_inside_inference_mode(FLAGS_epochs), 3, 0.01);
   CHECK_NEAR(train_on_two_threads(FLAGS_epochs), 3, 0.01);
+  return 0;
 }

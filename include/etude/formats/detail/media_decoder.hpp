@@ -99,9 +99,10 @@ inline std::uint64_t adts_frame_bytes(const InputFile& file, std::uint64_t place
 
 /// Raw AAC states no length, but a cut nearly always falls inside a frame.
 inline void require_whole_adts(const InputFile& file) {
-  for (std::uint64_t place = id3_bytes(file); const std::uint64_t bytes = adts_frame_bytes(file, place);
-       place += bytes) {
+  std::uint64_t place = id3_bytes(file);
+  for (std::uint64_t bytes = adts_frame_bytes(file, place); bytes > 0; bytes = adts_frame_bytes(file, place)) {
     file.expect_range(place, bytes, "its sound");
+    place += bytes;
   }
 }
 
