@@ -106,7 +106,7 @@ class CheckpointManager final : public Checkpointer {
     RunState state = state_.capture();
     std::erase_if(state.parts, [](const auto& part) { return part.first != "model"; });
     awaits_shards_ = state.writers > 1;
-    nlohmann::json placed = place_frozen(state, Store::name_of(0, 0), /*commits=*/false);
+    nlohmann::json placed = place_frozen(state, Store::name_of(0, 0), {});
     writer_.start(
         {.state = copy_.take(std::move(state)), .history = history_, .initial = true, .placed = std::move(placed)});
     return score_in(scores, options_.criteria.front().metric) || score_in(scores, Criterion{}.metric);
@@ -198,9 +198,6 @@ class CheckpointManager final : public Checkpointer {
       CheckpointReader saved = recovery ? *recovery->chosen() : CheckpointReader(path, /*trusted=*/true);
       saved.set_branch_point(found.at("branches"));
       state_.restore(saved, options_.allow_changed_data);
-      if (local) {
-        frozen_.adopt(saved);
-      }
     }
     if (recovery) {
       recovery->tidy(notices_);
@@ -344,13 +341,14 @@ class CheckpointManager final : public Checkpointer {
     set_activity(run_.world(), "the save after update ", run_.updates());
     require_own_folder();
     wait_for_writer();  // there is one copy, and the writer may still be reading it
+    const Retention on_disk = history_.ranking;
     history_.ranking.entries.push_back(
         {Store::name_of(++serial_, run_.updates()), scores, state_.is_sound(), !state_.passes_guard(scores)});
     history_.ranking.trim(options_);
     history_.lineage.writer = writer_id_;
     history_.lineage.serials[writer_id_] = serial_;
     RunState state = state_.capture();
-    nlohmann::json placed = place_frozen(state, history_.ranking.entries.back().name, /*commits=*/true);
+    nlohmann::json placed = place_frozen(state, history_.ranking.entries.back().name, on_disk);
     state = copy_.take(std::move(state));
     require_intact(run_.world());
     state.values["checkpoints"] = history_.to_json();
@@ -365,10 +363,17 @@ class CheckpointManager final : public Checkpointer {
   }
 
   /// Call only when all ranks' writers are idle, since a writer sweeps partial folders away.
-  nlohmann::json place_frozen(RunState& state, const std::string& name, bool commits) {
+  nlohmann::json place_frozen(RunState& state, const std::string& name, const Retention& on_disk) {
     const Store store(options_.dir);
-    const std::filesystem::path partial = store.partial_of(name, writer_id_);
-    return frozen_.place(state, run_.module().parameters(), partial, commits ? store.path_of(name) : partial);
+    FrozenFile::Folders folders{.partial = store.partial_of(name, writer_id_),
+                                .earlier = {store.partial_of(Store::name_of(0, 0), writer_id_)}};
+    for (const Retention::Entry& entry : on_disk.entries) {
+      folders.earlier.insert(folders.earlier.begin(), store.path_of(entry.name));
+    }
+    if (const std::vector<Retention::Entry>& kept = history_.ranking.entries; kept.size() > 1) {
+      folders.fallback = store.path_of(kept[kept.size() - 2].name);
+    }
+    return frozen_.place(state, run_.module().parameters(), folders);
   }
 
   void require_own_folder() {

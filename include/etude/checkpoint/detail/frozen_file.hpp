@@ -1,13 +1,18 @@
-// Frozen weights are written once. Later checkpoints get a hard link to that file, so each is still a whole folder.
+// Frozen weights are not written at every save. A checkpoint gets a hard link to an earlier checkpoint's file, so each
+// is still a whole folder.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
+#include <vector>
 
-#include "etude/checkpoint/detail/reader.hpp"
+#include "etude/checkpoint/detail/write_files.hpp"
 
 namespace etude::detail {
 
@@ -15,67 +20,63 @@ namespace etude::detail {
 /// training thread, from the module's own tensors, so that the host's copy of the state needs no room for them.
 class FrozenFile {
  public:
+  struct Folders {
+    /// The new checkpoint's.
+    std::filesystem::path partial{};
+    /// The folders that may have a file to link to, the newest first.
+    std::vector<std::filesystem::path> earlier{};
+    /// The checkpoint that the run goes back to if the new checkpoint is damaged. The two never share a file, so a run
+    /// has two copies of its frozen weights, and uses them in turn.
+    std::filesystem::path fallback{};
+  };
+
   FrozenFile(int rank, StageProbe probe) : name_(file_of("model.frozen", rank)), probe_(std::move(probe)) {}
 
-  /// Lets the next save link to the file of a checkpoint that has just been verified.
-  void adopt(const CheckpointReader& saved) {
-    const std::filesystem::path path = std::filesystem::path(saved.place()) / name_;
-    last_ = {path, saved.checksum_of(name_), stamp_of(path)};
-  }
-
-  /// Moves the frozen parameters out of `state` and into the folder `partial`, whose name will be `committed`. Gives
-  /// the manifest's entries. After any failure they stay in the state, for the writer and its retries.
-  nlohmann::json place(RunState& state, const NamedTensors& parameters, const std::filesystem::path& partial,
-                       const std::filesystem::path& committed) {
+  /// Moves the frozen parameters out of `state` and into the new checkpoint, and gives the manifest's entries. They
+  /// stay in the state, for the writer and its retries, after any failure, and if they have changed since the last
+  /// save, as a teacher's running average does.
+  nlohmann::json place(RunState& state, const NamedTensors& parameters, const Folders& folders) {
     const Pieces pieces = frozen_in(state, parameters);
     nlohmann::json entries = nlohmann::json::object();
     if (pieces.empty() || !can_link_) {
       return entries;
     }
     const torch::NoGradGuard no_grad;
-    const std::filesystem::path path = partial / name_;
+    const std::filesystem::path path = folders.partial / name_;
     try {
-      make_folder(partial);
-      if (is_unchanged(pieces)) {
-        std::error_code unlinkable;
-        std::filesystem::create_hard_link(last_.path, path, unlinkable);
-        can_link_ = !unlinkable;
-        if (!can_link_) {
-          return entries;
-        }
-        File(path, O_RDONLY).sync();  // the count of links
+      const std::filesystem::path source = source_in(folders);
+      const Scan scan = scan_of(pieces, source);
+      if (const std::string before = std::exchange(checksum_, scan.checksum); !before.empty() && before != checksum_) {
+        return entries;
+      }
+      make_folder(folders.partial);
+      if (!scan.is_in_source) {
+        entries[name_] = write_listed(path, probe_, [&](const auto& write) { write_pieces(write, pieces); });
+      } else if (link(source, path)) {
+        entries[name_] = {{"bytes", scan.bytes}, {"xxh64", scan.checksum}};
       } else {
-        const auto fill = [&](const auto& write) { write_pieces(write, pieces); };
-        last_ = {path, write_listed(path, probe_, fill).at("xxh64"), stamp_of(path)};
+        return entries;
       }
     } catch (const Error&) {
       remove_tree(path);
-      return entries;
+      return nlohmann::json::object();
     }
-    last_.path = committed / name_;
     std::erase_if(state.parts.at("model"), [&](const auto& piece) { return pieces.contains(piece.first); });
-    entries[name_] = {{"bytes", last_.stamp.first}, {"xxh64", last_.checksum}};
     return entries;
   }
 
  private:
   using Pieces = std::map<std::string, TensorShard>;
-  /// A file's size and the time of its last change.
-  using Stamp = std::pair<std::uintmax_t, std::filesystem::file_time_type>;
 
-  struct Written {
-    std::filesystem::path path{};
+  /// The file that the present values would make.
+  struct Scan {
     std::string checksum{};
-    Stamp stamp{};
+    std::uint64_t bytes = 0;
+    bool is_in_source = false;
   };
 
   /// Fewer bytes are not worth a file that checkpoints share.
   static constexpr std::size_t kLeastBytes = std::size_t{1} << 20U;
-
-  static Stamp stamp_of(const std::filesystem::path& path) {
-    std::error_code missing;
-    return {std::filesystem::file_size(path, missing), std::filesystem::last_write_time(path, missing)};
-  }
 
   static Pieces frozen_in(const RunState& state, const NamedTensors& parameters) {
     Pieces pieces;
@@ -89,26 +90,58 @@ class FrozenFile {
     return bytes < kLeastBytes ? Pieces{} : pieces;
   }
 
-  /// The values are compared, since a callback may write to a frozen weight in ways that leave no other trace.
-  bool is_unchanged(const Pieces& pieces) const {
-    if (last_.checksum.empty() || !std::filesystem::is_regular_file(status_of(last_.path)) ||
-        stamp_of(last_.path) != last_.stamp) {
-      return false;
-    }
-    Checksum checksum;
-    write_pieces([&](std::string_view bytes) { checksum.add(bytes); }, pieces);
-    return checksum.text() == last_.checksum;
+  /// The file to link to, or an empty path. A symbolic link leads to what a user has moved out of the run.
+  std::filesystem::path source_in(const Folders& folders) const {
+    const auto found = std::ranges::find_if(folders.earlier, [&](const std::filesystem::path& folder) {
+      std::error_code missing;
+      return !std::filesystem::is_symlink(folder, missing) &&
+             std::filesystem::is_regular_file(std::filesystem::symlink_status(folder / name_, missing)) &&
+             (folders.fallback.empty() ||
+              (folder != folders.fallback &&
+               !std::filesystem::equivalent(folder / name_, folders.fallback / name_, missing)));
+    });
+    return found == folders.earlier.end() ? std::filesystem::path() : *found / name_;
   }
 
-  /// A symbolic link is not followed: a link to that link could lose its target.
-  static std::filesystem::file_status status_of(const std::filesystem::path& path) {
-    std::error_code missing;
-    return std::filesystem::symlink_status(path, missing);
+  /// Compares every byte, since neither a write to a frozen weight nor damage to a file need leave any other trace.
+  static Scan scan_of(const Pieces& pieces, const std::filesystem::path& source) {
+    constexpr std::size_t block = std::size_t{1} << 20U;
+    std::optional<InputFile> file;
+    if (!source.empty()) {
+      file.emplace(source);
+    }
+    Checksum checksum;
+    std::uint64_t size = 0;
+    write_pieces(
+        [&](std::string_view bytes) {
+          checksum.add(bytes);
+          for (std::size_t done = 0; file && done < bytes.size(); done += block) {
+            if (const std::string_view own = bytes.substr(done, block);
+                file->read_up_to(size + done, own.size()) != own) {
+              file.reset();
+            }
+          }
+          size += bytes.size();
+        },
+        pieces);
+    return {.checksum = checksum.text(), .bytes = size, .is_in_source = file && file->size() == size};
+  }
+
+  /// On a file system without links, all later saves are left to the writer.
+  bool link(const std::filesystem::path& source, const std::filesystem::path& path) {
+    std::error_code unlinkable;
+    probe_("link");
+    std::filesystem::create_hard_link(source, path, unlinkable);
+    can_link_ = !unlinkable;
+    if (can_link_) {
+      File(path, O_RDONLY).sync();  // the count of links
+    }
+    return can_link_;
   }
 
   std::string name_;
   StageProbe probe_;
-  Written last_;
+  std::string checksum_;  // of the last save's values
   bool can_link_ = true;
 };
 

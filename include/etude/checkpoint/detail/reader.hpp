@@ -60,11 +60,6 @@ class CheckpointReader final : public SavedState {
     return total;
   }
 
-  /// The manifest's checksum of a file; empty if the checkpoint has no such file.
-  std::string checksum_of(const std::string& file) const {
-    return files_.contains(file) ? files_.at(file).checksum : "";
-  }
-
   std::string place() const override { return folder_.string(); }
   const nlohmann::json& values() const override { return values_; }
 
