@@ -6,6 +6,7 @@
 #include "asr/console.hpp"
 #include "asr/exported/task.hpp"
 #include "asr/own/task.hpp"
+#include "support/heap.hpp"
 
 namespace asr {
 namespace {
@@ -186,6 +187,7 @@ int train(const TrainArguments& arguments) {
     adapt_to_dry_run(recipe);
   } else if (arguments.nproc > 1 && !etude::is_launched()) {
     task.reset();  // each rank loads its own model
+    support::trim_heap();
     return launch(arguments);
   }
   const etude::World world = etude::World::from_env(recipe.join);
