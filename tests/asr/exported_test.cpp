@@ -1,6 +1,7 @@
 // etude-asr on models from etude-export.
 #include "support/exported.hpp"
 
+#include "etude/config/yaml.hpp"
 #include "support/graphs.hpp"
 #include "support/python.hpp"
 #include "support/saving.hpp"
@@ -160,6 +161,13 @@ void check_speech_llm(const TempDir& dir, const json& found) {
   CHECK_THAT(again("++init_param=frozen.pt", 2), ContainsSubstring("frozen.pt changes frozen weights"));
   CHECK_THAT(again("++init_param=llm/model.pt", 0),
              ContainsSubstring("loaded 8 tensors") && !ContainsSubstring("missing"));
+
+  // The run's files lack the frozen weights and the prompt, so they are of no use with another export.
+  etude::Config config = etude::load_yaml(dir / "llm2/config.yaml");
+  config.values["prompt"] = "Translate.";
+  etude::save_text(dir / "llm2/config.yaml", etude::to_yaml(config.values));
+  CHECK_THAT(asr_in(dir, {"decode", "--model-dir=llm2", "llm.jsonl"}, 2),
+             ContainsSubstring("is not the export that the run in llm2 began with: prompt was"));
 }
 
 TEST_CASE("etude-asr trains exported models into folders that FunASR and peft load", "[peer]") {

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "asr/exported/load_into.hpp"
+#include "asr/exported/own_export.hpp"
 #include "asr/exported/targets.hpp"
 #include "asr/exported/toolkits.hpp"
 #include "asr/recognizer.hpp"
@@ -13,12 +14,6 @@
 #include "etude/speech/recognizer.hpp"
 
 namespace asr {
-
-/// Weights that a later run has set aside have a number, such as ".1", which their run's other files have too.
-inline std::string number_of(const std::filesystem::path& dir, const std::filesystem::path& weights) {
-  const std::string extension = weights.extension().string();
-  return std::filesystem::exists(dir / ("config.yaml" + extension)) ? extension : "";
-}
 
 /// The config of the weights, if they are an exported model's. Weights that were set aside have a numbered config, and
 /// the files that it names. Other weights have the folder's own copies of those files.
@@ -119,6 +114,9 @@ inline Recognizer recognizer_of_run(const DecodeArguments& arguments, const etud
                             ", which decoding needs: name the run's file with --exported-model");
   }
   const ExportedModel model(path);
+  if (!model.base_tensors.empty()) {  // which come from the export, and not from the run's files
+    require_own_export(model, config, arguments.model_dir, weights);
+  }
   Recognizer recognizer = exported_recognizer(arguments, model, config, weights);
   load_into(model, {.path = weights, .strict = true});
   return recognizer;

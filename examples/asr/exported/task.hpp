@@ -3,6 +3,7 @@
 
 #include "asr/exported/checksum.hpp"
 #include "asr/exported/load_into.hpp"
+#include "asr/exported/own_export.hpp"
 #include "asr/exported/recipe.hpp"
 #include "asr/exported/targets.hpp"
 #include "asr/exported/validation_scores.hpp"
@@ -13,7 +14,7 @@ namespace asr {
 
 class ExportedTask final : public Task {
  public:
-  static constexpr const char* kStateName = "etude-asr-exported";
+  static constexpr const char* kStateName = kExportedStateName;
 
   /// `ranks` is as in ProgramFacts.
   ExportedTask(const etude::Config& config, int ranks)

@@ -21,8 +21,8 @@ class TrainedRun {
         weights_(chosen_weights(dir_, arguments.weights)),
         config_(config_of(arguments, weights_)),
         model_(path_in(config_)),
-        start_(recorded_start()) {
-    require_own_export();
+        start_(recorded_start(dir_, weights_)) {
+    require_own_export(model_, config_, dir_, weights_);
     load_into(model_, {.path = weights_, .strict = true});
   }
 
@@ -92,34 +92,6 @@ class TrainedRun {
                               ", which converting needs: name the run's file with --exported-model");
     }
     return path;
-  }
-
-  std::string number() const { return number_of(dir_, weights_); }
-
-  /// Empty if no checkpoint of the weights' run is left. The served file's values then still have to match.
-  StartingWeights recorded_start() const {
-    if (!number().empty() || !etude::has_checkpoint(dir_)) {
-      return {};
-    }
-    for (const etude::CheckpointInfo& info : etude::list_checkpoints(dir_)) {
-      if (info.problem.empty()) {
-        std::map<std::string, nlohmann::json> states = etude::read_checkpoint_state(info.path).value().states;
-        const nlohmann::json& state = states[ExportedTask::kStateName];
-        return state.contains("start") ? state.at("start").get<StartingWeights>() : StartingWeights{};
-      }
-    }
-    return {};
-  }
-
-  void require_own_export() const {
-    const bool has_others =
-        !start_.exported.empty() && start_.exported != checksum_of(etude::ModuleView(model_.module));
-    const std::string problem =
-        has_others ? "it has other weights" : toolkit_of(model_)->changed_settings(config_, dir_, number());
-    if (!problem.empty()) {
-      throw etude::InputError(model_.path.string() + " is not the export that the run in " + dir_.string() +
-                              " began with: " + problem + ". Name the run's own export with --exported-model");
-    }
   }
 
   std::filesystem::path dir_;

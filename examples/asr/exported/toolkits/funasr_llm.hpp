@@ -36,7 +36,9 @@ class FunAsrLlmToolkit final : public FunAsrToolkit {
   bool takes_working_dtype() const override { return false; }
 
   void describe_folder(const RunProcessor& /*processor*/, FolderContent& content,
-                       nlohmann::json& /*config*/) const override {
+                       nlohmann::json& config) const override {
+    config["decoder"] = {{"prompt", model().config.value("prompt", nlohmann::json())},
+                         {"dataset", model().config.value("dataset", nlohmann::json())}};
     // from_pretrained would take another run's files for the language model.
     content.stale_files = {"model.safetensors", "config.json", "adapter_model.safetensors"};
     nlohmann::json names = nlohmann::json::object();
@@ -63,21 +65,36 @@ class FunAsrLlmToolkit final : public FunAsrToolkit {
     }
   }
 
+  /// A new export may decode in another way.
+  std::string changed_settings(const etude::Config& saved, const std::filesystem::path& /*dir*/,
+                               const std::string& /*number*/) const override {
+    const auto [exported, run] = fixed_keys(saved.values);
+    Keys ignored = model().unread_keys;
+    ignored.insert(ignored.end(), {"max_new_tokens", "length_penalty"});
+    return changes(run, exported, ignored);
+  }
+
  private:
-  /// The export has made these keys into its model, its prompt, its front end and its tokenizer.
-  void check_llm_keys(Recipe& recipe) const {
+  /// The keys that the export has made into its model, its prompt, its front end and its tokenizer: their values in the
+  /// export, and in a run with this config.
+  std::pair<etude::Facts, etude::Facts> fixed_keys(const nlohmann::json& run) const {
     const auto fixed_in = [](const nlohmann::json& config) {
-      etude::Facts facts =
-          values_of(config, {"/audio_", "/llm", "/frontend", "/tokenizer", "/max_new_tokens", "/length_penalty",
-                             "/dataset_conf/prompt", "/dataset_conf/audio_", "/dataset_conf/preprocessor_text"});
+      etude::Facts facts = values_of(
+          config, {"/audio_", "/llm", "/frontend", "/tokenizer", "/max_new_tokens", "/length_penalty", "/prompt",
+                   "/dataset_conf/prompt", "/dataset_conf/audio_", "/dataset_conf/preprocessor_text"});
       if (config.contains("dataset")) {
         facts["dataset"] = config.at("dataset").dump();
       }
       return facts;
     };
-    etude::Facts present = fixed_in(recipe.resolved);
+    etude::Facts present = fixed_in(run);
     present.merge(fixed_in(model().config));  // a run need not repeat a key
-    require_unchanged(changes(fixed_in(model().config), present, model().unread_keys));
+    return {fixed_in(model().config), present};
+  }
+
+  void check_llm_keys(Recipe& recipe) const {
+    const auto [exported, run] = fixed_keys(recipe.resolved);
+    require_unchanged(changes(exported, run, model().unread_keys));
     for (const Keys& keys : {kLlmKeys, Keys{"frontend", "frontend_conf", "tokenizer", "tokenizer_conf", "dataset"}}) {
       std::ranges::for_each(keys, [&](const std::string& key) { recipe.rest.has(key); });
     }
