@@ -111,7 +111,7 @@ class Description:
     pad_id: int = -1
     """What `text` is padded with."""
     prefix_ids: Sequence[int] = ()
-    """The tokens before each transcript in `text`."""
+    """The tokens before each transcript in `text`. A decoder is given these after its own start token."""
     suffix_ids: Sequence[int] = ()
     """The tokens after each transcript in `text`."""
     vocab_size: int | None = None
@@ -157,6 +157,11 @@ class Description:
             require_whole("blank_id", self.blank_id, 0, 1 << 24)
         for token in (*self.prefix_ids, *self.suffix_ids):
             require_whole("A token of prefix_ids or suffix_ids", token, 0, self.tokens - 1)
+        if self.decoder and self.prefix_ids and self.prefix_ids[0] in self.decoder.settings.get("start_ids", ())[-1:]:
+            raise ExportError(
+                "prefix_ids begins with the decoder's start token, so decoding would start from that token twice. "
+                "Leave the token out of prefix_ids, and put it before `text` in the step."
+            )
         names = self.input_names
         require("The list of inputs", names, len(set(names)) == len(names), "without a repeated name")
         for each in self.inputs:

@@ -49,6 +49,15 @@ def test_further_inputs_follow_the_text() -> None:
         (lambda: tokenizers.sentencepiece(__file__), "is not a SentencePiece model"),
         (lambda: Description("fbank", LETTERS), "from etude_export.frontends"),  # type: ignore[arg-type]
         (lambda: Description(frontends.fbank(), LETTERS, suffix_ids=[8]), "from 0 to 7"),
+        (
+            lambda: Description(
+                frontends.fbank(),
+                LETTERS,
+                prefix_ids=[6],
+                decoder=attention_decoder(Hybrid.encode, Hybrid.decode, start_id=6, end_id=6),
+            ),
+            "would start from that token twice",
+        ),
         (lambda: toolkits.Transformers(object()), "must be a dict"),  # type: ignore[arg-type]
     ],
 )
