@@ -12,6 +12,8 @@ import runs
 CONFIG = runs.CONFIGS / "an4_llm.yaml"
 BATCH = 8
 WARM_UP = 2
+# At the recipe's rate, rounding alone parts two loops' losses within ten updates, even PyTorch's own two.
+TIMED_RATE = 1e-5
 
 
 def train(name: str, options: Any, *more: str) -> tuple[dict[str, float], list[runs.Row]]:
@@ -45,16 +47,18 @@ def compare_speed(options: Any) -> None:
     write_manifest("timed", [row for start in starts for row in rows[start : start + BATCH]])
     plain = ["train_data_set_list=data/timed.jsonl", "valid_data_set_list=null", f"ncpu={options.threads}"]
     plain += ["dataset_conf.shuffle=false", "dataset_conf.sort_size=0", "train_conf.max_epoch=1"]
+    plain += [f"optim_conf.lr={TIMED_RATE:f}"]
     figures, log = train("timed", options, *(f"++{change}" for change in [*plain, "train_conf.log_interval=1"]))
     ours = [row for row in log if row["kind"] == "train"]
     seconds = statistics.mean(row["seconds"] for row in ours[WARM_UP:])
     runs.report("etude", {"seconds_per_update": round(seconds, 3), "peak_mb": figures["peak_mb"]})
     for logits in ("all", "labelled"):
         name, script = f"by-hand-{logits}", runs.ROOT / "scripts/an4/speech_llm_by_hand.py"
-        peak = runs.measured(name, sys.executable, script, CONFIG, logits, str(options.threads))["peak_mb"]
+        arguments = (str(CONFIG), logits, str(options.threads), str(TIMED_RATE))
+        peak = runs.measured(name, sys.executable, script, *arguments)["peak_mb"]
         theirs = json.loads(Path(f"{name}.log").read_text().splitlines()[-1])
         gap = max(abs(a["loss"] - b["loss"]) for a, b in zip(ours, theirs, strict=True))
-        if gap > 0.02 or [row["weight"] for row in ours] != [row["weight"] for row in theirs]:
+        if gap > 0.002 or [row["weight"] for row in ours] != [row["weight"] for row in theirs]:
             sys.exit(f"{name} has not done the same updates: a loss differs by {gap}")
         by_hand = statistics.mean(row["seconds"] for row in theirs[WARM_UP:])
         found = {"seconds_per_update": round(by_hand, 3), "peak_mb": peak, "speed_up": round(by_hand / seconds, 2)}

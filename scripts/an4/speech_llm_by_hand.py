@@ -1,4 +1,6 @@
-"""The PyTorch loop that speech_llm.py times, over data/timed.jsonl. Usage: speech_llm_by_hand.py CONFIG LOGITS THREADS
+"""The PyTorch loop that speech_llm.py times, over data/timed.jsonl.
+
+Usage: speech_llm_by_hand.py CONFIG LOGITS THREADS RATE
 
 LOGITS is "all" to hand the labels to the language model, as FunASR's LLMASR does, or "labelled" to make only the logits
 that the loss needs. The features are made before the clock starts, and AdamW is the fused one.
@@ -51,7 +53,7 @@ def main() -> None:
     ]
     transcripts = [torch.tensor([*tokenizer.encode(row["target"]), tokenizer.eos_token_id]) for row in rows]
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trained, **config["optim_conf"], fused=True)
+    optimizer = torch.optim.AdamW(trained, **config["optim_conf"] | {"lr": float(sys.argv[4])}, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: (step + 1) / config["scheduler_conf"]["warmup_steps"]
     )
