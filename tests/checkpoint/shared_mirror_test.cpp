@@ -171,6 +171,19 @@ TEST_CASE("a checkpoint that resume_from names is found though catching up with 
   CHECK_THAT(behind.run(), ContainsSubstring("after 2 updates"));
 }
 
+TEST_CASE("an upload whose newest checkpoint is pruned as it begins takes that checkpoint's successor") {
+  const TempDir dir;
+  Trip trip{.saving = {.dir = dir / "exp", .keep_best = 1}, .epochs = 2};
+  trip.run();
+  const std::vector<std::string> stale = checkpoint_names(dir / "exp");
+  trip.epochs = 3;
+  trip.run();
+  const auto [staged, complete] = etude::detail::UploadStage(dir / "exp").add_checkpoints(stale);
+  CHECK(stale == std::vector<std::string>{"000001-update-1", "000002-update-2"});
+  CHECK(staged == std::vector<std::string>{"000001-update-1", "000003-update-3"});
+  CHECK(complete);
+}
+
 TEST_CASE("a run whose local checkpoints are all damaged resumes from the mirror, and the reverse") {
   const TempDir dir;
   Trip trip{.saving = mirrored(dir / "exp", dir / "mirror"), .epochs = 3};

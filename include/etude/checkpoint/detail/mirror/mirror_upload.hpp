@@ -31,10 +31,7 @@ class MirrorUpload {
   /// Throws a ForeignMirror if another run has the mirror.
   void run() {
     lock_.require_own_folder();
-    stage_.clear();
-    const std::vector<std::string> own = store_.names();
-    std::vector<std::string> staged;
-    std::ranges::copy_if(own, std::back_inserter(staged), [&](auto& name) { return stage_.add_checkpoint(name); });
+    const auto [staged, complete] = stage_.add_checkpoints(store_.names());
     const std::optional<RunHistory> history = staged.empty() ? std::nullopt : history_in(stage_.path_of(staged.back()));
     if (!history) {
       return;
@@ -58,7 +55,7 @@ class MirrorUpload {
     }
     const RemoteListing after = checked_listing(*history);  // the uploads may have taken long
     upload_exports(files, after);
-    if (staged.size() == own.size()) {
+    if (complete) {
       prune(*history, after);
     }
     lock_.require_own_folder();

@@ -1,7 +1,9 @@
 // A still copy of a run's folder, for the length of one upload.
 #pragma once
 
+#include <algorithm>
 #include <filesystem>
+#include <iterator>
 #include <string>
 #include <vector>
 
@@ -19,21 +21,27 @@ class UploadStage {
   std::filesystem::path files() const { return root_ / "files"; }
   void clear() const { remove_path(root_); }
 
-  /// False if the checkpoint was pruned first.
-  bool add_checkpoint(const std::string& checkpoint) const {
-    const std::filesystem::path path = store_.path_of(checkpoint);
-    try {
-      for (const auto& item : std::filesystem::directory_iterator(path)) {
-        if (Store::is_own_file(item.path().filename())) {
-          keep(item.path(), path_of(checkpoint) / item.path().filename(), /*grows=*/false);
-        }
+  struct Checkpoints {
+    /// The newest is last.
+    std::vector<std::string> names;
+    /// False if the run has pruned an older checkpoint meanwhile.
+    bool complete;
+  };
+
+  /// Stages the checkpoints of a listing, and nothing else. If the newest of those has been pruned since, the folder is
+  /// listed again: an older checkpoint does not know its successors, and would take the mirror for another run's.
+  Checkpoints add_checkpoints(std::vector<std::string> listed) const {
+    while (true) {
+      clear();
+      std::vector<std::string> staged;
+      std::ranges::copy_if(listed, std::back_inserter(staged), [&](const auto& name) { return add_checkpoint(name); });
+      const bool has_newest = !staged.empty() && staged.back() == listed.back();
+      std::vector<std::string> now = has_newest ? listed : store_.names();
+      if (now == listed) {
+        return {staged, staged == listed};
       }
-    } catch (const std::filesystem::filesystem_error&) {
-      if (std::filesystem::exists(path)) {
-        throw;
-      }
+      listed = std::move(now);
     }
-    return std::filesystem::exists(path);
   }
 
   /// Adds the logs and the exports, and gives the names of the top-level files. Call it after adding the checkpoints,
@@ -57,6 +65,23 @@ class UploadStage {
   }
 
  private:
+  /// False if the checkpoint was pruned first.
+  bool add_checkpoint(const std::string& checkpoint) const {
+    const std::filesystem::path path = store_.path_of(checkpoint);
+    try {
+      for (const auto& item : std::filesystem::directory_iterator(path)) {
+        if (Store::is_own_file(item.path().filename())) {
+          keep(item.path(), path_of(checkpoint) / item.path().filename(), /*grows=*/false);
+        }
+      }
+    } catch (const std::filesystem::filesystem_error&) {
+      if (std::filesystem::exists(path)) {
+        throw;
+      }
+    }
+    return std::filesystem::exists(path);
+  }
+
   static void keep(const std::filesystem::path& from, const std::filesystem::path& to, bool grows) {
     make_folder(to.parent_path());
     std::error_code unlinkable;
