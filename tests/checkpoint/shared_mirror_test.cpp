@@ -1,6 +1,7 @@
 // Runs that meet on one mirror. It is a local folder here, which rclone treats as it does any storage.
 #include <future>
 
+#include "etude/checkpoint/detail/mirror/upload_stage.hpp"
 #include "support/histories.hpp"
 #include "support/waiting.hpp"
 
@@ -175,7 +176,7 @@ TEST_CASE("an upload whose newest checkpoint is pruned as it begins takes that c
   const TempDir dir;
   Trip trip{.saving = {.dir = dir / "exp", .keep_best = 1}, .epochs = 2};
   trip.run();
-  const std::vector<std::string> stale = checkpoint_names(dir / "exp");
+  const std::vector<std::string> stale = etude::detail::Store(dir / "exp").names();
   trip.epochs = 3;
   trip.run();
   const auto [staged, complete] = etude::detail::UploadStage(dir / "exp").add_checkpoints(stale);
