@@ -162,6 +162,14 @@ void check_speech_llm(const TempDir& dir, const json& found) {
   CHECK_THAT(again("++init_param=llm/model.pt", 0),
              ContainsSubstring("loaded 8 tensors") && !ContainsSubstring("missing"));
 
+  // FunASR would download and run the sources that a run's config names, so the export's are not inherited.
+  CHECK(etude::load_yaml(dir / "llm/config.yaml").values.contains("audio_encoder"));
+  dir.write("bare.yaml", "{exported_model: llm.pt2, train_data_set_list: llm.jsonl, output_dir: bare}");
+  asr_in(dir, {"train", "--config=bare.yaml", "++train_conf.max_update=1"});
+  CHECK_THAT(read_file(dir / "bare/config.yaml"), ContainsSubstring("lora_conf") &&
+                                                      !ContainsSubstring("audio_encoder:") &&
+                                                      !ContainsSubstring("init_param_path"));
+
   // The run's files lack the frozen weights and the prompt, so they are of no use with another export.
   etude::Config config = etude::load_yaml(dir / "llm2/config.yaml");
   config.values["prompt"] = "Translate.";
