@@ -1,7 +1,7 @@
 # As the top-level project, etude uses what is installed, and provides the rest inside the build tree: from
 # conda-forge if there is a conda on the PATH, else from the makers' releases.
 set(ETUDE_TORCH_VERSION 2.14.1 CACHE STRING "The CPU LibTorch to provide where none is installed")
-option(ETUDE_WITH_AUDIO "Build what needs libsndfile and utf8proc: etude-asr, its tests and the demo" ON)
+option(ETUDE_WITH_AUDIO "Build what needs libsndfile: etude-asr, its tests and the demo" ON)
 option(ETUDE_WITH_ARCHIVE "Let etude-asr read tar shards, with libarchive" ON)
 option(ETUDE_WITH_HDF5 "Let etude-asr read Lhotse's features in HDF5" ON)
 option(ETUDE_WITH_PARQUET "Let etude-asr read Parquet files, with Arrow's libraries" ON)
@@ -31,9 +31,9 @@ set(etude_Catch2 3 Catch2::Catch2 "catch2=3")
 
 set(wanted Torch nlohmann_json)
 if(ETUDE_BUILD_EXAMPLES OR ETUDE_BUILD_TESTS)
-  list(APPEND wanted yaml-cpp CLI11)
+  list(APPEND wanted yaml-cpp CLI11 utf8proc)
   if(ETUDE_WITH_AUDIO)
-    list(APPEND wanted SndFile utf8proc SentencePiece)
+    list(APPEND wanted SndFile SentencePiece)
     foreach(name IN ITEMS Archive HDF5 Parquet FFmpeg)
       string(TOUPPER ${name} upper)
       if(ETUDE_WITH_${upper})

@@ -8,6 +8,7 @@ etude_add_program(etude-tutorial example_base tutorial/tutorial.cpp)
 etude_add_program(etude-bench example_base OPTIMISED bench/main.cpp bench/kernels/kernels.cpp bench/launches/launches.cpp bench/losses.cpp
   bench/manifests.cpp bench/overhead.cpp bench/ranks.cpp bench/recipes/recipes.cpp bench/recipes/worker.cpp bench/saves.cpp bench/steps.cpp bench/worker.cpp)
 set_target_properties(etude-bench PROPERTIES UNITY_BUILD_BATCH_SIZE 0 EXCLUDE_FROM_ALL ON)
+target_link_libraries(etude-bench PRIVATE utf8proc::utf8proc)
 target_compile_definitions(etude-bench PRIVATE "ETUDE_PEERS_SCRIPT=\"${CMAKE_CURRENT_SOURCE_DIR}/bench/peers.py\"")
 
 configure_file(wandb/follow.py "${PROJECT_BINARY_DIR}/share/etude/follow.py" COPYONLY)
