@@ -14,6 +14,8 @@ from payload import ARCHIVE, PROGRAMS, ROOT, TOP_FOLDER
 
 WORK = ARCHIVE.parent
 MAX_BYTES = 64 << 20
+# The sources travel in a tar file, which has three blocks of headers for each, and up to one of padding.
+TAR_BYTES_PER_FILE = 4 * tarfile.BLOCKSIZE
 # What FunASR's trainer and its Paraformer import, besides torch and numpy.
 FUNASR_NEEDS = ("tqdm", "omegaconf", "packaging", "rapidfuzz", "requests", "six")
 # They also import these, which only read audio and are too large to pack. The archive has empty modules for them.
@@ -154,10 +156,10 @@ def stage_sources(an4: Path, stage: Path) -> None:
 
 def pack(stage: Path) -> None:
     partial = ARCHIVE.with_suffix(".partial")
-    with tarfile.open(partial, "w:xz", preset=1) as archive:
+    with tarfile.open(partial, "w:xz") as archive:
         archive.add(stage, TOP_FOLDER)
     names = output_of("git", "-C", ROOT, "ls-files", "-z", "--cached", "--others", "--exclude-standard").split("\0")
-    sources = sum((ROOT / name).stat().st_size for name in names if (ROOT / name).is_file())
+    sources = sum((ROOT / name).stat().st_size + TAR_BYTES_PER_FILE for name in names if (ROOT / name).is_file())
     size = partial.stat().st_size
     sizes = f"{size / 2**20:.1f} MiB, and {(size + sources) / 2**20:.1f} MiB with the sources"
     if size + sources > MAX_BYTES:
