@@ -17,7 +17,7 @@ from .graph_branches import random_ways
 from .graph_json import all_nodes
 from .guards import Guards
 from .ranges import outside_ranges
-from .rounding import rounding_of
+from .rounding import RampedRelus, rounding_of
 from .skips import BRANCH_ADVICE
 from .steps import Graph, sum_of_terms, weight_name
 
@@ -32,11 +32,13 @@ class ModelFailure(ExportError):
 
 @dataclasses.dataclass(frozen=True)
 class _Draws:
-    """The random numbers of one comparison."""
+    """The random numbers of one comparison, and its derivative of ReLU."""
 
     seed: int = _SEED
     low: float | None = None
     """As ExtremeUniforms has it."""
+    ramped: bool = False
+    """Whether both backward passes run under RampedRelus."""
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -71,7 +73,11 @@ def _custom_backwards(objective: Tensor) -> list[str]:
 
 
 def _finish(
-    outputs: dict[str, Tensor], loss: Tensor | None, parameters: Mapping[str, Tensor], buffers: Mapping[str, Tensor]
+    outputs: dict[str, Tensor],
+    loss: Tensor | None,
+    parameters: Mapping[str, Tensor],
+    buffers: Mapping[str, Tensor],
+    ramped: bool,
 ) -> _Result:
     """Runs the backward pass from the loss, or without one from a fixed random mix of the outputs."""
     objective: Tensor | float
@@ -84,7 +90,8 @@ def _finish(
     custom = []
     if isinstance(objective, Tensor) and objective.requires_grad:
         custom = _custom_backwards(objective)
-        objective.backward()
+        with RampedRelus() if ramped else contextlib.nullcontext():
+            objective.backward()
     gradients = {}
     for name, parameter in parameters.items():
         if parameter.requires_grad:
@@ -154,9 +161,8 @@ class Check:
             try:
                 with draws.applied():
                     outputs = self.graph.call_step(fresh(batch))
-                result = _finish(
-                    outputs, outputs.get("loss"), dict(model.named_parameters()), dict(model.named_buffers())
-                )
+                parameters, buffers = dict(model.named_parameters()), dict(model.named_buffers())
+                result = _finish(outputs, outputs.get("loss"), parameters, buffers, draws.ramped)
             except Exception as error:
                 problem = f"The model fails in plain PyTorch on the batch with {describe(batch)}: {summarise(error)}"
                 advice = "The file is checked against the model, so give only batches that the model takes."
@@ -191,7 +197,7 @@ class Check:
             buffers = {name: tensors.get(name, value) for name, value in self.graph.model.named_buffers()}
             outputs = dict(zip(self.outputs, results, strict=True))
             loss = sum_of_terms(outputs, self.scales) if self.scales else outputs.get("loss")  # as the trainer has it
-            return _finish(outputs, loss, parameters, buffers)
+            return _finish(outputs, loss, parameters, buffers, draws.ramped)
 
     def _check_terms(self, archive: Archive, batch: Batch, expected: Mapping[str, Tensor]) -> None:
         rounding = rounding_of(archive.programs[self.graph.name])
@@ -246,9 +252,9 @@ class Check:
                 raise error from error.__cause__
 
     def _require_equal(self, archive: Archive, batch: Batch, draws: _Draws, ran: set[int]) -> None:
-        if self._compare(archive, batch, draws, ran):
-            # A stand-in's rounding can put a value on the other side of a ReLU's kink. That does not happen again
-            # with slightly other inputs, and a wrong gradient does.
+        # A stand-in's rounding can put a value on the other side of a kink. Among a large model's millions of ReLUs
+        # that happens on many batches. Slightly other inputs miss the rarer kinks. A wrong gradient fails every try.
+        if all(self._compare(archive, batch, each, ran) for each in (draws, dataclasses.replace(draws, ramped=True))):
             moved = {name: value * 0.99 if value.is_floating_point() else value for name, value in batch.items()}
             if error := self._compare(archive, moved, draws, ran):
                 raise error

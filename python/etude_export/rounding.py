@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 from torch._export.serde import serialize as serde
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from .graph_nodes import all_graphs
 
 _ROUNDINGS = 4  # another order of the same operations ends within a few units of the last place
+_RAMP = 0.1  # far wider than a value's rounding, and narrower than most values
 
 
 def rounding_of(program: dict[str, Any]) -> float:
@@ -16,3 +18,13 @@ def rounding_of(program: dict[str, Any]) -> float:
     codes = {value["dtype"] for graph in graphs for value in graph["tensor_values"].values()}
     dtypes = (serde._SERIALIZE_TO_TORCH_DTYPE[code] for code in codes)
     return _ROUNDINGS * max((torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point), default=0.0)
+
+
+class RampedRelus(TorchDispatchMode):
+    """Within it, a ReLU's derivative rises from 0 to 1 over a short ramp, so that rounding cannot make it jump."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.threshold_backward.default:
+            gradient, value, threshold = args
+            return gradient * ((value - threshold) / _RAMP).clamp(0, 1)
+        return func(*args, **kwargs or {})

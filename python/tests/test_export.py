@@ -193,6 +193,16 @@ def test_rounding_at_a_kink_does_not_fail_the_check(tmp_path: Path) -> None:
     export(model, tmp_path / "m.pt2", examples, stand_ins={nn.Threshold.forward: lambda _, x: x.clamp_min(0.4999999)})
 
 
+def test_a_relu_that_is_at_its_kink_on_every_try_passes_unless_its_gradient_is_wrong(tmp_path: Path) -> None:
+    model, examples = nn.Sequential(nn.Linear(4, 4), nn.ReLU()), batches()
+    nn.init.zeros_(model.get_parameter("0.bias"))
+    examples[0][0][0, 0] = 0
+    export(model, tmp_path / "m.pt2", examples, stand_ins={nn.ReLU.forward: lambda _, x: (x + 1e-7).relu()})
+    wrong = {nn.ReLU.forward: lambda _, x: (0.99 * x + 0.01 * x.detach()).relu()}
+    with pytest.raises(ExportError, match=r"the gradient of '0\.weight' is off by 0\.01 "):
+        export(model, tmp_path / "m.pt2", examples, stand_ins=wrong)
+
+
 def test_a_further_graph_takes_some_inputs_by_name(tmp_path: Path) -> None:
     model = Projected(lambda y: y)
     examples = [{"target": torch.randn_like(x), "x": x} for (x,) in batches()]
