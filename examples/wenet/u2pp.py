@@ -7,9 +7,11 @@ etude-asr convert --model-dir exp --into final.zip -o tuned.zip
 
 import argparse
 import functools
+import re
 from pathlib import Path
 from typing import Any
 
+import sentencepiece
 import torch
 import yaml
 from torch import Tensor
@@ -79,15 +81,23 @@ def decode(model: Any, states: Tensor, steps: Tensor, tokens: Tensor) -> Any:
 
 def tokenizer_of(config: Config) -> Tokenizer:
     options = config["tokenizer_conf"]
-    if config["tokenizer"] not in ("char", "bpe") or options["non_lang_syms_path"] or options.get("split_with_space"):
-        raise SystemExit("This example takes the tokenizers char and bpe, without non_lang_syms or split_with_space.")
-    table = read_symbol_table(options["symbol_table_path"])
+    lacking = ("non_lang_syms_path", "split_with_space", "connect_symbol")
+    if config["tokenizer"] not in ("char", "bpe") or any(map(options.get, lacking)):
+        raise SystemExit(f"This example takes the tokenizers char and bpe, without {', '.join(lacking)}.")
+    table = read_symbol_table(units := options["symbol_table_path"])
     tokens = sorted(table, key=table.get)
-    if config["tokenizer"] == "bpe":
-        if any("\u4e00" <= token[0] <= "\u9fff" for token in tokens):  # which WeNet keeps out of SentencePiece
-            raise SystemExit("This example takes no Chinese characters among the units of the tokenizer bpe.")
-        return tokenizers.sentencepiece(options["bpe_path"], tokens)
-    return tokenizers.characters(tokens, unknown="<unk>", space="▁" if "▁" in table else None)
+    if [table[token] for token in tokens] != list(range(len(tokens))):
+        raise SystemExit(f"{units} repeats a unit or an id, or leaves an id out. Number the units from 0.")
+    if config["tokenizer"] == "char":
+        return tokenizers.characters(tokens, unknown="<unk>", space="▁" if "▁" in table else None)
+    tokenizer = tokenizers.sentencepiece(options["bpe_path"], tokens, upper_case=True)
+    pieces = sentencepiece.SentencePieceProcessor(options["bpe_path"])
+    for token in tokens:
+        # WeNet keeps Chinese characters out of SentencePiece, and looks an unknown piece up by its text.
+        is_foreign = pieces.piece_to_id(token) == pieces.unk_id() and not re.fullmatch("<.+>", token)
+        if is_foreign or re.search("[\u4e00-\u9fff]", token):
+            raise SystemExit(f"{units} has {token}. For bpe, this example takes only the model's pieces, not Chinese.")
+    return tokenizer
 
 
 def run_config(config: Config) -> Config:

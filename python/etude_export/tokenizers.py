@@ -29,8 +29,9 @@ def _place_of(name: str, token: str, tokens: list[str]) -> int:
 def characters(tokens: Sequence[str], *, unknown: str | None = None, space: str | None = None) -> Tokenizer:
     """A token for each character. `tokens` has each token at the place of its id, the blank and other marks too.
 
-    `space` is the token that is written for a space, such as "|", if that is not " " itself. `unknown` is the token for
-    any other character; without one, an utterance with such a character is left out of training, by name.
+    `space` is the token that is written for a space, such as "|", if that is not " " itself; a transcript may have
+    either. `unknown` is the token for any other character; without one, an utterance with such a character is left out
+    of training, by name.
     """
     symbols = _checked(tokens)
     unknown_id = len(symbols) if unknown is None else _place_of("unknown", unknown, symbols)
@@ -38,9 +39,8 @@ def characters(tokens: Sequence[str], *, unknown: str | None = None, space: str 
         require("space", space, space == " " or " " not in symbols, 'left out, since the tokens have " " too')
         symbols[_place_of("space", space, symbols)] = " "
     symbols[unknown_id : unknown_id + 1] = ["\ufffd"]  # which counts as one character in an error rate
-    return Tokenizer(
-        "Characters", len(tokens), {"unknown_id": unknown_id}, {"file": _list_file("tokens.json", symbols)}
-    )
+    options = {"unknown_id": unknown_id} | ({} if space is None else {"space": space})
+    return Tokenizer("Characters", len(tokens), options, {"file": _list_file("tokens.json", symbols)})
 
 
 def funasr(
@@ -54,22 +54,29 @@ def funasr(
     return Tokenizer("CharTokenizer", len(symbols), {"unk_symbol": unknown}, files)
 
 
-def sentencepiece(path: str | os.PathLike[str], tokens: Sequence[str] | None = None) -> Tokenizer:
-    """A SentencePiece model. `tokens` gives its pieces other ids, as ESPnet's token list and WeNet's units.txt do."""
+def sentencepiece(
+    path: str | os.PathLike[str], tokens: Sequence[str] | None = None, *, upper_case: bool = False
+) -> Tokenizer:
+    """A SentencePiece model. `tokens` gives its pieces other ids, as ESPnet's token list and WeNet's units.txt do.
+
+    `upper_case` puts each transcript in capitals first, as WeNet does, for training and for the error rates.
+    """
     import sentencepiece as library
 
-    files = {"bpemodel": read_file(path, "bpe.model")}
+    files, options = {"bpemodel": read_file(path, "bpe.model")}, {"upper_case": True} if upper_case else {}
     try:
         model = library.SentencePieceProcessor(model_proto=files["bpemodel"].content)
     except RuntimeError as error:
         raise ExportError(f"{path} is not a SentencePiece model: {summarise(error)}") from error
     if tokens is None:
-        return Tokenizer("SentencepiecesTokenizer", model.get_piece_size(), files=files)
+        return Tokenizer("SentencepiecesTokenizer", model.get_piece_size(), options, files)
     symbols = _checked(tokens)
     unknown = _place_of("The model's unknown piece", model.id_to_piece(model.unk_id()), symbols)
     places = {token: place for place, token in enumerate(symbols)}
     ids = [places.get(model.id_to_piece(piece), unknown) for piece in range(model.get_piece_size())]
-    return Tokenizer("SentencepiecesTokenizer", len(symbols), files=files | {"ids": _list_file("piece_ids.json", ids)})
+    return Tokenizer(
+        "SentencepiecesTokenizer", len(symbols), options, files | {"ids": _list_file("piece_ids.json", ids)}
+    )
 
 
 def hugging_face(tokenizer: Any) -> Tokenizer:
@@ -87,6 +94,10 @@ def wav2vec2(tokenizer: Any) -> Tokenizer:
     if isinstance(tokenizer, str | os.PathLike):
         require("The tokenizer", tokenizer, os.path.isdir(tokenizer), "a folder with vocab.json")
     files = {"vocab": saved_file(tokenizer, "vocab.json"), "config": saved_file(tokenizer, "tokenizer_config.json")}
-    ids = list(settings_of(files["vocab"]).values())
-    require("vocab.json", ids, all(isinstance(each, int) for each in ids), "one language's ids")
+    vocabulary = settings_of(files["vocab"])
+    if language := settings_of(files["config"]).get("target_lang"):  # MMS has a vocabulary for each language
+        require("target_lang", language, isinstance(vocabulary.get(language), dict), "a language in vocab.json")
+        vocabulary = vocabulary[language]
+    ids = list(vocabulary.values())
+    require("vocab.json", ids, all(isinstance(each, int) for each in ids), "one language's ids, without a target_lang")
     return Tokenizer("Wav2Vec2CtcTokenizer", max(ids, default=-1) + 1, files=files)

@@ -45,6 +45,14 @@ def test_whether_a_model_hears_padding_is_measured(name: str, hears: bool, tmp_p
     assert ctc.load(str(tiny_ctc_models.write(name, tmp_path))).description.hears_padding == hears
 
 
+def test_a_vocabulary_for_each_language_gives_the_target_language(tmp_path: Path) -> None:
+    tiny_ctc_models.write("hubert", tmp_path)
+    english = json.loads((tmp_path / "vocab.json").read_text())
+    (tmp_path / "vocab.json").write_text(json.dumps({"deu": {"<pad>": 0, "<unk>": 1}, "eng": english}))
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "Wav2Vec2CTCTokenizer", "target_lang": "eng"}')
+    assert ctc.load(str(tmp_path)).description.tokenizer.size == len(english)
+
+
 def test_an_override_reaches_the_encoders_config(tmp_path: Path) -> None:
     source = str(tiny_ctc_models.write("parakeet", tmp_path))
     assert ctc.load(source, ["encoder_config.layerdrop=0"]).model.get_submodule("encoder").layerdrop == 0

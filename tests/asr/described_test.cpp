@@ -7,7 +7,7 @@
 namespace testing {
 namespace {
 
-/// Each case has a description, a folder with its files, and the ids of "bad cab".
+/// Each case has a description, a folder with its files, a text, its ids, and the text to score against.
 void check_described_parts(const TempDir& dir, const json& cases) {
   for (const json& each : cases) {
     CAPTURE(each);
@@ -16,16 +16,18 @@ void check_described_parts(const TempDir& dir, const json& cases) {
     for (const auto& file : fs::directory_iterator(dir / each.at("folder").get<std::string>())) {
       copy.raw["extra/files/" + file.path().filename().string()] = read_file(file.path());
     }
-    const bool has_pieces = each["description"]["tokenizer"] == "SentencepiecesTokenizer";
 #ifndef ETUDE_WITH_SENTENCEPIECE
-    if (has_pieces) {
+    if (each["description"]["tokenizer"] == "SentencepiecesTokenizer") {
       continue;
     }
 #endif
     const etude::Processor processor(etude::load_exported(copy.write()));
     const auto ids = each.at("ids").get<etude::TokenIds>();
-    CHECK(processor.tokenizer()->encode("bad cab") == ids);
-    CHECK((processor.tokenizer()->decode(ids) == "bad cab") == has_pieces);  // the others lack the d
+    const etude::Tokenizer& tokenizer = *processor.tokenizer();
+    const std::string scored = each.at("scored");
+    CHECK(tokenizer.encode(each.at("text")) == ids);
+    CHECK(tokenizer.normalize(each.at("text")) == scored);
+    CHECK((tokenizer.decode(ids) == scored) == (std::ranges::count(ids, tokenizer.unknown_id().value_or(-1)) == 0));
     etude::Rng rng(0);
     CHECK(processor.frontend()->sample_rate() == 8000);
     CHECK(processor.frontend()->forward({0.5F, -0.25F}, rng).equal(torch::tensor({{0.5F}, {-0.25F}})));

@@ -42,23 +42,34 @@ def trained() -> dict[str, str]:
 
 
 def tokenizer_cases() -> list[dict[str, Any]]:
-    """Descriptions whose files are in folders, with the ids of "bad cab"."""
+    """Descriptions whose files are in folders, each with a text, its ids, and the text to score against."""
     text = iter(["a bad cab", "dab a cad", "add a bad dad"])
     sentencepiece.SentencePieceTrainer.train(sentence_iterator=text, model_prefix="sp", vocab_size=10, minloglevel=2)
     model = sentencepiece.SentencePieceProcessor("sp.model")
     units = ["<blank>", *sorted(model.id_to_piece(piece) for piece in range(10)), "<sos/eos>"]
+    text = iter(["A BAD CAB", "DAB A CAD", "ADD A SAD DAD"])
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=text, model_prefix="up", vocab_size=11, minloglevel=2)
+    capitals = sentencepiece.SentencePieceProcessor("up.model").encode("BAD BASS")
+    languages = {"deu": {"<unk>": 0, "a": 1}, "eng": {token: i for i, token in enumerate(["<unk>", *"|dcba"])}}
+    Path("vocab.json").write_text(json.dumps(languages))
+    Path("tokenizer_config.json").write_text('{"target_lang": "eng"}')
+    renumbered, plain = list(map(units.index, model.encode("bad cab", out_type=str))), "bad cab"
     cases = []
-    for tokenizer, ids in [
-        (tokenizers.characters("_ab?c ", unknown="?"), [2, 1, 3, 5, 4, 1, 2]),
-        (tokenizers.funasr(["<unk>", *"abc"]), [2, 1, 0, 3, 1, 2]),
-        (tokenizers.sentencepiece("sp.model"), model.encode("bad cab")),
-        (tokenizers.sentencepiece("sp.model", units), list(map(units.index, model.encode("bad cab", out_type=str)))),
+    for tokenizer, written, ids, scored in [
+        (tokenizers.characters("_ab?c ", unknown="?"), plain, [2, 1, 3, 5, 4, 1, 2], plain),
+        (tokenizers.characters("_ab▁", space="▁"), "a▁b a", [1, 3, 2, 3, 1], "a b a"),
+        (tokenizers.funasr(["<unk>", *"abc"]), plain, [2, 1, 0, 3, 1, 2], "badcab"),
+        (tokenizers.sentencepiece("sp.model"), plain, model.encode(plain), plain),
+        (tokenizers.sentencepiece("sp.model", units), plain, renumbered, plain),
+        (tokenizers.sentencepiece("up.model", upper_case=True), "Bad baß", capitals, "BAD BASS"),
+        (tokenizers.wav2vec2("."), plain, [4, 5, 2, 1, 3, 5, 4], plain),
     ]:
         description, folder = Description(frontends.waveform(8000), tokenizer), Path(f"case{len(cases)}")
         folder.mkdir()
         for file in description.files().values():
             (folder / file.name).write_bytes(file.content)
-        cases.append({"description": description.to_json(), "folder": str(folder), "ids": ids})
+        cases.append({"description": description.to_json(), "folder": str(folder)})
+        cases[-1] |= {"text": written, "ids": ids, "scored": scored}
     return cases
 
 

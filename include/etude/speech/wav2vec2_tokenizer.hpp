@@ -20,7 +20,8 @@ class Wav2Vec2CtcTokenizer : public Tokenizer {
   std::int64_t size() const override { return vocabulary_.size(); }
   std::optional<std::int64_t> unknown_id() const override { return unknown_; }
   TokenIds encode(const std::string& text) const override;
-  /// Keeps repeats, which `decode_ctc` merges.
+  /// Keeps repeats, which `decode_ctc` merges. Also keeps a space before punctuation, as a reference does, whatever
+  /// `clean_up_tokenization_spaces` says.
   std::string decode(std::span<const std::int64_t> ids) const override;
   std::string normalize(const std::string& text) const override;
 

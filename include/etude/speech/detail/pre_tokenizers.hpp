@@ -51,12 +51,9 @@ inline std::vector<Section> stages_of(Section& top, const std::string& key, cons
   return stage.get("type", std::string()) == "Sequence" ? stage.sections(list) : std::vector{stage};
 }
 
-inline Normalizer read_replace(Section& stage) {
-  const std::u32string old = code_points(stage.section("pattern").get("String", std::string()));
-  if (old.empty()) {
-    refuse_tokenizer(stage, "pattern", "no plain string");
-  }
-  return [old, content = code_points(stage.get("content", std::string()))](std::u32string_view text) {
+/// `pattern` must not be empty.
+inline Normalizer replacing(const std::string& pattern, const std::string& replacement) {
+  return [old = code_points(pattern), content = code_points(replacement)](std::u32string_view text) {
     std::u32string result;
     for (std::size_t place = text.find(old); place != std::u32string_view::npos; place = text.find(old)) {
       result.append(text.substr(0, place)).append(content);
@@ -64,6 +61,14 @@ inline Normalizer read_replace(Section& stage) {
     }
     return result.append(text);
   };
+}
+
+inline Normalizer read_replace(Section& stage) {
+  const auto pattern = stage.section("pattern").get("String", std::string());
+  if (pattern.empty()) {
+    refuse_tokenizer(stage, "pattern", "no plain string");
+  }
+  return replacing(pattern, stage.get("content", std::string()));
 }
 
 inline std::vector<Normalizer> read_normalizers(Section& top) {

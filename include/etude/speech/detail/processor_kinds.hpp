@@ -10,6 +10,7 @@
 #include "etude/speech/alphabet_tokenizer.hpp"
 #include "etude/speech/char_tokenizer.hpp"
 #include "etude/speech/detail/renumbered_tokenizer.hpp"
+#include "etude/speech/detail/respelling_tokenizer.hpp"
 #include "etude/speech/feature_extractors.hpp"
 #include "etude/speech/hf_tokenizer.hpp"
 #include "etude/speech/processor.hpp"
@@ -70,7 +71,11 @@ inline std::shared_ptr<const Tokenizer> make_characters(Section& conf, const Fil
   std::vector<std::string> symbols = parse_token_list(needed_file(conf, find, "file", "tokens.json"));
   std::int64_t unknown = AlphabetTokenizer::kUnknown;
   conf.read_within("unknown_id", unknown, 0, std::ssize(symbols) - 1);
-  return std::make_shared<AlphabetTokenizer>(std::move(symbols), unknown);
+  std::shared_ptr<const Tokenizer> characters = std::make_shared<AlphabetTokenizer>(std::move(symbols), unknown);
+  if (const auto space = conf.get("space", std::string()); !space.empty()) {  // a transcript may spell it either way
+    return std::make_shared<RespellingTokenizer>(characters, replacing(space, " "));
+  }
+  return characters;
 }
 
 inline std::shared_ptr<const Tokenizer> make_char_tokenizer(Section& conf, const FileFinder& find) {
@@ -103,6 +108,9 @@ inline std::shared_ptr<const Tokenizer> make_sentencepiece(Section& conf, const 
   [[maybe_unused]] const ModelFile model = needed_file(conf, find, "bpemodel", "bpe.model");
 #ifdef ETUDE_WITH_SENTENCEPIECE
   std::shared_ptr<const Tokenizer> pieces = std::make_shared<SentencePieceTokenizer>(model);
+  if (conf.get("upper_case", false)) {
+    pieces = std::make_shared<RespellingTokenizer>(pieces, to_upper);
+  }
   if (const std::optional<ModelFile> file = find(conf, "ids", "piece_ids.json")) {
     const auto ids = Section({{{"ids", json_of(*file)}}, {{"", file->name}}}).require<TokenIds>("ids");
     return conf.checked([&] { return std::make_shared<RenumberedTokenizer>(pieces, ids); });
