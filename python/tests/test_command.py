@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 
+import tiny_llm
 import tiny_models
 from etude_export import ExportError
 from etude_export.cli import main
@@ -68,6 +69,12 @@ def test_a_file_that_is_no_whole_config_is_refused(text: str | None, message: st
         (tmp_path / "c.yaml").write_text(text)
     with pytest.raises(ExportError, match=message):
         funasr.load(tmp_path / "c.yaml")
+
+
+def test_a_speech_llm_has_one_prompt(tmp_path: Path) -> None:
+    (tmp_path / "llm.yaml").write_text(json.dumps(tiny_llm.config_of(tmp_path, "hf", tmp_path)))
+    with pytest.raises(ExportError, match=r"prompt is 'Translate', but .* which is 'Write it down\.'"):
+        funasr.load(tmp_path / "llm.yaml", ["prompt=Translate"])
 
 
 def test_arguments_in_the_wrong_order_overwrite_nothing(tmp_path: Path, capsys: pytest.CaptureFixture[str]) -> None:

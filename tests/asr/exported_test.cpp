@@ -164,11 +164,26 @@ void check_speech_llm(const TempDir& dir, const json& found) {
 
   // FunASR would download and run the sources that a run's config names, so the export's are not inherited.
   CHECK(etude::load_yaml(dir / "llm/config.yaml").values.contains("audio_encoder"));
-  dir.write("bare.yaml", "{exported_model: llm.pt2, train_data_set_list: llm.jsonl, output_dir: bare}");
-  asr_in(dir, {"train", "--config=bare.yaml", "++train_conf.max_update=1"});
+  dir.write("bare.yaml", "{train_data_set_list: llm.jsonl, output_dir: bare}");
+  const auto bare_with = [&](const json& change, const char* argument, int status) {
+    ExportedCopy copy(dir / "llm.pt2");
+    copy.parsed.at("extra/etude.json")["description"]["config"].update(change, /*merge_objects=*/true);
+    return asr_in(dir, {"train", "--config=bare.yaml", "++exported_model=" + copy.write().string(), argument}, status);
+  };
+  bare_with(json::object(), "++train_conf.max_update=1", 0);
   CHECK_THAT(read_file(dir / "bare/config.yaml"), ContainsSubstring("lora_conf") &&
                                                       !ContainsSubstring("audio_encoder:") &&
                                                       !ContainsSubstring("init_param_path"));
+  CHECK_THAT(bare_with({{"model_conf", {{"audio_encoder", "other"}}}}, "++output_dir=nested", 2),
+             ContainsSubstring("model_conf.audio_encoder was"));
+
+  // A resume takes the same export, but none with another prompt, or another template for the prompt.
+  const char* further = "++train_conf.max_update=2";
+  CHECK_THAT(bare_with({{"prompt", "Translate."}, {"dataset_conf", {{"prompt", "Translate."}}}}, further, 2),
+             ContainsSubstring("cannot resume") && ContainsSubstring("prompt was \"Write it down.\""));
+  CHECK_THAT(bare_with({{"dataset", "AudioLLMQwenAudioDataset"}}, further, 2),
+             ContainsSubstring("cannot resume") && ContainsSubstring("dataset was \"AudioLLMVicunaDataset\""));
+  CHECK_THAT(bare_with(json::object(), further, 0), ContainsSubstring("resuming from"));
 
   // The run's files lack the frozen weights and the prompt, so they are of no use with another export.
   etude::Config config = etude::load_yaml(dir / "llm2/config.yaml");

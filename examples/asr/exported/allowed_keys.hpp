@@ -114,6 +114,18 @@ inline void require_plain_classes(const nlohmann::json& config, const std::strin
   }
 }
 
+/// Takes out the keys whose models FunASR downloads and runs when it loads an LLMASR's folder.
+inline void erase_sources(nlohmann::json& config) {
+  for (const std::string section : {"", "/model_conf"}) {  // the model's constructor gets either
+    for (const char* key : {"/audio_encoder", "/audio_encoder_conf/init_param_path", "/llm_conf/init_param_path",
+                            "/tokenizer_conf/init_param_path"}) {
+      if (const nlohmann::json::json_pointer source(section + key); config.contains(source)) {
+        config[source.parent_pointer()].erase(source.back());
+      }
+    }
+  }
+}
+
 /// The part of an exported FunASR config that a run inherits.
 inline nlohmann::json inherited_config(const nlohmann::json& exported, Inheritance rules) {
   nlohmann::json values = nlohmann::json::object();
@@ -140,6 +152,7 @@ inline nlohmann::json inherited_config(const nlohmann::json& exported, Inheritan
       }
     }
   }
+  erase_sources(values);
   return values;
 }
 

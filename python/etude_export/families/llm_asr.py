@@ -187,10 +187,13 @@ def load(config: Config) -> SpeechModel:
     for key, choices in _CHOICES.items():
         wanted = " or ".join("left out" if choice is None else str(choice) for choice in choices)
         require(key, _value(config, key), _value(config, key) in choices, f"{wanted} for an LLMASR")
+    instruction = str(_value(config, "dataset_conf.prompt", "Transcribe speech to text."))
+    # FunASR's inference reads the key at the top, and etude-asr knows a run's prompt by that key.
+    stated = _value(config, "prompt", instruction)
+    require("prompt", stated, stated == instruction, f"left out, or dataset_conf.prompt, which is {instruction!r}")
     tokens_from = _source(config, "tokenizer_conf.init_param_path")
     huggingface.refuse_outside_links(tokens_from)
     tokenizer = huggingface.from_pretrained(transformers.AutoTokenizer, tokens_from, "tokenizer")
-    instruction = str(_value(config, "dataset_conf.prompt", "Transcribe speech to text."))
     prompt, end_id = tokenizer.encode(_TEMPLATES[config["dataset"]].format(instruction)), tokenizer.eos_token_id
     require("dataset_conf.prompt", instruction, len(prompt) > 0, "at least one token")
     transcripts, model = _transcript_tokenizer(config, tokenizer), _build(config, prompt)
@@ -204,7 +207,7 @@ def load(config: Config) -> SpeechModel:
     changed = _load_init_param(model, config["init_param"]) if config.get("init_param") else set()
     base = [name for name, x in model.state_dict(keep_vars=True).items() if not x.requires_grad and name not in changed]
 
-    config.setdefault("prompt", instruction)  # which FunASR's inference reads
+    config["prompt"] = instruction
     unread = remove_unread_text(config, _SECTIONS, _READ_TEXT)
     frontend, stride = _frontend(config, model.audio_encoder, model.is_padded), 2 * model.audio_adaptor.rate
     penalty = float(_value(config, "length_penalty", 1))

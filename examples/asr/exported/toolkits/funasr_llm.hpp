@@ -15,15 +15,7 @@ class FunAsrLlmToolkit final : public FunAsrToolkit {
   using FunAsrToolkit::FunAsrToolkit;
 
   etude::Config with_inherited(etude::Config config, Inheritance rules) const override {
-    const nlohmann::json given = config.values;
     config = FunAsrToolkit::with_inherited(std::move(config), rules);
-    // FunASR downloads and runs what these keys name when it loads the run's folder, so only the user may set them.
-    for (const char* key : {"/audio_encoder", "/audio_encoder_conf/init_param_path", "/llm_conf/init_param_path",
-                            "/tokenizer_conf/init_param_path"}) {
-      if (const nlohmann::json::json_pointer source(key); config.values.contains(source) && !given.contains(source)) {
-        config.values[source.parent_pointer()].erase(source.back());
-      }
-    }
     config.values.erase("specaug");  // LLMASR builds that part, and never calls it
     config.values.emplace("prompt", model().config.value("prompt", nlohmann::json()));  // for FunASR's inference
     return config;
