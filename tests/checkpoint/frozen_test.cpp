@@ -71,6 +71,15 @@ TEST_CASE("two files of frozen weights serve in turn, so a run outlives damage t
   }
 }
 
+TEST_CASE("copies of one file of frozen weights do not count as a run's two files") {
+  const TempDir dir;
+  fit_with_table({.saving = {.dir = dir / "run"}, .after = preempt_at(10)});
+  fs::copy(dir / "run", dir / "copy", fs::copy_options::recursive);  // without the links, as from a mirror
+  etude::detail::remove_path(dir / "copy/checkpoints/000002-update-8");
+  fit_with_table({.saving = {.dir = dir / "copy"}});
+  CHECK(frozen_files(dir / "copy") == "abcbc");
+}
+
 TEST_CASE("frozen weights are written again once they or their file have changed, or after a failed write") {
   const TempDir dir;
   const auto net = net_with_table();

@@ -1,6 +1,7 @@
 // The mirror, against rclone's own S3 server on loopback.
+#include "etude/checkpoint/detail/reader.hpp"
 #include "support/process.hpp"
-#include "support/saving.hpp"
+#include "support/ranks.hpp"
 #include "support/waiting.hpp"
 
 namespace testing {
@@ -74,6 +75,77 @@ TEST_CASE("the mirror gets a checkpoint's frozen weights and its best weights") 
   for (const char* file : {"model.frozen.0.safetensors", "best.0.safetensors"}) {
     CHECK(fs::exists(etude::list_checkpoints(server.run()).back().path / file));
   }
+}
+
+/// For each checkpoint that has been given this file, by serial: the serial of the checkpoint that the request has
+/// named as the source of a copy, or 0 if a request has carried the file's bytes. Takes rclone's dump of its requests.
+std::map<int, int> sources_on_the_wire(const std::string& dump, const std::string& file) {
+  const std::string folder = "bucket/run/checkpoints/";
+  const std::string put = "PUT /" + folder;
+  std::map<int, int> sources;
+  for (std::size_t at = dump.find(put); at != std::string::npos; at = dump.find(put, at + 1)) {
+    const std::string request = dump.substr(at, dump.find("\r\n\r\n", at) - at);
+    if (request.find(file) > request.find('\n')) {
+      continue;
+    }
+    const int serial = std::stoi(request.substr(put.size()));
+    const std::size_t header = request.find("X-Amz-Copy-Source:");
+    if (header == std::string::npos) {
+      sources[serial] = 0;
+    } else {
+      sources.try_emplace(serial, std::stoi(request.substr(request.find(folder, header) + folder.size())));
+    }
+  }
+  return sources;
+}
+
+TEST_CASE("each rank's frozen weights are uploaded twice, and then copied within the mirror", "[ranks]") {
+  S3Server server;
+  const TempDir dir;
+  // This rclone dumps its requests, and refuses to copy from the storage into the sixth checkpoint.
+  const fs::path rclone = dir.write("rclone", R"(#!/bin/sh
+case "$*" in *store:*store:*-update-6) exit 1;; esac
+exec ')" ETUDE_RCLONE R"(' --dump=headers --log-file="$0.dump" "$@"
+)");
+  fs::permissions(rclone, fs::perms::owner_all);
+  const Tensor table = torch::arange(1 << 19, torch::kFloat).sin();
+  const auto train = [&](const std::string& machine, std::int64_t epochs) {
+    const auto on_rank = [&](const etude::World& world) {
+      SavingRig rig = Rank{world, json::object(), dir.path()}.rig("fsdp", json::object(), machine);
+      rig.saving.keep_latest = 3;
+      rig.saving.export_excludes = {"table"};
+      rig.saving.mirror = {.remote = "store:bucket/run", .rclone = rclone};
+      const auto net = make_net();
+      net->register_parameter("table", table.clone(), /*requires_grad=*/false);
+      rig.fit(net, {.max_epoch = epochs}, noisy_loader(6));
+      return json(rig.warnings());
+    };
+    return etude::testing::run_on_ranks(2, on_rank).front().get<std::string>();
+  };
+  const std::array<std::string, 2> files{"model.frozen.0.safetensors", "model.frozen.1.safetensors"};
+  const auto sources = [&](int rank) { return sources_on_the_wire(read_file(dir / "rclone.dump"), files.at(rank)); };
+  using Sources = std::map<int, int>;
+
+  CHECK(train("first", 3).empty());
+  CHECK(train("second", 4).empty());  // another machine goes on
+  CHECK(saved_updates(server.run()) == std::vector<std::int64_t>{2, 3, 4});
+  for (const int rank : {0, 1}) {
+    // Of checkpoints that wait for one upload, the newest goes first.
+    const bool in_order = sources(rank).at(1) == 0;
+    CHECK(sources(rank) == Sources{{1, in_order ? 0 : 3}, {2, 0}, {3, in_order ? 1 : 0}, {4, 2}});
+  }
+
+  server.stop();  // it caches what its folder holds
+  const fs::path third = server.run() / "checkpoints/000003-update-3";
+  const fs::file_time_type time = fs::last_write_time(third / files[0]);
+  std::fstream(third / files[0]).seekp(1 << 19) << "bad";
+  fs::last_write_time(third / files[0], time);
+  fs::remove(third / files[1]);
+  server.start();
+  CHECK_THAT(train("second", 6), ContainsSubstring("cannot copy within store:bucket/run"));
+  CHECK(saved_updates(server.run()) == std::vector<std::int64_t>{4, 5, 6});  // the source of 4 has been pruned
+  const etude::detail::CheckpointReader last(etude::list_checkpoints(server.run()).back().path);
+  CHECK(last.read("model", "table").equal(table));
 }
 
 TEST_CASE("a new machine resumes from the mirror, which has outlasted an outage, and passes over an upload cut short") {

@@ -12,6 +12,8 @@
 #include <utility>
 #include <vector>
 
+#include "etude/checkpoint/detail/file_ids.hpp"
+#include "etude/checkpoint/detail/history.hpp"
 #include "etude/checkpoint/detail/write_files.hpp"
 
 namespace etude::detail {
@@ -57,6 +59,8 @@ class FrozenFile {
       } else {
         return entries;
       }
+      const std::string id = scan.is_in_source ? id_in(source.parent_path()) : "";
+      entries[name_][kFileId] = id.empty() ? random_id() : id;
     } catch (const Error&) {
       remove_tree(path);
       return nlohmann::json::object();
@@ -90,15 +94,26 @@ class FrozenFile {
     return bytes < kLeastBytes ? Pieces{} : pieces;
   }
 
+  /// Empty if the checkpoint has no such file, or its manifest is damaged.
+  std::string id_in(const std::filesystem::path& checkpoint) const { return file_ids_in(checkpoint)[name_]; }
+
+  /// Fetching a run from its mirror undoes the links, but the mirror's files of one id still stem from one upload.
+  bool share_file(const std::filesystem::path& a, const std::filesystem::path& b) const {
+    std::error_code missing;
+    if (a == b || std::filesystem::equivalent(a / name_, b / name_, missing)) {
+      return true;
+    }
+    const std::string id = id_in(a);
+    return !id.empty() && id == id_in(b);
+  }
+
   /// The file to link to, or an empty path. A symbolic link leads to what a user has moved out of the run.
   std::filesystem::path source_in(const Folders& folders) const {
     const auto found = std::ranges::find_if(folders.earlier, [&](const std::filesystem::path& folder) {
       std::error_code missing;
       return !std::filesystem::is_symlink(folder, missing) &&
              std::filesystem::is_regular_file(std::filesystem::symlink_status(folder / name_, missing)) &&
-             (folders.fallback.empty() ||
-              (folder != folders.fallback &&
-               !std::filesystem::equivalent(folder / name_, folders.fallback / name_, missing)));
+             (folders.fallback.empty() || !share_file(folder, folders.fallback));
     });
     return found == folders.earlier.end() ? std::filesystem::path() : *found / name_;
   }

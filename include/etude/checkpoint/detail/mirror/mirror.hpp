@@ -19,7 +19,7 @@ template <class = void>
 class Mirror {
  public:
   Mirror(const CheckpointOptions& options, const FolderLock& lock, NoticeQueue& notices)
-      : options_(options), notices_(notices), remote_(options), upload_(remote_, lock) {}
+      : options_(options), notices_(notices), remote_(options), upload_(remote_, lock, notices) {}
   Mirror(const Mirror&) = delete;
   Mirror& operator=(const Mirror&) = delete;
 

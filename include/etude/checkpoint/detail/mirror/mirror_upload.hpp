@@ -12,6 +12,7 @@
 
 #include "etude/checkpoint/detail/lock.hpp"
 #include "etude/checkpoint/detail/mirror/remote_folder.hpp"
+#include "etude/checkpoint/detail/mirror/server_side_copy.hpp"
 #include "etude/checkpoint/detail/mirror/upload_stage.hpp"
 
 namespace etude::detail {
@@ -19,8 +20,8 @@ namespace etude::detail {
 /// Changes the mirror only while it holds the latest claim, and deletes only files that its own run has uploaded.
 class MirrorUpload {
  public:
-  MirrorUpload(RemoteFolder& remote, const FolderLock& lock)
-      : remote_(remote), store_(remote.store()), lock_(lock), stage_(remote.dir()) {}
+  MirrorUpload(RemoteFolder& remote, const FolderLock& lock, NoticeQueue& notices)
+      : remote_(remote), store_(remote.store()), lock_(lock), stage_(remote.dir()), copies_(remote, notices) {}
 
   /// Call at the start, with the mirror's generation if it could be read.
   void begin(std::optional<std::int64_t> generation) {
@@ -41,7 +42,7 @@ class MirrorUpload {
     lock_.require_own_folder();
 
     const RemoteListing before = claimed_ ? checked_listing(*history) : claim(*history);
-    set_other_branches_aside(*history, before);
+    copies_.set_sources(set_other_branches_aside(*history, before));
     remote_.copy_files(stage_.files(), remote_.name(), {RemoteFolder::logs()}, RemoteFolder::kCompare);
     if (before.whole.empty() && std::ranges::count(files, kInitialWeights) > 0) {
       // No checkpoint has these weights, so a run that is resumed from the mirror could not make them again.
@@ -135,8 +136,9 @@ class MirrorUpload {
   }
 
   /// This comes before the uploads: a folder that had fetched only one of two whole branches would take the other for
-  /// another run's.
-  void set_other_branches_aside(const RunHistory& history, const RemoteListing& listing) {
+  /// another run's. Gives the whole checkpoints that are left.
+  std::vector<std::string> set_other_branches_aside(const RunHistory& history, const RemoteListing& listing) {
+    std::vector<std::string> left = listing.whole;
     for (const std::string& name : listing.whole) {
       if (history.ranking.keeps(name)) {
         continue;
@@ -145,8 +147,10 @@ class MirrorUpload {
           theirs && !history.lineage.descends_from(theirs->lineage)) {
         put_empty_file(name + "/" + RemoteListing::kSetAside);
         remote_.forget(name);
+        std::erase(left, name);
       }
     }
+    return left;
   }
 
   void upload_checkpoint(const std::string& name, const RemoteListing& listing) {
@@ -155,8 +159,10 @@ class MirrorUpload {
       delete_own_files(name);  // the files may belong to another checkpoint of this name, and have the same sizes
     }
     begun_.insert(name);
+    copies_.fill(name, stage_.path_of(name));
     remote_.rclone()({"copy", RemoteFolder::kOwnFiles}, {stage_.path_of(name), remote_.path_of(name)});
     remote_.rclone()({"copyto"}, {stage_.path_of(name) / kManifestFile, remote_.path_of(name + "/" + kManifestFile)});
+    copies_.add_source(name, stage_.path_of(name));
     remote_.remember(name, history_in(stage_.path_of(name)));
     checked_.insert(name);
   }
@@ -212,6 +218,7 @@ class MirrorUpload {
   const Store& store_;
   const FolderLock& lock_;
   UploadStage stage_;
+  ServerSideCopy copies_;
   std::optional<std::int64_t> generation_at_start_;
   std::string claim_;
   bool claimed_ = false;

@@ -102,6 +102,7 @@ class RemoteFolder {
   static constexpr const char* kKeep = "--ignore-existing";
   static constexpr const char* kCompare = "--ignore-existing=false";
   static constexpr const char* kReplace = "--ignore-times";
+  static constexpr const char* kVerify = "--checksum";
 
   explicit RemoteFolder(const CheckpointOptions& options)
       : dir_(std::filesystem::absolute(options.dir)), store_(dir_), rclone_(options.mirror) {}
@@ -125,6 +126,12 @@ class RemoteFolder {
       throw ForeignMirror(name() + " holds other files, which the mirror might replace: name a new folder");
     }
     return listing;
+  }
+
+  /// Whether the storage has one of the features that `rclone backend features` lists.
+  bool has_feature(const std::string& feature) const {
+    const auto features = nlohmann::json::parse(rclone_({"backend", "features"}, {name()}), nullptr, false);
+    return features.is_object() && features.value(nlohmann::json::json_pointer("/Features/" + feature), false);
   }
 
   /// Copies the files that match, and deletes none.
@@ -208,10 +215,8 @@ class RemoteFolder {
     if (colon == std::string::npos || whole.find('/') < colon) {
       return;  // a local path
     }
-    const auto features = nlohmann::json::parse(rclone_({"backend", "features"}, {whole}), nullptr, false);
     const std::string bucket = whole.substr(0, whole.find('/', colon + 2));
-    if (features.is_object() && features.value(nlohmann::json::json_pointer("/Features/BucketBased"), false) &&
-        !rclone_.if_found({"lsf", "--max-depth=1", "--dirs-only"}, {bucket})) {
+    if (has_feature("BucketBased") && !rclone_.if_found({"lsf", "--max-depth=1", "--dirs-only"}, {bucket})) {
       throw InputError(concat("there is no bucket ", bucket, " for the mirror: correct its name, or create it"));
     }
   }
