@@ -95,19 +95,18 @@ class AsyncWriter {
     changed_.notify_all();
   }
 
-  /// Throws on rank 0 if the run has lost its folder. Any thread may call it.
-  void require_own_folder() const {
-    if (lock_) {
-      lock_->require_own_folder();
-    }
-  }
-
  private:
   /// An empty file that tells rank 0 not to wait for receipts.
   static constexpr const char* kGivenUp = "given-up";
 
   static std::filesystem::path receipt_of(const std::filesystem::path& partial, int rank) {
     return partial / concat("receipt.", rank, ".json");
+  }
+
+  void require_own_folder() const {
+    if (lock_) {
+      lock_->require_own_folder();
+    }
   }
 
   void run(const Job& job) {

@@ -1,6 +1,7 @@
 // Carries notices from a background thread to the training thread, which alone may call the reporters.
 #pragma once
 
+#include <functional>
 #include <mutex>
 #include <string>
 #include <utility>
@@ -27,6 +28,28 @@ class NoticeQueue {
  private:
   std::mutex mutex_;
   std::vector<Notice> notices_;
+};
+
+/// The training thread's end of a queue.
+class NoticeRelay {
+ public:
+  explicit NoticeRelay(std::function<void(const Notice&)> tell) : tell_(std::move(tell)) {}
+
+  /// For code that may run on another thread.
+  NoticeQueue& queue() { return queue_; }
+
+  void tell(const Notice& notice) const { tell_(notice); }
+  void warn(std::string message) const { tell({.kind = NoticeKind::warning, .message = std::move(message)}); }
+
+  void pass_on_queued() {
+    for (const Notice& notice : queue_.take()) {
+      tell(notice);
+    }
+  }
+
+ private:
+  std::function<void(const Notice&)> tell_;
+  NoticeQueue queue_;
 };
 
 }  // namespace etude::detail
