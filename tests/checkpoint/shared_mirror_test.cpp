@@ -79,6 +79,25 @@ TEST_CASE("the weights on a mirror stay current where rclone can compare only si
   CHECK((read_file(dir / "mirror/model.pt") == read_file(dir / "exp/model.pt")));
 }
 
+TEST_CASE("an export is uploaded again though the file that it replaces has the same size and time") {
+  const TempDir dir;
+  Trip trip{.saving = mirrored(dir / "exp", dir / "mirror"), .epochs = 2};
+  trip.after = {[&](etude::Run& run) {
+    if (run.updates() != 2) {
+      return;
+    }
+    await_condition([&] { return fs::exists(dir / "mirror/model.pt.best"); });
+    await_condition([&] { return !fs::exists(dir / "exp/checkpoints/.upload"); });
+    std::string bytes = read_file(dir / "exp/model.pt.best");
+    bytes.front() = '?';
+    const fs::path next = dir.write("next", bytes);
+    fs::last_write_time(next, fs::last_write_time(dir / "exp/model.pt.best"));
+    fs::rename(next, dir / "exp/model.pt.best");
+  }};
+  trip.run();
+  CHECK(read_file(dir / "mirror/model.pt.best").front() == '?');
+}
+
 TEST_CASE("a live run stops mirroring when another takes over, and later fetches nothing of that one's") {
   const TempDir dir;
   Trip first{.saving = mirrored(dir / "a", dir / "mirror"), .epochs = 3};
@@ -137,13 +156,20 @@ TEST_CASE("a mirror on which a branch's upload was cut off can be resumed from a
   const TempDir dir;
   Trip trip{.saving = mirrored(dir / "a", dir / "mirror"), .epochs = 4};
   trip.run();
-  const fs::path rclone =
-      dir.write("rclone", "#!/bin/sh\ncase \"$*\" in */set-aside*) exit 1;; esac\nexec \"" ETUDE_RCLONE "\" \"$@\"\n");
+  const fs::path rclone = dir.write("rclone", R"(#!/bin/sh
+case "$*" in */set-aside*) : >"$0.failed"; exit 1;; esac
+exec ')" ETUDE_RCLONE R"(' "$@"
+)");
   fs::permissions(rclone, fs::perms::owner_exec, fs::perm_options::add);
   trip.saving.mirror.rclone = rclone;
-  trip.saving.mirror.wait_seconds = 3;
+  trip.saving.mirror.wait_seconds = 0;
   trip.saving.resume_from = "000001-update-1";
-  trip.epochs = 2;
+  trip.epochs = 3;
+  trip.after = {[&](etude::Run& run) {
+    if (run.updates() == 3) {
+      await_condition([&] { return fs::exists(dir / "rclone.failed"); });
+    }
+  }};
   trip.run();
   CHECK_THAT((Trip{.saving = mirrored(dir / "b", dir / "mirror"), .epochs = 5, .id = 2}.run()),
              ContainsSubstring("resuming from"));

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <cstdint>
 #include <iterator>
-#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -37,17 +36,17 @@ class MirrorUpload {
     if (!history) {
       return;
     }
-    const std::vector<std::string> files = stage_.add_files();
-    note_own_files(files);
+    const UploadStage::Versions files = stage_.add_files();
+    note_own_files(names_of(files));
     lock_.require_own_folder();
 
     const RemoteListing before = claimed_ ? checked_listing(*history) : claim(*history);
     copies_.set_sources(set_other_branches_aside(*history, before));
     remote_.copy_files(stage_.files(), remote_.name(), {RemoteFolder::logs()}, RemoteFolder::kCompare);
-    if (before.whole.empty() && std::ranges::count(files, kInitialWeights) > 0) {
+    if (before.whole.empty() && files.contains(kInitialWeights)) {
       // No checkpoint has these weights, so a run that is resumed from the mirror could not make them again.
       remote_.copy_files(stage_.files(), remote_.name(), {kInitialWeights}, RemoteFolder::kReplace);
-      uploaded_[kInitialWeights] = std::filesystem::last_write_time(stage_.files() / kInitialWeights);
+      uploaded_[kInitialWeights] = files.at(kInitialWeights);
     }
     for (auto name = staged.rbegin(); name != staged.rend(); ++name) {  // NOLINT(modernize-loop-convert)
       if (history->ranking.keeps(*name) && std::ranges::find(before.whole, *name) == before.whole.end()) {
@@ -167,23 +166,21 @@ class MirrorUpload {
     checked_.insert(name);
   }
 
-  void upload_exports(const std::vector<std::string>& files, const RemoteListing& listing) {
-    if (std::ranges::any_of(files,
+  void upload_exports(const UploadStage::Versions& files, const RemoteListing& listing) {
+    if (std::ranges::any_of(names_of(files),
                             [&](auto& name) { return is_set_aside_file(name) && !listing.files.contains(name); })) {
       remote_.copy_files(stage_.files(), remote_.name(), {RemoteFolder::set_aside_files()}, RemoteFolder::kKeep);
     }
     std::vector<std::string> changed{RemoteFolder::descriptions()};
-    std::map<std::string, std::filesystem::file_time_type> times;
-    for (const std::string& name : files) {
-      times[name] = std::filesystem::last_write_time(stage_.files() / name);
-      if (is_export(name) && (!listing.files.contains(name) || uploaded_[name] != times[name])) {
+    for (const auto& [name, version] : files) {
+      if (is_export(name) && (!listing.files.contains(name) || uploaded_[name] != version)) {
         changed.push_back(name);
       }
     }
     remote_.copy_files(stage_.files(), remote_.name(), changed, RemoteFolder::kReplace);
-    uploaded_ = std::move(times);
+    uploaded_ = files;
     for (const std::string& name : own_files_) {
-      if (listing.files.contains(name) && std::ranges::find(files, name) == files.end()) {
+      if (listing.files.contains(name) && !files.contains(name)) {
         remote_.rclone()({"deletefile"}, {remote_.rclone().remote(name)});
       }
     }
@@ -226,8 +223,8 @@ class MirrorUpload {
   std::set<std::string> checked_;
   std::set<std::string> own_files_;
   std::set<std::string> begun_;
-  /// When each file at the top had been written, at its last upload.
-  std::map<std::string, std::filesystem::file_time_type> uploaded_;
+  /// The files at the top, as they were last uploaded.
+  UploadStage::Versions uploaded_;
 };
 
 }  // namespace etude::detail

@@ -1,9 +1,14 @@
 // A still copy of a run's folder, for the length of one upload.
 #pragma once
 
+#include <sys/stat.h>
+
 #include <algorithm>
+#include <cstdint>
 #include <filesystem>
 #include <iterator>
+#include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -44,16 +49,32 @@ class UploadStage {
     }
   }
 
-  /// Adds the logs and the exports, and gives the names of the top-level files. Call it after adding the checkpoints,
-  /// which count on the logs being as long as they were.
-  std::vector<std::string> add_files() const {
+  /// Tells a file from the file that replaces it. The time alone would not: the file system's clock may tick only once
+  /// a second, and `model.pt.recommended` moves between files that were written together.
+  struct Version {
+    std::uint64_t inode = 0;
+    std::int64_t seconds = 0;
+    std::int64_t nanoseconds = 0;
+
+    bool operator==(const Version&) const = default;
+  };
+
+  /// By the files' names.
+  using Versions = std::map<std::string, Version>;
+
+  /// Adds the logs and the exports, and gives the top-level files. Call it after adding the checkpoints, which count on
+  /// the logs being as long as they were.
+  Versions add_files() const {
     make_folder(files());
-    std::vector<std::string> names = files_in(dir_, [](const std::string& name) {
+    const std::vector<std::string> names = files_in(dir_, [](const std::string& name) {
       return name == "metrics.jsonl" || is_model_description(name) || name.ends_with(".json") || is_export(name) ||
              is_set_aside_file(name);
     });
+    Versions versions;
     for (const std::string& name : names) {
-      keep(dir_ / name, files() / name, /*grows=*/name == "metrics.jsonl");
+      if (const std::optional<Version> version = add_file(name)) {
+        versions[name] = *version;
+      }
     }
     std::error_code missing;
     for (const auto& item : std::filesystem::recursive_directory_iterator(dir_ / "tensorboard", missing)) {
@@ -61,10 +82,26 @@ class UploadStage {
         keep(item.path(), files() / item.path().lexically_relative(dir_), /*grows=*/true);
       }
     }
-    return names;
+    return versions;
   }
 
  private:
+  /// Nothing if the run has removed the file first, as it does an outdated average. The version is read before the file
+  /// is kept, so a file that is replaced in between is uploaded once more.
+  std::optional<Version> add_file(const std::string& name) const {
+    struct stat status{};
+    ::stat((dir_ / name).c_str(), &status);
+    try {
+      keep(dir_ / name, files() / name, /*grows=*/name == "metrics.jsonl");
+    } catch (const std::filesystem::filesystem_error&) {
+      if (std::filesystem::exists(dir_ / name)) {
+        throw;
+      }
+      return std::nullopt;
+    }
+    return Version{status.st_ino, status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
+  }
+
   /// False if the checkpoint was pruned first.
   bool add_checkpoint(const std::string& checkpoint) const {
     const std::filesystem::path path = store_.path_of(checkpoint);
