@@ -24,7 +24,8 @@ etude::Summary train_saving_often(const fs::path& dir, std::int64_t max_epoch) {
   return train_saving_often(rig, max_epoch);
 }
 
-/// It kills itself at the `count`th probe of `stage`, or of any stage, `delay` microseconds later.
+/// It kills itself at the `count`th probe of `stage`, or of any stage, `delay` microseconds later. The timer's thread
+/// may get no CPU, so the kill comes 100 probes later at the latest, and the run cannot finish first.
 const ChildProgram kVictim("victim", [](const nlohmann::json& job) {
   if (job.contains("file_limit")) {
     std::signal(SIGXFSZ, SIG_IGN);
@@ -36,10 +37,13 @@ const ChildProgram kVictim("victim", [](const nlohmann::json& job) {
   }
   SavingRig rig{.saving = {.dir = job["dir"]}};
   rig.probe = [&job, seen = 0](std::string_view stage) mutable {
-    if (job.value("stage", stage) == stage && ++seen == job.value("count", 0)) {
-      if (!job.contains("delay")) {
-        std::raise(SIGKILL);
-      }
+    if (!job.contains("count") || job.value("stage", stage) != stage) {
+      return;
+    }
+    const int past = ++seen - job["count"].get<int>();
+    if (past == (job.contains("delay") ? 100 : 0)) {
+      std::raise(SIGKILL);
+    } else if (past == 0) {
       std::thread([delay = job["delay"].get<int>()] {
         std::this_thread::sleep_for(std::chrono::microseconds(delay));
         std::raise(SIGKILL);

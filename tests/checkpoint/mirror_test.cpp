@@ -1,4 +1,7 @@
 // The mirror, against rclone's own S3 server on loopback.
+#include <netinet/in.h>
+#include <sys/socket.h>
+
 #include "etude/checkpoint/detail/reader.hpp"
 #include "support/process.hpp"
 #include "support/ranks.hpp"
@@ -6,6 +9,30 @@
 
 namespace testing {
 namespace {
+
+/// A port on loopback that is bound and not listened on. So a server may come and go there, while the kernel gives the
+/// port to no other process.
+class ReservedPort {
+ public:
+  ReservedPort() {
+    const int on = 1;
+    sockaddr_in address{.sin_family = AF_INET, .sin_port = 0, .sin_addr = {htonl(INADDR_LOOPBACK)}, .sin_zero = {}};
+    socklen_t size = sizeof(address);
+    REQUIRE(::setsockopt(socket_, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on)) == 0);
+    REQUIRE(::bind(socket_, reinterpret_cast<sockaddr*>(&address), size) == 0);
+    REQUIRE(::getsockname(socket_, reinterpret_cast<sockaddr*>(&address), &size) == 0);
+    number_ = ntohs(address.sin_port);
+  }
+  ReservedPort(const ReservedPort&) = delete;
+  ReservedPort& operator=(const ReservedPort&) = delete;
+  ~ReservedPort() { ::close(socket_); }
+
+  std::string address() const { return "127.0.0.1:" + std::to_string(number_); }
+
+ private:
+  int socket_ = ::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  int number_ = 0;
+};
 
 /// Serves a folder, and makes it this process's remote "store:".
 class S3Server {
@@ -16,7 +43,7 @@ class S3Server {
     const std::map<std::string, std::string> settings{{"", "/dev/null"},
                                                       {"_STORE_TYPE", "s3"},
                                                       {"_STORE_PROVIDER", "Rclone"},
-                                                      {"_STORE_ENDPOINT", "http://" + address_},
+                                                      {"_STORE_ENDPOINT", "http://" + port_.address()},
                                                       {"_STORE_ACCESS_KEY_ID", "test"},
                                                       {"_STORE_SECRET_ACCESS_KEY", "test-secret"}};
     for (const auto& [name, value] : settings) {
@@ -27,13 +54,12 @@ class S3Server {
 
   void start() {
     process_.emplace(std::vector<std::string>{ETUDE_RCLONE, "serve", "s3", "--config=/dev/null",
-                                              "--auth-key=test,test-secret", "--addr=" + address_, root_.path()});
+                                              "--auth-key=test,test-secret", "--addr=" + port_.address(),
+                                              root_.path()});
     std::string line;
     while (line.find("http://127.0.0.1:") == std::string::npos) {
       line = process_->read_line(30).value();
     }
-    line.erase(0, line.find("127.0.0.1:"));
-    address_ = line.substr(0, line.find('/'));
   }
 
   void stop() { process_.reset(); }
@@ -53,7 +79,7 @@ class S3Server {
 
  private:
   TempDir root_;
-  std::string address_ = "127.0.0.1:0";
+  ReservedPort port_;
   std::optional<support::Process> process_;
 };
 
