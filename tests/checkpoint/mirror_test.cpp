@@ -163,9 +163,12 @@ exec ')" ETUDE_RCLONE R"(' --dump=headers --log-file="$0.dump" "$@"
 
   server.stop();  // it caches what its folder holds
   const fs::path third = server.run() / "checkpoints/000003-update-3";
-  const fs::file_time_type time = fs::last_write_time(third / files[0]);
   std::fstream(third / files[0]).seekp(1 << 19) << "bad";
-  fs::last_write_time(third / files[0], time);
+  // Only the checksum may tell the damage. After a restart, the server gives times in whole seconds.
+  const auto time = std::chrono::floor<std::chrono::seconds>(fs::file_time_type::clock::now());
+  for (const fs::path& run : {server.run(), dir / "second"}) {
+    fs::last_write_time(run / "checkpoints" / third.filename() / files[0], time);
+  }
   fs::remove(third / files[1]);
   server.start();
   CHECK_THAT(train("second", 6), ContainsSubstring("cannot copy within store:bucket/run"));
