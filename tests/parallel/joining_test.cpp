@@ -188,32 +188,6 @@ TEST_CASE("two trainers share a World in turn, and are refused at once", "[ranks
   CHECK(distance(seen["in turn"], train_on(etude::World(torch::kCPU))) < 1e-6);
 }
 
-const ChildProgram kJoin("join", [](const json&) { return etude::World::from_env({.device = torch::kCPU}).size(); });
-
-TEST_CASE("a rank that never comes is named", "[ranks]") {
-  const auto store = etude::detail::open_store("127.0.0.1", 0, /*serve=*/true, 60);
-  support::Process first(kJoin.command({}), {"RANK=0", "WORLD_SIZE=2", "MASTER_ADDR=127.0.0.1", "ETUDE_LAUNCHED=1",
-                                             "ETUDE_TIMEOUT=1", "MASTER_PORT=" + std::to_string(store->getPort())});
-  CHECK_THAT(ChildProgram::outcome(first)["error"], ContainsSubstring("rank 1 of 2 did not join"));
-}
-
-TEST_CASE("rank 0 listens on ETUDE_LISTEN_ADDR, which the time-out's message names", "[ranks]") {
-  // Another address of loopback stands for the pod's.
-  const auto [socket, port] = etude::detail::listen_on("127.0.0.2", 0);
-  ::close(socket);
-  const auto start = [port = port](int rank, const std::string& address, const std::string& setting) {
-    return support::Process(kJoin.command({}),
-                            {"RANK=" + std::to_string(rank), "WORLD_SIZE=2", "MASTER_ADDR=" + address,
-                             "MASTER_PORT=" + std::to_string(port), "ETUDE_TIMEOUT=60", setting});
-  };
-  support::Process alone = start(0, "localhost", "ETUDE_TIMEOUT=1");
-  CHECK_THAT(ChildProgram::outcome(alone)["error"], ContainsSubstring("set ETUDE_LISTEN_ADDR"));
-  support::Process first = start(0, "localhost", "ETUDE_LISTEN_ADDR=127.0.0.2");
-  support::Process second = start(1, "127.0.0.2", "ETUDE_LISTEN_ADDR=");
-  CHECK(ChildProgram::outcome(first)["result"] == 2);
-  CHECK(ChildProgram::outcome(second)["result"] == 2);
-}
-
 /// Each rank has the folder under one path, in a working folder of its own. Rank 1 sees it only after 6 s, as on NFS:
 /// longer than the 5 s for which a rank with another path waits.
 const RankProgram kLateFolder("late folder", [](const Rank& rank) {

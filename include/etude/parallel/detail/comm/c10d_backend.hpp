@@ -42,6 +42,8 @@ class C10dBackend final : public CommBackend {
     if (options.watchdog.hosts_group) {
       groups_[{1, size()}] = ProcessGroup(options.watchdog.hosts_group, watchdog_, transfers_);
     }
+    // A rank that has connected may end at once, and rank 0 would take the store from the ranks that still read it.
+    exchange(Topic::start, "");
   }
 
   int rank() const { return options_.watchdog.rank; }

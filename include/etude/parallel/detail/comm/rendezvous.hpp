@@ -23,7 +23,12 @@ class Rendezvous {
   std::string meet() const {
     std::random_device random;
     const std::string word = concat(random(), "-", random());
-    return "etude/" + (rank_ == 0 ? host(word) : attend(word));
+    try {
+      return "etude/" + (rank_ == 0 ? host(word) : attend(word));
+    } catch (const c10::DistError& error) {
+      throw Error(concat("rank ", rank_, " lost the ranks' store while it waited for the other ranks (",
+                         message_of(error), "): see why rank 0, or the launcher, has ended"));
+    }
   }
 
  private:
@@ -46,14 +51,33 @@ class Rendezvous {
       names.push_back(concat("rank ", rank));
     }
     put(store_, meeting + "/missing", list_of(names));
+    if (!missing.empty()) {
+      wait_until_told(meeting, missing);
+    }
     return outcome(meeting);
+  }
+
+  /// The store may end with this process, so the ranks that have come first read which ranks have not.
+  void wait_until_told(const std::string& meeting, const std::set<int>& missing) const {
+    const Stopwatch watch;
+    for (int rank = 1; rank < size_; ++rank) {
+      while (!missing.contains(rank) && !store_->check({concat(meeting, "/left/", rank)}) &&
+             watch.seconds() < kSecondsToTell) {
+        pause();
+      }
+    }
   }
 
   std::string attend(const std::string& word) const {
     put(store_, concat("ask/", rank_, "/", size_), word);
     const std::string meeting = await("reply/" + word);
     put(store_, concat(meeting, "/here/", rank_), "");
-    return outcome(meeting);
+    try {
+      return outcome(meeting);
+    } catch (const Error&) {
+      put(store_, concat(meeting, "/left/", rank_), "");
+      throw;
+    }
   }
 
   std::string outcome(const std::string& meeting) const {
@@ -72,11 +96,14 @@ class Rendezvous {
     throw Error(concat("rank ", rank_, " did not meet all ", size_, " ranks within ", timeout_, " s", kAdvice));
   }
 
+  void pause() const { std::this_thread::sleep_for(std::chrono::milliseconds(5 + (size_ / 4))); }
+
   bool wait_a_little() const {
-    std::this_thread::sleep_for(std::chrono::milliseconds(5 + (size_ / 4)));
+    pause();
     return watch_.seconds() < timeout_;
   }
 
+  static constexpr double kSecondsToTell = 10;
   static constexpr const char* kAdvice =
       ": check that each has started, with the same WORLD_SIZE and a RANK of its own";
 
