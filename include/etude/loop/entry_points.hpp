@@ -6,7 +6,10 @@
 #include <vector>
 
 #include "etude/loop/run_scope.hpp"
-#include "etude/loop/training_loop.hpp"
+#include "etude/loop/steps/control.hpp"
+#include "etude/loop/steps/epoch.hpp"
+#include "etude/loop/steps/fit.hpp"
+#include "etude/loop/steps/update.hpp"
 
 namespace etude::detail {
 
