@@ -83,6 +83,68 @@ TEST_CASE("ranks that skip different layers of an exported model train as one pr
   });
 }
 
+/// The net with only one layer trainable, which is skipped in more than half of the batches.
+std::shared_ptr<HoldsExported> net_with_one_trained_layer() {
+  auto net = skipping_net();
+  for (const auto& entry : net->model->named_parameters()) {
+    entry.value().requires_grad_(entry.key().starts_with("encoder.layers.1."));
+  }
+  return net;
+}
+
+/// LibTorch's own loop. The loss always has a gradient there, from a weight that the optimizer does not step.
+json one_layer_trained_by_hand(std::size_t accum_grad) {
+  const auto net = net_with_one_trained_layer();
+  torch::optim::AdamW optimizer(net->parameters(), torch::optim::AdamWOptions(0.01).weight_decay(0.5));
+  const Tensor unstepped = net->model->named_parameters()["encoder.output.bias"].requires_grad_();
+  const std::vector<FlatBatch> batches = skipping_batches(/*with_seeds=*/true);
+  for (std::size_t first = 0; first < batches.size(); first += accum_grad) {
+    optimizer.zero_grad();
+    Tensor sum = torch::zeros({});
+    std::int64_t weight = 0;
+    for (const FlatBatch& batch : std::span(batches).subspan(first, accum_grad)) {
+      const std::int64_t frames = batch.inputs[0].size(0) * batch.inputs[0].size(1);  // the loss is a mean over frames
+      sum = sum + net->forward(batch).loss * frames;
+      weight += frames;
+    }
+    (sum / weight).backward();
+    unstepped.mutable_grad().reset();
+    optimizer.step();
+  }
+  return weights_of(net);
+}
+
+TEST_CASE("a batch that skips every trainable layer counts in its update, and gives no gradient", "[graphs][ranks]") {
+  const TempDir dir;
+  const etude::FitOptions options{.max_epoch = 1, .grad_clip = 0, .freeze_batch_norm = false};
+  const auto ranks = etude::testing::run_on_ranks(2, [&](const etude::World& world) {
+    json results;
+    for (const std::string policy : {"ddp", "zero2", "fsdp"}) {
+      const auto net = net_with_one_trained_layer();
+      SavingRig rig = Rank{world, {{"unit", 20}}, dir.path()}.rig(policy, json::object(), policy);
+      rig.optimizer = decaying_adam();
+      rig.fit(net, options, skipping_batches(/*with_seeds=*/true));
+      results[policy] = weights_of(net);
+    }
+    return results;
+  });
+  const json joined = one_layer_trained_by_hand(2);
+  for_each_result(ranks, [&](const json& result) { CHECK(distance(result, joined) < 1e-5); });
+
+  const json expected = one_layer_trained_by_hand(1);
+  CHECK(distance(expected, weights_of(skipping_net())) > 0.01);
+  const auto tapes = TapePool::install();
+  for (const auto& [recomputed, graphed] : std::vector<std::pair<Submodules, Submodules>>{
+           {{}, {}}, {{"encoder.layers.*"}, {}}, {{"encoder"}, {}}, {{}, {""}}, {{}, {"encoder"}}}) {
+    CAPTURE(recomputed, graphed);
+    const auto net = net_with_one_trained_layer();
+    net->model->recompute(recomputed);
+    net->model->graphed(graphed);
+    Rig{.optimizer = decaying_adam()}.fit(net, options, skipping_batches(/*with_seeds=*/true));
+    CHECK(distance(weights_of(net), expected) < 1e-5);
+  }
+}
+
 /// The weights after training on the simulated GPU, with the kernels.
 json skipping_on_gpu(const Submodules& graphed) {
   const auto net = skipping_net();

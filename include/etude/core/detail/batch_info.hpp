@@ -27,6 +27,8 @@ struct BatchInfo {
   std::map<std::string, double> hours{};
   /// Why the batch's loss is infinite, where one of etude's losses has found the cause.
   std::string fault{};
+  /// Whether layer drop has skipped a trainable layer before any other, so that the loss may rightly have no gradient.
+  bool skipped_trainable = false;
 
   /// The batch whose training step this thread is in, if any. A loss that the user's forward calls has no other way to
   /// it.

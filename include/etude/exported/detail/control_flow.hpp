@@ -1,10 +1,12 @@
 // The operators that run a nested graph: `no_grad` and `autocast` scopes, and `torch.cond`.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <string>
 #include <utility>
 
+#include "etude/core/detail/batch_info.hpp"
 #include "etude/exported/detail/autocast_scope.hpp"
 #include "etude/exported/detail/operators.hpp"
 #include "etude/segment/detail/replay.hpp"
@@ -15,6 +17,12 @@ namespace etude::detail::pt2 {
 inline void run_nested(const Graph& graph, Values& stack, std::ptrdiff_t own_arguments, const RunContext& context) {
   stack.erase(stack.begin(), stack.begin() + own_arguments);
   stack = graph.run(std::move(stack), context);
+}
+
+inline bool any_requires_grad(const Values& values) {
+  return at::GradMode::is_enabled() && std::ranges::any_of(values, [](const c10::IValue& value) {
+           return value.isTensor() && value.toTensor().defined() && value.toTensor().requires_grad();
+         });
 }
 
 /// The kernel for such a node, whose operands are flattened. `scope` is what an autocast scope has to know.
@@ -42,7 +50,11 @@ inline Kernel control_flow_kernel(const Node& shape, AutocastScope scope) {
   if (is("cond", 2, 1)) {
     return [](const Node& node, Values& stack, const RunContext& context) {
       const bool chosen = (stack[0].isTensor() ? stack[0].toTensor().item() : stack[0].toScalar()).toBool();
+      const bool may_train = node.is_random_branch && any_requires_grad(stack);
       run_nested(*node.graphs[chosen ? 0 : 1], stack, 1, context);
+      if (may_train && !any_requires_grad(stack) && BatchInfo::in_forward != nullptr) {
+        BatchInfo::in_forward->skipped_trainable = true;
+      }
     };
   }
   refuse_operator(shape.target);

@@ -65,6 +65,7 @@ class GradientAccumulator {
     term_totals_.clear();
     optim_idx_.reset();
     kept_.clear();
+    had_backward_ = false;
     guard_.buffers().take();
   }
 
@@ -117,7 +118,8 @@ class GradientAccumulator {
     }
     const double unit = term_totals_.empty() ? reference_.value : 0;
     reference_.advance();
-    return ReducedWindow{std::move(sums), optim_idx_.value_or(kAllOptimizers), std::move(outputs_), unit};
+    return ReducedWindow{std::move(sums), optim_idx_.value_or(kAllOptimizers), std::move(outputs_), unit,
+                         had_backward_};
   }
 
   /// The closure for an optimizer such as L-BFGS, and otherwise empty. The first call gives the known loss and
@@ -143,14 +145,14 @@ class GradientAccumulator {
     guard_.check(ModuleGuard::Editor::model);
     set_activity(communicator_.world(), "backward, in update ", update);
     clock_.enter(&Timing::backward);
-    backward(output, batch.info);
+    backward(output, info);
     guard_.accept();
     clock_.enter(nullptr);
+    if (options_.needs_closure) {
+      kept_.emplace_back(batch).info = info;
+    }
     outputs_.add(std::move(info), output);
     choose_optimizer(output.optim_idx.value_or(kAllOptimizers), batch.info.index);
-    if (options_.needs_closure) {
-      kept_.push_back(batch);
-    }
   }
 
   /// After an OOM the update is skipped, on all ranks, and training goes on with the next.
@@ -180,8 +182,7 @@ class GradientAccumulator {
                            ", in an update with loss terms: make that loss one of the terms"));
       }
       if (const at::Tensor share = share_of_loss(output, batch, term_totals_); share.defined()) {
-        require_gradient(share, batch);
-        add_gradient(share, scalar(1), {});
+        add_gradient(for_backward(share, batch), scalar(1), {});
       }
       return;
     }
@@ -192,13 +193,13 @@ class GradientAccumulator {
     if (weight == 0) {
       return;
     }
-    require_gradient(output.loss, batch);
+    const at::Tensor loss = for_backward(output.loss, batch);
     if (weight) {
       if (reference_.value == 0) {
         all_gather_reference(*weight);
       }
       host_weight_ += *weight / reference_.value;
-      add_gradient(output.loss, scalar(*weight / reference_.value), {});
+      add_gradient(loss, scalar(*weight / reference_.value), {});
       return;
     }
     // A negative weight makes the device skip the update, and the host refuses it once it has read it.
@@ -206,16 +207,19 @@ class GradientAccumulator {
     factor.masked_fill_(factor < 0, NAN);
     own_.weight = own_.weight.defined() ? own_.weight + factor : factor;
     // Without weight, the loss and its gradients may be 0/0. Alone in its window, such a batch is skipped anyway.
-    add_gradient(output.loss, factor, options_.accum_grad * communicator_.size() > 1 ? factor != 0 : at::Tensor());
+    add_gradient(loss, factor, options_.accum_grad * communicator_.size() > 1 ? factor != 0 : at::Tensor());
   }
 
-  static void require_gradient(const at::Tensor& loss, const BatchInfo& batch) {
+  /// A batch in which layer drop has skipped all that is trained counts as any other, and gives no gradient.
+  at::Tensor for_backward(const at::Tensor& loss, const BatchInfo& batch) {
     require_scalar(loss, "loss", batch);
-    if (!loss.requires_grad()) {
+    if (!loss.requires_grad() && !batch.skipped_trainable) {
       throw Error(concat("the loss for ", batch.describe(),
                          " has no gradient: compute it from the model's parameters, without detach(), item() or "
                          "NoGradGuard"));
     }
+    had_backward_ = had_backward_ || loss.requires_grad();
+    return loss.requires_grad() ? loss : loss.detach().requires_grad_();
   }
 
   /// Backward on loss x factor, with loss scaling under fp16.
@@ -323,6 +327,7 @@ class GradientAccumulator {
   AccumulationWindow own_;
   double host_weight_ = 0;
   double reference_before_ = 0;
+  bool had_backward_ = false;
   TermWeights term_totals_;
   BatchOutputs outputs_;
   std::optional<std::int64_t> optim_idx_;

@@ -109,12 +109,15 @@ class OptimizerStepper {
         step.used.push_back(i);
       }
     }
-    if (used.empty()) {
+    if (used.empty() && window.had_backward) {
       throw Error(concat("the loss of ", step.outputs.describe(), " gave no parameter of ",
                          window.optim_idx == kAllOptimizers ? "the model" : concat("optimizer ", window.optim_idx),
                          " a gradient: register the modules that compute it"));
     }
     const double p = options_.grad_clip_type;
+    if (used.empty()) {
+      used.push_back(at::zeros({1}, device_));
+    }
     const at::Tensor norms = strategy_.all_reduce_norms(norms_of(std::move(used), p), p);
     const at::Tensor scaled_norm = at::linalg_vector_norm(norms, p);
     const at::Tensor norm = scaled_norm / gradients.divisor;
@@ -139,10 +142,13 @@ class OptimizerStepper {
   void step(const ScaledGradients& gradients, const StepDecision& decision, const Schedule& schedule,
             std::function<Objective()> closure) {
     const torch::NoGradGuard no_grad;
-    // An optimizer that is offloaded to the host has to wait for the decision.
-    const at::Device place = std::ranges::find_if(gradients.values, &at::Tensor::defined)->device();
-    optimizer_.step({gradients.values, schedule.rates, decision.grad_scale.to(place), decision.skip.to(place),
-                     schedule.momenta, std::move(closure)});
+    if (const auto first = std::ranges::find_if(gradients.values, &at::Tensor::defined);
+        first != gradients.values.end()) {
+      // An optimizer that is offloaded to the host has to wait for the decision.
+      const at::Device place = first->device();
+      optimizer_.step({gradients.values, schedule.rates, decision.grad_scale.to(place), decision.skip.to(place),
+                       schedule.momenta, std::move(closure)});
+    }
     strategy_.after_step();
     buffers_.restore_if(decision.skip);
     if (precision_.loss_scale().defined()) {

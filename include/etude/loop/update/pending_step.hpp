@@ -21,6 +21,8 @@ struct ReducedWindow {
   BatchOutputs outputs;
   /// The unit of the sums' weight; 0 with loss terms.
   double reference_weight;
+  /// Whether a loss on this rank had a gradient. None has if layer drop has skipped all that is trained.
+  bool had_backward;
 
   bool has_gradients() const { return sums.cancelled.empty() && sums.weight.defined(); }
 };
