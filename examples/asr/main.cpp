@@ -10,6 +10,7 @@
 #include "etude/config/secrets.hpp"
 #include "etude/parallel/launch.hpp"
 #include "support/heap.hpp"
+#include "support/malloc_allocator.hpp"
 #ifdef ETUDE_WITH_FFMPEG
 #include "etude/speech/ffmpeg.hpp"
 #endif
@@ -162,6 +163,7 @@ int main(int argc, char** argv) {
   etude::use_ffmpeg();
 #endif
   support::keep_freed_memory();
+  support::MallocAllocator::install();
   try {
     return run_command(argc, argv);
   } catch (const std::exception& error) {

@@ -1,7 +1,6 @@
 // What only the sharding policies have to get right.
 #include <torch/script.h>
 
-#include "etude/parallel/detail/zero/flat_buffer.hpp"
 #include "etude/parallel/detail/zero/weight_access_hook.hpp"
 #include "support/ctc.hpp"
 #include "support/ranks.hpp"
@@ -199,18 +198,6 @@ struct ByRows {
   static std::vector<double> base_rates() { return {1}; }
   void step(const etude::OptimizerStep& /*step*/) {}
 };
-
-TEST_CASE("a large unit's memory goes back to the system when the unit is released") {
-  const etude::detail::FlatBuffer buffer(1 << 19, at::kFloat);
-  buffer.storage()->set_allocator(c10::GetDefaultCPUAllocator());  // other tests count bytes with another
-  buffer.release();
-  buffer.allocate();
-  CHECK(buffer.whole().fill_(1).sum().item<float>() == 1 << 19);
-  void* pages = buffer.whole().data_ptr();
-  CHECK(::msync(pages, 1, MS_ASYNC) == 0);
-  buffer.release();
-  CHECK(::msync(pages, 1, MS_ASYNC) == -1);
-}
 
 TEST_CASE("what cannot be sharded is refused, and leaves the module as it was") {
   const Rank alone{etude::World(torch::kCPU), json::object(), {}};

@@ -1,10 +1,12 @@
 // The collectives of one group of ranks, all in place and all on c10d.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <utility>
 #include <vector>
 
+#include "etude/parallel/detail/comm/joined_work.hpp"
 #include "etude/parallel/detail/comm/watchdog.hpp"
 
 namespace etude::detail {
@@ -20,10 +22,7 @@ class ProcessGroup {
   int size() const { return backend_ ? backend_->getSize() : 1; }
 
   /// This rank's equal part of a flat tensor.
-  at::Tensor own_part(const at::Tensor& whole) const {
-    const std::int64_t length = whole.numel() / size();
-    return whole.narrow(0, rank() * length, length);
-  }
+  at::Tensor own_part(const at::Tensor& whole) const { return part_of(rank(), whole); }
 
   WorkPtr all_reduce(const at::Tensor& tensor, c10d::ReduceOp::RedOpType operation = c10d::ReduceOp::SUM) const {
     return start(tensor, [&] {
@@ -46,21 +45,25 @@ class ProcessGroup {
     });
   }
 
-  /// Fills in the other ranks' parts.
+  /// Fills in the other ranks' parts. Gloo's all-gather goes through a second buffer of the whole size, so each rank
+  /// broadcasts a large part instead, which Gloo does in place.
   WorkPtr all_gather(at::Tensor whole) const {
-    return start(whole, [&] {
+    return start(whole, [&]() -> WorkPtr {
       at::Tensor part = own_part(whole);
-      return backend_->_allgather_base(whole, part);
+      if (!whole.is_cpu() || part.nbytes() < kLeastBroadcast) {
+        return backend_->_allgather_base(whole, part);
+      }
+      std::vector<WorkPtr> parts;
+      parts.reserve(size());
+      for (int from = 0; from < size(); ++from) {
+        parts.push_back(begin_broadcast(part_of(from, whole), from));
+      }
+      return c10::make_intrusive<JoinedWork>(std::move(parts));
     });
   }
 
   WorkPtr broadcast(const at::Tensor& tensor, int from) const {
-    return start(tensor, [&] {
-      c10d::BroadcastOptions options;
-      options.rootRank = from;
-      std::vector tensors{tensor};
-      return backend_->broadcast(tensors, options);
-    });
+    return start(tensor, [&] { return begin_broadcast(tensor, from); });
   }
 
   /// Under NCCL this only makes the current stream wait.
@@ -85,6 +88,20 @@ class ProcessGroup {
   }
 
  private:
+  static constexpr std::size_t kLeastBroadcast = std::size_t{1} << 20U;
+
+  at::Tensor part_of(int rank, const at::Tensor& whole) const {
+    const std::int64_t length = whole.numel() / size();
+    return whole.narrow(0, rank * length, length);
+  }
+
+  WorkPtr begin_broadcast(const at::Tensor& tensor, int from) const {
+    c10d::BroadcastOptions options;
+    options.rootRank = from;
+    std::vector tensors{tensor};
+    return backend_->broadcast(tensors, options);
+  }
+
   template <class Start>
   WorkPtr start(const at::Tensor& tensor, const Start& begin) const {
     if (size() == 1) {

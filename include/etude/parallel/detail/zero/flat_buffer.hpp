@@ -10,7 +10,19 @@
 #include <memory>
 #include <span>
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
 namespace etude::detail {
+
+/// The weights that a flat buffer has replaced leave holes in malloc's heap. The holes are too small for the next
+/// buffer, and would stay resident.
+inline void return_freed_pages() {
+#ifdef __GLIBC__
+  ::malloc_trim(0);
+#endif
+}
 
 class FlatBuffer {
  public:

@@ -199,6 +199,7 @@ class ShardedStrategy final : public Strategy {
         for (std::size_t member = 0; member < plan.indices.size(); ++member) {
           std::tie(stepped_[plan.indices[member]].second, slices_[plan.indices[member]]) = unit.piece(member);
         }
+        return_freed_pages();
       }
       if (plan.trainable) {
         grads.emplace_back(plan, weights(), sharding_, shards_, replicas_, device);
