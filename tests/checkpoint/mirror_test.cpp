@@ -2,6 +2,7 @@
 #include <netinet/in.h>
 #include <sys/socket.h>
 
+#include "etude/checkpoint/detail/mirror/server_side_copy.hpp"
 #include "etude/checkpoint/detail/reader.hpp"
 #include "support/process.hpp"
 #include "support/ranks.hpp"
@@ -175,6 +176,35 @@ exec ')" ETUDE_RCLONE R"(' --dump=headers --log-file="$0.dump" "$@"
   CHECK(saved_updates(server.run()) == std::vector<std::int64_t>{4, 5, 6});  // the source of 4 has been pruned
   const etude::detail::CheckpointReader last(etude::list_checkpoints(server.run()).back().path);
   CHECK(last.read("model", "table").equal(table));
+}
+
+TEST_CASE("a mirror without checksums copies no file, since the file may be damaged") {
+  const S3Server server;
+  const TempDir dir;
+  // An encrypted remote has no checksums. With these settings and an empty password, its files stay readable.
+  const std::map<std::string, std::string> settings{{"TYPE", "crypt"},
+                                                    {"REMOTE", "store:bucket"},
+                                                    {"PASSWORD", std::string(22, 'A')},
+                                                    {"FILENAME_ENCRYPTION", "off"},
+                                                    {"NO_DATA_ENCRYPTION", "true"},
+                                                    {"SUFFIX", "none"}};
+  for (const auto& [name, value] : settings) {
+    ::setenv(("RCLONE_CONFIG_VAULT_" + name).c_str(), value.c_str(), 1);
+  }
+  dir.write("manifest.json", R"({"files": {"frozen": {"id": "a"}}})");
+  dir.write("frozen", "right");
+  fs::create_directories(server.run() / "checkpoints/source");
+  std::ofstream(server.run() / "checkpoints/source/frozen") << "wrong";
+  for (const std::string storage : {"store:bucket/run", "vault:run"}) {
+    const etude::detail::RemoteFolder remote(
+        {.dir = dir.path(), .mirror = {.remote = storage, .rclone = ETUDE_RCLONE}});
+    etude::detail::NoticeQueue notices;
+    etude::detail::ServerSideCopy copies(remote, notices);
+    copies.add_source("source", dir.path());
+    copies.fill(storage.substr(0, storage.find(':')), dir.path());
+  }
+  CHECK(read_file(server.run() / "checkpoints/store/frozen") == "right");
+  CHECK(!fs::exists(server.run() / "checkpoints/vault/frozen"));
 }
 
 TEST_CASE("a new machine resumes from the mirror, which has outlasted an outage, and passes over an upload cut short") {

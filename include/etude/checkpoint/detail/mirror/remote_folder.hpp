@@ -130,9 +130,11 @@ class RemoteFolder {
 
   /// Whether the storage has one of the features that `rclone backend features` lists.
   bool has_feature(const std::string& feature) const {
-    const auto features = nlohmann::json::parse(rclone_({"backend", "features"}, {name()}), nullptr, false);
-    return features.is_object() && features.value(nlohmann::json::json_pointer("/Features/" + feature), false);
+    return description().value(nlohmann::json::json_pointer("/Features/" + feature), false);
   }
+
+  /// False for an encrypted remote, for example.
+  bool has_checksums() const { return !description().value("Hashes", nlohmann::json()).empty(); }
 
   /// Copies the files that match, and deletes none.
   void copy_files(const std::string& from, const std::string& to, const std::vector<std::string>& patterns,
@@ -208,6 +210,12 @@ class RemoteFolder {
   }
 
  private:
+  /// What rclone says of the storage's abilities.
+  nlohmann::json description() const {
+    const auto parsed = nlohmann::json::parse(rclone_({"backend", "features"}, {name()}), nullptr, false);
+    return parsed.is_object() ? parsed : nlohmann::json::object();
+  }
+
   /// In object storage, a folder that is not there is empty, and only a bucket can be missing.
   void require_bucket() const {
     const std::string whole = name();

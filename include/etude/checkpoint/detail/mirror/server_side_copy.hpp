@@ -54,10 +54,11 @@ class ServerSideCopy {
   }
 
  private:
-  /// On any other storage, rclone would download the source and upload it again.
+  /// Without the feature, rclone would download the source and upload it again. Without checksums, rclone would compare
+  /// sizes alone, and a damaged source would pass into all later checkpoints of its line.
   bool storage_can_copy() {
     if (!can_copy_) {
-      can_copy_ = remote_.has_feature("Copy");
+      can_copy_ = remote_.has_feature("Copy") && remote_.has_checksums();
     }
     return *can_copy_;
   }
