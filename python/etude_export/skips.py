@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 from torch.utils.weak import WeakIdKeyDictionary
@@ -62,6 +63,8 @@ class _Conditions(TorchFunctionMode):
         return bool(self._answers[condition])
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if is_dynamo_compiling():  # torch.cond compiles its branches, with this mode and with the modules' hooks
+            return func(*args, **kwargs or {})
         name = getattr(func, "__name__", "").strip("_")
         is_drawn = bool(args) and isinstance(args[0], Tensor) and args[0] in self._is_uniform
         if is_drawn and name == "bool" and func is not Tensor.bool:
@@ -113,11 +116,12 @@ class _Follower:
         raise NotImplementedError
 
     def _before(self, path: str, _: Any, args: Any, kwargs: Any) -> None:
-        self._calls.append(_Call(path, _tensors_in((args, kwargs))))
-        self._begin(*self._calls[-2:])
+        if not is_dynamo_compiling():
+            self._calls.append(_Call(path, _tensors_in((args, kwargs))))
+            self._begin(*self._calls[-2:])
 
     def _after(self, _: Any, __: Any, result: Any) -> Any:
-        return self._end(self._calls.pop(), result)
+        return result if is_dynamo_compiling() else self._end(self._calls.pop(), result)
 
     @contextlib.contextmanager
     def following(self, model: torch.nn.Module) -> Iterator[None]:

@@ -203,6 +203,36 @@ def test_a_relu_that_is_at_its_kink_on_every_try_passes_unless_its_gradient_is_w
         export(model, tmp_path / "m.pt2", examples, stand_ins=wrong)
 
 
+@pytest.mark.parametrize(
+    "after",
+    [lambda y: (y * 1e-6).relu() * 1e6, lambda y: torch.cond(y.sum() > 0, lambda z: z.relu(), lambda z: z.cos(), (y,))],
+    ids=["a ReLU of tiny values", "torch.cond"],
+)
+def test_smoothing_relu_hides_no_wrong_gradient(after: Any, tmp_path: Path) -> None:
+    model = nn.Sequential(nn.Linear(4, 4), nn.Identity(), Projected(after))
+    wrong = {nn.Identity.forward: lambda _, x: 0.99 * x + 0.01 * x.detach()}
+    with pytest.raises(ExportError, match=r"the gradient of '0\.weight' is off by 0\.01 "):
+        export(model, tmp_path / "m.pt2", batches(), stand_ins=wrong)
+
+
+def test_a_submodule_runs_in_torch_cond_beside_layer_drop(tmp_path: Path) -> None:
+    class Choosing(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.dropped, self.chosen = nn.Linear(4, 4), nn.Linear(4, 4)
+
+        def forward(self, x: Tensor) -> Any:
+            if not self.training or torch.rand(()) < 0.5:
+                x = self.dropped(x)
+            return torch.cond(x.sum() > 0, lambda y: self.chosen(y), lambda y: y.cos(), (x,))
+
+    model = Choosing()
+    nn.init.eye_(model.dropped.weight)  # so that the inputs' sign chooses the way
+    export(model, tmp_path / "m.pt2", batches())
+    for x in (torch.ones(2, 7, 4), -torch.ones(2, 7, 4)):
+        torch.testing.assert_close(run_file(tmp_path / "m.pt2", "eval", x)[0], model.eval()(x))
+
+
 def test_a_further_graph_takes_some_inputs_by_name(tmp_path: Path) -> None:
     model = Projected(lambda y: y)
     examples = [{"target": torch.randn_like(x), "x": x} for (x,) in batches()]
