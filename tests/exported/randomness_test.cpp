@@ -145,6 +145,23 @@ TEST_CASE("a batch that skips every trainable layer counts in its update, and gi
   }
 }
 
+TEST_CASE("an optimizer's update may skip all of its layers, while the loss reaches another optimizer's weight") {
+  struct FirstOptimizersTurn : HoldsExported {
+    using HoldsExported::HoldsExported;
+    etude::StepOutput forward(const FlatBatch& batch) {
+      etude::StepOutput output = HoldsExported::forward(batch);
+      output.optim_idx = 0;
+      return output;
+    }
+  };
+  const auto net = std::make_shared<FirstOptimizersTurn>(net_with_one_trained_layer()->model);
+  net->model->named_parameters()["encoder.output.bias"].requires_grad_();
+  Rig{.optimizer =
+          etude::Optimizers({{"model.encoder.layers.1"}, decaying_adam()}, etude::OptimizerFor{{"*"}, etude::Sgd{}})}
+      .fit(net, {.max_epoch = 1, .grad_clip = 0, .freeze_batch_norm = false}, skipping_batches(/*with_seeds=*/true));
+  CHECK(distance(weights_of(net), one_layer_trained_by_hand(1)) < 1e-5);
+}
+
 /// The weights after training on the simulated GPU, with the kernels.
 json skipping_on_gpu(const Submodules& graphed) {
   const auto net = skipping_net();

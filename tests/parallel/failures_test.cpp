@@ -121,6 +121,21 @@ TEST_CASE("an exception on one rank is thrown on all, and leaves whole modules a
   }
 }
 
+TEST_CASE("a loss that reaches no parameter fails a rank without a batch too, and leaves whole modules", "[ranks]") {
+  const TempDir dir;
+  const auto ranks = etude::testing::run_on_ranks(2, [&](const etude::World& world) {
+    const auto net = make_net();
+    net->tamper = [](const Batch&, etude::StepOutput& out) { out.loss = torch::ones({}, torch::requires_grad()); };
+    SavingRig rig = Rank{world, json::object(), dir.path()}.rig("zero3");
+    const std::string error = error_of([&] { rig.fit(net, {.max_epoch = 1}, make_batches({2})); });
+    return json{error, weights_of(net)};
+  });
+  for (const json& seen : ranks) {
+    CHECK_THAT(seen[0], ContainsSubstring("gave no parameter"));
+    CHECK(distance(seen[1], weights_of(make_net())) == 0);
+  }
+}
+
 const RankProgram kLost("lost", [](const Rank& rank) {
   const auto fault = [&] {
     if (rank.job["signal"] == 0) {

@@ -65,7 +65,7 @@ class GradientAccumulator {
     term_totals_.clear();
     optim_idx_.reset();
     kept_.clear();
-    had_backward_ = false;
+    expects_gradient_ = false;
     guard_.buffers().take();
   }
 
@@ -119,7 +119,7 @@ class GradientAccumulator {
     const double unit = term_totals_.empty() ? reference_.value : 0;
     reference_.advance();
     return ReducedWindow{std::move(sums), optim_idx_.value_or(kAllOptimizers), std::move(outputs_), unit,
-                         had_backward_};
+                         expects_gradient_};
   }
 
   /// The closure for an optimizer such as L-BFGS, and otherwise empty. The first call gives the known loss and
@@ -218,7 +218,7 @@ class GradientAccumulator {
                          " has no gradient: compute it from the model's parameters, without detach(), item() or "
                          "NoGradGuard"));
     }
-    had_backward_ = had_backward_ || loss.requires_grad();
+    expects_gradient_ = expects_gradient_ || !batch.skipped_trainable;
     return loss.requires_grad() ? loss : loss.detach().requires_grad_();
   }
 
@@ -327,7 +327,7 @@ class GradientAccumulator {
   AccumulationWindow own_;
   double host_weight_ = 0;
   double reference_before_ = 0;
-  bool had_backward_ = false;
+  bool expects_gradient_ = false;
   TermWeights term_totals_;
   BatchOutputs outputs_;
   std::optional<std::int64_t> optim_idx_;

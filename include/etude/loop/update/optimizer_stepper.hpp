@@ -41,15 +41,16 @@ struct StepDecision {
 class OptimizerStepper {
  public:
   OptimizerStepper(Strategy& strategy, AnyOptimizer& optimizer, const Precision& precision, BufferSnapshot& buffers,
-                   PhaseClock& clock, const FitOptions& options, at::Device device)
+                   PhaseClock& clock, const FitOptions& options, const World& world)
       : strategy_(strategy),
         optimizer_(optimizer),
         precision_(precision),
         buffers_(buffers),
         clock_(clock),
         options_(options),
-        device_(device),
-        cache_limit_(options.gpu_cache_limit * gpu_capacity(device)) {}
+        communicator_(world),
+        device_(world.device()),
+        cache_limit_(options.gpu_cache_limit * gpu_capacity(device_)) {}
 
   /// Takes the window's outputs.
   PendingStep begin_step(ReducedWindow& window) {
@@ -109,8 +110,10 @@ class OptimizerStepper {
         step.used.push_back(i);
       }
     }
-    if (used.empty() && window.had_backward) {
-      throw Error(concat("the loss of ", step.outputs.describe(), " gave no parameter of ",
+    // `used` is empty on all ranks or on none, and a rank without a batch has to fail with the other ranks.
+    if (used.empty() && !communicator_.all_reduce_and(!window.expects_gradient, Topic::window)) {
+      throw Error(concat("the loss of ", window.expects_gradient ? step.outputs.describe() : "another rank's batch",
+                         " gave no parameter of ",
                          window.optim_idx == kAllOptimizers ? "the model" : concat("optimizer ", window.optim_idx),
                          " a gradient: register the modules that compute it"));
     }
@@ -180,6 +183,7 @@ class OptimizerStepper {
   BufferSnapshot& buffers_;
   PhaseClock& clock_;
   const FitOptions& options_;
+  Communicator communicator_;
   at::Device device_;
   double cache_limit_;  // in bytes
 };

@@ -21,8 +21,8 @@ struct ReducedWindow {
   BatchOutputs outputs;
   /// The unit of the sums' weight; 0 with loss terms.
   double reference_weight;
-  /// Whether a loss on this rank had a gradient. None has if layer drop has skipped all that is trained.
-  bool had_backward;
+  /// Whether this rank has had a batch whose lack of a gradient layer drop would not explain.
+  bool expects_gradient;
 
   bool has_gradients() const { return sums.cancelled.empty() && sums.weight.defined(); }
 };
