@@ -1,8 +1,9 @@
 """Compares etude with transformers on a tiny model of each kind that AutoModelForCTC loads.
 
-Each model is exported with its random choices on, and trained for a few updates. Then, with those off, it is trained
-for 20 updates by etude-asr and by transformers, each with its own front end and tokenizer. transformers loads etude's
-result, which must have the same weights to 1e-5, and must decode as `etude-asr decode` does.
+Each model is exported with its random choices on. It must train alike in one process and on two ranks, and resume bit
+for bit. Then, with those choices off, it is trained for 20 updates by etude-asr and by transformers, each with its own
+front end and tokenizer. transformers loads etude's result, which must have the same weights to 1e-5, and must decode
+as `etude-asr decode` does.
 """
 
 import argparse
@@ -89,16 +90,37 @@ def run(*command: object) -> str:
     return done.stdout
 
 
-def train_in_etude(asr: Path, exported: Path, manifest: Path) -> Path:
+def train_in_etude(asr: Path, exported: Path, manifest: Path, *more: str, resume: bool = False) -> Path:
     """Gives the run's folder."""
     folder, recipe = exported.with_suffix(""), exported.with_suffix(".yaml")
-    shutil.rmtree(folder, ignore_errors=True)
+    if not resume:
+        shutil.rmtree(folder, ignore_errors=True)
     settings = {"exported_model": str(exported), "output_dir": str(folder), "train_data_set_list": str(manifest)}
     batches = {"batch_type": "example", "batch_size": BATCH, "shuffle": False}
     stepping = {"optim": "sgd", "optim_conf": {"lr": RATE}, "scheduler": "constant"}
     recipe.write_text(json.dumps(settings | stepping | {"dataset_conf": batches, "train_conf": {"max_epoch": 1}}))
-    run(asr, "train", "--config", recipe)
+    run(asr, "train", "--config", recipe, *more)
     return folder
+
+
+def gap_over_layouts(asr: Path, exported: Path, manifest: Path) -> float:
+    """One rank with two batches in an update, against two ranks with one. Raises unless a resumed run is exact."""
+
+    def weights(*more: str, updates: int = 4, resume: bool = False) -> dict[str, Tensor]:
+        limits = ("++ncpu=1", f"++train_conf.max_update={updates}")
+        folder = train_in_etude(asr, exported, manifest, *limits, *more, resume=resume)
+        state: dict[str, Tensor] = torch.load(folder / "model.pt", weights_only=True)["state_dict"]
+        return state
+
+    joined = "++train_conf.accum_grad=2"
+    alone = weights(joined)
+    weights(joined, updates=2)
+    if not all(value.equal(alone[name]) for name, value in weights(joined, resume=True).items()):
+        raise RuntimeError("the resumed run differs")
+    # BatchNorm's statistics are those of one rank's batches.
+    names = [name for name, value in alone.items() if value.is_floating_point() and ".running_" not in name]
+    layouts = (weights("--nproc=2"), weights("--nproc=2", "++use_fsdp=true"))
+    return max(float((layout[name] - alone[name]).abs().max()) for layout in layouts for name in names)
 
 
 def transcripts(model: Any, processor: Any, utterances: list[Utterance]) -> list[str]:
@@ -126,7 +148,7 @@ def compare(name: str, options: argparse.Namespace, utterances: list[Utterance])
     for stem, changes in (("random", []), ("plain", overrides)):
         if not (options.keep_exports and (folder / f"{stem}.pt2").exists()):
             ctc.load(source, changes).export(folder / f"{stem}.pt2")
-    train_in_etude(options.asr, folder / "random.pt2", options.work / "few.jsonl")
+    layouts = gap_over_layouts(options.asr, folder / "random.pt2", options.work / "train.jsonl")
     result = train_in_etude(options.asr, folder / "plain.pt2", options.work / "train.jsonl")
 
     trained, processor = (
@@ -141,9 +163,8 @@ def compare(name: str, options: argparse.Namespace, utterances: list[Utterance])
     ours = [decoded["hypotheses"][str(index)].split() for index in range(4)]
     theirs = [text.split() for text in transcripts(trained, processor, utterances[:4])]
     decoding = "the same transcripts" if ours == theirs and any(ours) else f"etude decodes {ours}, and not {theirs}"
-    return gap < TOLERANCE < moved / 100 and ours == theirs and any(
-        ours
-    ), f"moved {moved:.1e}, off {gap:.1e}, {decoding}"
+    agrees = max(gap, layouts) < TOLERANCE < moved / 100 and ours == theirs and any(ours)
+    return agrees, f"moved {moved:.1e}, off {gap:.1e}, over layouts {layouts:.1e}, {decoding}"
 
 
 def main() -> None:
