@@ -5,6 +5,7 @@
 
 #include <future>
 
+#include "etude/parallel/detail/comm/c10d_backend.hpp"
 #include "support/ranks.hpp"
 #include "support/waiting.hpp"
 
@@ -49,6 +50,16 @@ TEST_CASE("rank 0 may end as soon as it has joined", "[ranks]") {
       CHECK(Job(kJoin.command({}), 2, 60, /*first_serves=*/true).results() == std::vector<json>{2, 2});
     }
   }).get();
+}
+
+const ChildProgram kLatePair("late pair", [](const json&) {
+  const etude::World world = etude::World::from_env({.device = torch::kCPU});
+  std::this_thread::sleep_for(std::chrono::seconds(world.rank() / 2));
+  return etude::detail::c10d_backend_of(world)->group(1, 2).size();
+});
+
+TEST_CASE("rank 0 may end as soon as it has its group, while another group is late", "[ranks]") {
+  CHECK(Job(kLatePair.command({}), 4, 60, /*first_serves=*/true).results() == std::vector<json>(4, 2));
 }
 
 TEST_CASE("a rank that has joined learns who is missing before rank 0 ends, or that the store has gone") {

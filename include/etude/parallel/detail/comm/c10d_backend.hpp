@@ -42,8 +42,7 @@ class C10dBackend final : public CommBackend {
     if (options.watchdog.hosts_group) {
       groups_[{1, size()}] = ProcessGroup(options.watchdog.hosts_group, watchdog_, transfers_);
     }
-    // A rank that has connected may end at once, and rank 0 would take the store from the ranks that still read it.
-    exchange(Topic::start, "");
+    wait_until_all_connect();
   }
 
   int rank() const { return options_.watchdog.rank; }
@@ -57,6 +56,7 @@ class C10dBackend final : public CommBackend {
       const int place = rank() / stride % count;
       const std::string name = concat("data/", stride, "/", count, "/", rank() - (place * stride));
       groups_[{stride, count}] = ProcessGroup(make_backend(name, place, count, options_.device), watchdog_, transfers_);
+      wait_until_all_connect();
     }
     return groups_[{stride, count}];
   }
@@ -188,6 +188,9 @@ class C10dBackend final : public CommBackend {
     return watchdog_.adopt(device.is_cuda() ? make_nccl(store, place, count, timeout)
                                             : make_gloo(store, place, count, timeout, options_.address));
   }
+
+  /// A rank that has connected may end at once, and rank 0 would take the store from the ranks that still read it.
+  void wait_until_all_connect() { exchange(Topic::start, ""); }
 
   std::string failure_text(const std::string& message) const {
     return concat("rank ", rank(), " failed during ", watchdog_.activity(), ": ", message);
