@@ -1,22 +1,17 @@
 // The front end and the tokenizer that an exported model's description names. It needs utf8proc.
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
 
 #include "etude/speech/description.hpp"
+#include "etude/speech/file_finder.hpp"
 #include "etude/speech/frontend.hpp"
 #include "etude/speech/model_file.hpp"
 #include "etude/speech/tokenizer.hpp"
 
 namespace etude {
-
-/// Gives the file for a key of `frontend_conf` or `tokenizer_conf`, if there is one. It is also told the name that such
-/// a file has in a model's folder.
-using FileFinder =
-    std::function<std::optional<ModelFile>(Section& conf, const std::string& key, const std::string& name)>;
 
 /// The file that an export has packed for a key of `frontend_conf` or `tokenizer_conf`, if it has packed one.
 inline std::optional<ModelFile> packed_file(const ExportedModule& module, const Section& conf, const std::string& key);

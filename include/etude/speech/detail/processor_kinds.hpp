@@ -12,8 +12,8 @@
 #include "etude/speech/detail/renumbered_tokenizer.hpp"
 #include "etude/speech/detail/respelling_tokenizer.hpp"
 #include "etude/speech/feature_extractors.hpp"
+#include "etude/speech/file_finder.hpp"
 #include "etude/speech/hf_tokenizer.hpp"
-#include "etude/speech/processor.hpp"
 #include "etude/speech/wav2vec2_tokenizer.hpp"
 #include "etude/speech/wav_frontend.hpp"
 #ifdef ETUDE_WITH_SENTENCEPIECE
