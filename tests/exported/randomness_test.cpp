@@ -146,13 +146,15 @@ TEST_CASE("a batch that skips every trainable layer counts in its update, and gi
 }
 
 TEST_CASE("an optimizer's update may skip all of its layers, while the loss reaches another optimizer's weight") {
-  struct FirstOptimizersTurn : HoldsExported {
-    using HoldsExported::HoldsExported;
+  struct FirstOptimizersTurn : torch::nn::Module {
+    explicit FirstOptimizersTurn(const etude::ExportedModule& held) : model(register_module("model", held)) {}
     etude::StepOutput forward(const FlatBatch& batch) {
-      etude::StepOutput output = HoldsExported::forward(batch);
+      etude::manual_seed(batch.seed);
+      etude::StepOutput output = model->step(batch.inputs);
       output.optim_idx = 0;
       return output;
     }
+    etude::ExportedModule model;
   };
   const auto net = std::make_shared<FirstOptimizersTurn>(net_with_one_trained_layer()->model);
   net->model->named_parameters()["encoder.output.bias"].requires_grad_();
