@@ -81,7 +81,9 @@ def run(loaded: SpeechModel, batch: Batch, training: bool) -> dict[str, Tensor]:
 def test_the_stand_ins_and_the_terms_give_funasrs_loss(name: str, overrides: list[str], tmp_path: Path) -> None:
     loaded = load(name, tmp_path, *overrides)
     patcher = Patcher(loaded.model, loaded.stand_ins)
-    for batch in (make_batch(loaded, 1, 9, 1), make_batch(loaded, 4, 41, 6)):
+    # FunASR's own streaming model fails if it has one token to fire, and rounding leaves that token unfired.
+    shortest = 2 if name == "streaming" and not loaded.model.predictor_bias else 1
+    for batch in (make_batch(loaded, 1, 9, shortest), make_batch(loaded, 4, 41, 6)):
         for training in (True, False):
             expected = run(loaded, batch, training)
             with patcher.applied():
