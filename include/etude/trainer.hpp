@@ -165,7 +165,7 @@ ETUDE_INLINE void TrainingLoop::update(BatchPrefetcher& batches) {
   PendingStep step = stepper_.begin_step(window);
   if (window.has_gradients()) {
     ScaledGradients gradients = stepper_.gradients(window);
-    before_optimizer_step(gradients);  // calls on_before_optimizer_step
+    before_optimizer_step(gradients, window);  // calls on_before_optimizer_step
     stepper_.add_noise(gradients, metrics_.next_update());
     // Gradient clipping only finds a divisor, and any overflow. The step applies the divisor, and then moves the loss
     // scale.

@@ -157,11 +157,26 @@ TEST_CASE("an optimizer's update may skip all of its layers, while the loss reac
     etude::ExportedModule model;
   };
   const auto net = std::make_shared<FirstOptimizersTurn>(net_with_one_trained_layer()->model);
-  net->model->named_parameters()["encoder.output.bias"].requires_grad_();
+  net->model->named_parameters()[GENERATE("encoder.input.bias", "encoder.output.bias")].requires_grad_();
   Rig{.optimizer =
           etude::Optimizers({{"model.encoder.layers.1"}, decaying_adam()}, etude::OptimizerFor{{"*"}, etude::Sgd{}})}
       .fit(net, {.max_epoch = 1, .grad_clip = 0, .freeze_batch_norm = false}, skipping_batches(/*with_seeds=*/true));
   CHECK(distance(weights_of(net), one_layer_trained_by_hand(1)) < 1e-5);
+}
+
+TEST_CASE("a short run does not take a skipped layer for an unused one, and a longer run finds an unused weight") {
+  const auto warnings_of = [](std::size_t batches, std::int64_t epochs) {
+    const TempDir dir;
+    const auto net = skipping_net();
+    net->register_parameter("spare", torch::ones({1}));
+    std::vector<FlatBatch> data = skipping_batches(/*with_seeds=*/true);
+    data.resize(batches);
+    SavingRig rig{.saving = {.dir = dir.path()}};
+    rig.fit(net, {.max_epoch = epochs}, data);
+    return rig.warnings();
+  };
+  CHECK_THAT(warnings_of(1, 2), !ContainsSubstring("no gradient"));  // each batch skips one of the two heads
+  CHECK_THAT(warnings_of(12, 2), ContainsSubstring("no gradient in this epoch: spare."));
 }
 
 /// The weights after training on the simulated GPU, with the kernels.

@@ -142,7 +142,7 @@ class TrainingLoop {
   /// Whether this rank takes another batch into the window.
   bool takes_another(BatchPrefetcher& batches) const;
   void read_previous_step();
-  void before_optimizer_step(ScaledGradients& gradients);
+  void before_optimizer_step(ScaledGradients& gradients, const ReducedWindow& window);
   void end_update(const AccumulationWindow& sums, PendingStep step, std::vector<double> rates);
 
   // steps/control.hpp

@@ -27,8 +27,10 @@ struct BatchInfo {
   std::map<std::string, double> hours{};
   /// Why the batch's loss is infinite, where one of etude's losses has found the cause.
   std::string fault{};
-  /// Whether layer drop has skipped a trainable layer before any other, so that the loss may rightly have no gradient.
-  bool skipped_trainable = false;
+  /// Whether layer drop has skipped a trainable layer, whose weights therefore get no gradient.
+  bool skipped_layer = false;
+  /// Whether no trainable layer had run before such a layer, so that the loss may rightly have no gradient.
+  bool may_lack_gradient = false;
 
   /// The batch whose training step this thread is in, if any. A loss that the user's forward calls has no other way to
   /// it.

@@ -19,10 +19,19 @@ inline void run_nested(const Graph& graph, Values& stack, std::ptrdiff_t own_arg
   stack = graph.run(std::move(stack), context);
 }
 
-inline bool any_requires_grad(const Values& values) {
-  return at::GradMode::is_enabled() && std::ranges::any_of(values, [](const c10::IValue& value) {
-           return value.isTensor() && value.toTensor().defined() && value.toTensor().requires_grad();
-         });
+inline bool requires_grad(const c10::IValue& value) {
+  return value.isTensor() && value.toTensor().defined() && value.toTensor().requires_grad();
+}
+
+/// Runs the way that a random branch has drawn, and tells the trainer which gradients the draw has taken away.
+inline void run_random_way(const Graph& way, Values& stack, const RunContext& context, BatchInfo& batch) {
+  const auto is_trained = [&](std::size_t input) {
+    return input + 1 < stack.size() && requires_grad(stack[input + 1]);
+  };
+  const bool skips_layer = std::ranges::any_of(way.unread_inputs, is_trained);
+  run_nested(way, stack, 1, context);
+  batch.skipped_layer = batch.skipped_layer || skips_layer;
+  batch.may_lack_gradient = batch.may_lack_gradient || (skips_layer && std::ranges::none_of(stack, requires_grad));
 }
 
 /// The kernel for such a node, whose operands are flattened. `scope` is what an autocast scope has to know.
@@ -50,10 +59,11 @@ inline Kernel control_flow_kernel(const Node& shape, AutocastScope scope) {
   if (is("cond", 2, 1)) {
     return [](const Node& node, Values& stack, const RunContext& context) {
       const bool chosen = (stack[0].isTensor() ? stack[0].toTensor().item() : stack[0].toScalar()).toBool();
-      const bool may_train = node.is_random_branch && any_requires_grad(stack);
-      run_nested(*node.graphs[chosen ? 0 : 1], stack, 1, context);
-      if (may_train && !any_requires_grad(stack) && BatchInfo::in_forward != nullptr) {
-        BatchInfo::in_forward->skipped_trainable = true;
+      const Graph& way = *node.graphs[chosen ? 0 : 1];
+      if (node.is_random_branch && BatchInfo::in_forward != nullptr && at::GradMode::is_enabled()) {
+        run_random_way(way, stack, context, *BatchInfo::in_forward);
+      } else {
+        run_nested(way, stack, 1, context);
       }
     };
   }

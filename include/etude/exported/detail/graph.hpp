@@ -146,6 +146,9 @@ struct Graph {
   std::vector<Slot> inputs{};
   std::vector<Node> nodes{};
   std::vector<Operand> outputs{};
+  /// The places of the inputs that nothing reads, such as a layer's weights in the way of a branch that skips the
+  /// layer.
+  std::vector<std::size_t> unread_inputs{};
 
   /// Call once the nodes are there. Each value is then freed after its last use.
   void find_last_uses() {
@@ -162,6 +165,12 @@ struct Graph {
       };
       std::ranges::for_each(node.writes(), note_use);
       std::ranges::for_each(node.reads(), note_use);
+    }
+    unread_inputs.clear();
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      if (!needed[inputs[i]]) {
+        unread_inputs.push_back(i);
+      }
     }
   }
 

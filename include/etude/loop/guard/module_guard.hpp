@@ -115,8 +115,8 @@ class ModuleGuard {
   }
 
   /// Notes which parameters have a gradient in this update.
-  void observe_gradients(std::int64_t update) {
-    unused_.observe(strategy_.gradients());
+  void observe_gradients(std::int64_t update, bool skipped_layers) {
+    unused_.observe(strategy_.gradients(), skipped_layers);
     if (update == UnusedParameters::kFirstUpdates) {
       warn_of_unused();
     }

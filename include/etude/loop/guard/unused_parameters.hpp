@@ -20,19 +20,19 @@ class UnusedParameters {
   /// A first epoch may be long, so its first stretch ends here.
   static constexpr std::int64_t kFirstUpdates = 200;
 
-  /// A parameter that an earlier epoch has used may miss so many updates, as a layer does under layer drop.
+  /// A parameter may miss so many updates if an earlier epoch has used it, or if layer drop may be the cause.
   static constexpr std::int64_t kPatience = 20;
 
   explicit UnusedParameters(const NamedTensors& weights)
       : weights_(weights), use_(weights.size(), kUnknown), patience_(weights.size()) {}
 
   /// Takes an update's gradients, from all ranks.
-  void observe(std::span<const at::Tensor> gradients) {
+  void observe(std::span<const at::Tensor> gradients, bool skipped_layers) {
     for (std::size_t i = 0; i < use_.size(); ++i) {
       if (use_[i] < kUsed && gradients[i].defined()) {
         use_[i] = kUsed;
       } else if (use_[i] == kUnknown && weights_[i].second.requires_grad() && weights_[i].second.numel() > 0) {
-        use_[i] = --patience_[i] < 0 ? kMissed : kUnknown;
+        use_[i] = --patience_[i] < (skipped_layers ? -kPatience : 0) ? kMissed : kUnknown;
       }
     }
   }

@@ -27,8 +27,8 @@ inline void TrainingLoop::read_previous_step() {
   }
 }
 
-inline void TrainingLoop::before_optimizer_step(ScaledGradients& gradients) {
-  guard_.observe_gradients(metrics_.next_update());
+inline void TrainingLoop::before_optimizer_step(ScaledGradients& gradients, const ReducedWindow& window) {
+  guard_.observe_gradients(metrics_.next_update(), /*skipped_layers=*/!window.expects_gradient);
   ema_.before_step();
   best_.follow_trainable();
   if (!hooks_.on_before_optimizer_step.empty()) {

@@ -213,12 +213,12 @@ class GradientAccumulator {
   /// A batch in which layer drop has skipped all that is trained counts as any other, and gives no gradient.
   at::Tensor for_backward(const at::Tensor& loss, const BatchInfo& batch) {
     require_scalar(loss, "loss", batch);
-    if (!loss.requires_grad() && !batch.skipped_trainable) {
+    if (!loss.requires_grad() && !batch.may_lack_gradient) {
       throw Error(concat("the loss for ", batch.describe(),
                          " has no gradient: compute it from the model's parameters, without detach(), item() or "
                          "NoGradGuard"));
     }
-    expects_gradient_ = expects_gradient_ || !batch.skipped_trainable;
+    expects_gradient_ = expects_gradient_ || !batch.skipped_layer;
     return loss.requires_grad() ? loss : loss.detach().requires_grad_();
   }
 

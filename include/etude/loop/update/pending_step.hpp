@@ -21,7 +21,7 @@ struct ReducedWindow {
   BatchOutputs outputs;
   /// The unit of the sums' weight; 0 with loss terms.
   double reference_weight;
-  /// Whether this rank has had a batch whose lack of a gradient layer drop would not explain.
+  /// Whether this rank has had a batch that skipped no trainable layer.
   bool expects_gradient;
 
   bool has_gradients() const { return sums.cancelled.empty() && sums.weight.defined(); }
