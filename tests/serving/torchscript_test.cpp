@@ -145,6 +145,22 @@ TEST_CASE("a served model may lack a whole branch, but no part of a branch") {
   CHECK(!fs::exists(dir / "refused"));
 }
 
+TEST_CASE("a weight times a constant is rewritten, and a weight over its own norm is refused") {
+  const TempDir dir;
+  torch::manual_seed(2);
+  etude::TunedWeights weights{weight_for("first", 5, {"model"}), weight_for("second", 6, {"model"})};
+  const Tensor weight = weights[1].before.mul_(4);
+  const auto convert = [&](const Tensor& divisor) {
+    const fs::path served = save_holder(dir / "served", {{"a", weights[0].before}, {"b", weight / divisor}});
+    etude::convert_into(weights, {served}, dir / "out");
+  };
+  convert(torch::tensor(8.0));
+  CHECK(torch::jit::load(dir / "out").attr("b").toTensor().allclose(weights[1].after / 8));
+  for (const Tensor& size : {weight.norm(), weight.abs().max(), weight.std(), weight.square().mean().sqrt()}) {
+    CHECK_THAT(refusal_of([&] { convert(size); }), ContainsSubstring("is near to the starting values of second"));
+  }
+}
+
 TEST_CASE("convert_into never writes over an input") {
   const TempDir dir;
   const std::string bytes = read_file(served_script("scripted"));

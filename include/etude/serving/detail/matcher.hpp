@@ -210,6 +210,13 @@ class WeightMatcher {
     return scaled.empty() ? nullptr : scaled.front();
   }
 
+  /// Whether a weight has been divided by a measure of its own size, which training has changed with the weight.
+  static bool is_normalized(const at::Tensor& values) {
+    const at::Tensor sizes = at::stack({values.norm(), values.abs().sum(), values.abs().max(), values.abs().mean(),
+                                        values.square().mean().sqrt(), values.std(), values.std(/*unbiased=*/false)});
+    return ((sizes - 1).abs() < 1e-3).any().item<bool>();
+  }
+
   SourcePtr as_multiple(TensorSource source, const at::Tensor& weight, const ObservedTensor& observed) const {
     const double factor = (weight.flatten() * observed.values().flatten()).sum(at::kDouble).item<double>() /
                           weight.square().sum(at::kDouble).item<double>();
@@ -219,7 +226,7 @@ class WeightMatcher {
              std::abs(other.before.flatten()[0].item<double>() - factor) < 1e-3 * std::abs(factor) &&
              is_uniform(other.before);
     };
-    if (std::abs(factor - 1) < 0.1 || observed.misfit(weight * factor, true) > 1 ||
+    if (std::abs(factor - 1) < 0.1 || observed.misfit(weight * factor, true) > 1 || is_normalized(weight * factor) ||
         std::ranges::any_of(*weights_, holds_factor)) {
       return nullptr;
     }
