@@ -18,6 +18,7 @@ def attention_decoder(
     end_id: int,
     ctc_head: Callable[[Any, Tensor], Tensor] | None = None,
     max_tokens: int | None = None,
+    as_trained: bool = True,
 ) -> Decoder:
     """Decodes token by token. Each step runs the decoder on all tokens so far; a Decoder of your own can keep a cache.
 
@@ -29,6 +30,8 @@ def attention_decoder(
         end_id: The token that ends a transcript.
         ctc_head: From (model, states) to a CTC head's logits, which a beam search then adds with a weight of 0.3.
         max_tokens: The longest transcript. By default it has as many tokens as the encoder has steps.
+        as_trained: Whether the step, in evaluation, computes the scores that `encode` and `decode` give. The export
+            checks that, and that the step's labels end in `end_id`.
     """
     require_whole("start_id", start_id, 0, 1 << 24)
     require_whole("end_id", end_id, 0, 1 << 24)
@@ -56,4 +59,4 @@ def attention_decoder(
     search = {"style": "espnet", "ctc_weight": 0.0 if ctc_head is None else 0.3, "max_length_ratio": -(max_tokens or 0)}
     settings = {"start_ids": [start_id], "end_id": end_id, "search": search}
     # Subsampling gives only some padded lengths another step, and the check might not meet such a length.
-    return Decoder("autoregressive", encoded, step, original, settings, may_ignore_padding=False)
+    return Decoder("autoregressive", encoded, step, original, settings, may_ignore_padding=False, as_trained=as_trained)

@@ -12,14 +12,14 @@ from . import interpreter, term_weights
 from .archive import Archive
 from .batches import Batch, describe, fresh
 from .draws import ExtremeUniforms, from_torch
-from .errors import ExportError, line_of_exception, refusal, summarise
+from .errors import ExportError, refusal, summarise
 from .graph_branches import random_ways
 from .graph_json import all_nodes
 from .guards import Guards
 from .ranges import outside_ranges
 from .rounding import RampedRelus, rounding_of
 from .skips import BRANCH_ADVICE
-from .steps import Graph, sum_of_terms, weight_name
+from .steps import Graph, plain_failure, sum_of_terms, weight_name
 
 TOLERANCE = 1e-4
 """The greatest error of a tensor, as a share of its norm, unless the graph computes in 16 bits."""
@@ -164,9 +164,8 @@ class Check:
                 parameters, buffers = dict(model.named_parameters()), dict(model.named_buffers())
                 result = _finish(outputs, outputs.get("loss"), parameters, buffers, draws.ramped)
             except Exception as error:
-                problem = f"The model fails in plain PyTorch on the batch with {describe(batch)}: {summarise(error)}"
                 advice = "The file is checked against the model, so give only batches that the model takes."
-                raise ModelFailure(str(refusal(problem, line_of_exception(error), advice))) from error
+                raise ModelFailure(str(plain_failure(error, batch, advice))) from error
         compared = {"the loss": result.outputs["loss"]} if "loss" in result.outputs else {}
         compared |= {f"the gradient of '{name}'": value for name, value in result.gradients.items()}
         for what, value in compared.items():

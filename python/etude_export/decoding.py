@@ -47,6 +47,9 @@ class Decoder:
     """For a further graph whose outputs `encode` also gives, their names. That graph then needs no trace of its own."""
     may_ignore_padding: bool = True
     """False if padding changes `encode`'s results for some lengths, which the check might not meet."""
+    as_trained: bool = False
+    """Whether a described model's step has to train the scores that `original` gives from the settings' "start_ids",
+    and then their "end_id". The export then checks that."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -29,6 +29,7 @@ from .split_check import check_split
 from .stand_ins import Patcher, StandIns
 from .steps import Graph, Step, weight_name
 from .tracing import Trace, trace
+from .trained_scores import check_trained_scores
 
 _METADATA_VERSION = 1
 
@@ -371,6 +372,9 @@ def export(
         # A toolkit can still decode with the trained weights. Otherwise the run would be scored in another way.
         if decoder_error and description and not description.toolkit:
             raise ExportError(f"The decoder's graphs cannot be made. {decoder_error}") from decoder_error
+        if described and decoding and decoding.decoder.as_trained:
+            rounding = rounding_of(decoding.graphs["decode"].program)
+            check_trained_scores(planned[1], described.description, decoding.decoder, named[0], rounding)
 
         try:
             with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:

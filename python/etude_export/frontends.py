@@ -4,9 +4,12 @@ import os
 from typing import Any, Literal, get_args
 
 from .description import Frontend, require, require_whole
+from .errors import ExportError
 from .packing import read_file, saved_file, settings_of
 
 Window = Literal["povey", "hamming", "hanning", "blackman", "rectangular"]
+EXTRACTORS = ("Whisper", "Wav2Vec2", "SeamlessM4T", "Parakeet", "Lasr", "GraniteSpeech5", "OmniASR")
+"""The classes of transformers' feature extractors that etude computes, without the suffix "FeatureExtractor"."""
 
 
 def fbank(
@@ -47,12 +50,17 @@ def waveform(sample_rate: int = 16000, *, normalize: bool = False) -> Frontend:
 
 
 def hugging_face(extractor: Any, size: int | None = None) -> Frontend:
-    """A feature extractor of transformers, or the path of its preprocessor_config.json. Time comes before the values.
+    """One of transformers' `EXTRACTORS`, or the path of its preprocessor_config.json. Time comes before the values.
 
     `size` is the number of values in a frame, if that is not the extractor's `feature_size`.
     """
     file = saved_file(extractor, "preprocessor_config.json")
     settings = settings_of(file)
+    if (kind := settings.get("feature_extractor_type")) not in (None, *(f"{x}FeatureExtractor" for x in EXTRACTORS)):
+        raise ExportError(
+            f"etude lacks {kind}, and has the feature extractors of {', '.join(EXTRACTORS)}. Take frontends.fbank or "
+            "frontends.waveform, and compute the rest, such as a normalisation, in the model."
+        )
     width: Any = settings.get("feature_size") if size is None else size
     require_whole("The extractor's feature_size, or `size`,", width, 1, 1 << 16)
     return Frontend("FeatureExtractor", width, files={"file": file}, frames=settings.get("nb_max_frames"))

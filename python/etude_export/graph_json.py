@@ -14,7 +14,7 @@ from torch._export.serde import serialize as serde
 from .errors import innermost_model_line, refusal, summarise
 from .graph_branches import nest_branches
 from .graph_nodes import all_graphs, names_in, reads
-from .interpreter import is_supported
+from .interpreter import SIZE_OPERATORS, is_supported
 from .steps import Graph
 from .tracing import WRAPPED, Trace
 
@@ -119,7 +119,10 @@ def _serialize(graph: Graph, trace: Trace) -> Json:
     # The archive stores the tensors itself. Only newer versions of PyTorch can be told not to pickle them here.
     skipped = {name: False for name in inspect.signature(serde.serialize).parameters if name.startswith("serialize_")}
     try:
-        with mock.patch.object(serde, "canonicalize"):  # it takes most of the time, and its result is thrown away
+        with (
+            mock.patch.object(serde, "canonicalize"),  # it takes most of the time, and its result is thrown away
+            mock.patch.object(serde, "_SYM_OPS", {*serde._SYM_OPS, *SIZE_OPERATORS.values()}),  # which lack math.ceil
+        ):
             program: Json = json.loads(serde.serialize(trace.program, **skipped).exported_program)
     except Exception as error:
         raise refusal(

@@ -10,7 +10,7 @@ from torch._export.serde import serialize as serde
 
 Json = dict[str, Any]
 
-_SIZE_OPERATORS: dict[str, Callable[..., Any]] = {
+SIZE_OPERATORS: dict[str, Callable[..., Any]] = {
     **{
         f"_operator.{name}": getattr(operator, name)
         for group in ("add sub mul truediv floordiv mod pow neg pos", "eq ne lt le gt ge and_ or_ lshift rshift")
@@ -69,7 +69,7 @@ def is_supported(target: str, custom_operators: Collection[str]) -> bool:
         return True
     if target.startswith(("torch.ops.aten.", "torch.ops.etude.")):
         return target.split(".")[3] not in _OUTSIDE_TENSORS
-    return target in _SIZE_OPERATORS or target in _HIGHER_ORDER
+    return target in SIZE_OPERATORS or target in _HIGHER_ORDER
 
 
 def _read(argument: Any, values: Mapping[str, Any]) -> Any:
@@ -114,8 +114,8 @@ def _call(node: Json, values: Mapping[str, Any], ran: set[int]) -> Sequence[Any]
     """Gives one result for each of the node's outputs."""
     target, outputs = node["target"], node["outputs"]
     arguments = [_read(argument["arg"], values) for argument in node["inputs"]]
-    if target in _SIZE_OPERATORS:
-        return [_SIZE_OPERATORS[target](*arguments)]
+    if target in SIZE_OPERATORS:
+        return [SIZE_OPERATORS[target](*arguments)]
     if target in _HIGHER_ORDER:
         results = _HIGHER_ORDER[target](ran, *arguments)
         return [results] if len(outputs) == 1 and "as_tensors" in outputs[0] else results[: len(outputs)]

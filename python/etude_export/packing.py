@@ -40,7 +40,8 @@ def saved_file(source: Any, name: str) -> File:
         with tempfile.TemporaryDirectory() as folder:
             source.save_pretrained(folder)
             if not (Path(folder) / name).exists():
-                raise ExportError(f"A {type(source).__name__} saves no {name}, so choose another kind for it.")
+                advice = ", such as tokenizers.sentencepiece(path, tokens)" if name == "tokenizer.json" else ""
+                raise ExportError(f"A {type(source).__name__} saves no {name}, so choose another kind{advice}.")
             file = read_file(folder, name)
     if name.endswith("config.json") and (clean := without_secrets(settings_of(file))) != settings_of(file):
         return File(name, json.dumps(clean, indent=2).encode())

@@ -13,12 +13,12 @@ import numpy
 import torch
 
 from . import attributes
-from .batches import Batch, describe, fresh
+from .batches import Batch, fresh
 from .branches import both_ways
 from .draws import uniforms_as_tensors
-from .errors import ExportError, format_line, is_model_code, line_of_exception, refusal, summarise
+from .errors import ExportError, format_line, is_model_code, refusal
 from .skips import skipping_nothing
-from .steps import Graph
+from .steps import Graph, plain_failure
 
 
 def _random_state(model: torch.nn.Module) -> Callable[[], bytes]:
@@ -56,7 +56,8 @@ def _line_that_changes(observe: Callable[[], Any], graph: Graph, batch: Batch) -
     return found
 
 
-def _run(graph: Graph, batch: Batch) -> None:
+def run_plainly(graph: Graph, batch: Batch) -> None:
+    """Runs the step in plain PyTorch, and raises an ExportError if the step fails."""
     try:
         with warnings.catch_warnings():  # the check shows the model's own warnings, without those about stand-ins
             warnings.simplefilter("ignore")
@@ -64,11 +65,7 @@ def _run(graph: Graph, batch: Batch) -> None:
     except ExportError:
         raise
     except Exception as error:
-        raise refusal(
-            f"The model fails in plain PyTorch on the batch with {describe(batch)}: {summarise(error)}",
-            line_of_exception(error),
-            "Correct the batch, the step function or the stand-in.",
-        ) from error
+        raise plain_failure(error, batch, "Correct the batch, the step function or the stand-in.") from error
     for name in ("loss", "weight"):
         if name in outputs and outputs[name].dim() > 0:
             raise ExportError(f"The output '{name}' has the shape {list(outputs[name].shape)}. Reduce it to a scalar.")
@@ -83,11 +80,13 @@ def rehearse(graph: Graph, batch: Batch) -> list[str]:
     before = random_state()
     with graph.prepared():
         every_layer = (
-            skipping_nothing(graph.model, lambda: _run(graph, batch)) if graph.training else contextlib.nullcontext
+            skipping_nothing(graph.model, lambda: run_plainly(graph, batch))
+            if graph.training
+            else contextlib.nullcontext
         )
     with graph.prepared(), uniforms_as_tensors(), both_ways(), every_layer():
         torch.manual_seed(0)
-        _run(graph, batch)  # the first call may fill caches
+        run_plainly(graph, batch)  # the first call may fill caches
         if random_state() != before:
             raise refusal(
                 f"The model draws a random number from Python or numpy, or from a generator of its own, which the "
@@ -101,7 +100,7 @@ def rehearse(graph: Graph, batch: Batch) -> list[str]:
     with graph.prepared(), uniforms_as_tensors(), both_ways(), every_layer():
         torch.manual_seed(0)
         first, buffers = attributes.snapshot(graph.model), dict(graph.model.named_buffers())
-        _run(graph, batch)
+        run_plainly(graph, batch)
         second = attributes.snapshot(graph.model)
         if names := attributes.changed(first, second):
             raise refusal(

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .batches import Batch
-from .errors import ExportError
+from .batches import Batch, describe
+from .errors import ExportError, line_of_exception, refusal, summarise
 
 Step = Callable[..., Any]
 """Takes the model and a batch's inputs, and gives the outputs."""
@@ -106,6 +106,17 @@ def name_outputs(result: Any) -> Outputs:
     if not outputs:
         raise ExportError("The model returned no tensor. Pass a step function that returns the loss.")
     return outputs
+
+
+def plain_failure(error: Exception, batch: Batch, advice: str) -> ExportError:
+    """The error for a step that has failed without the exporter's help."""
+    if isinstance(error, IndexError) and "text" in batch and (batch["text"] < 0).any():
+        advice = (
+            f"`text` is padded with {int(batch['text'].min())}. Replace the padding before an embedding, and pad with "
+            "what the loss ignores: for transformers, give the description pad_id=-100."
+        )
+    problem = f"The model fails in plain PyTorch on the batch with {describe(batch)}: {summarise(error)}"
+    return refusal(problem, line_of_exception(error), advice)
 
 
 @dataclasses.dataclass(frozen=True)

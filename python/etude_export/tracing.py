@@ -23,6 +23,7 @@ from .draws import uniforms_as_tensors
 from .errors import ExportError, line_of_exception, refusal, summarise
 from .guards import Guards
 from .operators import exportable_operators
+from .python_state import run_plainly
 from .skips import Skips, find_skips
 from .steps import Graph
 
@@ -154,7 +155,7 @@ def trace(graph: Graph, batches: Sequence[Batch], assigned: Sequence[str]) -> Tr
     scales: dict[str, float] = {}
     try:
         with graph.prepared(), _quietly():
-            skips = find_skips(graph.model, lambda: graph.call_step(fresh(example))) if graph.training else None
+            skips = find_skips(graph.model, lambda: run_plainly(graph, example)) if graph.training else None
         module = _wrap(graph, batched_inputs(batches), assigned, skips, guards, ranks, scales)
         with graph.prepared(), exportable_operators(), scopes_as_asked(), _quietly(), _quickly(), _without_solving():
             program = torch.export.export(module, tuple(example.values()), dynamic_shapes=shapes, strict=False)

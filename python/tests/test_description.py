@@ -1,5 +1,6 @@
 """A description is checked against its model. tests/asr/described_test.cpp trains and decodes described models."""
 
+import contextlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -7,11 +8,15 @@ from typing import Any
 import pytest
 import torch
 from torch import Tensor
+from torch.nn import functional
+from transformers import Speech2TextFeatureExtractor
 
 from etude_export import Description, ExportError, attention_decoder, export, frontends, tokenizers, toolkits
 from etude_export.archive import Archive
 from etude_export.described import describe as completed
 from etude_export.description import Inputs
+from etude_export.steps import Graph
+from etude_export.trained_scores import check_trained_scores
 from own_models import Hybrid, describe
 from small_modules import run_from_manual
 
@@ -43,6 +48,8 @@ def test_further_inputs_follow_the_text() -> None:
         (lambda: frontends.fbank(80.0), "n_mels is 80.0, but it must be a whole number"),  # type: ignore[arg-type]
         (lambda: frontends.fbank(window="hann"), "one of povey"),  # type: ignore[arg-type]
         (lambda: frontends.hugging_face("absent"), "Cannot read absent"),
+        (lambda: frontends.hugging_face(Speech2TextFeatureExtractor()), "etude lacks Speech2TextFeatureExtractor"),
+        (lambda: tokenizers.hugging_face(Speech2TextFeatureExtractor()), "such as tokenizers.sentencepiece"),
         (lambda: tokenizers.characters("aba"), "without a repeated token"),
         (lambda: tokenizers.characters("abc", space="|"), "space is '|', but it must be one of the tokens"),
         (lambda: tokenizers.funasr("abc"), "unknown is '<unk>'"),
@@ -89,6 +96,8 @@ def hears_padding(model: Hybrid, states: Tensor, steps: Tensor, tokens: Tensor) 
         ({"ctc": lambda model, x, n: model.ctc(x, n)[0]}, r"Return the scores as \[batch, steps, tokens\]"),
         ({"ctc": lambda model, x, n: model.ctc(x.transpose(1, 2), n)}, "ctc fails in plain PyTorch"),
         ({"decoder": attention_decoder(Hybrid.encode, hears_padding, start_id=6, end_id=6)}, "own inference"),
+        ({"decoder": attention_decoder(Hybrid.encode, Hybrid.decode, start_id=5, end_id=6)}, "none of the scores"),
+        ({"pad_id": -100}, "`text` is padded with -100"),
     ],
 )
 def test_a_description_that_does_not_fit_its_model_is_refused(
@@ -98,3 +107,48 @@ def test_a_description_that_does_not_fit_its_model_is_refused(
     with pytest.raises(ExportError, match=message):
         export(model, tmp_path / "m.pt2", description=describe(model, LETTERS, **changes))
     assert not list(tmp_path.iterdir())
+
+
+def as_transformers_does(model: Hybrid, speech: Tensor, lengths: Tensor, text: Tensor, _: Tensor) -> Tensor:
+    """`text` is the labels, and has to hold the end token."""
+    logits = model.decode(*model.encode(speech, lengths), functional.pad(text[:, :-1], (1, 0), value=model.end))
+    return functional.cross_entropy(logits.transpose(1, 2), text, label_smoothing=0.3)
+
+
+def unshifted(model: Hybrid, speech: Tensor, lengths: Tensor, text: Tensor, _: Tensor) -> Tensor:
+    tokens = functional.pad(text, (1, 0), value=model.end)
+    return functional.cross_entropy(model.decode(*model.encode(speech, lengths), tokens).transpose(1, 2), tokens)
+
+
+def normalising(model: Hybrid, speech: Tensor, *others: Tensor) -> Tensor:
+    return as_transformers_does(model, speech - speech.mean(1, keepdim=True), *others)
+
+
+def sometimes_normalising(*arguments: Any) -> Tensor:
+    return (normalising if torch.rand(()) < 0.7 else as_transformers_does)(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("step", "changes", "message"),
+    [
+        (Hybrid.forward, {}, None),
+        (Hybrid.forward, {"prefix_ids": [1, 3]}, None),
+        (as_transformers_does, {"suffix_ids": [6]}, None),
+        (sometimes_normalising, {"suffix_ids": [6]}, None),
+        (as_transformers_does, {}, r"towards nothing, and not towards the end token 6.*\nPass suffix_ids=\[6\]"),
+        (sometimes_normalising, {}, "towards nothing"),
+        (as_transformers_does, {"suffix_ids": [5]}, "towards 5, and not towards the end token 6"),
+        (unshifted, {}, r"For the tokens \[0, 1, 2\], the step trains the decoder's scores towards \[6, 0, 1\]"),
+        (normalising, {"suffix_ids": [6]}, "Make `encode` treat the speech as the step does"),
+    ],
+)
+def test_a_decoder_has_to_search_over_what_the_step_trains(
+    step: Callable[..., Any], changes: dict[str, Any], message: str | None
+) -> None:
+    model = Hybrid(8)
+    model.output.bias.data[model.end] = 9  # so sure of the end that a smoothed label lowers its score
+    described = completed(model, describe(model, LETTERS, **changes), None, {})
+    assert described.decoder is not None
+    graph = Graph("eval", model, step, False, False, tuple(described.batches[0]))
+    with pytest.raises(ExportError, match=message) if message else contextlib.nullcontext():
+        check_trained_scores(graph, described.description, described.decoder, described.batches[0], rounding=0)

@@ -1,5 +1,7 @@
 """The sizes that a file takes are those that its report gives, whichever examples it was traced with."""
 
+import math
+from collections.abc import Callable
 from pathlib import Path
 
 import pytest
@@ -27,6 +29,15 @@ def test_two_strides_and_their_mask_export_from_an_even_length(tmp_path: Path) -
     for frames in range(20, 24):
         x = torch.randn(2, frames, 4)
         torch.testing.assert_close(run_training(tmp_path / "m.pt2", x), step(model, x))
+
+
+@pytest.mark.parametrize("count", [lambda n: math.ceil(n / 8), lambda n: math.floor(n * 0.3), lambda n: round(n / 4)])
+def test_a_size_may_be_rounded(count: Callable[[int], int], tmp_path: Path) -> None:
+    model = Projected(lambda y: (y.sum((1, 2)) * torch.arange(count(y.size(1))).sum()).mean())
+    export(model, tmp_path / "m.pt2", batches((2, 50), (3, 81)))
+    for frames in range(20, 29):
+        x = torch.randn(2, frames, 4)
+        torch.testing.assert_close(run_training(tmp_path / "m.pt2", x), model(x))
 
 
 def padded(y: Tensor) -> Tensor:

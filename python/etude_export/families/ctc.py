@@ -19,7 +19,7 @@ from .ctc_stand_ins import blank_key, stand_ins_for, steps_for
 from .piece_tokenizer import from_pieces
 from .speech import Alignment, BatchMaker, SpeechModel, fewest_frames, refuse_options
 
-_EXTRACTORS = ("Wav2Vec2", "SeamlessM4T", "Parakeet", "Lasr", "GraniteSpeech5", "OmniASR")
+_EXTRACTORS = [kind for kind in frontends.EXTRACTORS if kind != "Whisper"]
 
 
 class _Steps:
