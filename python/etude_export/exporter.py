@@ -373,7 +373,8 @@ def export(
         if decoder_error and description and not description.toolkit:
             raise ExportError(f"The decoder's graphs cannot be made. {decoder_error}") from decoder_error
         if described and decoding and decoding.decoder.as_trained:
-            rounding = rounding_of(decoding.graphs["decode"].program)
+            # The step alone may run under autocast.
+            rounding = max(rounding_of(each.program) for each in (serialized[1][1], *decoding.graphs.values()))
             check_trained_scores(planned[1], described.description, decoding.decoder, named[0], rounding)
 
         try:

@@ -96,7 +96,7 @@ def hears_padding(model: Hybrid, states: Tensor, steps: Tensor, tokens: Tensor) 
         ({"ctc": lambda model, x, n: model.ctc(x, n)[0]}, r"Return the scores as \[batch, steps, tokens\]"),
         ({"ctc": lambda model, x, n: model.ctc(x.transpose(1, 2), n)}, "ctc fails in plain PyTorch"),
         ({"decoder": attention_decoder(Hybrid.encode, hears_padding, start_id=6, end_id=6)}, "own inference"),
-        ({"decoder": attention_decoder(Hybrid.encode, Hybrid.decode, start_id=5, end_id=6)}, "none of the scores"),
+        ({"decoder": attention_decoder(Hybrid.encode, Hybrid.decode, start_id=5, end_id=6)}, "not compute the scores"),
         ({"pad_id": -100}, "`text` is padded with -100"),
     ],
 )
@@ -128,6 +128,52 @@ def sometimes_normalising(*arguments: Any) -> Tensor:
     return (normalising if torch.rand(()) < 0.7 else as_transformers_does)(*arguments)
 
 
+def draws_in_vain(*arguments: Any) -> Tensor:
+    torch.rand(())
+    return normalising(*arguments)
+
+
+def with_loss(loss_of: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    """`loss_of` takes the logits as [batch, vocabulary, places], and the labels."""
+
+    def step(model: Hybrid, speech: Tensor, lengths: Tensor, text: Tensor, _: Tensor) -> Tensor:
+        logits = model.decode(*model.encode(speech, lengths), functional.pad(text, (1, 0), value=model.end))
+        return loss_of(logits.transpose(1, 2), functional.pad(text, (0, 1), value=model.end))
+
+    return step
+
+
+def distilled(logits: Tensor, labels: Tensor) -> Tensor:
+    return functional.cross_entropy(logits, labels) + 2 * functional.cross_entropy(logits, torch.zeros_like(labels))
+
+
+def place_by_place(model: Hybrid, speech: Tensor, lengths: Tensor, text: Tensor, _: Tensor) -> Tensor:
+    encoded, tokens = model.encode(speech, lengths), functional.pad(text, (1, 1), value=model.end)
+    logits = (model.decode(*encoded, tokens[:, :end])[:, -1] for end in range(1, tokens.size(1)))
+    return torch.stack(list(map(functional.cross_entropy, logits, tokens.T[1:]))).sum()
+
+
+def with_accuracy(model: Hybrid, *inputs: Tensor) -> dict[str, Any]:
+    accuracy = torch.no_grad()(with_loss(lambda logits, labels: (logits.argmax(1) == labels).float().mean()))
+    return {"accuracy": accuracy(model, *inputs), **model(*inputs)}
+
+
+def decoding_with(change: Callable[[Tensor], Tensor], start_id: int = 6) -> dict[str, Any]:
+    return {
+        "decoder": attention_decoder(Hybrid.encode, lambda *x: change(Hybrid.decode(*x)), start_id=start_id, end_id=6)
+    }
+
+
+def without_blank(logits: Tensor) -> Tensor:
+    return logits.index_fill(2, torch.tensor(7), -torch.inf)
+
+
+def halved_in_place(model: Hybrid, speech: Tensor, lengths: Tensor, text: Tensor, _: Tensor) -> Tensor:
+    logits = model.decode(*model.encode(speech, lengths), functional.pad(text, (1, 0), value=model.end)).flatten(0, 1)
+    logits.div_(2)
+    return functional.cross_entropy(logits, functional.pad(text, (0, 1), value=model.end).flatten())
+
+
 @pytest.mark.parametrize(
     ("step", "changes", "message"),
     [
@@ -135,16 +181,29 @@ def sometimes_normalising(*arguments: Any) -> Tensor:
         (Hybrid.forward, {"prefix_ids": [1, 3]}, None),
         (as_transformers_does, {"suffix_ids": [6]}, None),
         (sometimes_normalising, {"suffix_ids": [6]}, None),
+        (as_transformers_does, {"suffix_ids": [5, 6]}, None),
+        (with_loss(distilled), {}, None),
+        (with_loss(lambda logits, labels: functional.cross_entropy(logits, labels, ignore_index=1)), {}, None),
+        (place_by_place, {}, None),
+        (with_accuracy, {}, None),
+        (torch.no_grad()(Hybrid.forward), {}, None),
+        (halved_in_place, decoding_with(lambda logits: logits / 2), None),
+        (Hybrid.forward, decoding_with(lambda logits: logits[..., :7]), None),
+        (Hybrid.forward, decoding_with(without_blank), None),
+        (Hybrid.forward, decoding_with(without_blank, start_id=1), "not compute the scores"),
+        (draws_in_vain, {"suffix_ids": [6]}, "not compute the scores"),
         (as_transformers_does, {}, r"towards nothing, and not towards the end token 6.*\nPass suffix_ids=\[6\]"),
         (sometimes_normalising, {}, "towards nothing"),
-        (as_transformers_does, {"suffix_ids": [5]}, "towards 5, and not towards the end token 6"),
-        (unshifted, {}, r"For the tokens \[0, 1, 2\], the step trains the decoder's scores towards \[6, 0, 1\]"),
+        (as_transformers_does, {"suffix_ids": [5]}, "towards nothing"),
+        (with_loss(lambda x, y: functional.cross_entropy(x, y.clamp_max(5))), {}, "towards 5, and not towards the end"),
+        (unshifted, {}, r"For the tokens \[4, 5, 0\], the step trains the decoder's scores towards \[6, 4, 5\]"),
         (normalising, {"suffix_ids": [6]}, "Make `encode` treat the speech as the step does"),
     ],
 )
 def test_a_decoder_has_to_search_over_what_the_step_trains(
     step: Callable[..., Any], changes: dict[str, Any], message: str | None
 ) -> None:
+    torch.manual_seed(0)
     model = Hybrid(8)
     model.output.bias.data[model.end] = 9  # so sure of the end that a smoothed label lowers its score
     described = completed(model, describe(model, LETTERS, **changes), None, {})
@@ -152,3 +211,16 @@ def test_a_decoder_has_to_search_over_what_the_step_trains(
     graph = Graph("eval", model, step, False, False, tuple(described.batches[0]))
     with pytest.raises(ExportError, match=message) if message else contextlib.nullcontext():
         check_trained_scores(graph, described.description, described.decoder, described.batches[0], rounding=0)
+
+
+def test_the_step_alone_may_run_under_autocast(tmp_path: Path) -> None:
+    def step(model: Hybrid, speech: Tensor, speech_lengths: Tensor, text: Tensor, text_lengths: Tensor) -> Tensor:
+        with torch.autocast("cpu", torch.bfloat16):
+            states, steps = model.encode(speech, speech_lengths)
+        logits = model.decode(states.float(), steps, functional.pad(text.clamp_min(0), (1, 0), value=model.end))
+        labels = functional.pad(text, (0, 1), value=-1).scatter(1, text_lengths[:, None], model.end)
+        return functional.cross_entropy(logits.transpose(1, 2), labels, ignore_index=-1)
+
+    torch.manual_seed(0)
+    model = Hybrid(8)
+    export(model, tmp_path / "m.pt2", step=step, description=describe(model, LETTERS, ctc=None))
