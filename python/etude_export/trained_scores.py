@@ -13,7 +13,7 @@ from .check import TOLERANCE
 from .decoding import Decoder
 from .description import Description
 from .errors import ExportError
-from .steps import Graph
+from .steps import Graph, plain_failure
 
 _TOKENS = 3
 _DRAWS = 20  # for a step that draws in evaluation too, as WeNet's does its chunks
@@ -91,8 +91,11 @@ def _gradients_of_step(step: Graph, batch: Batch, new_probe: Callable[[], _Label
     losses = set()
     for seed in range(_DRAWS):
         state = torch.manual_seed(seed).get_state()
-        with new_probe() as probe:
-            loss = step.call_step(fresh(batch))["loss"]
+        try:
+            with new_probe() as probe:
+                loss = step.call_step(fresh(batch))["loss"]
+        except Exception as error:
+            raise plain_failure(error, batch, "A described model has to take transcripts of any length.") from error
         if probe.has_found_scores():
             return probe.gradients(loss) if loss.requires_grad else None
         losses.add(loss.item())

@@ -196,6 +196,7 @@ def halved_in_place(model: Hybrid, speech: Tensor, lengths: Tensor, text: Tensor
         (sometimes_normalising, {}, "towards nothing"),
         (as_transformers_does, {"suffix_ids": [5]}, "towards nothing"),
         (with_loss(lambda x, y: functional.cross_entropy(x, y.clamp_max(5))), {}, "towards 5, and not towards the end"),
+        (lambda model, speech, lengths, text, _: text.view(-1, 5), {}, "has to take transcripts of any length"),
         (unshifted, {}, r"For the tokens \[4, 5, 0\], the step trains the decoder's scores towards \[6, 4, 5\]"),
         (normalising, {"suffix_ids": [6]}, "Make `encode` treat the speech as the step does"),
     ],

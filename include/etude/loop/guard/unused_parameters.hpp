@@ -20,7 +20,7 @@ class UnusedParameters {
   /// A first epoch may be long, so its first stretch ends here.
   static constexpr std::int64_t kFirstUpdates = 200;
 
-  /// A parameter may miss so many updates if an earlier epoch has used it, or if layer drop may be the cause.
+  /// A parameter may miss so many updates if an earlier epoch has used it, and as many more under layer drop.
   static constexpr std::int64_t kPatience = 20;
 
   explicit UnusedParameters(const NamedTensors& weights)
