@@ -86,11 +86,14 @@ TEST_CASE("a folder stands for all its metadata tables, unless they are of sever
   CHECK(unmeasured(dir / "set/train").size() == 2);
 }
 
-TEST_CASE("a table may have semicolons or tabs, and its header any case") {
+TEST_CASE("a table may have semicolons or tabs, and its header any case and spaces") {
   const TempDir dir;
   for (const char* table :
        {"Text;AUDIO_FILE_NAME;Language\nYes, sir;a.wav;en\n", "\"File_Name\",SENTENCE,Locale\na.wav,\"Yes, sir\",en\n",
         "language\ttext\taudio_file_name\nen\tYes, sir\ta.wav\n", "PATH\tSentence\tLOCALE\na.wav\tYes, sir\ten\n",
+        "text, file_name, locale\n\"Yes, sir\", a.wav,  en\n", "file_name, \"text\", locale\na.wav, \"Yes, sir\", en\n",
+        "file_name ;text ;locale\na.wav;Yes, sir;en\nfile_name ;text ;locale\n",
+        "path \tsentence \tlocale\na.wav\tYes, sir\ten\n",
         R"({"FILE_NAME": "a.wav", "Text": "Yes, sir", "Lang": "en"})"}) {
     CAPTURE(table);
     const etude::Manifest manifest = unmeasured(dir.write("table", table));

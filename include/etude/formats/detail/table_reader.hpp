@@ -6,7 +6,6 @@
 #include <nlohmann/json.hpp>
 #include <set>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "etude/core/detail/text.hpp"
@@ -16,12 +15,17 @@ namespace etude::detail {
 
 /// Every cell is text: "007" and "None" stay as they are. Between commas or semicolons, a cell in quotes may hold
 /// those, line ends and doubled quotes. Between tabs, quotes are text, unless they enclose a cell and are doubled
-/// inside it.
+/// inside it. A name has no spaces at its ends. If the header has a space after a comma or a semicolon, spaces at the
+/// start of any cell are no text either, as under pandas' `skipinitialspace`.
 class TableReader {
  public:
-  TableReader(LineReader& reader, char separator) : reader_(reader), separator_(separator), names_(next_cells()) {
-    std::set<std::string_view> seen;
-    for (const std::string& name : names_) {
+  TableReader(LineReader& reader, char separator) : reader_(reader), separator_(separator) {
+    std::string text;
+    header_ = next_cells(text);
+    skips_spaces_ = text.find(concat(separator_, ' ')) != std::string::npos;
+    std::set<std::string> seen;
+    for (const std::string& cell : header_) {
+      const std::string& name = names_.emplace_back(trimmed(cell));
       if (!name.empty() && !seen.insert(name).second) {
         fail(concat("two columns are named '", name, "': rename one"));
       }
@@ -39,9 +43,10 @@ class TableReader {
 
   /// The next row as an object, in which an empty cell is null. Gives null at the end.
   nlohmann::json next() {
-    std::vector<std::string> cells = next_cells();
-    while (!cells.empty() && cells == names_) {  // tables that were joined with `cat`
-      cells = next_cells();
+    std::string text;
+    std::vector<std::string> cells = next_cells(text);
+    while (!cells.empty() && cells == header_) {  // tables that were joined with `cat`
+      cells = next_cells(text);
     }
     if (cells.empty()) {
       return {};
@@ -64,9 +69,9 @@ class TableReader {
   }
 
  private:
-  /// The next row that has any text; no cells at the end.
-  std::vector<std::string> next_cells() {
-    for (std::string text; reader_.next(text);) {
+  /// The next row that has any text, which `text` gets as it is written; no cells at the end.
+  std::vector<std::string> next_cells(std::string& text) {
+    while (reader_.next(text)) {
       line_ = reader_.number();
       std::vector<std::string> cells = separator_ != '\t' ? split_csv(text) : split_tsv(text);
       if (std::ranges::any_of(cells, [](const std::string& cell) { return !trimmed(cell).empty(); })) {
@@ -98,6 +103,9 @@ class TableReader {
   std::vector<std::string> split_csv(std::string& text) {
     std::vector<std::string> cells;
     for (std::size_t at = 0; at <= text.size(); ++at) {
+      if (skips_spaces_) {
+        at = std::min(text.size(), text.find_first_not_of(' ', at));
+      }
       if (text[at] == '"') {
         cells.push_back(take_quoted(text, at));
       } else {
@@ -133,6 +141,8 @@ class TableReader {
   LineReader& reader_;
   char separator_;
   std::int64_t line_ = 1;
+  bool skips_spaces_ = true;
+  std::vector<std::string> header_;
   std::vector<std::string> names_;
 };
 
