@@ -8,6 +8,7 @@ build=${1:-build/release}
 
 git ls-files -z '*.hpp' '*.inc' '*.cpp' | xargs -0 clang-format --dry-run -Werror
 scripts/layers.sh
+scripts/include_cycles.py
 ruff check .
 ruff format --check .
 mypy

@@ -1,29 +1,12 @@
 // Lists of noises and of room impulse responses.
 #pragma once
 
-#include <cstdint>
 #include <filesystem>
 #include <vector>
 
-#include "etude/data/manifest.hpp"
+#include "etude/data/sound.hpp"
 
 namespace etude {
-
-/// What a list's recordings are for.
-enum class SoundKind : std::uint8_t {
-  noise,  ///< added to the speech
-  rir,    ///< a room's impulse response, with which the speech is convolved
-};
-
-/// One recording of such a list.
-struct Sound {
-  /// For `read_audio`. It names one channel: the first, unless the list gives another.
-  Utterance audio{};
-  /// How often the recording is drawn, in proportion to the others. The mean of a list's weights is 1.
-  double weight = 1;
-  /// Whether the noise is one event, which is heard once, as Kaldi's `--bg-fg-type foreground` says.
-  bool foreground = false;
-};
 
 /// Reads a list without opening its recordings. Throws InputError, with the line, for what is malformed, and for a
 /// command or a URL in a path's place. `path` is one of these:

@@ -19,6 +19,7 @@
 #include "etude/core/error.hpp"
 #include "etude/core/step_output.hpp"
 #include "etude/data/speech_batch.hpp"
+#include "etude/exported/exported_options.hpp"
 #include "etude/exported/size_range.hpp"
 
 namespace etude {
@@ -29,11 +30,6 @@ namespace pt2 {
 class BoundProgram;
 }
 
-struct CopyOptions {
-  bool shares = false;
-  std::optional<at::Device> device{};
-};
-
 /// A base that comes before Module, so that the file outlives the module's tensors. LibTorch may crash if two threads
 /// drop the last two references to a copy-on-write storage at once, and the copies' files hold one last reference.
 class HoldsExportedFile {
@@ -43,15 +39,6 @@ class HoldsExportedFile {
 }  // namespace detail
 
 class ExportedModule;
-
-/// The options of `load_exported`.
-struct ExportedOptions {
-  /// Operators of your own that the file may call, as "library::name". The program must have registered them.
-  std::vector<std::string> custom_operators{};
-  /// Lets a size of 1 into a file from plain `torch.export.save` whose range starts at 2. The export has assumed that
-  /// no size is 1, so the result is wrong if the model branches on that.
-  bool allow_size_one = false;
-};
 
 /// A module with the Python model's tree of names, its tied weights and its frozen ones. It calls the file's operators
 /// under ordinary autograd, on the device that its weights are on. Several threads may run its graphs and copy it at

@@ -12,7 +12,8 @@
 #include "etude/exported/detail/label_count.hpp"
 #include "etude/exported/detail/model_record.hpp"
 #include "etude/exported/detail/whole_graph.hpp"
-#include "etude/exported/exported_module.hpp"
+#include "etude/exported/exported_options.hpp"
+#include "etude/exported/size_range.hpp"
 
 namespace etude::detail {
 

@@ -6,9 +6,10 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <string_view>
 
 #include "etude/core/version.hpp"
-#include "etude/kernels/detail/gpu/fused_checks.hpp"
+#include "etude/kernels/detail/dropout_keys.hpp"
 #include "etude/kernels/detail/operators/attention.hpp"
 #include "etude/kernels/detail/operators/convolution.hpp"
 #include "etude/kernels/detail/operators/depthwise.hpp"
@@ -21,6 +22,9 @@
 #include "etude/kernels/fused.hpp"
 
 namespace etude::detail::kernels {
+
+// The checks call the operators, and so are included last.
+inline KernelCheck* fused_check(std::string_view name);
 
 /// Calls an Operation through the dispatcher.
 template <class Kind>
@@ -248,3 +252,5 @@ ETUDE_INLINE at::Tensor subsampling(const at::Tensor& x, const Conv2d& first, co
 }
 
 }  // namespace etude::fused
+
+#include "etude/kernels/detail/gpu/fused_checks.hpp"

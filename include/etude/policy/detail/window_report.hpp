@@ -11,7 +11,8 @@
 #include <vector>
 
 #include "etude/core/detail/device.hpp"
-#include "etude/policy/strategy.hpp"
+#include "etude/policy/accumulation_window.hpp"
+#include "etude/policy/communicator.hpp"
 
 namespace etude::detail {
 

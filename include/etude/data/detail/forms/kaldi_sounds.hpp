@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "etude/data/detail/forms/manifest_builder.hpp"
-#include "etude/data/sound_list.hpp"
+#include "etude/data/sound.hpp"
 
 namespace etude::detail {
 
