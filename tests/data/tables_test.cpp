@@ -94,6 +94,8 @@ TEST_CASE("a table may have semicolons or tabs, and its header any case and spac
         "text, file_name, locale\n\"Yes, sir\", a.wav,  en\n", "file_name, \"text\", locale\na.wav, \"Yes, sir\", en\n",
         "file_name ;text ;locale\na.wav;Yes, sir;en\nfile_name ;text ;locale\n",
         "path \tsentence \tlocale\na.wav\tYes, sir\ten\n",
+        "locale , text , file_name \nen , \"Yes, sir\" , a.wav \nlocale , text , file_name \n",
+        "file_name;\ttext;\tlocale\na.wav;\tYes, sir;\ten\n", "path\t sentence\t locale\na.wav\t Yes, sir \t en\n",
         R"({"FILE_NAME": "a.wav", "Text": "Yes, sir", "Lang": "en"})"}) {
     CAPTURE(table);
     const etude::Manifest manifest = unmeasured(dir.write("table", table));
@@ -103,6 +105,8 @@ TEST_CASE("a table may have semicolons or tabs, and its header any case and spac
   }
   const fs::path both = dir.write("all.csv", "file_name;Text;text\ntrain/a.wav;A;\"a;b\"\ntest/b.wav;C;c\n");
   CHECK(column_of(unmeasured(both), &etude::Utterance::target) == TableCells{"a;b", "c"});
+  const fs::path plain = dir.write("plain.csv", "file_name,text,\"age, years\"\na.wav, \"Hi\" ,30\n");
+  CHECK(column_of(unmeasured(plain), &etude::Utterance::target) == TableCells{" \"Hi\" "});
 }
 
 TEST_CASE("text_columns chooses a table's transcript, and each choice has its own index") {

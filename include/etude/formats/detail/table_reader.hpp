@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "etude/core/detail/text.hpp"
@@ -15,17 +16,14 @@ namespace etude::detail {
 
 /// Every cell is text: "007" and "None" stay as they are. Between commas or semicolons, a cell in quotes may hold
 /// those, line ends and doubled quotes. Between tabs, quotes are text, unless they enclose a cell and are doubled
-/// inside it. A name has no spaces at its ends. If the header has a space after a comma or a semicolon, spaces at the
-/// start of any cell are no text either, as under pandas' `skipinitialspace`.
+/// inside it. If the header has blanks beside a separator, the blanks around any cell are padding, and no text.
 class TableReader {
  public:
   TableReader(LineReader& reader, char separator) : reader_(reader), separator_(separator) {
-    std::string text;
-    header_ = next_cells(text);
-    skips_spaces_ = text.find(concat(separator_, ' ')) != std::string::npos;
-    std::set<std::string> seen;
-    for (const std::string& cell : header_) {
-      const std::string& name = names_.emplace_back(trimmed(cell));
+    names_ = as_names(next_cells());
+    is_padded_ = has_skipped_blanks_;
+    std::set<std::string_view> seen;
+    for (const std::string& name : names_) {
       if (!name.empty() && !seen.insert(name).second) {
         fail(concat("two columns are named '", name, "': rename one"));
       }
@@ -43,10 +41,9 @@ class TableReader {
 
   /// The next row as an object, in which an empty cell is null. Gives null at the end.
   nlohmann::json next() {
-    std::string text;
-    std::vector<std::string> cells = next_cells(text);
-    while (!cells.empty() && cells == header_) {  // tables that were joined with `cat`
-      cells = next_cells(text);
+    std::vector<std::string> cells = next_cells();
+    while (!cells.empty() && is_header(cells)) {  // tables that were joined with `cat`
+      cells = next_cells();
     }
     if (cells.empty()) {
       return {};
@@ -69,9 +66,32 @@ class TableReader {
   }
 
  private:
-  /// The next row that has any text, which `text` gets as it is written; no cells at the end.
-  std::vector<std::string> next_cells(std::string& text) {
-    while (reader_.next(text)) {
+  static std::vector<std::string> as_names(std::vector<std::string> cells) {
+    for (std::string& cell : cells) {
+      cell = std::string(trimmed(cell));
+    }
+    return cells;
+  }
+
+  bool is_header(const std::vector<std::string>& cells) const {
+    return std::ranges::equal(cells, names_, [](const auto& cell, const auto& name) { return trimmed(cell) == name; });
+  }
+
+  std::string without_padding(const std::string& cell) {
+    std::string inner = is_padded_ ? std::string(trimmed(cell)) : cell;
+    has_skipped_blanks_ = has_skipped_blanks_ || inner.size() < cell.size();
+    return inner;
+  }
+
+  void skip_padding(const std::string& text, std::size_t& at) {
+    for (; is_padded_ && (text[at] == ' ' || text[at] == '\t'); ++at) {
+      has_skipped_blanks_ = true;
+    }
+  }
+
+  /// The next row that has any text; no cells at the end.
+  std::vector<std::string> next_cells() {
+    for (std::string text; reader_.next(text);) {
       line_ = reader_.number();
       std::vector<std::string> cells = separator_ != '\t' ? split_csv(text) : split_tsv(text);
       if (std::ranges::any_of(cells, [](const std::string& cell) { return !trimmed(cell).empty(); })) {
@@ -82,9 +102,10 @@ class TableReader {
   }
 
   /// A spreadsheet, or pandas, saves the text `a "b"` as `"a ""b"""`, which nobody writes as a sentence.
-  static std::vector<std::string> split_tsv(const std::string& text) {
+  std::vector<std::string> split_tsv(const std::string& text) {
     std::vector<std::string> cells = split(text, '\t');
     for (std::string& cell : cells) {
+      cell = without_padding(cell);
       const std::vector<std::string> parts = cell.starts_with('"') ? split(cell, '"') : std::vector<std::string>();
       // The quotes at the ends and the pairs inside leave every second part empty.
       bool is_escaped = parts.size() > 3 && parts.size() % 2 == 1;
@@ -103,14 +124,12 @@ class TableReader {
   std::vector<std::string> split_csv(std::string& text) {
     std::vector<std::string> cells;
     for (std::size_t at = 0; at <= text.size(); ++at) {
-      if (skips_spaces_) {
-        at = std::min(text.size(), text.find_first_not_of(' ', at));
-      }
+      skip_padding(text, at);
       if (text[at] == '"') {
         cells.push_back(take_quoted(text, at));
       } else {
         const std::size_t end = std::min(text.size(), text.find(separator_, at));
-        cells.push_back(text.substr(at, end - at));
+        cells.push_back(without_padding(text.substr(at, end - at)));
         at = end;
       }
     }
@@ -132,6 +151,7 @@ class TableReader {
       at += text[at] == '"' ? 1 : 0;
     }
     ++at;
+    skip_padding(text, at);
     if (at < text.size() && text[at] != separator_) {
       fail("a cell goes on after its closing quote: put the whole cell in quotes, and double the quotes inside it");
     }
@@ -141,8 +161,8 @@ class TableReader {
   LineReader& reader_;
   char separator_;
   std::int64_t line_ = 1;
-  bool skips_spaces_ = true;
-  std::vector<std::string> header_;
+  bool is_padded_ = true;  // while the header is read
+  bool has_skipped_blanks_ = false;
   std::vector<std::string> names_;
 };
 
