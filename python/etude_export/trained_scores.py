@@ -67,9 +67,11 @@ def _distances(first: Tensor, second: Tensor) -> Tensor:
 
 def _label(gradient: Tensor, wanted: int) -> int | None:
     """None if the loss ignores the place. The wanted token need only be favoured, as a teacher may favour another."""
-    if not gradient.any():
+    spread = gradient.max() - gradient.min()
+    if spread <= TOLERANCE * gradient.abs().max():  # a regulariser alone treats all tokens alike
         return None
-    return wanted if gradient[wanted : wanted + 1].lt(gradient.mean()).any() else int(gradient.argmin())
+    is_favoured = gradient[wanted : wanted + 1].lt(gradient.mean() - TOLERANCE * spread).any()
+    return wanted if is_favoured else int(gradient.argmin())
 
 
 def _ordinary_tokens(description: Description, marks: set[int | None]) -> list[int]:

@@ -120,6 +120,11 @@ def unshifted(model: Hybrid, speech: Tensor, lengths: Tensor, text: Tensor, _: T
     return functional.cross_entropy(model.decode(*model.encode(speech, lengths), tokens).transpose(1, 2), tokens)
 
 
+def only_regularising_the_end(model: Hybrid, speech: Tensor, lengths: Tensor, text: Tensor, _: Tensor) -> Tensor:
+    logits = model.decode(*model.encode(speech, lengths), functional.pad(text, (1, 0), value=model.end))
+    return functional.cross_entropy(logits[:, :-1].transpose(1, 2), text) + logits.logsumexp(2).square().mean()
+
+
 def normalising(model: Hybrid, speech: Tensor, *others: Tensor) -> Tensor:
     return as_transformers_does(model, speech - speech.mean(1, keepdim=True), *others)
 
@@ -197,6 +202,7 @@ def halved_in_place(model: Hybrid, speech: Tensor, lengths: Tensor, text: Tensor
         (as_transformers_does, {"suffix_ids": [5]}, "towards nothing"),
         (with_loss(lambda x, y: functional.cross_entropy(x, y.clamp_max(5))), {}, "towards 5, and not towards the end"),
         (lambda model, speech, lengths, text, _: text.view(-1, 5), {}, "has to take transcripts of any length"),
+        (only_regularising_the_end, {}, "towards nothing"),
         (unshifted, {}, r"For the tokens \[4, 5, 0\], the step trains the decoder's scores towards \[6, 4, 5\]"),
         (normalising, {"suffix_ids": [6]}, "Make `encode` treat the speech as the step does"),
     ],
