@@ -99,6 +99,7 @@ find_program(ETUDE_PYTHON3 python3)
 if(ETUDE_PYTHON3)
   add_test(NAME "the GPU script outlasts steps that crash or hang"
     COMMAND "${ETUDE_PYTHON3}" -B "${CMAKE_CURRENT_SOURCE_DIR}/gpu_script/runner_test.py")
+  set_tests_properties("the GPU script outlasts steps that crash or hang" PROPERTIES COST 10) # it would wait alone at the end
   add_test(NAME "the wandb follower sends each row once"
     COMMAND "${ETUDE_PYTHON3}" -B "${CMAKE_CURRENT_SOURCE_DIR}/wandb/follow_test.py")
   add_test(NAME "the manual's links and quoted messages are real"
