@@ -105,7 +105,8 @@ def _drop_needless_nodes(graph: Json) -> None:
 
 def _refuse_unsupported(graph: Graph, program: Json, custom_operators: Collection[str]) -> None:
     for node in all_nodes(program):
-        if not is_supported(node["target"], custom_operators):
+        rounds_to_digits = node["target"] == "builtins.round" and len(node["inputs"]) > 1
+        if rounds_to_digits or not is_supported(node["target"], custom_operators):
             raise refusal(
                 f"The {graph.title} calls {node['target']}, which etude does not run in C++.",
                 _line(node),
@@ -130,6 +131,9 @@ def _serialize(graph: Graph, trace: Trace) -> Json:
             None,
             "An operator may take only tensors, numbers and strings, and no object such as a torch.Generator.",
         ) from error
+    for node in all_nodes(program):
+        if node["target"] == "builtins.round":  # which has no `ndigits` in C++
+            node["inputs"] = [each for each in node["inputs"] if "as_none" not in each["arg"]]
     return program
 
 

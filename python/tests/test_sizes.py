@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from etude_export import Description, ExportError, export, frontends, interpreter, tokenizers
 from etude_export.archive import Archive
+from etude_export.graph_json import all_nodes
 from small_modules import Projected, batches
 
 
@@ -38,6 +39,14 @@ def test_a_size_may_be_rounded(count: Callable[[int], int], tmp_path: Path) -> N
     for frames in range(20, 29):
         x = torch.randn(2, frames, 4)
         torch.testing.assert_close(run_training(tmp_path / "m.pt2", x), model(x))
+    nodes = all_nodes(Archive.read(tmp_path / "m.pt2").programs["model"])
+    roundings = [node for node in nodes if node["target"].startswith(("math.", "builtins."))]
+    assert {len(node["inputs"]) for node in roundings} == {1}  # as the C++ loader takes them
+
+
+def test_a_size_that_is_rounded_to_digits_is_refused(tmp_path: Path) -> None:
+    with pytest.raises(ExportError, match=r"calls builtins\.round"):
+        export(Projected(lambda y: y.mean() * round(y.size(1) / 7, 2)), tmp_path / "m.pt2", batches((2, 50), (3, 81)))
 
 
 def padded(y: Tensor) -> Tensor:
