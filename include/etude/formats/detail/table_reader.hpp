@@ -14,13 +14,21 @@
 
 namespace etude::detail {
 
+/// A header's cells without the blanks at their ends.
+inline std::vector<std::string> as_column_names(std::vector<std::string> cells) {
+  for (std::string& cell : cells) {
+    cell = std::string(trimmed(cell));
+  }
+  return cells;
+}
+
 /// Every cell is text: "007" and "None" stay as they are. Between commas or semicolons, a cell in quotes may hold
 /// those, line ends and doubled quotes. Between tabs, quotes are text, unless they enclose a cell and are doubled
 /// inside it. If the header has blanks beside a separator, the blanks around any cell are padding, and no text.
 class TableReader {
  public:
   TableReader(LineReader& reader, char separator) : reader_(reader), separator_(separator) {
-    names_ = as_names(next_cells());
+    names_ = as_column_names(next_cells());
     is_padded_ = has_skipped_blanks_;
     std::set<std::string_view> seen;
     for (const std::string& name : names_) {
@@ -66,13 +74,6 @@ class TableReader {
   }
 
  private:
-  static std::vector<std::string> as_names(std::vector<std::string> cells) {
-    for (std::string& cell : cells) {
-      cell = std::string(trimmed(cell));
-    }
-    return cells;
-  }
-
   bool is_header(const std::vector<std::string>& cells) const {
     return std::ranges::equal(cells, names_, [](const auto& cell, const auto& name) { return trimmed(cell) == name; });
   }

@@ -23,14 +23,7 @@ struct TableForm {
 /// The form of the table that has this first line; none if the line is no such table's header.
 inline std::optional<TableForm> table_form(const std::string& first) {
   std::string header = lower_case(first);
-  const auto names_between = [&](char separator) {
-    std::vector<std::string> names = split(header, separator);
-    for (std::string& name : names) {
-      name = std::string(trimmed(name));
-    }
-    return names;
-  };
-  const std::vector<std::string> tabbed = names_between('\t');
+  const std::vector<std::string> tabbed = as_column_names(split(header, '\t'));
   if (std::ranges::count(tabbed, "path") > 0 && std::ranges::count(tabbed, "sentence") > 0) {
     return TableForm{.separator = '\t', .is_common_voice = true};
   }
@@ -40,7 +33,7 @@ inline std::optional<TableForm> table_form(const std::string& first) {
   const bool has_tabs = tabbed.size() > 1 && std::ranges::any_of(tabbed, names_files);
   std::erase(header, '"');
   for (const char separator : {',', ';'}) {
-    if (std::ranges::any_of(names_between(separator), names_files)) {
+    if (std::ranges::any_of(as_column_names(split(header, separator)), names_files)) {
       return TableForm{.separator = separator, .is_common_voice = false};
     }
   }
